@@ -1,0 +1,1 @@
+"""Loading a black box, extracting its features and fine-tuning it."""

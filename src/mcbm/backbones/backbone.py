@@ -1,0 +1,136 @@
+"""A network with its preprocessing, tapped for features."""
+
+import copy
+import inspect
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mcbm.backbones.devices import has_fast_bfloat16
+from mcbm.backbones.preprocess import Preprocess
+from mcbm.backbones.taps import Taps, as_map, call, listening, pool
+from mcbm.maths import generator
+from mcbm.store.records import key
+
+_WORTH_BFLOAT16 = 5_000_000  # parameters; below this, decoding the photos takes longer
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that is needed, beside the weights, to build the backbone again."""
+
+    library: Literal["timm", "transformers", "torchvision", "pytorchcv", "factory", "module"]
+    architecture: str
+    preprocess: Preprocess = field(default_factory=Preprocess)
+    arguments: dict[str, Any] = field(default_factory=dict)
+    classes: list[str] | None = None
+    """The names of the network's outputs, where it states them."""
+    taps: Taps = field(default_factory=Taps)
+
+
+def trial_batch(preprocess: Preprocess) -> Tensor:
+    """Return two fixed, smooth, colourful inputs."""
+    coarse = torch.rand(2, 3, 9, 9, generator=generator(0)) * 255
+    crops = functional.interpolate(coarse, preprocess.size, mode="bilinear")
+    return preprocess.normalise(crops.permute(0, 2, 3, 1)).contiguous()
+
+
+class Backbone(nn.Module):
+    """Maps normalised pixels (N, 3, H, W) to features (N, D)."""
+
+    def __init__(self, net: nn.Module, spec: Spec) -> None:
+        super().__init__()
+        self.net = net.eval().requires_grad_(False)
+        self.spec = spec
+        # A user's own code may call .view(), which needs the ordinary layout.
+        self._channels_last = spec.library not in ("factory", "module", "pytorchcv")
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters(), torch.empty(0)).device
+
+    @property
+    def head(self) -> tuple[Tensor, Tensor] | None:
+        """The weight (outputs, D) and the bias of the network's own linear head."""
+        if self.spec.taps.head is None:
+            return None
+        module: Any = self.net.get_submodule(self.spec.taps.head)
+        weight = module.weight.detach().flatten(1).cpu()
+        return weight, torch.zeros(len(weight)) if module.bias is None else module.bias.cpu()
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of everything that decides the features."""
+        code = ""
+        if self.spec.library in ("factory", "module"):
+            code = repr(self.net)
+            with suppress(OSError, TypeError):
+                code += inspect.getsource(type(self.net))
+        weights = [key(name, tensor) for name, tensor in self.net.state_dict().items()]
+        return key(replace(self.spec, classes=None), code, weights)
+
+    @cached_property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape, for one photo, of each thing that `encode` returns."""
+        return {name: tuple(value.shape[1:]) for name, value in self._trial().items()}
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.encode(pixels)["features"]
+
+    def encode(self, pixels: Tensor) -> dict[str, Tensor]:
+        """Return "features"; "maps" (N, H, W, channels) if there are any; and "outputs" if the
+        network's own output does not follow from the features by a linear head."""
+        taps = self.spec.taps
+        heard: dict[str, Tensor] = {}
+
+        def hear(role: str, given: Tensor, output: Tensor) -> None:
+            heard[role] = given if role == "head" else output.clone()
+
+        roles = {"layer": taps.layer, "head": taps.head, "spatial": taps.spatial}
+        modules = {role: self.net.get_submodule(name) for role, name in roles.items() if name}
+        pixels = pixels.to(next(self.parameters(), pixels).dtype)
+        with listening(modules, hear):
+            output = call(self.net, pixels if self._channels_last else pixels.contiguous())
+        features = heard.get("head", heard.get("layer", output))
+        result = {"features": pool(features, taps.channels_last and features.shape[1] > 1)}
+        if taps.layer and not taps.head and output.ndim == 2:
+            result["outputs"] = output
+        if "spatial" in heard:
+            height, width = self.spec.preprocess.size
+            maps = as_map(heard["spatial"], height / width, taps.channels_last)
+            result |= {} if maps is None else {"maps": maps}
+        return result
+
+    @torch.inference_mode()
+    def encode_crops(self, crops: Tensor) -> dict[str, Tensor]:
+        """Like `encode`, from `Preprocess.stack`'s bytes."""
+        return self.encode(self.spec.preprocess.normalise(crops.to(self.device)))
+
+    def at_precision(self, precision: str) -> "Backbone":
+        """Return this backbone, or a bfloat16 copy if asked for or if that is faster and holds."""
+        worth = sum(p.numel() for p in self.parameters()) > _WORTH_BFLOAT16
+        automatic = precision == "auto" and worth and has_fast_bfloat16(self.device)
+        if precision != "bfloat16" and not automatic:
+            return self
+        half = Backbone(copy.deepcopy(self.net).to(torch.bfloat16), self.spec)
+        half.__dict__["fingerprint"] = f"{self.fingerprint}-bfloat16"
+        if self._channels_last:
+            for parameter in half.parameters():
+                if parameter.ndim == 4:
+                    parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+        if not automatic:
+            return half
+        try:
+            exact, rough = (model._trial()["features"].float() for model in (self, half))
+        except RuntimeError:  # Some networks mix in float32 constants.
+            return self
+        return half if (rough - exact).norm() < 0.1 * exact.norm() else self
+
+    @torch.inference_mode()
+    def _trial(self) -> dict[str, Tensor]:
+        return self.encode(trial_batch(self.spec.preprocess)[:1].to(self.device))

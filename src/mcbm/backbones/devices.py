@@ -1,0 +1,23 @@
+"""Which device to run on, and whether bfloat16 is fast there."""
+
+import torch
+
+from mcbm.errors import McbmError, brief
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    if name == "auto":
+        gpu = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else None
+        return torch.device(gpu or "cpu")
+    try:
+        return torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise McbmError(
+            f"The device {name!r} cannot be used here ({brief(error)[:100]}). Try --device cpu."
+        ) from None
+
+
+def has_fast_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

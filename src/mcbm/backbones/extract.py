@@ -1,0 +1,141 @@
+"""Running photos through a backbone once, into the cache."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mcbm import progress
+from mcbm.backbones.backbone import Backbone
+from mcbm.config import Compute
+from mcbm.data.photos import Photos
+from mcbm.errors import McbmError
+from mcbm.maths import chunks
+from mcbm.store.cache import VectorCache, scratch
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+MAP_SIDE = 8
+"""Feature maps are cached at no more than this many cells a side."""
+_SHARD_BATCHES = 16
+_ALL_MAPS_BELOW = 2**30  # bytes; beyond, only the maps that are looked at are computed
+
+Encoded = dict[str, Tensor]
+
+
+def batch_size(device: torch.device) -> int:
+    return 16 if device.type == "cpu" else 128
+
+
+def ahead(work: Callable[[A], B], items: Iterable[A], workers: int = 2) -> Iterator[B]:
+    """Map in order, with threads working a bounded distance ahead of the reader."""
+    with ThreadPoolExecutor(workers) as pool:
+        pending: deque[Future[B]] = deque()
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def encode_batch(backbone: Backbone, crops: Tensor, channels: Sequence[str]) -> Encoded:
+    """Return the channels in the form in which they are cached."""
+    encoded = backbone.encode_crops(crops)
+    result = {name: encoded[name].float() for name in channels}
+    if "maps" in result:
+        maps = result["maps"].permute(0, 3, 1, 2).cpu()
+        small = functional.adaptive_avg_pool2d(maps, _map_shape(backbone)[:2])
+        result["maps"] = small.permute(0, 2, 3, 1).bfloat16()
+    return {name: value.cpu() for name, value in result.items()}
+
+
+def _map_shape(backbone: Backbone) -> tuple[int, ...]:
+    height, width, depth = backbone.shapes["maps"]
+    step = math.ceil(max(height, width) / MAP_SIDE)
+    return math.ceil(height / step), math.ceil(width / step), depth
+
+
+class Extractor:
+    """Gives a backbone's view of any photos as memory-mapped tensors."""
+
+    def __init__(self, backbone: Backbone, compute: Compute, name: str) -> None:
+        self.backbone = backbone
+        self.compute = compute
+        self.name = name
+        self.with_maps = False
+
+    def keep_maps_if_small(self, photos: int) -> None:
+        """Cache feature maps along with the features, so that saliency costs no second pass."""
+        if "maps" in self.backbone.shapes:
+            self.with_maps = photos * 2 * math.prod(_map_shape(self.backbone)) < _ALL_MAPS_BELOW
+
+    @cached_property
+    def fast(self) -> Backbone:
+        return self.backbone.at_precision(self.compute.precision)
+
+    def __call__(
+        self, photos: Photos, channel: str = "features", exact_from: int | None = None
+    ) -> Tensor:
+        """Return one row per photo. Rows from `exact_from` on are computed as `predict` would."""
+        maps = channel == "maps"
+        shape = _map_shape(self.backbone) if maps else self.backbone.shapes[channel]
+        out = scratch(len(photos), *shape, dtype=torch.bfloat16 if maps else torch.float32)
+        exact = exact_from is not None and self.compute.precision == "auto"
+        border = exact_from if exact and exact_from is not None else len(photos)
+        if border:
+            self._fill(self.fast, photos.take(range(border)), channel, out[:border])
+        if border < len(photos):
+            rest = photos.take(range(border, len(photos)))
+            self._fill(self.backbone, rest, channel, out[border:])
+        return out
+
+    def _fill(self, backbone: Backbone, photos: Photos, channel: str, out: Tensor) -> None:
+        rows = VectorCache(backbone.fingerprint, channel).read(photos.digests, out)
+        if not rows:
+            return
+        others = [c for c in self.backbone.shapes if c != "maps" or self.with_maps]
+        # The wanted channel is written last: if it is there, so are the others.
+        channels = [*(c for c in others if c != channel and channel == "features"), channel]
+        size = batch_size(backbone.device)
+        batches = [photos.take(rows[part]) for part in chunks(len(rows), size)]
+        results = self._encode(backbone, batches, channels)
+        with progress.bar(f"Running {self.name}", len(rows)) as advance:
+            for shard in chunks(len(rows), size * _SHARD_BATCHES):
+                parts = []
+                for _ in chunks(len(rows[shard]), size):
+                    parts.append(next(results))
+                    advance(len(parts[-1][channel]))
+                members = photos.take(rows[shard])
+                for name in channels:
+                    values = torch.cat([part[name] for part in parts])
+                    if not values.isfinite().all():
+                        raise McbmError(f"{self.name} gives NaN or infinity. Check its weights.")
+                    VectorCache(backbone.fingerprint, name).add(members.digests, values)
+                out[rows[shard]] = values
+        next(results, None)  # lets the workers end
+
+    def _encode(
+        self, backbone: Backbone, batches: list[Photos], channels: list[str]
+    ) -> Iterator[Encoded]:
+        if self.compute.ray:
+            from mcbm.backbones.ray_data import encode_on_ray
+
+            return encode_on_ray(self.compute.ray, backbone, batches, channels, encode_batch)
+
+        def decode(batch: Photos) -> Tensor:
+            return decode_batch(backbone, batch)
+
+        workers = 1 if backbone.device.type == "cpu" else 8
+        return (encode_batch(backbone, c, channels) for c in ahead(decode, batches, workers))
+
+
+def decode_batch(backbone: Backbone, batch: Photos) -> Tensor:
+    return backbone.spec.preprocess.stack([batch.open(row) for row in range(len(batch))])

@@ -1,0 +1,106 @@
+"""Loading a backbone from any source, and keeping one in a folder."""
+
+import copy
+import hashlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from mcbm.backbones import hub, zoo
+from mcbm.backbones.backbone import Backbone, Spec, trial_batch
+from mcbm.backbones.taps import find_taps
+from mcbm.backbones.weights import apply_weights, read_weights
+from mcbm.config import BackboneSettings
+from mcbm.errors import McbmError
+from mcbm.store import records
+
+SPEC_FILE = "backbone.safetensors"
+_WEIGHTS_FILE = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class _Saved:
+    spec: Spec
+    checksums: dict[str, str]
+
+
+def load_backbone(
+    settings: BackboneSettings, device: torch.device, module: nn.Module | None = None
+) -> Backbone:
+    """Load `settings.backbone`, or a copy of the user's `module` in its place."""
+    state = read_weights(settings.weights) if settings.weights else None
+    layer = settings.layer
+    if module is None and not Path(settings.backbone, SPEC_FILE).exists():
+        net, spec = zoo.build(settings.backbone, state)
+    else:
+        if module is None:
+            saved = open_backbone(Path(settings.backbone))
+            net, spec, layer = saved.net, saved.spec, layer or saved.spec.taps.layer
+        else:
+            net, spec = copy.deepcopy(module), zoo.own_spec(module)
+        if state is not None:
+            apply_weights(net, state, settings.weights)
+    spec = replace(spec, preprocess=spec.preprocess.overridden(settings.preprocess))
+    return tapped(net, spec, layer).to(device)
+
+
+def tapped(net: nn.Module, spec: Spec, layer: str | None = None) -> Backbone:
+    net = net.float().cpu().eval()
+    embeds = hasattr(net, "get_image_features")
+    taps = find_taps(net, trial_batch(spec.preprocess), layer, embeds)
+    return Backbone(net, replace(spec, taps=taps))
+
+
+def save_backbone(backbone: Backbone, folder: Path) -> None:
+    """Write all that `open_backbone` needs, so that nothing depends on a download."""
+    folder.mkdir(parents=True, exist_ok=True)
+    net: Any = backbone.net
+    try:
+        if backbone.spec.library == "transformers":
+            with hub.quiet_transformers():
+                net.save_pretrained(folder)
+            files = [folder / "config.json", *folder.glob("model*.safetensors")]
+        else:
+            state = {k: v.cpu().contiguous().clone() for k, v in net.state_dict().items()}
+            safetensors.torch.save_file(state, folder / _WEIGHTS_FILE)
+            files = [folder / _WEIGHTS_FILE]
+    except safetensors.SafetensorError as error:  # how it reports a full disk
+        raise OSError(f"{folder}: {error}") from error
+    records.save(folder / SPEC_FILE, _Saved(backbone.spec, {f.name: _checksum(f) for f in files}))
+
+
+def check_backbone(folder: Path) -> Spec:
+    saved = records.load(folder / SPEC_FILE, _Saved)
+    for name, checksum in saved.checksums.items():
+        if not (folder / name).is_file() or _checksum(folder / name) != checksum:
+            raise records.DamagedError(f"{folder / name} is damaged or missing.")
+    return saved.spec
+
+
+def open_backbone(folder: Path, own: nn.Module | str | None = None) -> Backbone:
+    """Open a saved backbone. If its architecture is a user's code, `own` must supply that."""
+    spec = check_backbone(folder)
+    if spec.library == "transformers":
+        with hub.fetching(folder):
+            return Backbone(hub.transformers_net(str(folder)), spec)
+    if spec.library not in ("factory", "module"):
+        net = zoo.rebuild(spec)
+    elif own is None:
+        flag = spec.architecture if spec.library == "factory" else "package.module:factory"
+        raise McbmError(
+            f"This model's backbone is custom code ({spec.architecture}), which is never run "
+            f"unasked. If you trust it, pass --backbone {flag}, or in Python backbone=your_module."
+        )
+    else:
+        net = zoo.call_factory(own) if isinstance(own, str) else copy.deepcopy(own)
+    apply_weights(net.float().cpu(), read_weights(folder / _WEIGHTS_FILE), folder)
+    return Backbone(net, spec)
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,131 @@
+"""Finding, in any network, its features, its linear head and its last spatial layer."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mcbm.errors import McbmError, brief, nearest
+
+_OUTPUT_NAMES = ("logits", "image_embeds", "pooler_output", "last_hidden_state")
+
+
+@dataclass(frozen=True)
+class Taps:
+    """Module names. With neither `layer` nor `head`, the network's output is the features."""
+
+    layer: str | None = None
+    """Its output is the features."""
+    head: str | None = None
+    """The linear layer from the features to the network's output."""
+    spatial: str | None = None
+    """Its output is the feature map that saliency is drawn from."""
+    channels_last: bool = False
+
+
+def _tensor(output: Any) -> Any:
+    if isinstance(output, Mapping):
+        named = (output[name] for name in _OUTPUT_NAMES if output.get(name) is not None)
+        return next(named, next(iter(output.values()), None))
+    return output[0] if isinstance(output, tuple | list) and output else output
+
+
+def call(net: nn.Module, pixels: Tensor) -> Tensor:
+    return _tensor(getattr(net, "get_image_features", net)(pixels))
+
+
+def as_map(value: Tensor, aspect: float, channels_last: bool) -> Tensor | None:
+    """Return a feature map or a token sequence as (N, H, W, channels), without class tokens."""
+    if value.ndim == 4:
+        return value if channels_last else value.permute(0, 2, 3, 1)
+    if value.ndim != 3 or value.shape[1] < 4 or value.shape[2] < 2:
+        return None
+    height = max(1, int(math.sqrt(value.shape[1] * aspect)))
+    width = max(1, round(height / aspect))
+    return value[:, -height * width :].unflatten(1, (height, -1))
+
+
+def pool(value: Tensor, channels_last: bool = False) -> Tensor:
+    if value.ndim == 4:
+        return value.mean((1, 2) if channels_last and value.shape[-1] > 1 else (2, 3))
+    return value.mean(1) if value.ndim == 3 and value.shape[2] > 1 else value.flatten(1)
+
+
+@contextmanager
+def listening(modules: Mapping[str, nn.Module], hear: Callable[[str, Any, Any], None]) -> Iterator[None]:
+    """Call `hear(name, input, output)` whenever one of the modules has run."""
+    with ExitStack() as stack:
+        for name, module in modules.items():
+
+            def hook(_: nn.Module, inputs: Any, output: Any, name: str = name) -> None:
+                hear(name, _tensor(inputs), _tensor(output))
+
+            stack.callback(module.register_forward_hook(hook).remove)
+        yield
+
+
+@torch.no_grad()
+def find_taps(net: nn.Module, pixels: Tensor, layer: str | None, embeds: bool) -> Taps:
+    """Watch one forward pass. If the network `embeds`, its last linear layer is no head."""
+    modules = {name: module for name, module in net.named_modules() if name}
+    if layer is not None and layer not in modules:
+        raise McbmError(f"The backbone has no layer {layer!r}.{nearest(layer, modules)}")
+    trace: list[tuple[str, Any, Tensor]] = []
+
+    def hear(name: str, given: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and output.is_floating_point() and output.ndim > 1:
+            trace.append((name, given, output.clone() if name == layer else output))
+
+    try:
+        with listening(modules, hear):
+            output = call(net, pixels)
+        features = pool(output)
+    except Exception as error:  # The user's own code may raise anything.
+        raise McbmError(
+            f"The backbone fails on a batch of shape {tuple(pixels.shape)}: {brief(error)}. It "
+            "must map such a batch to a tensor. If it needs another size, set --preprocess.size."
+        ) from error
+
+    names = [name for name, _, _ in trace]
+    if layer is not None and layer not in names:
+        raise McbmError(f"The layer {layer!r} gives no features in a forward pass. Pick another.")
+    head, head_input = (None, None) if embeds else _find_head(modules, trace, features)
+    last = layer or head
+    seen = trace[: len(names) - names[::-1].index(last)] if last else trace
+    spatial, channels_last = _find_spatial(seen, len(pixels))
+    if layer is not None and head_input is not None:
+        features = pool(seen[-1][2], channels_last)
+        same = features.shape == head_input.shape and features.allclose(head_input, atol=1e-4)
+        head = head if same else None
+    return Taps(layer, head, spatial, channels_last)
+
+
+def _find_head(
+    modules: dict[str, nn.Module], trace: list[tuple[str, Any, Tensor]], output: Tensor
+) -> tuple[str | None, Tensor | None]:
+    for name, given, _ in reversed(trace):
+        module = modules[name]
+        if isinstance(module, nn.Linear | nn.Conv2d):
+            features, weight = pool(given), module.weight.flatten(1)
+            if weight.shape != (output.shape[1], features.shape[1]):
+                break
+            logits = nn.functional.linear(features, weight, module.bias)
+            forms = (logits, logits.softmax(1), logits.log_softmax(1), logits.sigmoid())
+            if any(torch.allclose(output, form, rtol=1e-3, atol=1e-3) for form in forms):
+                return name, features
+            break
+    return None, None
+
+
+def _find_spatial(trace: list[tuple[str, Any, Tensor]], batch: int) -> tuple[str | None, bool]:
+    for name, _, value in reversed(trace):
+        # Of (a, b, c), the two sides of a map are the neighbours that are equal.
+        last = value.ndim == 4 and value.shape[1] == value.shape[2] != value.shape[3]
+        found = as_map(value, 1, last) if len(value) == batch else None
+        if found is not None and found.shape[1] > 1:
+            return name, last
+    return None, False

@@ -1,0 +1,1 @@
+"""Data set layouts, splits, image decoding and the drawn demo set."""

@@ -1,0 +1,120 @@
+"""A checked and split data set."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from mcbm import progress
+from mcbm.config import DataSettings
+from mcbm.data.layouts import read_layout
+from mcbm.data.listing import Entry, Listing
+from mcbm.data.photos import Photos, check_photos
+from mcbm.data.splits import assign_splits
+from mcbm.data.text import fold
+from mcbm.errors import McbmError, nearest, some
+
+MIN_TRAINING_PHOTOS = 10
+_SPLITS = ("train", "val", "test")
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Rows run train, validation, test, so that a split of any array is a view of it."""
+
+    photos: Photos
+    labels: torch.Tensor
+    classes: list[str]
+    n_train: int
+    n_val: int
+
+    @property
+    def train(self) -> slice:
+        return slice(0, self.n_train)
+
+    @property
+    def val(self) -> slice:
+        return slice(self.n_train, self.n_train + self.n_val)
+
+    @property
+    def test(self) -> slice:
+        return slice(self.n_train + self.n_val, len(self.labels))
+
+
+def load_dataset(source: str | Path, settings: DataSettings, seed: int) -> Dataset:
+    listing = read_layout(source, settings.columns, settings.images)
+    entries = listing.entries
+    if settings.test is not None:
+        if any(entry.split == "test" for entry in entries):
+            progress.warn(f"The test split of {source} is left out in favour of {settings.test}.")
+        extra = held_out_part(read_layout(settings.test, settings.columns, settings.images))
+        entries = [entry for entry in entries if entry.split != "test"]
+        entries += [entry._replace(split="test") for entry in extra]
+    entries, digests = readable(entries, settings.skip_unreadable)
+    trained = {entry.label for entry in entries if entry.split in (None, "train")}
+    classes = [name for name in listing.order if name in trained] or sorted(trained)
+    classes += sorted(trained.difference(classes))
+    if len(classes) < 2:
+        raise McbmError(
+            f"{source} has training photos of {len(classes)} class ({some(classes) or 'none'}), "
+            "and a classifier needs at least two classes. Give each class a folder of its own."
+        )
+    entries = assign_splits(match_classes(entries, classes), digests, seed)
+    entries.sort(key=lambda entry: _SPLITS.index(entry.split or ""))
+    counts = Counter(entry.split for entry in entries)
+    if counts["train"] < MIN_TRAINING_PHOTOS or not counts["val"] or not counts["test"]:
+        raise McbmError(
+            f"{source} has too few images: {counts['train']} to train on, {counts['val']} to "
+            f"validate and {counts['test']} to test. At least {MIN_TRAINING_PHOTOS}, 1 and 1 are "
+            "needed, and about 20 photos a class make a useful start."
+        )
+    _warn_of_thin_classes(entries, classes)
+    return assemble(entries, digests, classes, counts["train"], counts["val"])
+
+
+def held_out_part(listing: Listing) -> list[Entry]:
+    """Return the test split, else the validation split, else everything."""
+    parts = ([e for e in listing.entries if e.split == split] for split in ("test", "val"))
+    return next(filter(None, parts), listing.entries)
+
+
+def readable(entries: list[Entry], skip: bool) -> tuple[list[Entry], dict[Path, str]]:
+    """Return the entries that decode, in an order that no table's sorting changes."""
+    digests = check_photos([entry.path for entry in entries], skip)
+    kept = (entry for entry in entries if entry.path in digests)
+    return sorted(kept, key=lambda entry: (entry.label, entry.path.parts)), digests
+
+
+def match_classes(entries: list[Entry], classes: Sequence[str]) -> list[Entry]:
+    """Spell every label as the training split does."""
+    alike = Counter(map(fold, classes))
+    spelling = {fold(name): name for name in classes if alike[fold(name)] == 1}
+    known = set(classes)
+    matched = {}
+    for label in sorted({entry.label for entry in entries}):
+        if label not in known and fold(label) not in spelling:
+            raise McbmError(
+                f"The class {label!r} has no training photos, so it cannot be predicted."
+                f"{nearest(label, classes)} Rename it, add training photos, or remove it."
+            )
+        matched[label] = label if label in known else spelling[fold(label)]
+    return [entry._replace(label=matched[entry.label]) for entry in entries]
+
+
+def assemble(
+    entries: list[Entry], digests: dict[Path, str], classes: list[str], n_train: int, n_val: int
+) -> Dataset:
+    number = {name: i for i, name in enumerate(classes)}
+    photos = Photos([str(e.path) for e in entries], [digests[e.path] for e in entries])
+    labels = torch.tensor([number[entry.label] for entry in entries])
+    return Dataset(photos, labels, classes, n_train, n_val)
+
+
+def _warn_of_thin_classes(entries: list[Entry], classes: list[str]) -> None:
+    counts = Counter((entry.split, entry.label) for entry in entries)
+    if thin := [name for name in classes if counts["train", name] < 3]:
+        progress.warn(f"These classes have under three training photos: {some(thin)}.")
+    if untested := [name for name in classes if not counts["test", name]]:
+        progress.warn(f"These classes have no test photos, so are not scored: {some(untested)}.")

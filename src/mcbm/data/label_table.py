@@ -1,0 +1,119 @@
+"""A table of photos and their labels as a data set."""
+
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from mcbm import progress
+from mcbm.config import Columns
+from mcbm.data.images import find_images
+from mcbm.data.listing import Entry, Listing, split_named
+from mcbm.data.lookup import PhotoIndex
+from mcbm.data.tables import IMAGE_COLUMNS, Table, read_table, truth
+from mcbm.data.text import fold
+from mcbm.errors import McbmError, some
+
+_LABEL = ("label", "labels", "class", "class name", "category", "dx", "diagnosis", "species")
+_LABEL += ("target",)
+_SPLIT = ("split", "set", "subset", "partition")
+_GROUP = ("group", "group id", "patient id", "lesion id")
+
+
+def read_label_table(path: Path, columns: Columns, root: Path | None = None) -> Listing:
+    """Read a label column or one-hot columns. Photos are looked for below `root`."""
+    table = read_table(path, [columns.image] if columns.image else IMAGE_COLUMNS)
+    image = table.require(columns.image) if columns.image else table.find(IMAGE_COLUMNS)[0]
+    label = _column(table, columns.label, _LABEL, "label")
+    split = _column(table, columns.split, _SPLIT, "split")
+    group = _column(table, columns.group, _GROUP, "group")
+    if label is None:
+        order, labels = _one_hot(table, {image, split, group})
+    else:
+        order, labels = [], _label_column(table, label, columns.match_case)
+
+    entries: dict[Path, Entry] = {}
+    for line, photo in _photos(table, image, (root or path.parent).absolute()).items():
+        row = table.rows[line]
+        part = None if split is None else split_named(row[split])
+        if split is not None and part is None:
+            raise table.error(line, f"the split {row[split]!r} is not train, val or test.")
+        entry = Entry(photo, labels[line], part, None if group is None else fold(row[group]))
+        if entries.setdefault(photo, entry) != entry:
+            raise table.error(line, f"{row[image]} is listed above with another label or split.")
+    return Listing(list(entries.values()), order)
+
+
+def _column(table: Table, given: str | None, usual: tuple[str, ...], role: str) -> int | None:
+    found = table.find([given] if given else usual)
+    if len(found) > 1:
+        raise McbmError(
+            f"{table.path} has several columns that could hold the {role}: "
+            f"{some(table.header[i] for i in found)}. Name one with --columns.{role}."
+        )
+    return table.require(given) if given else found[0] if found else None
+
+
+def _label_column(table: Table, column: int, match_case: bool) -> dict[int, str]:
+    spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    for line, row in table.rows.items():
+        if not row[column]:
+            raise table.error(line, "the label is empty. Fill it in, or remove the row.")
+        spellings[row[column].casefold()][row[column]] += 1
+    if match_case:
+        return {line: row[column] for line, row in table.rows.items()}
+    usual = {name: min(seen, key=lambda s: (-seen[s], s)) for name, seen in spellings.items()}
+    if mixed := [" = ".join(seen) for seen in spellings.values() if len(seen) > 1]:
+        progress.warn(
+            f"Labels that differ only in letter case are read as one class: {some(mixed)}. "
+            "Pass --columns.match-case to keep them apart."
+        )
+    return {line: usual[row[column].casefold()] for line, row in table.rows.items()}
+
+
+def _one_hot(table: Table, taken: set[int | None]) -> tuple[list[str], dict[int, str]]:
+    def is_flag(column: int) -> bool:
+        filled = [truth(row[column]) for row in table.rows.values() if row[column]]
+        return filled.count(None) * 2 < len(filled)
+
+    columns = [i for i, name in enumerate(table.header) if name and i not in taken and is_flag(i)]
+    if len(columns) < 2:
+        raise McbmError(
+            f"{table.path} has neither a label column nor one-hot columns; it has "
+            f"{some(table.header, 10)}. Name the label column with --columns.label."
+        )
+    labels = {}
+    for line, row in table.rows.items():
+        if odd := [row[i] for i in columns if row[i] and truth(row[i]) is None]:
+            raise table.error(line, f"{odd[0]!r} in a one-hot column is neither 0 nor 1.")
+        marked = [table.header[i] for i in columns if truth(row[i])]
+        if len(marked) != 1:
+            raise table.error(
+                line,
+                f"{len(marked)} one-hot columns are set ({some(marked) or 'none'}), and a photo "
+                "needs exactly one. Correct the row, or name a label column with --columns.label.",
+            )
+        labels[line] = marked[0]
+    return [table.header[i] for i in columns], labels
+
+
+def _photos(table: Table, column: int, root: Path) -> dict[int, Path]:
+    if not root.is_dir():
+        raise McbmError(f"The folder {root} does not exist. Check --images.")
+    index = None
+    photos = {}
+    for line, row in table.rows.items():
+        if not row[column]:
+            raise table.error(line, "no photo is named. Fill it in, or remove the row.")
+        photos[line] = root / row[column].replace("\\", "/")
+        if not photos[line].is_file():
+            index = index or PhotoIndex(find_images(root), root)
+            found = index.matches(row[column])
+            if len(found) > 1:
+                raise table.error(line, f"{row[column]} could be {some(found)}. Give more of it.")
+            # A photo that is not found stays listed, to be named with the unreadable ones.
+            photos[line] = found[0] if found else photos[line]
+    if not any(photo.is_file() for photo in photos.values()):
+        raise McbmError(
+            f"None of the photos in {table.path} (column {table.header[column]!r}) is below "
+            f"{root}. Give their folder with --images, or their column with --columns.image."
+        )
+    return photos

@@ -1,0 +1,146 @@
+"""Recognising how a data set is laid out."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from mcbm import progress
+from mcbm.config import Columns
+from mcbm.data import imagenet, parquet, tables
+from mcbm.data.images import SUFFIXES, find_images, is_clutter, subfolders
+from mcbm.data.label_table import read_label_table
+from mcbm.data.listing import Entry, Listing, split_named
+from mcbm.data.text import fold, read_lines, tidy
+from mcbm.errors import McbmError, some
+
+HUB_PREFIX = "hf:"
+
+
+def read_layout(source: str | Path, columns: Columns, images: Path | None = None) -> Listing:
+    """List the labelled photos of a folder, a table or a data set on the hub."""
+    path = Path(source).expanduser().absolute()
+    if not path.exists() and (name := _hub_id(str(source))):
+        path = parquet.download(name)
+    if not path.exists():
+        raise McbmError(f"The data set {source} does not exist. Check the path.")
+    if files := parquet.image_files(path):
+        return parquet.read(files, path, columns)
+    if path.is_file():
+        if path.suffix.lower() not in tables.SUFFIXES:
+            raise McbmError(f"{source} is neither a folder nor a table ({some(tables.SUFFIXES, 9)}).")
+        return read_label_table(path, columns, images)
+    return (
+        _cub(path)
+        or _isic(path)
+        or _ham10000(path, columns)
+        or imagenet.read(path)
+        or _class_folders(path)
+    )
+
+
+def _hub_id(source: str) -> str | None:
+    """Read "hf:owner/name" as a hub id, and "owner/name" too unless `owner` is a folder here."""
+    if source.startswith(HUB_PREFIX):
+        return source.removeprefix(HUB_PREFIX)
+    plain = re.fullmatch(r"(\w[\w.-]*)/\w[\w-]*", source)
+    return source if plain and not Path(plain[1]).exists() else None
+
+
+def cub_root(folder: Path) -> Path | None:
+    roots = (folder, folder / "CUB_200_2011")
+    return next((root for root in roots if (root / "image_class_labels.txt").is_file()), None)
+
+
+def cub_table(path: Path) -> dict[str, str]:
+    """Read one of CUB's "id value" files."""
+    return {line.partition(" ")[0]: line.partition(" ")[2] for line in read_lines(path)}
+
+
+def _cub(folder: Path) -> Listing | None:
+    if (root := cub_root(folder)) is None:
+        return None
+    files, labels, classes = (
+        cub_table(root / f"{name}.txt") for name in ("images", "image_class_labels", "classes")
+    )
+    split_file = root / "train_test_split.txt"
+    flags = cub_table(split_file) if split_file.exists() else dict.fromkeys(files, "")
+    splits = {"1": "train", "0": "test", "": None}
+    try:
+        entries = [
+            Entry(root / "images" / file, classes[labels[i]], splits[flags[i]])
+            for i, file in files.items()
+        ]
+    except KeyError as error:
+        raise McbmError(f"CUB's text files in {root} do not agree: {error} is unknown.") from None
+    return Listing(entries, list(classes.values()))
+
+
+def _isic(folder: Path) -> Listing | None:
+    def files(pattern: str) -> list[Path]:
+        return sorted([*folder.glob(f"ISIC{pattern}"), *folder.glob(f"ISIC*/ISIC{pattern}")])
+
+    lesions = {}
+    for path in files("*_LesionGroupings.csv"):
+        table = tables.read_table(path)
+        image, lesion = table.require("image"), table.require("lesion_id")
+        lesions |= {row[image]: row[lesion] for row in table.rows.values()}
+    entries, order = [], []
+    for path in files("*_GroundTruth.csv"):
+        listing = read_label_table(path, Columns(), folder)
+        split, order = split_named(path.stem.split("_")[-2]), listing.order
+        entries += [e._replace(split=split, group=lesions.get(e.path.stem)) for e in listing.entries]
+    return Listing(entries, order) if entries else None
+
+
+def _ham10000(folder: Path, columns: Columns) -> Listing | None:
+    table = folder / "HAM10000_metadata.csv"
+    return read_label_table(table, replace(columns, image="image_id")) if table.exists() else None
+
+
+def _class_folders(root: Path) -> Listing:
+    folders = subfolders(root)
+    splits = {folder: split_named(folder.name) for folder in folders}
+    if "train" not in splits.values() and not all(splits.values()):
+        if len(folders) == 1 and len(subfolders(folders[0])) > 1:  # an unpacked archive
+            return _class_folders(folders[0])
+        splits = {root: None}
+    elif stray := [f.name for f in folders if not splits[f] and any(find_images(f))]:
+        raise McbmError(
+            f"{root} has split folders, and also photos in {some(stray)}. "
+            "Move those into a split, or out of the data set."
+        )
+    entries = [
+        Entry(photo, label, split)
+        for parent, split in (splits or {root: None}).items()
+        if split or parent == root
+        for label, photo in _classes_in(parent)
+    ]
+    if not entries:
+        raise McbmError(
+            f"{root} has no class folders with photos in them. Put each class's photos in a "
+            "folder of its own, or give a label table as the data set."
+        )
+    return Listing(entries)
+
+
+def _classes_in(parent: Path) -> list[tuple[str, Path]]:
+    loose = [
+        item.name
+        for item in parent.iterdir()
+        if item.suffix.lower() in SUFFIXES and item.is_file() and not is_clutter(item.name)
+    ]
+    if loose:
+        progress.warn(f"Photos in {parent} are in no class folder, and are left out: {some(loose)}.")
+    found = []
+    for folder in subfolders(parent):
+        photos = list(find_images(folder))
+        if not photos:
+            progress.warn(f"The class folder {folder} is empty of photos, and is left out.")
+        found += [(tidy(folder.name), photo) for photo in photos]
+    inner = {fold(photo.relative_to(parent).parts[1]) for _, photo in found}
+    if {"train", "test"} <= {split_named(name) for name in inner}:
+        progress.warn(
+            f"The train and test folders inside the class folders of {parent} are not read as "
+            "splits. To keep them, lay the photos out as train/CLASS and test/CLASS."
+        )
+    return found

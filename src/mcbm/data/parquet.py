@@ -1,0 +1,107 @@
+"""Hugging Face image sets: parquet files with the photos inside.
+
+The photos are unpacked to the cache once, because grids and reports need them one at a time.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from mcbm import progress
+from mcbm.config import Columns
+from mcbm.data.images import SUFFIXES, is_clutter
+from mcbm.data.listing import Entry, Listing, split_named
+from mcbm.errors import McbmError, brief, some
+from mcbm.store.digests import stamp
+from mcbm.store.files import cache_folder
+
+
+def download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, repo_type="dataset", allow_patterns="*.parquet"))
+    except Exception as error:  # The client raises its own, its transport's and the system's.
+        raise McbmError(
+            f"The data set {name} does not exist here, and could not be downloaded from the "
+            f"Hugging Face hub ({brief(error)}). Check the path or the id."
+        ) from error
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except pa.ArrowException as error:
+        raise McbmError(f"{file} cannot be read as parquet: {brief(error)}") from error
+
+
+def _image_column(schema: pa.Schema) -> str | None:
+    holds_bytes = (f for f in schema if pa.types.is_struct(f.type) and "bytes" in f.type.names)
+    return next((field.name for field in holds_bytes), None)
+
+
+def image_files(path: Path) -> list[Path]:
+    """Return the parquet files at or just below `path` that hold photos."""
+    nearby = [path] if path.is_file() else [*path.glob("*.parquet"), *path.glob("*/*.parquet")]
+    nearby = nearby or [*path.glob("data/*/*.parquet"), *path.glob("default/*/*.parquet")]
+    files = []
+    for file in sorted(nearby):
+        if file.suffix == ".parquet" and not is_clutter(file.name):
+            with _reading(file):
+                files += [file] if _image_column(pq.read_schema(file)) else []
+    return files
+
+
+def read(files: list[Path], root: Path, columns: Columns) -> Listing:
+    entries, order = [], []
+    for file in progress.track(files, "Unpacking parquet files", len(files)):
+        words = re.split(r"[\W_]+", str(file.relative_to(root)))
+        split = next(filter(None, map(split_named, words)), None)
+        with _reading(file):
+            table = pq.ParquetFile(file)
+            label, order = _label_column(file, table.schema_arrow, columns.label)
+            entries += [
+                Entry(photo, order[value] if order else str(value), split, group)
+                for photo, value, group in _unpack(file, table, label, columns)
+            ]
+    return Listing(entries, order)
+
+
+def _label_column(file: Path, schema: pa.Schema, given: str | None) -> tuple[str, list[str]]:
+    """Return the label column and, if it holds numbers that have names, those names."""
+    metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+    features = metadata.get("info", {}).get("features", {})
+    named = {column: f["names"] for column, f in features.items() if "names" in f}
+    for column in [given] if given else ["label", "labels", *named]:
+        if column in schema.names:
+            return column, named.get(column, [])
+    raise McbmError(
+        f"{file} has no label column among {some(schema.names)}. Name one with --columns.label."
+    )
+
+
+def _unpack(
+    file: Path, table: pq.ParquetFile, label: str, columns: Columns
+) -> Iterator[tuple[Path, int, str | None]]:
+    folder = cache_folder("unpacked", stamp(file))
+    image = columns.image or _image_column(table.schema_arrow)
+    if unknown := {image, columns.group} - {None, *table.schema_arrow.names}:
+        raise McbmError(f"{file} has no column {some(unknown)}. Check --columns.")
+    rows = (row for batch in table.iter_batches(batch_size=256) for row in batch.to_pylist())
+    for number, row in enumerate(rows):
+        if row[label] in (None, -1):  # the hub's marks for an unlabelled photo
+            continue
+        content, name = row[image]["bytes"], row[image].get("path") or ""
+        suffix = Path(name).suffix.lower()
+        photo = folder / f"{file.stem}-{number:07d}{suffix if suffix in SUFFIXES else '.jpg'}"
+        if content is None:
+            photo = file.parent / name
+        elif not photo.exists() or photo.read_bytes() != content:
+            photo.write_bytes(content)
+        yield photo, row[label], str(row[columns.group]) if columns.group else None

@@ -1,0 +1,83 @@
+"""Photo files, known by the hash of their content."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from mcbm import progress
+from mcbm.data.images import UnreadableImageError, open_image
+from mcbm.errors import McbmError
+from mcbm.store import digests as known_photos
+
+_CHUNK = 2048
+
+
+@dataclass(frozen=True)
+class Photos:
+    paths: list[str]
+    digests: list[str]
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def take(self, rows: Iterable[int]) -> "Photos":
+        rows = [int(row) for row in rows]
+        return Photos([self.paths[row] for row in rows], [self.digests[row] for row in rows])
+
+    def open(self, row: int) -> Image.Image:
+        """Decode a photo, making sure that it still is the one that was listed."""
+        path = Path(self.paths[row])
+        if not path.is_file() or _digest(path) != self.digests[row]:
+            raise UnreadableImageError(
+                f"{path} has moved or changed since it was listed. Put it back, or run "
+                "`mcbm fit` again on the photos as they are now."
+            )
+        return open_image(path)
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def check_photos(paths: Sequence[Path], skip_unreadable: bool = False) -> dict[Path, str]:
+    """Return the content hash of every photo that decodes, and name all those that do not."""
+    stamps = {}
+    for path in paths:
+        with suppress(OSError):
+            stamps[path] = known_photos.stamp(path)
+    recalled = known_photos.recall(stamps.values())
+    digests = {path: recalled[stamp] for path, stamp in stamps.items() if stamp in recalled}
+    new = [path for path in paths if path not in digests]
+    problems = []
+    with ThreadPoolExecutor(4) as pool, progress.bar("Checking photos", len(new)) as advance:
+        for start in range(0, len(new), _CHUNK):
+            chunk = new[start : start + _CHUNK]
+            for path, result in zip(chunk, pool.map(_check, chunk), strict=True):
+                if isinstance(result, str):
+                    digests[path] = result
+                else:
+                    problems.append(f"\n  {result}")
+            known_photos.remember({stamps[p]: digests[p] for p in chunk if p in digests})
+            advance(len(chunk))
+    if problems and not skip_unreadable:
+        raise McbmError(
+            f"{len(problems)} of the photos cannot be read. Replace them, or pass "
+            f"--skip-unreadable to go on without them:{''.join(problems)}"
+        )
+    if problems:
+        progress.warn(f"{len(problems)} unreadable photos are left out:{''.join(problems)}")
+    return digests
+
+
+def _check(path: Path) -> str | UnreadableImageError:
+    try:
+        open_image(path, at_least=32)
+    except UnreadableImageError as error:
+        return error
+    return _digest(path)

@@ -1,0 +1,147 @@
+"""CSV, TSV, Excel and parquet tables as people save them. Every cell stays text."""
+
+import csv
+import io
+import re
+import zipfile
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any, TextIO
+
+from mcbm.data.text import MAX_TEXT_BYTES, check_size, fold, read_text, tidy
+from mcbm.errors import McbmError, brief, nearest, some
+
+SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".parquet")
+MAX_CELLS = 100_000_000
+IMAGE_COLUMNS = (
+    *("image", "image path", "path", "file path", "filepath", "file name", "filename", "file"),
+    *("image name", "image file", "image id", "imageid", "photo", "picture", "img", "id"),
+)
+_HEADER_WITHIN = 50
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_TRUTH = {
+    **dict.fromkeys(("1", "true", "yes", "y", "x", "present"), True),
+    **dict.fromkeys(("0", "false", "no", "n", "absent"), False),
+}
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    header: list[str]
+    rows: dict[int, list[str]]
+    """By line number, each as long as the header."""
+
+    def find(self, names: Iterable[str]) -> list[int]:
+        """Return the columns that have one of these names, in the order of the names."""
+        folded = [fold(cell) for cell in self.header]
+        return [i for name in names for i, cell in enumerate(folded) if cell == fold(name)]
+
+    def require(self, name: str) -> int:
+        if found := self.find([name]):
+            return found[0]
+        raise McbmError(f"{self.path} has no column {name!r}.{nearest(name, self.header)}")
+
+    def error(self, line: int, problem: str) -> McbmError:
+        return McbmError(f"{self.path}, line {line}: {problem}")
+
+
+def truth(cell: str) -> bool | None:
+    """Read a yes-or-no cell; None if it is neither."""
+    return _TRUTH.get(re.sub(r"(?<=\d)[.,]0+$", "", cell.casefold()))
+
+
+def read_table(path: Path, key_columns: Collection[str] = IMAGE_COLUMNS) -> Table:
+    """Read the table whose header is the first row to name one of `key_columns`."""
+    check_size(path)
+    wanted = {fold(name) for name in key_columns}
+    try:
+        for reading in _readings(path):
+            rows = enumerate(([_text(cell) for cell in row] for row in reading), start=1)
+            for _, row in islice(rows, _HEADER_WITHIN):
+                if sum(map(bool, row)) > 1 and wanted.intersection(map(fold, row)):
+                    return _body(path, row, rows)
+    except (csv.Error, zipfile.BadZipFile, ValueError, KeyError, SyntaxError) as error:
+        raise McbmError(f"{path} cannot be read as a table: {brief(error)}") from error
+    raise McbmError(
+        f"{path} has no header row with a column named {some(key_columns, 6)}. "
+        "Add one, or name the column of the photos with --columns.image."
+    )
+
+
+def _body(path: Path, header: list[str], rows: Iterator[tuple[int, list[str]]]) -> Table:
+    table = Table(path, header, {})
+    for line, row in rows:
+        if line * len(header) > MAX_CELLS:
+            raise _too_many_cells(path)
+        if any(row[len(header) :]):
+            raise table.error(line, "more cells than the header has. Quote cells with separators.")
+        if any(row) and row != header:
+            table.rows[line] = (row + [""] * len(header))[: len(header)]
+    if not table.rows:
+        raise McbmError(f"{path} has a header but no rows.")
+    return table
+
+
+def _too_many_cells(path: Path) -> McbmError:
+    return McbmError(f"{path} is over the limit of {MAX_CELLS:,} cells. Remove unused columns.")
+
+
+def _text(cell: object) -> str:
+    if isinstance(cell, float):
+        cell = None if cell != cell else int(cell) if cell.is_integer() else cell
+    text = "" if cell is None else tidy(str(cell))
+    return text[1:] if text.startswith("'") and _FORMULA.match(text, 1) else text
+
+
+def _readings(path: Path) -> Iterator[Iterable[Sequence[object]]]:
+    """Yield each way to read the file as rows: its sheets, or its text under each separator."""
+    suffix = path.suffix.lower()
+    if suffix == ".xls":
+        raise McbmError(f"{path} is in the old Excel format. Save it as .xlsx or as CSV UTF-8.")
+    if suffix == ".parquet":
+        yield _parquet_rows(path)
+    elif suffix in (".xlsx", ".xlsm"):
+        yield from _sheets(path)
+    else:
+        text = read_text(path)
+        for separator in ",;\t|":
+            yield csv.reader(
+                io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True
+            )
+
+
+def _parquet_rows(path: Path) -> Iterator[Sequence[object]]:
+    import pyarrow.parquet as pq
+
+    file = pq.ParquetFile(path)
+    if file.metadata.num_rows * file.metadata.num_columns > MAX_CELLS:
+        raise _too_many_cells(path)
+    yield file.schema_arrow.names
+    for batch in file.iter_batches():
+        yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
+
+
+def _sheets(path: Path) -> Iterator[Iterable[Sequence[object]]]:
+    import openpyxl
+
+    def shown(cell: Any) -> object:
+        padded = isinstance(cell.value, int) and set(cell.number_format) == {"0"}
+        return str(cell.value).zfill(len(cell.number_format)) if padded else cell.value
+
+    with zipfile.ZipFile(path) as archive:
+        if sum(item.file_size for item in archive.infolist()) > MAX_TEXT_BYTES:
+            raise McbmError(f"{path} unpacks to over the limit of {MAX_TEXT_BYTES >> 20} MB.")
+    book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
+    for sheet in book.worksheets:
+        sheet.reset_dimensions()
+        yield ([shown(cell) for cell in row] for row in sheet.iter_rows())
+
+
+def write_row(file: TextIO, row: Iterable[object]) -> None:
+    """Write a CSV row in which no spreadsheet will take text for a formula."""
+    csv.writer(file).writerow(
+        f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell for cell in row
+    )

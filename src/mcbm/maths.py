@@ -1,0 +1,149 @@
+"""Small pieces of mathematics that several stages share. All of them stream over rows."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+CHUNK = 4096
+
+
+def chunks(n: int, size: int = CHUNK) -> Iterator[slice]:
+    return (slice(start, min(start + size, n)) for start in range(0, n, size))
+
+
+def generator(seed: int) -> torch.Generator:
+    return torch.Generator().manual_seed(seed)
+
+
+def sample_rows(n: int, limit: int, seed: int = 0) -> Tensor:
+    """Return at most `limit` of n row numbers, ascending."""
+    return torch.randperm(n, generator=generator(seed))[:limit].sort().values
+
+
+def moments(rows_of: Callable[[slice], Tensor], n: int) -> tuple[Tensor, Tensor]:
+    """Return the mean and standard deviation of each column, on the CPU."""
+    origin = rows_of(slice(0, 1))[0]
+    total, squares = torch.zeros(2, len(origin), dtype=torch.float64)
+    for rows in chunks(n):
+        block = rows_of(rows) - origin
+        total += block.sum(0).cpu()
+        squares += block.square().sum(0).cpu()
+    mean = total / n
+    return (mean + origin.cpu()).float(), (squares / n - mean**2).clamp_min(0).sqrt().float()
+
+
+def standardise(x: Tensor) -> Tensor:
+    return (x - x.mean(0)) / x.std(0, correction=0).clamp_min(1e-9)
+
+
+def class_weights(y: Tensor) -> Tensor:
+    """Return a weight per row, of mean 1, under which all classes count equally."""
+    weight = 1 / torch.bincount(y)[y].float()
+    return weight / weight.mean()
+
+
+def is_imbalanced(y: Tensor) -> bool:
+    counts = torch.bincount(y)
+    return bool(counts.max() >= 5 * counts[counts > 0].min())
+
+
+def auc(scores: Tensor, positive: Tensor) -> Tensor:
+    """Return the ROC-AUC of each column of scores (N, K) for the flags (N, K) or (N, 1).
+
+    Ties count half. A column with only one kind of flag gives NaN.
+    """
+    columns = scores.T.contiguous()
+    ordered = columns.sort(1).values
+    below, up_to = (torch.searchsorted(ordered, columns, side=s) for s in ("left", "right"))
+    ranks = (below + up_to + 1).T.double() / 2
+    ones = positive.sum(0).double()
+    wins = (ranks * positive).sum(0) - ones * (ones + 1) / 2
+    return (wins / (ones * (len(scores) - ones))).float()
+
+
+def top_rows(rows_of: Callable[[slice], Tensor], n: int, count: int) -> Tensor:
+    """Return, for each column, the rows of its largest values: (columns, count)."""
+    best = rows_of(slice(0, 0))
+    where = best.long()
+    for rows in chunks(n):
+        block = rows_of(rows)
+        numbers = torch.arange(rows.start, rows.stop)[:, None].expand_as(block)
+        best, picked = torch.cat([best, block]).topk(min(count, rows.stop), dim=0)
+        where = torch.cat([where, numbers]).gather(0, picked)
+    return where.T
+
+
+def minimise(start: Tensor, objective: Callable[[Tensor], tuple[Tensor, Tensor]], passes: int) -> Tensor:
+    """Run L-BFGS on a function that returns its value and its gradient."""
+    point = start.clone()
+    optimiser = torch.optim.LBFGS(
+        [point],
+        max_iter=passes,
+        max_eval=passes,
+        history_size=8,
+        tolerance_grad=1e-6,
+        tolerance_change=1e-6,
+        line_search_fn="strong_wolfe",
+    )
+
+    def closure() -> Tensor:
+        value, point.grad = objective(point)
+        return value
+
+    optimiser.step(closure)
+    return point
+
+
+class Whitener:
+    """Coordinates in which a ridge-penalised logistic loss is nearly round, so L-BFGS is quick.
+
+    Features are first centred and scaled to a mean square norm of 1, which lets one ridge
+    strength serve every backbone.
+    """
+
+    def __init__(self, features: Tensor, device: torch.device) -> None:
+        sample = features[sample_rows(len(features), 4 * CHUNK)].float()
+        mean = sample.mean(0)
+        sample -= mean
+        scale = sample.square().sum(1).mean().sqrt().clamp_min(1e-12)
+        _, singular, axes = torch.linalg.svd(sample / scale, full_matrices=False)
+        self.variances = (singular**2 / len(sample)).to(device)
+        self.axes = (axes / scale).to(device)
+        self.mean = mean.to(device)
+
+    def fit(
+        self,
+        features: Tensor,
+        outputs: int,
+        loss: Callable[[slice, Tensor], tuple[Tensor, Tensor]],
+        ridge: float,
+        passes: int,
+        curvature: float = 0.15,
+    ) -> tuple[Tensor, Tensor]:
+        """Minimise mean loss + ridge/2 |W|^2; return weight (outputs, D) and bias on the CPU.
+
+        `loss(rows, logits)` returns the loss summed over those rows, and its gradient.
+        `curvature` is a guess at its second derivative, and affects speed only.
+        """
+        n, device = len(features), self.mean.device
+        stretch = (curvature * self.variances + ridge).rsqrt()
+        basis, lift = stretch[:, None] * self.axes, curvature**-0.5
+
+        def objective(point: Tensor) -> tuple[Tensor, Tensor]:
+            weight, bias = point[:, :-1] @ basis, point[:, -1] * lift
+            value = torch.zeros((), device=device)
+            slope, offset = torch.zeros_like(weight), torch.zeros_like(bias)
+            for rows in chunks(n):
+                x = features[rows].to(device, torch.float32) - self.mean
+                part, gradient = loss(rows, torch.addmm(bias, x, weight.T))
+                value += part
+                slope.addmm_(gradient.T, x)
+                offset += gradient.sum(0)
+            pull = ridge * stretch**2 * point[:, :-1]
+            gradient = torch.cat([slope @ basis.T / n + pull, offset[:, None] * lift / n], dim=1)
+            return value / n + (pull * point[:, :-1]).sum() / 2, gradient
+
+        point = minimise(torch.zeros(outputs, len(basis) + 1, device=device), objective, passes)
+        weight = point[:, :-1] @ basis
+        return weight.cpu(), (point[:, -1] * lift - weight @ self.mean).cpu()

@@ -1,0 +1,59 @@
+"""Progress and warnings. All of it goes to stderr, and none of it is read as markup."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+T = TypeVar("T")
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_listeners: ContextVar[tuple[list[str], ...]] = ContextVar("listeners", default=())
+
+
+def say(message: str) -> None:
+    console.print(message, style="dim")
+
+
+def warn(message: str) -> None:
+    """Print a warning, once, and hand it to everyone who is collecting them."""
+    listeners = _listeners.get()
+    if not any(message in heard for heard in listeners):
+        console.print(f"warning: {message}", style="yellow")
+    for heard in listeners:
+        if message not in heard:
+            heard.append(message)
+
+
+@contextmanager
+def collect_warnings() -> Iterator[list[str]]:
+    heard: list[str] = []
+    token = _listeners.set((*_listeners.get(), heard))
+    try:
+        yield heard
+    finally:
+        _listeners.reset(token)
+
+
+@contextmanager
+def bar(description: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Show a bar with the time left, and yield the function that advances it."""
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(elapsed_when_finished=True),
+    )
+    with Progress(*columns, console=console, redirect_stdout=False, disable=not total) as shown:
+        task = shown.add_task(description, total=total)
+        yield lambda steps: shown.advance(task, steps)
+
+
+def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
+    with bar(description, total) as advance:
+        for item in items:
+            yield item
+            advance(1)

@@ -1,0 +1,125 @@
+"""The smooth part of the head's objective, evaluated in blocks of rows.
+
+Coefficients are held class by class, as (C, K + 1), with the bias last.
+"""
+
+import warnings
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.nn import functional
+
+from mcbm.errors import McbmError
+from mcbm.maths import chunks
+
+_RESIDENT_BELOW = 2**31  # bytes; larger inputs are read again from their storage on every pass
+_CACHE_LINE_BUDGET = 2**18  # gathered values that still fit a core's cache
+
+
+class _Block(NamedTuple):
+    x: Tensor
+    """(K + 1, rows), ending in a row of ones."""
+    y: Tensor
+    share: Tensor
+    """Each row's share of the loss."""
+
+
+class Problem:
+    """Mean cross-entropy of a linear classifier on x (N, K), for class numbers y (N,)."""
+
+    def __init__(
+        self,
+        x: Tensor | ArrayLike,
+        y: Tensor | ArrayLike,
+        sample_weight: Tensor | ArrayLike | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        self.x = torch.as_tensor(x).detach()
+        self.device = device or self.x.device
+        self.dtype = torch.float64 if self.x.dtype == torch.float64 else torch.float32
+        self.y = torch.as_tensor(y).to(self.device, torch.long)
+        if self.x.ndim != 2 or self.y.shape != self.x.shape[:1] or not self.x.numel():
+            raise McbmError("The head needs x of shape (N, K) and class numbers y of shape (N,).")
+        if self.y.min() < 0 or self.y.min() == self.y.max():
+            raise McbmError("The head needs at least two classes, numbered from 0.")
+        given = torch.ones(len(self.y)) if sample_weight is None else torch.as_tensor(sample_weight)
+        self.share = given.to(self.device, self.dtype) / float(given.sum())
+        self.classes = int(self.y.max()) + 1
+        self._resident: list[_Block] = []
+        if self.x.numel() * self.dtype.itemsize < _RESIDENT_BELOW:
+            self._resident = list(self._blocks())
+        if not all(block.x.sum().isfinite() for block in self._blocks()):
+            raise McbmError("The head's input holds NaN or infinity.")
+
+    def _blocks(self) -> Iterator[_Block]:
+        yield from self._resident
+        for rows in chunks(0 if self._resident else len(self.x)):
+            x = self.share.new_ones(self.x.shape[1] + 1, rows.stop - rows.start)
+            x[:-1] = self.x[rows].to(self.device).T
+            yield _Block(x, self.y[None, rows], self.share[rows])
+
+    def start(self) -> Tensor:
+        """Return the best coefficients without any weight."""
+        prior = self.share.new_zeros(self.classes).index_add_(0, self.y, self.share)
+        coefficients = self.share.new_zeros(self.classes, self.x.shape[1] + 1)
+        coefficients[:, -1] = prior.clamp_min(1e-9).log()
+        return coefficients
+
+    def _forward(self, columns: Tensor, values: Tensor) -> Iterator[tuple[_Block, Tensor]]:
+        for block in self._blocks():
+            # A weighted bag of rows is a sparse product, and the fastest that torch has.
+            logits = functional.embedding_bag(columns, block.x, mode="sum", per_sample_weights=values)
+            yield block, logits.softmax(0)
+
+    @staticmethod
+    def _residual(block: _Block, probability: Tensor) -> Tensor:
+        """Turn the probabilities, in place, into the loss's gradient for the logits."""
+        return probability.mul_(block.share).scatter_add_(0, block.y, -block.share[None])
+
+    def full_gradient(self, coefficients: Tensor) -> Tensor:
+        width = max(1, int(coefficients.count_nonzero(1).max()))
+        columns = coefficients.abs().topk(width).indices
+        gradient = torch.zeros_like(coefficients)
+        for block, probability in self._forward(columns, coefficients.gather(1, columns)):
+            gradient.addmm_(self._residual(block, probability), block.x.T)
+        return gradient
+
+    def pattern(self, columns: Tensor) -> Tensor:
+        """Return the sparse matrix that tells `loss` which gradients to compute."""
+        starts = torch.arange(self.classes + 1, device=self.device) * columns.shape[1]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+            return torch.sparse_csr_tensor(
+                starts,
+                columns.flatten(),
+                self.share.new_zeros(columns.numel()),
+                (self.classes, self.x.shape[1] + 1),
+                check_invariants=False,
+            )
+
+    def loss(self, pattern: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the loss, and its gradient for the coefficients (C, m) in the pattern."""
+        total = torch.zeros((), dtype=torch.float64, device=self.device)
+        gradient = torch.zeros_like(values)
+        for block, probability in self._forward(pattern.col_indices().view_as(values), values):
+            true = probability.gather(0, block.y)[0].double().clamp_min(1e-300)
+            total -= true.log() @ block.share.double()
+            residual = self._residual(block, probability)
+            sampled = torch.sparse.sampled_addmm(pattern, residual, block.x.T, beta=0)
+            gradient += sampled.values().view_as(values)
+        return total, gradient
+
+    def curvature(self, columns: Tensor, values: Tensor) -> Tensor:
+        """Return each class's own block of the Hessian: (C, m, m)."""
+        width = columns.shape[1]
+        hessian = values.new_zeros(self.classes, width, width)
+        budget = _CACHE_LINE_BUDGET * (1 if self.device.type == "cpu" else 512)
+        for block, probability in self._forward(columns, values):
+            root = (probability * (1 - probability) * block.share).clamp_min_(1e-20).sqrt_()
+            for part in chunks(self.classes, max(2, budget // (width * len(block.share)))):
+                x = functional.embedding(columns[part], block.x).mul_(root[part, None])
+                hessian[part] += x @ x.mT
+        return hessian

@@ -1,0 +1,83 @@
+"""The search for the penalty that gives a target sparsity."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from mcbm.errors import McbmError
+from mcbm.sparse.measures import ncc, nec
+from mcbm.sparse.problem import Problem
+from mcbm.sparse.solver import Head, solve_from
+
+_CLOSE = 0.985  # of the target: near enough to stop refining
+_REACHED = 0.9
+_SMALLEST = 1e-4  # of the largest useful penalty
+_REFINEMENTS = 12
+
+
+class _Point(NamedTuple):
+    head: Head
+    count: float
+
+
+def fit_to_ncc(
+    x: Tensor | ArrayLike,
+    y: Tensor | ArrayLike,
+    target: float = 5,
+    *,
+    tau: float = 0.95,
+    alpha: float = 0.99,
+    sample_weight: Tensor | ArrayLike | None = None,
+) -> Head:
+    """Return the head whose NCC is closest to `target` without passing it."""
+    return next(fit_path(Problem(x, y, sample_weight), [target], tau, alpha))
+
+
+def fit_to_nec(
+    x: Tensor | ArrayLike,
+    y: Tensor | ArrayLike,
+    target: float = 5,
+    *,
+    alpha: float = 0.99,
+    sample_weight: Tensor | ArrayLike | None = None,
+) -> Head:
+    """Return the head whose NEC is closest to `target` without passing it."""
+    return next(fit_path(Problem(x, y, sample_weight), [target], None, alpha))
+
+
+def fit_path(
+    problem: Problem, targets: Sequence[float], tau: float | None, alpha: float, max_rounds: int = 200
+) -> Iterator[Head]:
+    """Yield a head per target, all from one warm-started path. Without `tau`, count NEC."""
+    if not min(targets) > 0 or not 0 < alpha <= 1:
+        raise McbmError("The search needs a target above 0, and alpha above 0 and at most 1.")
+    largest = float(problem.full_gradient(problem.start())[:, :-1].abs().max()) / alpha
+
+    def visit(lam: float, start: Head | None) -> _Point:
+        head = solve_from(problem, start, lam, alpha, 1e-3, max_rounds)
+        return _Point(head, nec(head.weight) if tau is None else ncc(problem.x, head.weight, tau))
+
+    path = [visit(largest * 1.001, None)]
+    for target in targets:
+        while path[-1].count <= target and path[-1].head.lam > largest * _SMALLEST:
+            path.append(visit(path[-1].head.lam * 0.5, path[-1].head))
+        # The count need not be monotone, so refine the first crossing.
+        crossing = next((i for i, point in enumerate(path) if point.count > target), None)
+        seen = path[:crossing]
+        if crossing is not None:
+            under, over = path[crossing - 1], path[crossing]
+            for _ in range(_REFINEMENTS):
+                if under.count >= _CLOSE * target:
+                    break
+                share = ((1 + _CLOSE) / 2 * target - under.count) / (over.count - under.count)
+                share = min(max(share, 0.15), 0.85)
+                lam = under.head.lam * math.pow(over.head.lam / under.head.lam, share)
+                point = visit(lam, (under if share < 0.5 else over).head)
+                under, over = (under, point) if point.count > target else (point, over)
+                seen.append(under)
+        best = max(seen, key=lambda point: (point.count, -point.head.lam))
+        yield replace(best.head, reached=best.count >= _REACHED * target)

@@ -1,0 +1,60 @@
+"""Every answer of a language model, stored as it arrives and keyed by its request."""
+
+import sqlite3
+import threading
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+from mcbm.errors import McbmError, brief
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    fault: str = ""
+    """Why the text cannot be used, where the server said so: "refused", "cut off", ..."""
+    input_tokens: int = 0
+    output_tokens: int = 0
+    usd: float = 0.0
+
+
+class AnswerStore:
+    """Safe to share between threads."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = threading.Lock()
+        self._database = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
+        self._run(
+            "CREATE TABLE IF NOT EXISTS answers (request TEXT PRIMARY KEY, text TEXT, fault TEXT,"
+            " input_tokens INTEGER, output_tokens INTEGER, usd REAL)"
+        )
+
+    def get(self, request: str) -> Answer | None:
+        rows = self._run("SELECT * FROM answers WHERE request = ?", request)
+        return Answer(*rows[0][1:]) if rows else None
+
+    def put(self, request: str, answer: Answer) -> None:
+        self._run("INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?)", request, *astuple(answer))
+
+    def totals(self) -> dict[str, float]:
+        ((calls, sent, received, usd),) = self._run(
+            "SELECT COUNT(*), TOTAL(input_tokens), TOTAL(output_tokens), TOTAL(usd) FROM answers"
+        )
+        return {
+            "calls": calls,
+            "input_tokens": int(sent),
+            "output_tokens": int(received),
+            "usd": usd,
+        }
+
+    def _run(self, statement: str, *values: object) -> list[tuple]:
+        try:
+            with self._lock:
+                return self._database.execute(statement, values).fetchall()
+        except sqlite3.DatabaseError as error:
+            raise McbmError(
+                f"{self.path} cannot be used: {brief(error)}. It holds answers that may have been "
+                "paid for, so it is left as it is. Free disk space or restore the file; if you "
+                "delete it, every question is asked again."
+            ) from error

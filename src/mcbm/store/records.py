@@ -1,0 +1,96 @@
+"""Dataclasses of tensors and plain values, as checksummed safetensors files."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pydantic
+import safetensors.torch
+import torch
+
+from mcbm.errors import McbmError, brief
+from mcbm.store.files import atomic
+
+T = TypeVar("T")
+
+_TENSOR = "$tensor"
+_WITH_TENSORS = pydantic.ConfigDict(arbitrary_types_allowed=True)
+
+
+class DamagedError(McbmError):
+    """A stored file is missing, or is not what was written."""
+
+
+def key(*parts: object) -> str:
+    """Hash any mix of dataclasses, tensors and plain values."""
+    tensors: dict[str, torch.Tensor] = {}
+    return _checksum(json.dumps(_flatten(parts, tensors)), tensors)
+
+
+def save(path: Path, record: object) -> None:
+    tensors: dict[str, torch.Tensor] = {}
+    text = json.dumps(_flatten(record, tensors))
+    metadata = {"record": text, "checksum": _checksum(text, tensors)}
+    with atomic(path) as partial:
+        partial.write_bytes(safetensors.torch.save(tensors, metadata))
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
+        raise DamagedError(f"{path} is damaged: {brief(error)}.") from error
+
+
+def peek(path: Path, field: str) -> Any:
+    """Return one plain field of a record, without reading its tensors."""
+    with _reading(path), safetensors.safe_open(path, "pt") as file:
+        return json.loads(file.metadata()["record"])[field]
+
+
+def load(path: Path, kind: type[T]) -> T:
+    with _reading(path):
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata()
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        if _checksum(metadata["record"], tensors) != metadata["checksum"]:
+            raise ValueError("its checksum does not match")
+        plain = json.loads(
+            metadata["record"],
+            object_hook=lambda item: tensors[item[_TENSOR]] if list(item) == [_TENSOR] else item,
+        )
+        # A dataclass takes pydantic's settings only from a type that contains it.
+        wrapped: Any = list[kind]  # type: ignore[valid-type]
+        return pydantic.TypeAdapter(wrapped, config=_WITH_TENSORS).validate_python([plain])[0]
+
+
+def _flatten(value: object, tensors: dict[str, torch.Tensor]) -> object:
+    """Return `value` as JSON data, with its tensors moved to `tensors`."""
+    if isinstance(value, np.ndarray):
+        value = torch.tensor(value)
+    if isinstance(value, torch.Tensor):
+        name = str(len(tensors))
+        tensors[name] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
+        return {_TENSOR: name}
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {name: _flatten(item, tensors) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_flatten(item, tensors) for item in value]
+    return str(value) if isinstance(value, Path) else value
+
+
+def _checksum(text: str, tensors: dict[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for _, tensor in sorted(tensors.items()):
+        digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:24]
