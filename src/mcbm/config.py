@@ -144,14 +144,18 @@ class Compute:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataSettings:
-    test: str | Path | None = None
-    """A second data set to test on."""
+class ReadingSettings:
     images: Path | None = None
     """The folder of a label table's photos, if it is not the table's own."""
     skip_unreadable: bool = False
     """Leave out photos that cannot be read, instead of stopping."""
     columns: Columns = Columns()
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings(ReadingSettings):
+    test: str | Path | None = None
+    """A second data set to test on."""
     seed: Annotated[int, Ge(0), Le(2**31)] = 0
     """The same seed gives the same splits and the same model."""
 
@@ -162,6 +166,8 @@ class BackboneSettings:
     """A hub id, a local folder, torchvision:NAME, pytorchcv:NAME or package.module:factory."""
     weights: Path | None = None
     """Your weights for that architecture: safetensors, or a PyTorch state dict."""
+    code: str | None = None
+    """If --backbone is a folder saved from your own architecture: its package.module:factory."""
     layer: str | None = None
     """The module whose output is the features. If not given, the head's input."""
     preprocess: PreprocessOverrides = PreprocessOverrides()
@@ -226,3 +232,9 @@ class FinetuneSettings(BackboneSettings, DataSettings):
     """Photos per step."""
     flip_vertical: bool = False
     """Also flip upside down: for photos with no "up", such as dermoscopy."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class AuditSettings(Compute, AnnotatorSettings, DataSettings):
+    max_questions: Count = 7000
+    """The most photos to ask about, over all concepts and conditions."""

@@ -74,7 +74,9 @@ def top_rows(rows_of: Callable[[slice], Tensor], n: int, count: int) -> Tensor:
     return where.T
 
 
-def minimise(start: Tensor, objective: Callable[[Tensor], tuple[Tensor, Tensor]], passes: int) -> Tensor:
+def minimise(
+    start: Tensor, objective: Callable[[Tensor], tuple[Tensor, Tensor]], passes: int
+) -> Tensor:
     """Run L-BFGS on a function that returns its value and its gradient."""
     point = start.clone()
     optimiser = torch.optim.LBFGS(

@@ -48,7 +48,9 @@ def resolve(
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         name = ".".join(map(str, first["loc"]))
-        raise McbmError(f"The setting {name} cannot be {first['input']!r}: {first['msg']}.") from None
+        raise McbmError(
+            f"The setting {name} cannot be {first['input']!r}: {first['msg']}."
+        ) from None
 
 
 def _read_toml(path: Path) -> dict[str, Any]:
@@ -67,7 +69,9 @@ def _merge(values: dict[str, Any], source: Mapping[str, Any], kind: Any, prefix:
         name = fold(spelling.replace("-", " ")).replace(" ", "_")
         if name not in fields:
             known = [prefix + item for item in _names(kind)]
-            raise McbmError(f"Unknown setting {prefix + spelling!r}.{nearest(prefix + name, known)}")
+            raise McbmError(
+                f"Unknown setting {prefix + spelling!r}.{nearest(prefix + name, known)}"
+            )
         if dataclasses.is_dataclass(fields[name]) and isinstance(value, Mapping):
             _merge(values.setdefault(name, {}), value, fields[name], f"{prefix}{name}.")
         else:

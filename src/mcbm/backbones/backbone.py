@@ -17,6 +17,9 @@ from mcbm.backbones.taps import Taps, as_map, call, listening, pool
 from mcbm.maths import generator
 from mcbm.store.records import key
 
+Head = tuple[Tensor, Tensor]
+"""The weight (outputs, D) and the bias of a linear head."""
+
 _WORTH_BFLOAT16 = 5_000_000  # parameters; below this, decoding the photos takes longer
 
 
@@ -43,8 +46,10 @@ def trial_batch(preprocess: Preprocess) -> Tensor:
 class Backbone(nn.Module):
     """Maps normalised pixels (N, 3, H, W) to features (N, D)."""
 
-    def __init__(self, net: nn.Module, spec: Spec) -> None:
+    def __init__(self, net: nn.Module, spec: Spec, new_head: Head | None = None) -> None:
         super().__init__()
+        self.new_head = new_head
+        """A head that was fine-tuned along with the network, and replaces its own."""
         self.net = net.eval().requires_grad_(False)
         self.spec = spec
         # A user's own code may call .view(), which needs the ordinary layout.
@@ -55,10 +60,9 @@ class Backbone(nn.Module):
         return next(self.parameters(), torch.empty(0)).device
 
     @property
-    def head(self) -> tuple[Tensor, Tensor] | None:
-        """The weight (outputs, D) and the bias of the network's own linear head."""
-        if self.spec.taps.head is None:
-            return None
+    def head(self) -> Head | None:
+        if self.new_head or self.spec.taps.head is None:
+            return self.new_head
         module: Any = self.net.get_submodule(self.spec.taps.head)
         weight = module.weight.detach().flatten(1).cpu()
         return weight, torch.zeros(len(weight)) if module.bias is None else module.bias.cpu()

@@ -32,6 +32,9 @@ class BlackBox:
     def predict(self, features: Tensor) -> Tensor:
         return torch.cat([self.logits(features[r]).argmax(1) for r in maths.chunks(len(features))])
 
+    def predict_outputs(self, outputs: Tensor) -> Tensor:
+        return select_outputs(outputs, self.outputs or []).argmax(1)
+
 
 def head_order(backbone: Backbone, classes: list[str], file: Path | None) -> list[int] | None:
     """Return each class's position among the network's outputs; None if they do not fit."""
@@ -82,7 +85,8 @@ def check_above_chance(predicted: Tensor, labels: Tensor) -> None:
     counts.index_put_((labels, predicted), weight, accumulate=True)
     rows, columns = linear_sum_assignment(counts.numpy(), maximize=True)
     reordered = float(counts[rows, columns].sum()) / len(labels)
-    if score < chance + 0.15 * (1 - chance) or reordered > score + 0.25:
+    misordered = reordered > score + 0.25 and len(labels) >= 10 * len(counts)
+    if score < chance + 0.15 * (1 - chance) or misordered:
         raise McbmError(
             f"The backbone's own head scores {score:.0%} on the training photos, where chance is "
             f"{chance:.0%} and the best order of its outputs gives {reordered:.0%}. Its classes "
@@ -92,7 +96,12 @@ def check_above_chance(predicted: Tensor, labels: Tensor) -> None:
 
 
 def fit_probe(
-    features: Tensor, labels: Tensor, n_train: int, balance: bool, passes: int, device: torch.device
+    features: Tensor,
+    labels: Tensor,
+    whitener: maths.Whitener,
+    n_train: int,
+    balance: bool,
+    passes: int,
 ) -> BlackBox:
     """Fit logistic regression to the first `n_train` rows; the rest are validation rows.
 
@@ -100,7 +109,7 @@ def fit_probe(
     too noisy for that choice, so small sets add three folds of their training rows.
     """
     classes = int(labels.max()) + 1
-    whitener = maths.Whitener(features[:n_train], device)
+    device = whitener.mean.device
 
     def weights(y: Tensor) -> Tensor:
         return maths.class_weights(y) if balance else torch.ones(len(y))

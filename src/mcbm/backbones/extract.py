@@ -4,7 +4,8 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import TypeVar
 
 import torch
@@ -34,8 +35,9 @@ def batch_size(device: torch.device) -> int:
     return 16 if device.type == "cpu" else 128
 
 
-def ahead(work: Callable[[A], B], items: Iterable[A], workers: int = 2) -> Iterator[B]:
+def ahead(work: Callable[[A], B], items: Iterable[A], device: torch.device) -> Iterator[B]:
     """Map in order, with threads working a bounded distance ahead of the reader."""
+    workers = 1 if device.type == "cpu" else 8
     with ThreadPoolExecutor(workers) as pool:
         pending: deque[Future[B]] = deque()
         for item in items:
@@ -63,6 +65,27 @@ def _map_shape(backbone: Backbone) -> tuple[int, ...]:
     return math.ceil(height / step), math.ceil(width / step), depth
 
 
+@dataclass(frozen=True)
+class FeatureIds:
+    """Where in the cache a data set's features are, so that reading them needs no model."""
+
+    first: str
+    rest: str
+    border: int
+    width: int
+
+    def read(self, photos: Photos) -> Tensor | None:
+        """Return the features, unless some are no longer cached."""
+        out = scratch(len(photos), self.width)
+        for encoder, rows in (
+            (self.first, slice(self.border)),
+            (self.rest, slice(self.border, None)),
+        ):
+            if VectorCache(encoder, "features").read(photos.digests[rows], out[rows]):
+                return None
+        return out
+
+
 class Extractor:
     """Gives a backbone's view of any photos as memory-mapped tensors."""
 
@@ -81,6 +104,13 @@ class Extractor:
     def fast(self) -> Backbone:
         return self.backbone.at_precision(self.compute.precision)
 
+    def ids(self, photos: Photos, exact_from: int | None) -> FeatureIds:
+        border = (
+            len(photos) if exact_from is None or self.compute.precision != "auto" else exact_from
+        )
+        (width,) = self.backbone.shapes["features"]
+        return FeatureIds(self.fast.fingerprint, self.backbone.fingerprint, border, width)
+
     def __call__(
         self, photos: Photos, channel: str = "features", exact_from: int | None = None
     ) -> Tensor:
@@ -88,8 +118,7 @@ class Extractor:
         maps = channel == "maps"
         shape = _map_shape(self.backbone) if maps else self.backbone.shapes[channel]
         out = scratch(len(photos), *shape, dtype=torch.bfloat16 if maps else torch.float32)
-        exact = exact_from is not None and self.compute.precision == "auto"
-        border = exact_from if exact and exact_from is not None else len(photos)
+        border = self.ids(photos, exact_from).border
         if border:
             self._fill(self.fast, photos.take(range(border)), channel, out[:border])
         if border < len(photos):
@@ -128,14 +157,19 @@ class Extractor:
         if self.compute.ray:
             from mcbm.backbones.ray_data import encode_on_ray
 
-            return encode_on_ray(self.compute.ray, backbone, batches, channels, encode_batch)
+            encode = partial(_decode_and_encode, channels=channels)
+            return encode_on_ray(self.compute.ray, backbone, batches, encode)
 
         def decode(batch: Photos) -> Tensor:
             return decode_batch(backbone, batch)
 
-        workers = 1 if backbone.device.type == "cpu" else 8
-        return (encode_batch(backbone, c, channels) for c in ahead(decode, batches, workers))
+        decoded = ahead(decode, batches, backbone.device)
+        return (encode_batch(backbone, crops, channels) for crops in decoded)
 
 
 def decode_batch(backbone: Backbone, batch: Photos) -> Tensor:
     return backbone.spec.preprocess.stack([batch.open(row) for row in range(len(batch))])
+
+
+def _decode_and_encode(backbone: Backbone, batch: Photos, channels: Sequence[str]) -> Encoded:
+    return encode_batch(backbone, decode_batch(backbone, batch), channels)

@@ -63,7 +63,9 @@ def transformers_net(source: str, state: State | None = None) -> nn.Module:
             if classifies := bool(heads):  # The checkpoint's label names are not the user's.
                 config.id2label = {i: f"LABEL_{i}" for i in range(len(heads[-1]))}
                 config.label2id = None
-        auto = transformers.AutoModelForImageClassification if classifies else transformers.AutoModel
+        auto = (
+            transformers.AutoModelForImageClassification if classifies else transformers.AutoModel
+        )
         kind = auto._model_mapping[type(config)]  # The auto class itself takes no state dict.
         net, found = (kind[0] if isinstance(kind, tuple) else kind).from_pretrained(
             source if state is None else None,

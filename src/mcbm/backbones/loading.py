@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from mcbm.backbones import hub, zoo
-from mcbm.backbones.backbone import Backbone, Spec, trial_batch
+from mcbm.backbones.backbone import Backbone, Head, Spec, trial_batch
 from mcbm.backbones.taps import find_taps
 from mcbm.backbones.weights import apply_weights, read_weights
 from mcbm.config import BackboneSettings
@@ -26,6 +26,7 @@ _WEIGHTS_FILE = "model.safetensors"
 class _Saved:
     spec: Spec
     checksums: dict[str, str]
+    new_head: Head | None
 
 
 def load_backbone(
@@ -33,26 +34,23 @@ def load_backbone(
 ) -> Backbone:
     """Load `settings.backbone`, or a copy of the user's `module` in its place."""
     state = read_weights(settings.weights) if settings.weights else None
-    layer = settings.layer
+    layer, new_head = settings.layer, None
     if module is None and not Path(settings.backbone, SPEC_FILE).exists():
         net, spec = zoo.build(settings.backbone, state)
     else:
         if module is None:
-            saved = open_backbone(Path(settings.backbone))
+            saved = open_backbone(Path(settings.backbone), settings.code)
+            new_head = saved.new_head if layer in (None, saved.spec.taps.layer) else None
             net, spec, layer = saved.net, saved.spec, layer or saved.spec.taps.layer
         else:
             net, spec = copy.deepcopy(module), zoo.own_spec(module)
         if state is not None:
             apply_weights(net, state, settings.weights)
     spec = replace(spec, preprocess=spec.preprocess.overridden(settings.preprocess))
-    return tapped(net, spec, layer).to(device)
-
-
-def tapped(net: nn.Module, spec: Spec, layer: str | None = None) -> Backbone:
     net = net.float().cpu().eval()
     embeds = hasattr(net, "get_image_features")
     taps = find_taps(net, trial_batch(spec.preprocess), layer, embeds)
-    return Backbone(net, replace(spec, taps=taps))
+    return Backbone(net, replace(spec, taps=taps), new_head).to(device)
 
 
 def save_backbone(backbone: Backbone, folder: Path) -> None:
@@ -70,35 +68,38 @@ def save_backbone(backbone: Backbone, folder: Path) -> None:
             files = [folder / _WEIGHTS_FILE]
     except safetensors.SafetensorError as error:  # how it reports a full disk
         raise OSError(f"{folder}: {error}") from error
-    records.save(folder / SPEC_FILE, _Saved(backbone.spec, {f.name: _checksum(f) for f in files}))
+    checksums = {file.name: _checksum(file) for file in files}
+    records.save(folder / SPEC_FILE, _Saved(backbone.spec, checksums, backbone.new_head))
 
 
-def check_backbone(folder: Path) -> Spec:
+def check_backbone(folder: Path) -> _Saved:
     saved = records.load(folder / SPEC_FILE, _Saved)
     for name, checksum in saved.checksums.items():
         if not (folder / name).is_file() or _checksum(folder / name) != checksum:
-            raise records.DamagedError(f"{folder / name} is damaged or missing.")
-    return saved.spec
+            raise records.DamagedError(folder / name, "it is missing or changed")
+    return saved
 
 
 def open_backbone(folder: Path, own: nn.Module | str | None = None) -> Backbone:
     """Open a saved backbone. If its architecture is a user's code, `own` must supply that."""
-    spec = check_backbone(folder)
+    saved = check_backbone(folder)
+    spec = saved.spec
     if spec.library == "transformers":
         with hub.fetching(folder):
-            return Backbone(hub.transformers_net(str(folder)), spec)
+            return Backbone(hub.transformers_net(str(folder)), spec, saved.new_head)
     if spec.library not in ("factory", "module"):
         net = zoo.rebuild(spec)
     elif own is None:
         flag = spec.architecture if spec.library == "factory" else "package.module:factory"
         raise McbmError(
             f"This model's backbone is custom code ({spec.architecture}), which is never run "
-            f"unasked. If you trust it, pass --backbone {flag}, or in Python backbone=your_module."
+            f"unasked. If you trust it, pass --backbone {flag} (to `fit` and `finetune`, as --code), "
+            "or in Python backbone=your_module."
         )
     else:
         net = zoo.call_factory(own) if isinstance(own, str) else copy.deepcopy(own)
     apply_weights(net.float().cpu(), read_weights(folder / _WEIGHTS_FILE), folder)
-    return Backbone(net, spec)
+    return Backbone(net, spec, saved.new_head)
 
 
 def _checksum(path: Path) -> str:

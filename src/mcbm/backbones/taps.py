@@ -56,7 +56,9 @@ def pool(value: Tensor, channels_last: bool = False) -> Tensor:
 
 
 @contextmanager
-def listening(modules: Mapping[str, nn.Module], hear: Callable[[str, Any, Any], None]) -> Iterator[None]:
+def listening(
+    modules: Mapping[str, nn.Module], hear: Callable[[str, Any, Any], None]
+) -> Iterator[None]:
     """Call `hear(name, input, output)` whenever one of the modules has run."""
     with ExitStack() as stack:
         for name, module in modules.items():

@@ -49,7 +49,9 @@ def rebuild(spec: Spec) -> nn.Module:
     if spec.library == "timm":
         import timm
 
-        return timm.create_model(spec.architecture, pretrained=False, checkpoint_path=None, **spec.arguments)
+        return timm.create_model(
+            spec.architecture, pretrained=False, checkpoint_path=None, **spec.arguments
+        )
     if spec.library == "torchvision":
         import torchvision
 
@@ -105,7 +107,9 @@ def _identify(source: str) -> tuple[str, str]:
         return "timm", source
     if re.search(r"_(cub|cifar10|cifar100|svhn)$", source):
         return "pytorchcv", source
-    raise McbmError(f"Unknown backbone {source!r}.{nearest(source, timm.list_models())} Give {_FORMS}.")
+    raise McbmError(
+        f"Unknown backbone {source!r}.{nearest(source, timm.list_models())} Give {_FORMS}."
+    )
 
 
 def _timm(name: str, pretrained: bool, arguments: dict[str, Any]) -> tuple[nn.Module, Spec]:

@@ -39,6 +39,11 @@ class Dataset:
         return slice(self.n_train, self.n_train + self.n_val)
 
     @property
+    def seen(self) -> slice:
+        """Training and validation rows: all that fitting may look at."""
+        return slice(0, self.n_train + self.n_val)
+
+    @property
     def test(self) -> slice:
         return slice(self.n_train + self.n_val, len(self.labels))
 

@@ -105,3 +105,10 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     ranges = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
     white = next((limit for limit in ranges if top <= limit), top)
     return Image.fromarray(np.rint(values.clip(0) * (255 / white)).astype(np.uint8))
+
+
+def spotlight(image: Image.Image, heat: np.ndarray) -> Image.Image:
+    """Darken what is not salient. A coloured overlay would hide the colours that names speak of."""
+    light = (255 * (0.3 + 0.7 * (1.5 * heat).clip(max=1))).astype(np.uint8)
+    mask = Image.fromarray(light).resize(image.size, Image.Resampling.BICUBIC)
+    return Image.composite(image, Image.new("RGB", image.size), mask)

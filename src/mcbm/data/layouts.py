@@ -27,7 +27,9 @@ def read_layout(source: str | Path, columns: Columns, images: Path | None = None
         return parquet.read(files, path, columns)
     if path.is_file():
         if path.suffix.lower() not in tables.SUFFIXES:
-            raise McbmError(f"{source} is neither a folder nor a table ({some(tables.SUFFIXES, 9)}).")
+            raise McbmError(
+                f"{source} is neither a folder nor a table ({some(tables.SUFFIXES, 9)})."
+            )
         return read_label_table(path, columns, images)
     return (
         _cub(path)
@@ -88,7 +90,9 @@ def _isic(folder: Path) -> Listing | None:
     for path in files("*_GroundTruth.csv"):
         listing = read_label_table(path, Columns(), folder)
         split, order = split_named(path.stem.split("_")[-2]), listing.order
-        entries += [e._replace(split=split, group=lesions.get(e.path.stem)) for e in listing.entries]
+        entries += [
+            e._replace(split=split, group=lesions.get(e.path.stem)) for e in listing.entries
+        ]
     return Listing(entries, order) if entries else None
 
 
@@ -130,7 +134,9 @@ def _classes_in(parent: Path) -> list[tuple[str, Path]]:
         if item.suffix.lower() in SUFFIXES and item.is_file() and not is_clutter(item.name)
     ]
     if loose:
-        progress.warn(f"Photos in {parent} are in no class folder, and are left out: {some(loose)}.")
+        progress.warn(
+            f"Photos in {parent} are in no class folder, and are left out: {some(loose)}."
+        )
     found = []
     for folder in subfolders(parent):
         photos = list(find_images(folder))

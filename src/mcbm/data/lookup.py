@@ -19,9 +19,12 @@ def _loosely(parts: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class PhotoIndex:
-    """Matches paths by their ends, whatever their slashes, letter case and extension."""
+    """Matches paths by their ends, whatever their slashes, letter case and extension.
 
-    def __init__(self, photos: Iterable[Path], root: Path) -> None:
+    Without a `root`, a photo's own folder, which is its class, counts as part of its name.
+    """
+
+    def __init__(self, photos: Iterable[Path], root: Path | None = None) -> None:
         self._by_stem: dict[str, list[tuple[tuple[str, ...], Path]]] = defaultdict(list)
         self._root = root
         for photo in photos:
@@ -35,8 +38,7 @@ class PhotoIndex:
         fits = defaultdict(list)
         for parts, photo in self._by_stem.get(loose[-1], []):
             own = _loosely(parts)
-            inside = photo.is_relative_to(self._root)
-            below_root = len(photo.relative_to(self._root).parts) if inside else min(2, len(parts))
+            below_root = len(photo.relative_to(self._root or photo.parent.parent).parts)
             # All of the cell must fit, or (a path from another machine) all that is below the root.
             depth = len(loose) if own[-len(loose) :] == loose else below_root
             if own[-depth:] == loose[-depth:]:

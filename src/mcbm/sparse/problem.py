@@ -71,7 +71,9 @@ class Problem:
     def _forward(self, columns: Tensor, values: Tensor) -> Iterator[tuple[_Block, Tensor]]:
         for block in self._blocks():
             # A weighted bag of rows is a sparse product, and the fastest that torch has.
-            logits = functional.embedding_bag(columns, block.x, mode="sum", per_sample_weights=values)
+            logits = functional.embedding_bag(
+                columns, block.x, mode="sum", per_sample_weights=values
+            )
             yield block, logits.softmax(0)
 
     @staticmethod

@@ -50,7 +50,11 @@ def fit_to_nec(
 
 
 def fit_path(
-    problem: Problem, targets: Sequence[float], tau: float | None, alpha: float, max_rounds: int = 200
+    problem: Problem,
+    targets: Sequence[float],
+    tau: float | None,
+    alpha: float,
+    max_rounds: int = 200,
 ) -> Iterator[Head]:
     """Yield a head per target, all from one warm-started path. Without `tau`, count NEC."""
     if not min(targets) > 0 or not 0 < alpha <= 1:

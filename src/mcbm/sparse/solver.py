@@ -65,7 +65,9 @@ def solve_from(
     enough = max(tol * lam, 2e-6 if problem.dtype == torch.float32 else 1e-9)
     for done in range(max_rounds + 1):
         gradient = problem.full_gradient(point) + l2 * point
-        violation = torch.where(point != 0, (gradient + l1 * point.sign()).abs(), gradient.abs() - l1)
+        violation = torch.where(
+            point != 0, (gradient + l1 * point.sign()).abs(), gradient.abs() - l1
+        )
         residual = max(0.0, float(violation.max()))
         if residual <= enough or done == max_rounds:
             break
@@ -141,10 +143,14 @@ class _NewtonModel:
         floor = -limit
         # Iterating on the distance from `point` keeps small steps precise in float32.
         offset = -1.7 * gradient @ self.inverse
-        state = torch.where(point != 0, limit * point.sign(), (-gradient / self.rho).clamp(floor, limit))
+        state = torch.where(
+            point != 0, limit * point.sign(), (-gradient / self.rho).clamp(floor, limit)
+        )
         for _ in range(_INNER_STEPS):
             dual = (point + state).clamp_(floor, limit)
-            state = torch.baddbmm(offset, state, self.carry).baddbmm_(dual, self.reflection, alpha=-1)
+            state = torch.baddbmm(offset, state, self.carry).baddbmm_(
+                dual, self.reflection, alpha=-1
+            )
         quick = _shrink(point + state, limit)
         sure = _shrink(point - gradient / self.safe_curvature, self.l1 / self.safe_curvature)
 

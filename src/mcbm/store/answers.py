@@ -27,19 +27,21 @@ class AnswerStore:
         self._database = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
         self._run(
             "CREATE TABLE IF NOT EXISTS answers (request TEXT PRIMARY KEY, text TEXT, fault TEXT,"
-            " input_tokens INTEGER, output_tokens INTEGER, usd REAL)"
+            " input_tokens INTEGER, output_tokens INTEGER, usd REAL, billed INTEGER)"
         )
 
     def get(self, request: str) -> Answer | None:
         rows = self._run("SELECT * FROM answers WHERE request = ?", request)
-        return Answer(*rows[0][1:]) if rows else None
+        return Answer(*rows[0][1:-1]) if rows else None
 
-    def put(self, request: str, answer: Answer) -> None:
-        self._run("INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?)", request, *astuple(answer))
+    def put(self, request: str, answer: Answer, billed: bool = True) -> None:
+        values = (request, *astuple(answer), billed)
+        self._run("INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?, ?)", *values)
 
     def totals(self) -> dict[str, float]:
         ((calls, sent, received, usd),) = self._run(
             "SELECT COUNT(*), TOTAL(input_tokens), TOTAL(output_tokens), TOTAL(usd) FROM answers"
+            " WHERE billed"
         )
         return {
             "calls": calls,

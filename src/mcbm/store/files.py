@@ -26,7 +26,7 @@ def atomic(path: Path) -> Iterator[Path]:
     partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}{path.suffix}")
     try:
         yield partial
-        for written in [partial] if partial.is_file() else partial.rglob("*"):
+        for written in filter(Path.is_file, [partial, *partial.rglob("*")]):
             with written.open("rb+") as file:
                 os.fsync(file.fileno())
         partial.replace(path)

@@ -25,6 +25,12 @@ _WITH_TENSORS = pydantic.ConfigDict(arbitrary_types_allowed=True)
 class DamagedError(McbmError):
     """A stored file is missing, or is not what was written."""
 
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(
+            f"{path} is damaged ({cause}). Restore it from a copy, or run the command that made "
+            "it again."
+        )
+
 
 def key(*parts: object) -> str:
     """Hash any mix of dataclasses, tensors and plain values."""
@@ -45,7 +51,7 @@ def _reading(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as error:
-        raise DamagedError(f"{path} is damaged: {brief(error)}.") from error
+        raise DamagedError(path, brief(error)) from error
 
 
 def peek(path: Path, field: str) -> Any:

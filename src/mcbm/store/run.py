@@ -88,9 +88,18 @@ class Folder:
                 write_text(self.marker, json.dumps({"made_by": "mcbm", "format": FORMAT}) + "\n")
             yield
 
+    def _stage_file(self, name: str, inputs: object) -> Path:
+        return self.path / "stages" / f"{name}-{records.key(inputs)}.safetensors"
+
+    def has_stage(self, name: str, inputs: object) -> bool:
+        with suppress(records.DamagedError):
+            records.load(self._stage_file(name, inputs), dict)
+            return True
+        return False
+
     def stage(self, name: str, inputs: object, kind: type[T], compute: Callable[[], T]) -> T:
         """Return the stored result for these inputs, with its warnings, or compute and store it."""
-        path = self.path / "stages" / f"{name}-{records.key(inputs)}.safetensors"
+        path = self._stage_file(name, inputs)
         stored: Any = _Stage[kind]  # type: ignore[valid-type]
         with suppress(records.DamagedError):
             stage = records.load(path, stored)

@@ -1,0 +1,5 @@
+"""`python -m mcbm`"""
+
+from mcbm.cli import main
+
+raise SystemExit(main())

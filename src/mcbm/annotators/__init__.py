@@ -1,0 +1,1 @@
+"""What names and labels concepts: one small protocol, and its implementations."""

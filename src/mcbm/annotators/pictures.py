@@ -1,0 +1,27 @@
+"""The pictures that a language model is shown."""
+
+import math
+from collections.abc import Sequence
+
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+_CELL = 224
+_BORDER = 4
+
+
+def grid(images: Sequence[Image.Image], columns: int | None = None) -> Image.Image:
+    """Lay photos out row by row in bordered cells, numbered from 1. Spare cells stay blank."""
+    columns = columns or math.ceil(math.sqrt(len(images)))
+    sheet = Image.new("RGB", (columns * _CELL, math.ceil(len(images) / columns) * _CELL), "white")
+    draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(26)
+    for number, image in enumerate(images):
+        left, top = number % columns * _CELL, number // columns * _CELL
+        inner = ImageOps.pad(image, (_CELL - 2 * _BORDER,) * 2, color="white")
+        sheet.paste(ImageOps.expand(inner, _BORDER, "black"), (left, top))
+        draw.rectangle((left, top, left + 40, top + 32), "black")
+        draw.text((left + 21, top + 17), str(number + 1), "white", font, anchor="mm")
+    return sheet
+
+
+def single(image: Image.Image) -> Image.Image:
+    return ImageOps.contain(image, (512, 512)) if max(image.size) > 512 else image

@@ -1,0 +1,156 @@
+"""Training a black box on the user's photos."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from PIL import ImageOps
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mcbm import maths, progress
+from mcbm.backbones.backbone import Backbone
+from mcbm.backbones.black_box import BlackBox
+from mcbm.backbones.devices import has_fast_bfloat16
+from mcbm.backbones.extract import ahead, batch_size, decode_batch
+from mcbm.config import FinetuneSettings
+from mcbm.data.dataset import Dataset
+from mcbm.store import records
+
+State = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Everything at the end of an epoch. Epoch 0 is the frozen probe."""
+
+    inputs: str
+    scores: list[float]
+    """Balanced accuracy on the validation photos, by epoch."""
+    best: State
+    last: State
+    optimiser: list[State]
+
+    @property
+    def best_epoch(self) -> int:
+        return max(range(len(self.scores)), key=lambda epoch: (self.scores[epoch], epoch))
+
+
+class Trainer:
+    """Starts from a probe, so that a random head's gradients do not wreck the features."""
+
+    def __init__(
+        self, backbone: Backbone, probe: BlackBox, dataset: Dataset, settings: FinetuneSettings
+    ) -> None:
+        self.backbone, self.dataset, self.settings = backbone, dataset, settings
+        self.device = backbone.device
+        self.head = nn.Linear(probe.weight.shape[1], len(probe.bias), device=self.device)
+        self.head.load_state_dict({"weight": probe.weight, "bias": probe.bias})
+        self.model = nn.ModuleDict({"net": backbone.net, "head": self.head}).requires_grad_()
+        self.optimiser = torch.optim.AdamW(self.model.parameters(), weight_decay=0.02, fused=True)
+        normed = any(isinstance(module, nn.BatchNorm2d) for module in backbone.modules())
+        self.peak_rate = settings.learning_rate or (3e-4 if normed else 2e-5)
+        counts = torch.bincount(dataset.labels[dataset.train]).to(self.device)
+        self.class_weight = counts.sum() / counts / len(counts)
+
+    def train(self, file: Path) -> tuple[Backbone, Checkpoint]:
+        """Go on from the checkpoint in `file`, if it is this training's; keep the best epoch."""
+        settings = self.settings
+        inputs = records.key(
+            self.backbone.fingerprint, self.dataset, replace(settings, device="", patience=1)
+        )
+        state = self._resume(file, inputs)
+        while len(state.scores) <= min(settings.epochs, state.best_epoch + settings.patience):
+            self._epoch(len(state.scores))
+            scores, last = [*state.scores, self.score(self.dataset.val)], self._weights()
+            moments = self.optimiser.state_dict()["state"]
+            optimiser = [moments.get(i, {}) for i, _ in enumerate(self.model.parameters())]
+            best = last if scores[-1] >= max(scores) else state.best
+            state = Checkpoint(inputs, scores, best, last, optimiser)
+            records.save(file, state)
+            progress.say(f"Epoch {len(scores) - 1}: validation balanced accuracy {scores[-1]:.1%}.")
+        self.model.load_state_dict(state.best)
+        spec = replace(self.backbone.spec, classes=self.dataset.classes)
+        head = (self.head.weight.detach().cpu(), self.head.bias.detach().cpu())
+        return Backbone(self.backbone.net, spec, head), state
+
+    def _resume(self, file: Path, inputs: str) -> Checkpoint:
+        try:
+            state = records.load(file, Checkpoint)
+        except records.DamagedError:
+            state = None
+        if state is None or state.inputs != inputs:
+            return Checkpoint(inputs, [self.score(self.dataset.val)], self._weights(), {}, [])
+        self.model.load_state_dict(state.last)
+        moments = {i: found for i, found in enumerate(state.optimiser) if found}
+        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
+        return state
+
+    def _weights(self) -> State:
+        return {
+            name: value.detach().cpu().clone() for name, value in self.model.state_dict().items()
+        }
+
+    def _logits(self, crops: Tensor) -> Tensor:
+        pixels = self.backbone.spec.preprocess.normalise(crops.to(self.device))
+        with torch.autocast(self.device.type, torch.bfloat16, has_fast_bfloat16(self.device)):
+            features = self.backbone(pixels)
+        return self.head(features.float())
+
+    def _epoch(self, epoch: int) -> None:
+        settings, dataset = self.settings, self.dataset
+        seed = settings.seed * 10_007 + epoch
+        order = torch.randperm(dataset.n_train, generator=maths.generator(seed))
+        batches = order.tensor_split(max(1, dataset.n_train // settings.batch_size))
+        crops = ahead(
+            lambda item: self._augmented(*item), ((b, seed) for b in batches), self.device
+        )
+        self.model.train()
+        with torch.random.fork_rng([]):
+            torch.manual_seed(seed)  # for dropout
+            steps = progress.track(crops, f"Epoch {epoch}", len(batches))
+            for step, (batch, rows) in enumerate(zip(steps, batches, strict=True)):
+                done = (epoch - 1 + (step + 1) / len(batches)) / settings.epochs
+                rate = self.peak_rate * min(1, 20 * done) * (1 + math.cos(math.pi * done)) / 2
+                self.optimiser.param_groups[0]["lr"] = rate
+                labels = dataset.labels[rows].to(self.device)
+                losses = functional.cross_entropy(self._logits(batch), labels, reduction="none")
+                self.optimiser.zero_grad()
+                (losses * self.class_weight[labels]).mean().backward()
+                nn.utils.clip_grad_norm_(self.model.parameters(), 5.0)
+                self.optimiser.step()
+
+    def _augmented(self, rows: Tensor, seed: int) -> Tensor:
+        """Random crops and flips. Colours are left alone, since concepts will be made of them."""
+        steps, images = self.backbone.spec.preprocess, []
+        for row in rows.tolist():
+            # A generator per photo, because threads would make the global one unrepeatable.
+            draws = torch.rand(
+                6, generator=maths.generator(seed * 1_000_003 % 2**40 + row)
+            ).tolist()
+            image = self.dataset.photos.open(row)
+            side = min(image.size) * (0.65 + 0.35 * draws[0])
+            width, height = (
+                min(side * s ** (draws[1] - 0.5), n)
+                for s, n in zip((1.3, 1 / 1.3), image.size, strict=True)
+            )
+            left, top = draws[2] * (image.width - width), draws[3] * (image.height - height)
+            image = image.crop((left, top, left + width, top + height))
+            image = ImageOps.mirror(image) if draws[4] < 0.5 else image
+            upside_down = self.settings.flip_vertical and draws[5] < 0.5
+            images.append(ImageOps.flip(image) if upside_down else image)
+        return replace(steps, resize=0).stack(images)
+
+    @torch.no_grad()
+    def score(self, split: slice) -> float:
+        """Return the balanced accuracy on a split."""
+        self.model.eval()
+        rows, labels = range(len(self.dataset.labels))[split], self.dataset.labels[split]
+        parts = (
+            self.dataset.photos.take(rows[p])
+            for p in maths.chunks(len(rows), batch_size(self.device))
+        )
+        crops = ahead(lambda part: decode_batch(self.backbone, part), parts, self.device)
+        predicted = torch.cat([self._logits(batch).argmax(1) for batch in crops]).cpu()
+        return float(((predicted == labels) * maths.class_weights(labels)).mean())

@@ -1,0 +1,94 @@
+"""Embedding photos on Ray Data. Workers read the photos; the driver alone writes the cache."""
+
+import logging
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from mcbm.backbones.backbone import Backbone
+from mcbm.data.photos import Photos
+from mcbm.errors import McbmError, brief, missing_extra
+
+Encode = Callable[[Backbone, Photos], dict[str, Tensor]]
+
+
+class _Worker:
+    def __init__(self, shared: Any, encode: Encode, threads: int) -> None:
+        import ray
+
+        torch.set_num_threads(threads)
+        self.backbone = ray.get(shared).to("cuda" if ray.get_gpu_ids() else "cpu")
+        self.encode = encode
+
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
+        results = []
+        for paths, digests in zip(batch["paths"], batch["digests"], strict=True):
+            photos = Photos([str(path) for path in paths], [str(digest) for digest in digests])
+            encoded = self.encode(self.backbone, photos)
+            results.append(safetensors.torch.save({k: v.contiguous() for k, v in encoded.items()}))
+        return {"number": batch["number"], "result": np.array(results, dtype=object)}
+
+
+def encode_on_ray(
+    address: str, backbone: Backbone, batches: list[Photos], encode: Encode
+) -> Iterator[dict[str, Tensor]]:
+    """Yield each batch's result in order. The batches are those of a run without Ray."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        import ray
+        import ray.data
+    except ImportError:
+        raise missing_extra("--ray", "ray", "'ray[data]'") from None
+    ours = not ray.is_initialized()
+    try:
+        if ours:
+            local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
+            options = local if address == "local" else {}
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+        yield from _run(ray, backbone, batches, encode)
+    except (ConnectionError, ray.exceptions.RayError) as error:
+        raise McbmError(
+            f"Ray at {address} failed: {brief(getattr(error, 'cause', error))} Every worker needs "
+            "mcbm, and the photos at the same paths. The same command goes on from here."
+        ) from error
+    finally:
+        if ours:
+            ray.shutdown()
+
+
+def _run(
+    ray: Any, backbone: Backbone, batches: list[Photos], encode: Encode
+) -> Iterator[dict[str, Tensor]]:
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.execution_options.preserve_order = True
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    resources = ray.cluster_resources()
+    gpus, cpus = int(resources.get("GPU", 0)), int(resources["CPU"])
+    # One CPU stays free: actors that take them all would starve Ray's own tasks.
+    threads = min(4, max(1, cpus - 1))
+    items = [{"number": n, "paths": b.paths, "digests": b.digests} for n, b in enumerate(batches)]
+    device = backbone.device
+    shared = ray.put(backbone.cpu())
+    backbone.to(device)
+    results = ray.data.from_items(items, override_num_blocks=max(1, len(items) // 4)).map_batches(
+        _Worker,
+        batch_size=1,
+        compute=ray.data.ActorPoolStrategy(size=gpus or max(1, (cpus - 1) // threads)),
+        fn_constructor_args=(shared, encode, threads),
+        num_cpus=1 if gpus else threads,
+        num_gpus=min(gpus, 1),
+        max_restarts=-1,
+        max_task_retries=5,
+    )
+    early, due = {}, 0
+    for row in results.iter_rows():
+        early[int(row["number"])] = row["result"]
+        while due in early:
+            yield safetensors.torch.load(early.pop(due))
+            due += 1

@@ -1,0 +1,1 @@
+"""The concept layer, the finished model, explanations and export."""

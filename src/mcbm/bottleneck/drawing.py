@@ -1,0 +1,102 @@
+"""The look of all figures, and the figure of one explanation."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from PIL import Image
+from torch import Tensor
+
+from mcbm.data.images import spotlight
+from mcbm.errors import McbmError
+from mcbm.store.files import atomic
+
+# From Okabe and Ito's palette, which colour-blind readers can tell apart.
+BLUE, ORANGE, GREEN, PINK, SKY, RED = (
+    "#0072b2",
+    "#e69f00",
+    "#009e73",
+    "#cc79a7",
+    "#56b4e9",
+    "#d55e00",
+)
+GREY = "#8a8f98"
+
+style = matplotlib.rc_context(
+    {
+        "text.parse_math": False,  # A name with two dollar signs is still a name.
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+        "font.size": 10,
+        "legend.frameon": False,
+    }
+)
+_FORMATS = ("png", "svg", "pdf")
+_MOST_BARS = 12
+_MOST_MAPS = 5
+
+
+def render(figure: Figure, kind: str) -> bytes:
+    buffer = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(buffer, format=kind, dpi=150, bbox_inches="tight")
+    return buffer.getvalue()
+
+
+def save(figure: Figure, path: str | Path) -> None:
+    path = Path(path)
+    kind = path.suffix.lower().removeprefix(".")
+    if kind not in _FORMATS:
+        raise McbmError(f"A figure cannot be saved as {path.name}. End it in .png, .svg or .pdf.")
+    with atomic(path) as partial:
+        partial.write_bytes(render(figure, kind))
+
+
+def wrap(text: str, width: int) -> str:
+    return textwrap.fill(text, width, max_lines=3)
+
+
+def draw_bars(axes: Any, title: str, bars: Sequence[tuple[str, float]], rest: float) -> None:
+    """The paper's figure 4."""
+    rest += sum(size for _, size in bars[_MOST_BARS:])
+    names, sizes = zip(*bars[:_MOST_BARS], ("Sum of all other concepts", rest), strict=True)
+    colours = [*(BLUE if size >= 0 else ORANGE for size in sizes[:-1]), GREY]
+    drawn = axes.barh(range(len(sizes)), sizes, color=colours)
+    axes.set_yticks(range(len(sizes)), [wrap(name, 32) for name in names])
+    axes.bar_label(drawn, fmt="%+.2f", padding=3)
+    axes.invert_yaxis()
+    axes.axvline(0, color="black", linewidth=0.8)
+    axes.use_sticky_edges = False
+    axes.margins(x=0.2)
+    axes.set(title=title, xlabel="Contribution to the logit")
+
+
+@style
+def explanation(
+    title: str,
+    bars: Sequence[tuple[str, float]],
+    rest: float,
+    photo: Image.Image | None,
+    heat: Tensor | None,
+) -> Figure:
+    figure = Figure(figsize=(9, 3.4 if heat is None else 5.6), layout="constrained")
+    rows = [figure] if heat is None else figure.subfigures(2, 1, height_ratios=(3, 2))
+    left, right = rows[0].subplots(1, 2, width_ratios=(2, 3))
+    left.set_axis_off()
+    draw_bars(right, title, bars, rest)
+    if photo is not None:
+        left.imshow(photo)
+    if photo is not None and heat is not None:
+        panels = rows[1].subplots(1, _MOST_MAPS)
+        for axes in panels:
+            axes.set_axis_off()
+        for axes, (name, _), cells in zip(panels, bars, heat, strict=False):
+            axes.imshow(photo if name.startswith("NOT ") else spotlight(photo, cells.numpy()))
+            axes.set_title(wrap(name, 22), fontsize=9)
+    return figure

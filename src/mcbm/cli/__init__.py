@@ -1,0 +1,37 @@
+"""The `mcbm` command: parsing and printing only. Nothing here imports torch until it must."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from cyclopts import CycloptsError
+
+from mcbm.cli import building, editing, using  # noqa: F401  (they register the commands)
+from mcbm.cli.app import app
+from mcbm.errors import McbmError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        return (
+            app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
+            or 0
+        )
+    except CycloptsError as error:
+        return _fail(f"{error} See --help.", 2)
+    except McbmError as error:
+        return _fail(str(error), 1)
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except OSError as error:
+        return _fail(
+            f"{error}. Check the disk's free space and the permissions, and run it again.", 1
+        )
+    except KeyboardInterrupt:
+        return _fail("Interrupted. The same command goes on from the last finished step.", 130)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,131 @@
+"""The commands that train something."""
+
+from pathlib import Path
+from typing import Annotated
+
+from mcbm.cli import printing
+from mcbm.cli.app import FLAT, Device, Flag, Json, Many, app, typed
+from mcbm.config import AuditSettings, FinetuneSettings, Settings
+from mcbm.options import resolve
+
+
+@app.command(sort_key=0)
+def demo(*, out: Path = Path("mcbm-demo"), device: Device = "auto") -> None:
+    """Draw pictures with known concepts, fit a model, and count the concepts that it finds.
+
+    Args:
+        out: The run folder.
+    """
+    from mcbm.pipeline.demo import demo
+
+    metrics, found = demo(out, device)
+    printing.summary(metrics, out)
+    printing.planted(found)
+
+
+@app.command(sort_key=1)
+def fit(
+    data: str,
+    /,
+    *,
+    out: Path,
+    config: Path | None = None,
+    preset: str | None = None,
+    dry_run: Flag = False,
+    json: Json = False,
+    settings: Annotated[Settings | None, FLAT] = None,
+) -> None:
+    """Fit a concept bottleneck model to labelled photos. The same command resumes.
+
+    Args:
+        data: A folder of class folders, a known data set's folder, a label table or a hub id.
+        out: The run folder.
+        config: A TOML file of these settings. Flags outrank it.
+        preset: paper-cub, paper-isic or paper-imagenet.
+        dry_run: Print the concepts, calls, tokens and cost, and send nothing.
+    """
+    given = typed(settings)
+    resolve(Settings, given, config, preset)  # A mistyped setting need not wait for torch.
+    from mcbm.pipeline import fitting
+
+    if dry_run:
+        plan = fitting.estimate(data, out=out, config=config, preset=preset, **given)
+        printing.as_json(plan) if json else printing.plan(plan)
+    else:
+        metrics = fitting.fit(data, out=out, config=config, preset=preset, **given).metrics
+        printing.as_json(metrics) if json else printing.summary(metrics, out)
+
+
+@app.command
+def compare(
+    data: str,
+    /,
+    *,
+    out: Path,
+    methods: Many | None = None,
+    seeds: int = 3,
+    config: Path | None = None,
+    preset: str | None = None,
+    settings: Annotated[Settings | None, FLAT] = None,
+) -> None:
+    """Fit several methods over several seeds, and write tables and figures.
+
+    Args:
+        data: As for `fit`.
+        out: The folder for the runs and the results.
+        methods: Of mcbm, lf, dn, vlg-ca, vlg, mcbm-random, vlg-ca-random, vlg-random. Default: all.
+        seeds: How many seeds. They share one set of annotations.
+        config: As for `fit`.
+        preset: As for `fit`.
+    """
+    resolved = resolve(Settings, typed(settings), config, preset)
+    from mcbm.evaluation.comparison import markdown
+    from mcbm.pipeline.comparing import compare
+
+    print(markdown(compare(data, out, methods or [], seeds, resolved)), end="")
+
+
+@app.command
+def audit(
+    data: str,
+    /,
+    *,
+    labels: Path,
+    json: Json = False,
+    config: Path | None = None,
+    settings: Annotated[AuditSettings | None, FLAT] = None,
+) -> None:
+    """Measure an annotator against concept labels made by people.
+
+    Args:
+        data: As for `fit`. Only its training photos are used.
+        labels: A table of concept labels, or CUB's folder.
+        config: A TOML file of these settings.
+    """
+    resolved = resolve(AuditSettings, typed(settings), config)
+    from mcbm.pipeline.auditing import run_audit
+
+    result = run_audit(data, labels, resolved)
+    printing.as_json(result) if json else printing.audit(result)
+
+
+@app.command
+def finetune(
+    data: str,
+    /,
+    *,
+    out: Path,
+    config: Path | None = None,
+    settings: Annotated[FinetuneSettings | None, FLAT] = None,
+) -> None:
+    """Train a black box on your photos. The same command resumes.
+
+    Args:
+        data: As for `fit`. Give `fit` the same --seed, so that it has the same splits.
+        out: The folder to write, which is a valid --backbone.
+        config: A TOML file of these settings.
+    """
+    resolved = resolve(FinetuneSettings, typed(settings), config)
+    from mcbm.pipeline.finetuning import finetune
+
+    printing.finetuned(finetune(data, out, resolved), out)

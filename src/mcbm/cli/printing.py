@@ -1,0 +1,212 @@
+"""Results, as they appear on stdout."""
+
+import json
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.cells import cell_len
+
+from mcbm.data.tables import write_row
+from mcbm.errors import some
+
+if TYPE_CHECKING:
+    from mcbm.bottleneck.explanation import Explanation
+    from mcbm.bottleneck.model import Prediction
+
+Figures = dict[str, Any]
+
+
+def as_json(value: object) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def _table(rows: Iterable[Sequence[str]]) -> None:
+    rows = list(rows)
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (
+            cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)
+        )
+        print("  ".join(cells).rstrip())
+
+
+def _number(value: float | None, form: str = ".2f") -> str:
+    return "n/a" if value is None else format(value, form)
+
+
+def _accuracy(figures: Figures | None, name: str) -> str:
+    if figures is None:
+        return "n/a"
+    interval = figures.get(f"{name}_interval")
+    return f"{figures[name]:.1%}" + (" ({:.1%} to {:.1%})".format(*interval) if interval else "")
+
+
+def _usage(usage: Figures | None) -> None:
+    if usage:
+        cost = f", USD {usage['usd']:.4f}" * bool(usage["usd"])
+        tokens = f"{usage['input_tokens']:,} input and {usage['output_tokens']:,} output tokens"
+        print(f"Language model use so far: {usage['calls']:,} calls, {tokens}{cost}.")
+
+
+def _headline(m: Figures, extra: Sequence[tuple[str, Figures]] = ()) -> None:
+    models = [
+        (f"Concept model, NCC {m['ncc']:.2f}", m),
+        *extra,
+        (f"Black box ({m['black_box_kind']})", m["black_box"]),
+    ]
+    rows = [
+        (name, _accuracy(f, "accuracy"), _accuracy(f, "balanced_accuracy")) for name, f in models
+    ]
+    _table(
+        [(f"{m['photos']:,} test photos", "Accuracy (95% interval)", "Balanced accuracy"), *rows]
+    )
+    print(
+        f"\n{m['concepts_used']} of {m['concepts']} concepts are in use, {m['weak_names_used']} of "
+        f"them with weak names. Labelled by {m['labelled_by']}."
+    )
+    if m["controls"]:
+        earned = (
+            f"{100 * c['earned']:+.1f} over {n.replace('_', ' ')}" for n, c in m["controls"].items()
+        )
+        print(f"Points of {m['main_measure'].replace('_', ' ')} earned: {', '.join(earned)}.")
+
+
+def summary(metrics: Figures, out: Path) -> None:
+    _headline(metrics)
+    _usage(metrics["usage"])
+    if lost := metrics["unanswered"]:
+        print(f"Left unannotated: {', '.join(f'{n} {fault}' for fault, n in lost.items())}.")
+    print(f"Report: {out / 'report.html'}")
+
+
+def evaluation(m: Figures) -> None:
+    _headline(m, [("Concept model, NCC=avg", m["ncc_avg"])])
+    auc, size = m["concept_auc"], m["parameters"]
+    print()
+    _table(
+        [
+            ("Agreement with the black box", _number(m["agreement"], ".1%")),
+            ("Calibration error", f"{m['calibration_error']:.1%}"),
+            ("NCC of the predicted class; NEC", f"{m['ncc_predicted_class']:.2f}; {m['nec']:.2f}"),
+            (
+                "Concept ROC-AUC: macro; worst 10%",
+                f"{_number(auc['macro'])}; {_number(auc['worst_10'])}",
+            ),
+            ("Parameters: backbone; concept model", f"{size['backbone']:,}; {size['cbm']:,}"),
+            ("", ""),
+            ("Class", "Recall"),
+            *((name, f"{recall:.1%}") for name, recall in m["per_class_recall"].items()),
+        ]
+    )
+
+
+def planted(found: dict[str, str | None]) -> None:
+    print(f"\nFound {sum(map(bool, found.values()))} of {len(found)} planted concepts:")
+    _table((f"  {word}", name or "not found") for word, name in found.items())
+
+
+def plan(figures: Figures) -> None:
+    cost = "unknown, for want of prices" if figures["usd"] is None else f"USD {figures['usd']:.4f}"
+    print("Dry run: nothing was sent. Still to be asked, before retries and merging:")
+    counts = ("concepts", "calls", "input_tokens", "output_tokens")
+    _table([*((f"  {n.replace('_', ' ')}", f"{figures[n]:,}") for n in counts), ("  cost", cost)])
+    _usage(figures["spent"] if figures["spent"] and figures["spent"]["calls"] else None)
+
+
+def predictions(form: str, names: Sequence[str]) -> Callable[["Prediction"], None]:
+    """Print any header, and return the function that prints one prediction."""
+    if form == "csv":
+        write_row(sys.stdout, ["image", "label", "probability", *names])
+
+    def show(found: "Prediction") -> None:
+        row = {"image": found.image, "label": found.label, "probability": found.probability}
+        if form == "json":
+            print(json.dumps(row | ({"concepts": found.concepts} if names else {})))
+        elif form == "csv":
+            write_row(sys.stdout, [*row.values(), *(found.concepts[name] for name in names)])
+        else:
+            values = (f"{name}={found.concepts[name]:.2f}" for name in names)
+            print(found.image, found.label, f"{found.probability:.3f}", *values, sep="\t")
+
+    return show
+
+
+def explanation(shown: "Explanation") -> None:
+    print(f"{shown.label} ({shown.probability:.1%})\n")
+    rows = [
+        (f"{c.contribution:+.2f}", c.title, f"{c.value:+.2f}", f"{c.probability:.0%}")
+        for c in shown.contributions
+    ]
+    totals = ((shown.rest, "all other concepts"), (shown.bias, "bias"), (shown.logit, "= logit"))
+    _table(
+        [
+            ("Adds", "Concept", "Value", "Present"),
+            *rows,
+            *((f"{x:+.2f}", n, "", "") for x, n in totals),
+        ]
+    )
+    if shown.flip:
+        changes = ", ".join(f"{name} {state}" for name, state in shown.flip.changes.items())
+        print(f"\nIt would be {shown.flip.label} with: {changes}.")
+
+
+def concepts(found: list[Figures]) -> None:
+    rows = [
+        (
+            c["name"],
+            _number(c["name_score"], "+.2f") + " weak" * c["weak"],
+            _number(c["auc"]),
+            some((f"{'NOT ' * (weight < 0)}{name}" for name, weight in c["classes"].items()), 3),
+        )
+        for c in sorted(found, key=lambda c: -sum(map(abs, c["classes"].values())))
+    ]
+    kind = next((f" ({c['evidence']})" for c in found if c["evidence"]), "")
+    _table([("Concept", f"Name score{kind}", "AUC", "Used by"), *rows])
+
+
+def change(figures: dict[str, Figures]) -> None:
+    rows = [
+        (
+            when,
+            f"{m['accuracy']:.1%}",
+            f"{m['balanced_accuracy']:.1%}",
+            f"{m['ncc']:.2f}",
+            str(m["concepts"]),
+        )
+        for when, m in figures.items()
+    ]
+    _table([("", "Accuracy", "Balanced", "NCC", "Concepts"), *rows])
+
+
+def audit(result: Figures) -> None:
+    print(
+        f"{result['annotator']}: {result['concepts']} concepts, {result['questions']:,} questions\n"
+    )
+    rows = [
+        (
+            name.replace("_", " "),
+            _number(c["accuracy"], ".1%"),
+            _number(c["auc"]),
+            str(c["unanswered"]),
+        )
+        for name, c in result["conditions"].items()
+    ]
+    _table([("Condition", "Accuracy", "AUC", "Unanswered"), *rows])
+    if test := result["poisoning"]:
+        print(
+            f"\nPoisoned references: false positive rate {_number(test['fpr_poisoned'], '.3f')} on "
+            f"poisoned negatives, {_number(test['fpr_normal'], '.3f')} on others; Cohen's h "
+            f"{_number(test['cohens_h'], '.3f')}, z-test p = {_number(test['p_value'], '.3f')}."
+        )
+    _usage(result["usage"])
+
+
+def finetuned(figures: Figures, out: Path) -> None:
+    scores, best = figures["validation_balanced_accuracy"], figures["best_epoch"]
+    print(
+        f"Validation balanced accuracy: {scores[0]:.1%} frozen, {scores[best]:.1%} at epoch {best}."
+    )
+    print(f"Test balanced accuracy: {figures['test_balanced_accuracy']:.1%}.")
+    print(f"Use it with: mcbm fit DATA --backbone {out} --out RUN")

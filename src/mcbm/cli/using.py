@@ -1,0 +1,156 @@
+"""The commands that use a finished run."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+from mcbm.cli import printing
+from mcbm.cli.app import FLAT, Device, Flag, Json, Many, OwnCode, app, typed
+from mcbm.config import ReadingSettings
+from mcbm.errors import McbmError
+
+Level = Annotated[float | None, Parameter(help="Use the head kept for this NCC: 5, 10, ..., 30.")]
+
+
+@app.command(sort_key=2)
+def predict(
+    run: Path,
+    /,
+    *paths: str,
+    json: Json = False,
+    csv: Flag = False,
+    concepts: Flag = False,
+    ncc: Level = None,
+    precision: Literal["float32", "bfloat16"] = "float32",
+    backbone: OwnCode = None,
+    device: Device = "auto",
+) -> int:
+    """Classify photos. An unreadable one is named and passed over, and the exit status is 1.
+
+    Args:
+        run: The run folder.
+        paths: Photos, and folders to search.
+        csv: Print CSV.
+        concepts: Also print every concept's standardised logit.
+        precision: bfloat16 is faster on some hardware, and changes the last digits.
+    """
+    if not paths or (json and csv):
+        raise McbmError("Give one or more photos or folders, and at most one of --json and --csv.")
+    from mcbm.bottleneck.model import gather
+    from mcbm.pipeline.saved import load
+
+    photos = gather(paths)
+    model = load(run, backbone=backbone, device=device, precision=precision)
+    results, status = model._stream(photos, ncc), 0
+    show = printing.predictions(
+        "json" if json else "csv" if csv else "text", model.concepts * concepts
+    )
+    for result in results:
+        if isinstance(result, McbmError):
+            print(f"error: {result}", file=sys.stderr)
+            status = 1
+        else:
+            show(result)
+    return status
+
+
+@app.command(sort_key=3)
+def explain(
+    run: Path,
+    image: Path,
+    /,
+    *,
+    json: Json = False,
+    set: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True)] = None,
+    figure: Path | None = None,
+    ncc: Level = None,
+    backbone: OwnCode = None,
+    device: Device = "auto",
+) -> None:
+    """Show the concepts behind one decision, and the smallest change that flips it.
+
+    Args:
+        run: The run folder.
+        image: The photo.
+        set: CONCEPT=VALUE: a standardised logit (0 removes it), present or absent. Repeatable.
+        figure: Also draw it, with where each concept is seen, to a .png, .svg or .pdf file.
+    """
+    if bad := [item for item in set or [] if "=" not in item]:
+        raise McbmError(f"--set takes CONCEPT=VALUE, not {bad[0]!r}.")
+    from mcbm.pipeline.saved import load
+
+    changes = {name: value for name, _, value in (item.rpartition("=") for item in set or [])}
+    explanation = load(run, backbone=backbone, device=device).explain(image, set=changes, ncc=ncc)
+    if figure:
+        explanation.save(figure)
+    printing.as_json(explanation.to_dict()) if json else printing.explanation(explanation)
+
+
+@app.command(sort_key=4)
+def evaluate(
+    run: Path,
+    data: str | None = None,
+    /,
+    *,
+    json: Json = False,
+    backbone: OwnCode = None,
+    device: Device = "auto",
+    settings: Annotated[ReadingSettings | None, FLAT] = None,
+) -> None:
+    """Print a run's metrics on its test split, or on other labelled photos.
+
+    Args:
+        run: The run folder.
+        data: Another data set. Its test split is used, or else all that was not fitted on.
+    """
+    from mcbm.pipeline.run import Run
+
+    metrics = Run(run, backbone=backbone, device=device).evaluate(data, **typed(settings))
+    printing.as_json(metrics) if json else printing.evaluation(metrics)
+
+
+@app.command
+def report(
+    run: Path,
+    /,
+    *,
+    figure: Literal["accuracy", "density", "pruning", "sankey", "confusion", "concepts"]
+    | None = None,
+    out: Path | None = None,
+    names: Many | None = None,
+    backbone: OwnCode = None,
+    device: Device = "auto",
+) -> None:
+    """Write report.html again, or one of its figures.
+
+    Args:
+        run: The run folder.
+        figure: The figure to write instead.
+        out: Its .png, .svg or .pdf file. Default: FIGURE.png.
+        names: The classes of sankey and confusion, or the concepts of concepts.
+    """
+    if not figure and (out or names):
+        raise McbmError("--out and --names go with --figure.")
+    from mcbm.pipeline.run import Run
+
+    opened = Run(run, backbone=backbone, device=device)
+    if figure:
+        out = out or Path(f"{figure}.png")
+        opened.figure(figure, out, names=names or ())
+    print(out or opened.report())
+
+
+@app.command
+def export(run: Path, /, *, onnx: Path, backbone: OwnCode = None) -> None:
+    """Write the model as ONNX: an image in, class probabilities and concept values out.
+
+    Args:
+        run: The run folder.
+        onnx: The file to write.
+    """
+    from mcbm.pipeline.run import Run
+
+    gap = Run(run, backbone=backbone).export_onnx(onnx)
+    print(f"Wrote {onnx}. Its largest difference from PyTorch in onnxruntime is {gap:.1e}.")

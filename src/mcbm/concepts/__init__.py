@@ -1,0 +1,1 @@
+"""Choosing examples, naming, merging, labelling and editing concepts."""

@@ -1,0 +1,113 @@
+"""A user's corrections, kept as a list that is replayed on whatever was fitted."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from mcbm import maths
+from mcbm.annotators.vocabulary import MAX_NAME_LENGTH
+from mcbm.bottleneck.layer import Layer
+from mcbm.bottleneck.parts import Concept, find_concept
+from mcbm.concepts.class_names import ClassNames
+from mcbm.concepts.draft import Draft
+from mcbm.data.dataset import Dataset
+from mcbm.data.text import fold
+from mcbm.errors import McbmError
+
+
+@dataclass(frozen=True)
+class Edit:
+    action: Literal["rename", "drop", "merge", "add"]
+    names: list[str] = field(default_factory=list)
+    """The concepts that it acts on."""
+    new: str | None = None
+    erase: bool = False
+    examples: list[str] = field(default_factory=list)
+    """The files, in the run's own folder of examples, that define an added concept."""
+
+    def __str__(self) -> str:
+        words = [self.action, ", ".join(map(repr, self.names)), "and erase" * self.erase]
+        return " ".join(
+            filter(None, [*words, self.new and f"{'as ' * bool(self.names)}{self.new!r}"])
+        )
+
+
+def apply_edit(
+    draft: Draft, edit: Edit, dataset: Dataset, features: Tensor, learn: Callable[[Edit], Draft]
+) -> Draft:
+    """Return the edited draft. `learn` makes a draft of the one concept that an edit adds."""
+    chosen = list(dict.fromkeys(find_concept(draft.concepts, name) for name in edit.names))
+    others = [k for k in range(len(draft.concepts)) if k not in chosen]
+    rest, train = [draft.concepts[k] for k in others], features[dataset.train]
+    if edit.new is not None:
+        _check_name(edit.new, rest, dataset.classes)
+    if edit.action == "add":
+        return _with(draft, learn(edit))
+    first = draft.concepts[chosen[0]]
+    # The evidence was for the old name.
+    named = replace(first, name=edit.new or first.name, evidence=None, edited=True)
+    if edit.action == "rename":
+        return replace(draft, concepts=[named if c is first else c for c in draft.concepts])
+    layer = draft.layer.take(others)
+    if edit.action == "drop":
+        if not others:
+            raise McbmError("A model needs at least one concept, so not all can be dropped.")
+        if edit.erase:
+            layer = _erased(layer, draft.layer.take(chosen), train, dataset.labels[dataset.train])
+        return replace(draft, concepts=rest, layer=layer)
+    if len(chosen) < 2:
+        raise McbmError("Merging needs at least two different concepts.")
+    members = [draft.concepts[k] for k in chosen]
+    doubts = [concept.evidence for concept in members if concept.weak and not edit.new]
+    latents = [latent for concept in members for latent in concept.latents]
+    named = replace(named, latents=latents, evidence=doubts[0] if doubts else None)
+    merged = _averaged(draft.layer.take(chosen)).standardised(train)
+    return replace(draft, concepts=[*rest, named], layer=layer.beside(merged))
+
+
+def _check_name(name: str, others: list[Concept], classes: list[str]) -> None:
+    if not 0 < len(name) <= MAX_NAME_LENGTH:
+        raise McbmError(f"A concept's name must have 1 to {MAX_NAME_LENGTH} characters.")
+    if any(fold(name) == fold(concept.name) for concept in others):
+        raise McbmError(f"There already is a concept {name!r}. Merge them, or use another name.")
+    if ClassNames(classes).is_class(name):
+        raise McbmError(f"{name!r} is a class name, which explains nothing. Say what is seen.")
+
+
+def _with(draft: Draft, added: Draft) -> Draft:
+    concept = replace(added.concepts[0], column=None, edited=True)
+    if added.scorer is not None and draft.scorer is not None:
+        concept = replace(concept, column=draft.held_out.concepts)
+        draft = replace(
+            draft,
+            held_out=draft.held_out.beside(added.held_out),
+            scorer=draft.scorer.beside(added.scorer),
+        )
+    return replace(
+        draft, concepts=[*draft.concepts, concept], layer=draft.layer.beside(added.layer)
+    )
+
+
+def _averaged(layer: Layer) -> Layer:
+    rows = (layer.weight, layer.bias, layer.present, layer.absent, layer.sharpness)
+    weight, bias, present, absent, sharpness = (tensor.mean(0, keepdim=True) for tensor in rows)
+    return Layer(weight, bias, present, absent, sharpness, layer.rectify)
+
+
+def _erased(layer: Layer, dropped: Layer, features: Tensor, labels: Tensor) -> Layer:
+    """Take out of every concept what follows the dropped ones among photos of one class.
+
+    Across classes, a shortcut goes along with all that is true of its class. Within a class it
+    varies alone, so that is where its effect on the other concepts can be measured.
+    """
+    rows = maths.sample_rows(len(features), 8 * maths.CHUNK)
+    x, y = features[rows], labels[rows]
+    sums = torch.zeros(int(y.max()) + 1, x.shape[1]).index_add_(0, y, x)
+    within = x - (sums / torch.bincount(y).clamp_min(1)[:, None])[y]
+    cause, effect = within @ dropped.weight.T, within @ layer.weight.T
+    carried = (torch.linalg.pinv(cause) @ effect).T
+    weight, bias = layer.weight - carried @ dropped.weight, layer.bias - carried @ dropped.bias
+    return replace(layer, weight=weight, bias=bias).standardised(features)

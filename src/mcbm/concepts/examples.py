@@ -1,0 +1,70 @@
+"""Choosing the photos that stand for a latent, and those that stand against it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mcbm import maths
+from mcbm.annotators.protocol import Examples
+from mcbm.discovery.codes import Codes
+
+NAMING_PHOTOS = 10
+_POOL = 20_000  # photos searched for near misses, so that the cost does not grow with the data
+
+
+class Neighbours:
+    """Ranks the photos of one split by their likeness to a few others."""
+
+    def __init__(self, features: Tensor, split: slice, seed: int) -> None:
+        self._features = features
+        self.rows = split.start + maths.sample_rows(split.stop - split.start, _POOL, seed)
+        pool = features[self.rows]
+        self._mean = pool.mean(0)
+        self._pool = functional.normalize(pool - self._mean)
+
+    def outside(self, likes: Sequence[Tensor], excluded: Sequence[Tensor]) -> Iterator[Tensor]:
+        """Yield for each set of rows the pool's rows that are not excluded, most alike first."""
+        for part in maths.chunks(len(likes), 128):
+            centres = [
+                functional.normalize(self._features[rows] - self._mean).sum(0)
+                for rows in likes[part]
+            ]
+            order = (torch.stack(centres) @ self._pool.T).argsort(
+                dim=1, descending=True, stable=True
+            )
+            for ranked, banned in zip(self.rows[order], excluded[part], strict=True):
+                yield without(ranked, banned)
+
+
+def without(rows: Tensor, banned: Tensor) -> Tensor:
+    if not len(rows) or not len(banned):
+        return rows
+    allowed = torch.ones(int(max(rows.max(), banned.max())) + 1, dtype=torch.bool)
+    allowed[banned] = False
+    return rows[allowed[rows]]
+
+
+def shuffled(rows: Tensor, random: torch.Generator) -> Tensor:
+    return rows[torch.randperm(len(rows), generator=random)]
+
+
+def naming_examples(
+    codes: Codes,
+    features: Tensor,
+    train: slice,
+    seed: int,
+    heat: Callable[[Tensor, int], Tensor | None],
+) -> list[Examples]:
+    """Return the paper's ten activating and ten non-activating photos for every latent."""
+    actives = [codes.active(latent, train)[0] for latent in range(codes.units)]
+    tops = [active[:NAMING_PHOTOS] for active in actives]
+    random, half = maths.generator(seed), NAMING_PHOTOS // 2
+    examples = []
+    for latent, inactive in enumerate(Neighbours(features, train, seed).outside(tops, actives)):
+        drawn, nearest = shuffled(inactive[half:], random)[:half].clone(), inactive[:half].clone()
+        top = tops[latent]
+        examples.append(Examples(top, drawn, nearest, actives[latent], partial(heat, top, latent)))
+    return examples

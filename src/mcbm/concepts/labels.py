@@ -1,0 +1,105 @@
+"""Ternary concept labels: present, absent or not annotated (paper, equation 2)."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mcbm import maths
+from mcbm.annotators.embedding import Scorer
+from mcbm.bottleneck.layer import Targets
+from mcbm.discovery.codes import Codes
+
+HARD_RIDGE = 1.0
+GRADED_RIDGE = 0.3
+_MOST_LATENT_SHARE = 0.7
+_GRADED_SLOPE = 0.4  # gentle, so that the layer learns the order among present photos too
+_MOST_HELD_OUT = 4_000_000
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Only what is known is held, sorted by row."""
+
+    rows: Tensor
+    columns: Tensor
+    present: Tensor
+    concepts: int
+
+    @classmethod
+    def of(cls, answers: Iterable[tuple[int, Tensor, Tensor]], concepts: int) -> "Labels":
+        """Gather (concept, rows, probabilities). An unknown answer is not an "absent"."""
+        empty = torch.zeros(0, dtype=torch.int32)
+        parts = [(empty, empty, empty.bool())]
+        for concept, rows, probability in answers:
+            known = probability.isfinite()
+            rows = rows[known].int()
+            parts.append((rows, torch.full_like(rows, concept), probability[known] > 0.5))
+        rows, columns, present = (torch.cat(part) for part in zip(*parts, strict=True))
+        order = rows.argsort(stable=True)
+        return cls(rows[order], columns[order], present[order], concepts)
+
+    @classmethod
+    def sampled(cls, targets: Targets, within: slice) -> "Labels":
+        """Hold what a dense annotator says of a range of rows: all of it, if that is small."""
+        concepts = targets(slice(0, 1)).shape[1]
+        step = 1 + (within.stop - within.start) * concepts // _MOST_HELD_OUT
+        starts = range(within.start, within.stop, maths.CHUNK * step)
+        parts = [
+            slice(start, min(start + maths.CHUNK * step, within.stop), step) for start in starts
+        ]
+        rows = torch.arange(within.start, within.stop, step)
+        columns = torch.cat([targets(part) for part in parts]).T
+        return cls.of(((k, rows, column) for k, column in enumerate(columns)), concepts)
+
+    def __call__(self, rows: slice) -> Tensor:
+        bounds = torch.tensor([rows.start, rows.stop], dtype=torch.int32)
+        span = slice(*torch.searchsorted(self.rows, bounds).tolist())
+        dense = torch.full((rows.stop - rows.start, self.concepts), torch.nan)
+        dense[self.rows[span] - rows.start, self.columns[span]] = self.present[span].float()
+        return dense
+
+    def answers(self) -> list[tuple[int, Tensor, Tensor]]:
+        """The reverse of `of`."""
+        counts = torch.bincount(self.columns, minlength=self.concepts).tolist()
+        groups = self.columns.argsort(stable=True).split(counts)
+        return [(k, self.rows[g].long(), self.present[g].float()) for k, g in enumerate(groups)]
+
+    def within(self, split: slice) -> "Labels":
+        inside = (self.rows >= split.start) & (self.rows < split.stop)
+        return Labels(self.rows[inside], self.columns[inside], self.present[inside], self.concepts)
+
+    def beside(self, other: "Labels") -> "Labels":
+        moved = [(self.concepts + k, rows, present) for k, rows, present in other.answers()]
+        return Labels.of([*self.answers(), *moved], self.concepts + other.concepts)
+
+    def learnable(self) -> Tensor:
+        """Say for each concept whether it is labelled both present and absent."""
+        sides = (self.columns[self.present], self.columns[~self.present])
+        return torch.stack([torch.bincount(s, minlength=self.concepts) > 0 for s in sides]).all(0)
+
+
+def ternary_targets(scorer: Scorer, embeddings: Tensor) -> Targets:
+    return lambda rows: scorer.labels(embeddings[rows])
+
+
+def graded_targets(
+    scorer: Scorer, embeddings: Tensor, n_train: int, units: Codes | None = None, lean: float = 0
+) -> Targets:
+    """Return soft labels: the name's score, leaning toward the activation of its own latents.
+
+    The latents play the part of the paper's reference photos, and say which kind of "black
+    wings" is meant. No class label is involved. The labels are computed batch by batch.
+    """
+    if units is None or not lean:
+        return lambda rows: (_GRADED_SLOPE * scorer(embeddings[rows])).sigmoid()
+    share = _MOST_LATENT_SHARE * lean
+    mean, spread = maths.moments(units.dense, n_train)
+
+    def mixed(rows: slice) -> Tensor:
+        activation = (units.dense(rows) - mean) / spread.clamp_min(1e-9)
+        return torch.lerp(scorer(embeddings[rows]), activation, share)
+
+    scale = maths.moments(mixed, n_train)[1].clamp_min(1e-9)
+    return lambda rows: (_GRADED_SLOPE * (mixed(rows) / scale - 0.7)).sigmoid()

@@ -1,0 +1,129 @@
+"""From latents to named concepts: propose, try out, choose and merge."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+from torch.nn import functional
+
+from mcbm import maths, progress
+from mcbm.annotators.embedding import EmbeddingAnnotator
+from mcbm.annotators.protocol import Annotator, Proposal
+from mcbm.concepts.evidence import HeldOut
+from mcbm.data.text import fold
+
+_PASS = 0.65  # ROC-AUC on the trial hand
+_NEARLY_AS_GOOD = 0.7  # of the best proposal's fit
+_INDISPENSABLE = 1 / 3  # the share of latents, by influence, kept even under a poor name
+_TWINS = 0.9  # cosine of two decoder rows
+
+Groups = dict[str, list[int]]
+"""Each concept's name, and its latents."""
+
+
+def name_latents(
+    namer: Annotator,
+    checker: EmbeddingAnnotator | None,
+    held_out: HeldOut,
+    decoder: Tensor,
+    forbidden: Callable[[str], bool],
+) -> Groups:
+    """Name the latents, which come most influential first. Equal names make one concept."""
+    examples = held_out.examples
+    proposals = namer.propose(examples, forbidden)
+    if checker is not None:
+        passed = _try_out(dict(enumerate(proposals)), checker, held_out)
+        failed = [j for j, names in passed.items() if proposals[j] and not names]
+        if failed and not isinstance(namer, EmbeddingAnnotator):  # which has said all it knows
+            again = [replace(examples[j], rejected=[p.name for p in proposals[j]]) for j in failed]
+            second = dict(zip(failed, namer.propose(again, forbidden), strict=True))
+            passed |= _try_out(second, checker, held_out)
+        needed = max(8, _INDISPENSABLE * len(examples))
+        proposals = [
+            passed[j] or (names if j < needed else []) for j, names in enumerate(proposals)
+        ]
+    if dropped := sum(not names for names in proposals):
+        progress.say(
+            f"{dropped} of {len(examples)} latents got no name that fits, and are dropped."
+        )
+
+    leaders = first_alike(functional.normalize(decoder), _TWINS)
+    twins = {j: lead for j, lead in enumerate(leaders) if lead != j and _agree(proposals, j, lead)}
+    chosen = _choose({j: names for j, names in enumerate(proposals) if names and j not in twins})
+    chosen |= {j: chosen[lead] for j, lead in twins.items()}
+    groups: Groups = defaultdict(list)
+    spelling: dict[str, str] = {}
+    for latent, name in sorted(chosen.items()):
+        groups[spelling.setdefault(fold(name), name)].append(latent)
+    return dict(groups)
+
+
+def merge_alike(groups: Groups, embeddings: Tensor, threshold: float) -> Groups:
+    """Merge concepts whose names' embeddings are closer than the threshold."""
+    names = list(groups)
+    merged: Groups = defaultdict(list)
+    for name, lead in zip(names, first_alike(embeddings, threshold), strict=True):
+        merged[names[lead]] += groups[name]
+    return dict(merged)
+
+
+def first_alike(units: Tensor, threshold: float) -> list[int]:
+    """Return each unit vector's leader: the first earlier leader that is close, or itself.
+
+    Comparing with leaders only keeps a chain of small steps from joining unlike things.
+    """
+    leads = torch.zeros(len(units), dtype=torch.bool)
+    leaders = []
+    for part in maths.chunks(len(units), 512):
+        for row, close in enumerate(units[part] @ units.T > threshold, start=part.start):
+            found = (close & leads).nonzero()
+            leads[row] = not len(found)
+            leaders.append(int(found[0]) if len(found) else row)
+    return leaders
+
+
+def _agree(proposals: list[list[Proposal]], latent: int, other: int) -> bool:
+    names = {proposal.name for proposal in proposals[latent]}
+    return bool(proposals[other]) and proposals[other][0].name in names
+
+
+def _try_out(
+    proposals: dict[int, list[Proposal]], checker: EmbeddingAnnotator, held_out: HeldOut
+) -> dict[int, list[Proposal]]:
+    """Keep the proposals that also pick out other photos of their latent."""
+    names = sorted({proposal.name for names in proposals.values() for proposal in names})
+    if not names:
+        return proposals
+    scorer, column = checker.scorer(names), {name: i for i, name in enumerate(names)}
+    passed = {}
+    for latent, own in proposals.items():
+        # What fits the top photos far worse than the best is no name, however it does here.
+        own = [p for p in own if p.fit >= min(own[0].fit, own[0].fit / 2)]
+        hand = held_out.trial(latent)
+        columns = torch.tensor([column[p.name] for p in own], dtype=torch.long)
+        aucs = hand.aucs(scorer.take(columns)(checker.embeddings[hand.rows])) if own else None
+        passed[latent] = [p for i, p in enumerate(own) if aucs is None or aucs[i] >= _PASS]
+    return passed
+
+
+def _choose(proposals: dict[int, list[Proposal]]) -> dict[int, str]:
+    """Give latents different names where one nearly as good is free, and else their best.
+
+    Otherwise every black bird's latent would become "black plumage", and be merged into one.
+    """
+    chosen = {latent: names[0].name for latent, names in proposals.items()}
+    names = sorted({proposal.name for own in proposals.values() for proposal in own})
+    column = {name: i for i, name in enumerate(names)}
+    fits = torch.zeros(len(proposals), len(names)).numpy()
+    for row, own in enumerate(proposals.values()):
+        for proposal in own:
+            if proposal.fit >= _NEARLY_AS_GOOD * own[0].fit > 0:
+                fits[row, column[proposal.name]] = proposal.fit
+    latents = list(proposals)
+    for row, col in zip(*linear_sum_assignment(fits, maximize=True), strict=True):
+        if fits[row, col] > 0:
+            chosen[latents[row]] = names[col]
+    return chosen

@@ -1,0 +1,1 @@
+"""The sparse autoencoder, its tuning and metrics, pruning and saliency."""

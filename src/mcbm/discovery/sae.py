@@ -1,0 +1,145 @@
+"""The paper's sparse autoencoder (equation 1) and its training."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mcbm import maths
+
+_BATCH = 256
+_STEPS = 600  # enough for small sets; larger ones get _MIN_EPOCHS
+_MIN_EPOCHS = 8
+_PEAK_RATE = 0.25  # divided by sqrt(features): a step relative to a unit vector's entries
+
+
+@dataclass(frozen=True)
+class Sae:
+    """h = ReLU(encoder (a - centre) + bias); the reconstruction is h decoder + centre."""
+
+    encoder: Tensor
+    """(latents, features)"""
+    bias: Tensor
+    decoder: Tensor
+    """(latents, features)"""
+    centre: Tensor
+
+    def before_relu(self, features: Tensor) -> Tensor:
+        return functional.linear(features.to(self.centre) - self.centre, self.encoder, self.bias)
+
+    def encode(self, features: Tensor) -> Tensor:
+        return self.before_relu(features).relu_()
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return torch.addmm(self.centre, codes, self.decoder)
+
+    def take(self, latents: Tensor) -> "Sae":
+        return Sae(self.encoder[latents], self.bias[latents], self.decoder[latents], self.centre)
+
+    def to(self, device: torch.device | str) -> "Sae":
+        return Sae(*(t.to(device) for t in (self.encoder, self.bias, self.decoder, self.centre)))
+
+
+@dataclass(frozen=True)
+class Recipe:
+    width: int
+    penalty: float
+    learning_rate: float | None = None
+    epochs: int | None = None
+    patience: int = 50
+    normalise: bool = True
+    seed: int = 0
+
+
+def train_sae(train: Tensor, validation: Tensor, recipe: Recipe, device: torch.device) -> Sae:
+    """Minimise squared error + penalty * L1 with Adam; keep the best epoch on `validation`.
+
+    Decoder rows stay at unit length, or the penalty could be dodged by scaling. With
+    `normalise`, the loss is taken on centred features of unit mean square norm, so that one
+    range of penalties suits every backbone; the result always reads and writes raw features.
+    """
+    n, size = train.shape
+    random = maths.generator(recipe.seed)
+    sample = train[maths.sample_rows(n, maths.CHUNK, recipe.seed)].to(device, torch.float32)
+    mean = sample.mean(0)
+    spread = (sample - mean).square().sum(1).mean().sqrt().clamp_min(1e-12)
+    scale = spread if recipe.normalise else torch.ones_like(spread)
+    held = (validation[: maths.CHUNK].to(device) - mean) / scale
+
+    trainer = _Trainer(_initial(sample - mean, recipe.width, spread / scale, random))
+    per_epoch = math.ceil(n / _BATCH)
+    epochs = recipe.epochs or max(_MIN_EPOCHS, math.ceil(_STEPS / per_epoch))
+    steps = epochs * per_epoch
+    warm_up = min(steps // 10, 500)
+    best, lowest, waited = trainer.snapshot(), math.inf, 0
+    step = 0
+    for _ in range(epochs):
+        for block in torch.randperm(n, generator=random).tensor_split(math.ceil(per_epoch / 64)):
+            rows = (train[block].to(device) - mean).div_(scale)
+            for batch in rows.tensor_split(math.ceil(len(rows) / _BATCH)):
+                step += 1
+                decay = min(1.0, step / 10, max(0.02, 2.5 * (1 - step / steps)))
+                rate = recipe.learning_rate or _PEAK_RATE / math.sqrt(size) * decay * 0.2
+                trainer.step(batch, recipe.penalty * min(1, step / (warm_up + 1)), rate)
+        loss = trainer.loss(held, recipe.penalty)
+        waited += 1
+        if loss < lowest or step <= warm_up:
+            best, lowest, waited = trainer.snapshot(), loss if step > warm_up else math.inf, 0
+        if waited >= recipe.patience:
+            break
+    raw = replace(best, encoder=best.encoder / scale, decoder=best.decoder * scale)
+    return replace(raw, centre=best.centre * scale + mean).to("cpu")
+
+
+def _initial(centred: Tensor, width: int, norm: Tensor, random: torch.Generator) -> Sae:
+    """Start each latent at a training photo, so that none starts dead."""
+    picks = torch.randperm(max(width, len(centred)), generator=random)[:width] % len(centred)
+    noise = torch.randn(width, centred.shape[1], generator=random).to(centred)
+    decoder = functional.normalize(
+        functional.normalize(centred[picks]) + 0.1 * functional.normalize(noise)
+    )
+    bias = -0.15 * norm * torch.ones_like(decoder[:, 0])
+    # Scale the encoder so that the first reconstructions have the right size.
+    x = functional.normalize(centred[:512]) * norm
+    rebuilt = functional.linear(x, decoder, bias).relu() @ decoder
+    gain = ((rebuilt * x).sum() / rebuilt.square().sum().clamp_min(1e-12)).clamp(1e-3, 1)
+    return Sae(decoder * gain, bias * gain, decoder, torch.zeros_like(decoder[0]))
+
+
+class _Trainer:
+    """Adam with the gradients written out: five matrix products a step, and no graph."""
+
+    def __init__(self, sae: Sae) -> None:
+        self.sae = sae
+        self.parameters = [sae.encoder, sae.bias, sae.decoder, sae.centre]
+        self.optimiser = torch.optim.Adam(self.parameters, betas=(0.9, 0.99), fused=True)
+
+    def gradients(self, x: Tensor, penalty: float) -> list[Tensor]:
+        sae = self.sae
+        centred = x - sae.centre
+        codes = torch.addmm(sae.bias, centred, sae.encoder.T).relu_()
+        error = torch.addmm(centred, codes, sae.decoder, beta=-2 / len(x), alpha=2 / len(x))
+        back = (error @ sae.decoder.T).add_(penalty / len(x)).mul_(codes.sign())
+        bias = back.sum(0)
+        return [back.T @ centred, bias, codes.T @ error, error.sum(0) - bias @ sae.encoder]
+
+    def step(self, x: Tensor, penalty: float, rate: float) -> None:
+        decoder = self.sae.decoder
+        gradients = self.gradients(x, penalty)
+        # The part of the gradient that would only change a row's length is of no use.
+        along = torch.linalg.vecdot(gradients[2], decoder)[:, None]
+        gradients[2].addcmul_(decoder, along, value=-1)
+        for parameter, gradient in zip(self.parameters, gradients, strict=True):
+            parameter.grad = gradient
+        self.optimiser.param_groups[0]["lr"] = rate
+        self.optimiser.step()
+        decoder /= decoder.norm(dim=1, keepdim=True)
+
+    def loss(self, x: Tensor, penalty: float) -> float:
+        codes = self.sae.encode(x)
+        return float((self.sae.decode(codes) - x).square().sum() + penalty * codes.sum()) / len(x)
+
+    def snapshot(self) -> Sae:
+        return Sae(*(parameter.clone() for parameter in self.parameters))

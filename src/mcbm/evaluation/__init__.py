@@ -1,0 +1,1 @@
+"""Metrics, the comparison of methods and the audit of annotators."""

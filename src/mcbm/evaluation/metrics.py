@@ -1,0 +1,128 @@
+"""A model's figures on labelled photos."""
+
+import math
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.stats import binomtest
+from torch import Tensor
+
+from mcbm import maths
+from mcbm.bottleneck.heads import LevelHead
+from mcbm.bottleneck.parts import Bottleneck
+from mcbm.concepts.labels import Labels
+from mcbm.config import LEVELS
+
+_BINS = 10
+_RESAMPLES = 2000
+
+
+def decide(head: LevelHead, values: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's confidence and predicted class."""
+    blocks = (head.logits(values[rows]) for rows in maths.chunks(len(values)))
+    best = [(logits / head.temperature).softmax(1).max(1) for logits in blocks]
+    return torch.cat([b.values for b in best]), torch.cat([b.indices for b in best])
+
+
+def recalls(predicted: Tensor, truth: Tensor) -> dict[int, tuple[int, int]]:
+    """Return, for each class that occurs, its hits and its photos."""
+    totals = torch.bincount(truth)
+    hits = torch.bincount(truth[predicted == truth], minlength=len(totals))
+    return {c: (int(hits[c]), int(total)) for c, total in enumerate(totals) if total}
+
+
+def accuracies(predicted: Tensor, truth: Tensor) -> dict[str, Any]:
+    """Return both accuracies with 95% intervals: Wilson's, and a bootstrap within classes."""
+    hits, totals = np.array(list(recalls(predicted, truth).values())).T
+    wilson = binomtest(int(hits.sum()), len(truth)).proportion_ci(method="wilson")
+    draws = np.random.default_rng(0).binomial(totals, hits / totals, (_RESAMPLES, len(totals)))
+    return {
+        "accuracy": float(hits.sum() / len(truth)),
+        "accuracy_interval": [float(wilson.low), float(wilson.high)],
+        "balanced_accuracy": float((hits / totals).mean()),
+        "balanced_accuracy_interval": np.quantile(
+            (draws / totals).mean(1), [0.025, 0.975]
+        ).tolist(),
+    }
+
+
+def calibration_error(confidence: Tensor, right: Tensor) -> float:
+    bins = (confidence * _BINS).long().clamp(max=_BINS - 1)
+    gaps = torch.zeros(_BINS).index_add_(0, bins, confidence - right.float())
+    return float(gaps.abs().sum()) / len(right)
+
+
+def concept_aucs(
+    parts: Bottleneck, values: Tensor, labels: Labels, first_row: int
+) -> list[float | None]:
+    """Score each concept against the annotator's labels of these photos, where it gave both kinds."""
+    answers = labels.answers()
+    aucs: list[float | None] = []
+    for k, concept in enumerate(parts.concepts):
+        auc = math.nan
+        if concept.column is not None and concept.column < len(answers):
+            _, rows, present = answers[concept.column]
+            auc = float(maths.auc(values[rows - first_row, k, None], present[:, None] > 0))
+        aucs.append(None if math.isnan(auc) else auc)
+    return aucs
+
+
+def by_level(heads: list[LevelHead], values: Tensor, truth: Tensor) -> dict[str, Any]:
+    return {
+        f"{h.level:g}": accuracies(decide(h, values)[1], truth)
+        | {"ncc": h.ncc, "nec": h.nec, "reached": h.reached, "converged": h.converged}
+        for h in heads
+    }
+
+
+def over_levels(levels: dict[str, Any]) -> dict[str, float]:
+    """Return the paper's "avg": the mean over the levels 5, 10, ..., 30."""
+    names = ("accuracy", "balanced_accuracy")
+    return {name: fmean(levels[str(level)][name] for level in LEVELS) for name in names}
+
+
+def measure(
+    parts: Bottleneck,
+    values: Tensor,
+    truth: Tensor,
+    black_box: Tensor | None,
+    aucs: list[float | None],
+    backbone_parameters: int,
+) -> dict[str, Any]:
+    """Return the figures of metrics.json, from concept values and the black box's predictions."""
+    head = parts.head()
+    confidence, predicted = decide(head, values)
+    levels = by_level(parts.heads, values, truth)
+    known = sorted(auc for auc in aucs if auc is not None)
+    own = sum(t.numel() for t in (parts.layer.weight, parts.layer.bias, head.weight, head.bias))
+    used = head.weight.any(1).tolist()
+    return {
+        **accuracies(predicted, truth),
+        "photos": len(truth),
+        "black_box": None if black_box is None else accuracies(black_box, truth),
+        "agreement": None if black_box is None else float((predicted == black_box).float().mean()),
+        "ncc": head.ncc,
+        "ncc_predicted_class": head.ncc_predicted,
+        "nec": head.nec,
+        "concepts": len(parts.concepts),
+        "concepts_used": sum(used),
+        "weak_names_used": sum(u and c.weak for u, c in zip(used, parts.concepts, strict=True)),
+        "concept_auc": {
+            "macro": fmean(known) if known else None,
+            "worst_10": fmean(known[: math.ceil(len(known) / 10)]) if known else None,
+        },
+        "calibration_error": calibration_error(confidence, predicted == truth),
+        "validation_accuracy": head.validation_accuracy,
+        "ncc_avg": over_levels(levels),
+        "by_ncc": levels,
+        "per_class_recall": {
+            parts.classes[c]: hits / total for c, (hits, total) in recalls(predicted, truth).items()
+        },
+        "parameters": {
+            "backbone": backbone_parameters,
+            "cbm": own,
+            "total": backbone_parameters + own,
+        },
+    }

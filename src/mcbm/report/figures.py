@@ -1,0 +1,194 @@
+"""The report's figures as PNG, SVG or PDF."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+from mcbm.backbones.preprocess import Preprocess
+from mcbm.bottleneck import drawing
+from mcbm.bottleneck.drawing import BLUE, GREY, ORANGE, style, wrap
+from mcbm.bottleneck.parts import find_concept
+from mcbm.data.images import spotlight
+from mcbm.errors import McbmError, nearest
+from mcbm.report.material import Material
+from mcbm.report.page import discovery_data
+
+_SMALLEST_WEIGHT = 0.1  # as in the paper's figure 3
+_MOST_CLASSES = 12
+_PHOTOS = 5
+
+
+@style
+def save_figure(
+    kind: str, path: str | Path, material: Material, names: Sequence[str], view: Preprocess
+) -> None:
+    makers = {
+        "accuracy": lambda: _accuracy(material.metrics),
+        "density": lambda: _density(_discovery(material)),
+        "pruning": lambda: _pruning(_discovery(material)),
+        "sankey": lambda: _sankey(material, _classes(material, names, 2)),
+        "confusion": lambda: _confusion(material, _classes(material, names, _MOST_CLASSES)),
+        "concepts": lambda: _concepts(material, names, view),
+    }
+    if kind not in makers:
+        raise McbmError(f"There is no figure {kind!r}. Choose from {', '.join(makers)}.")
+    drawing.save(makers[kind](), path)
+
+
+def _axes(width: float = 5.5, height: float = 3.6) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(width, height))
+    return figure, figure.subplots()
+
+
+def _discovery(material: Material) -> dict[str, Any]:
+    if material.draft.discovery is None:
+        raise McbmError("This figure is of the SAE, so it needs a run of --method mcbm.")
+    return discovery_data(material.draft.discovery)
+
+
+def _classes(material: Material, names: Sequence[str], count: int) -> list[int]:
+    """Return the named classes, or else the most confused ones."""
+    classes = material.parts.classes
+    if unknown := [name for name in names if name not in classes]:
+        raise McbmError(f"There is no class {unknown[0]!r}.{nearest(unknown[0], classes)}")
+    confused = [c for pair, _ in material.confusions if pair[0] != pair[1] for c in pair]
+    return [classes.index(name) for name in names] or list(
+        dict.fromkeys([*confused, *range(len(classes))])
+    )[:count]
+
+
+def _accuracy(metrics: dict[str, Any]) -> Figure:
+    figure, axes = _axes()
+    measure, levels = metrics["main_measure"], metrics["by_ncc"].values()
+    axes.plot(
+        [at["ncc"] for at in levels],
+        [100 * at[measure] for at in levels],
+        "o-",
+        color=BLUE,
+        label="Concept model",
+    )
+    axes.axhline(100 * metrics["black_box"][measure], color=GREY, linestyle="--", label="Black box")
+    axes.set(xlabel="NCC", ylabel=f"Test {measure.replace('_', ' ')} (%)")
+    axes.legend()
+    return figure
+
+
+def _density(found: dict[str, Any]) -> Figure:
+    figure, axes = _axes()
+    edges = np.array(found["edges"])
+    bars = {"x": edges[:-1], "width": np.diff(edges), "align": "edge", "edgecolor": "white"}
+    axes.bar(height=found["pruned"], color=ORANGE, hatch="//", label="Pruned", **bars)
+    axes.bar(height=found["kept"], bottom=found["pruned"], color=BLUE, label="Kept", **bars)
+    axes.set(xlabel="log10 of the share of photos on which a latent fires", ylabel="Latents")
+    axes.legend(title=f"{found['dead']} dead")
+    return figure
+
+
+def _pruning(found: dict[str, Any]) -> Figure:
+    figure, axes = _axes()
+    latents = [cut["latents"] for cut in found["curve"]]
+    for name, colour, line in (("loss", BLUE, "-"), ("accuracy", ORANGE, "--")):
+        recovered = [100 * cut[f"recovered_{name}"] for cut in found["curve"]]
+        axes.plot(latents, recovered, line, color=colour, label=f"Recovered {name}")
+    chosen = next(cut for cut in found["curve"] if cut["cutoff"] == found["cutoff"])
+    axes.plot(
+        chosen["latents"], 100 * chosen["recovered_loss"], "k*", markersize=12, label="Chosen"
+    )
+    axes.set(xlabel="Latents kept", ylabel="% of the black box")
+    axes.legend()
+    return figure
+
+
+def _sankey(material: Material, classes: list[int]) -> Figure:
+    parts = material.parts
+    weight = parts.head().weight[:, classes]
+    floor = min(_SMALLEST_WEIGHT, float(weight.abs().max()) / 10)
+    flows = [
+        (
+            f"{'NOT ' * (w < 0)}{parts.concepts[k].name}{' (weak name)' * parts.concepts[k].weak}",
+            parts.classes[c],
+            w,
+        )
+        for c, column in zip(classes, weight.T, strict=True)
+        for k, w in sorted(enumerate(column.tolist()), key=lambda pair: -abs(pair[1]))
+        if abs(w) > floor
+    ]
+    figure, axes = _axes(6, 1 + 0.36 * len(flows))
+    gap = sum(abs(w) for *_, w in flows) / max(len(flows), 1) * 0.9
+    tops: list[dict[str, float]] = [{}, {}]
+    for side, align in enumerate(("right", "left")):
+        sizes: dict[str, float] = {}
+        for *ends, w in flows:
+            sizes[str(ends[side])] = sizes.get(str(ends[side]), 0) + abs(w)
+        y = -(sum(sizes.values()) + gap * len(sizes)) / 2
+        for name, size in sizes.items():
+            axes.plot(
+                [side, side], [y, y + size], color="black", linewidth=4, solid_capstyle="butt"
+            )
+            axes.text(
+                side + (side - 0.5) * 0.05, y + size / 2, wrap(name, 40), ha=align, va="center"
+            )
+            tops[side][name], y = y, y + size + gap
+    x = np.linspace(0, 1, 50)
+    for concept, name, w in flows:
+        top = tops[0][concept] + (tops[1][name] - tops[0][concept]) * (3 * x**2 - 2 * x**3)
+        axes.fill_between(
+            x, top, top + abs(w), color=BLUE if w > 0 else ORANGE, alpha=0.55, linewidth=0
+        )
+        tops[0][concept] += abs(w)
+        tops[1][name] += abs(w)
+    axes.invert_yaxis()
+    axes.set_axis_off()
+    return figure
+
+
+def _confusion(material: Material, classes: list[int]) -> Figure:
+    truth, predicted = (
+        torch.tensor(classes)[:, None] == y for y in (material.truth, material.predicted)
+    )
+    counts = (truth.float() @ predicted.float().T).long()
+    figure, axes = _axes(*(2 + 0.4 * len(classes),) * 2)
+    axes.imshow(counts, cmap="Blues")
+    for row, column in counts.nonzero().tolist():
+        dark = counts[row, column] > counts.max() / 2
+        axes.text(
+            column,
+            row,
+            int(counts[row, column]),
+            ha="center",
+            va="center",
+            color="white" if dark else "black",
+        )
+    names = [material.parts.classes[c] for c in classes]
+    axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
+    axes.set_yticks(range(len(names)), names)
+    axes.set(xlabel="Predicted", ylabel="True")
+    return figure
+
+
+def _concepts(material: Material, names: Sequence[str], view: Preprocess) -> Figure:
+    """Appendices E and I, side by side."""
+    parts, photos = material.parts, material.dataset.photos
+    heaviest = parts.head().weight.abs().sum(1).argsort(descending=True)[:6].tolist()
+    chosen = [find_concept(parts.concepts, name) for name in names] or heaviest
+    figure = Figure(figsize=(2.2 * _PHOTOS, 1.4 * len(chosen)), layout="constrained")
+    top = material.top_photos(_PHOTOS)
+    for k, row in zip(
+        chosen, figure.subplots(len(chosen), 2 * _PHOTOS, squeeze=False), strict=True
+    ):
+        shown = material.exemplars(k)
+        for axes in row:
+            axes.set_axis_off()
+        for axes, photo in zip(row, top[k], strict=False):
+            axes.imshow(view.crop(photos.open(photo)))
+        for i, (axes, photo) in enumerate(zip(row[_PHOTOS:], shown.rows, strict=False)):
+            crop = view.crop(photos.open(photo))
+            axes.imshow(crop if shown.heat is None else spotlight(crop, shown.heat[i].numpy()))
+        name = parts.concepts[k].name + " (weak name)" * parts.concepts[k].weak
+        row[0].set_title(name, loc="left")
+        row[_PHOTOS].set_title("its latents" * bool(shown.rows), loc="left", color=GREY)
+    return figure
