@@ -93,8 +93,8 @@ def open_backbone(folder: Path, own: nn.Module | str | None = None) -> Backbone:
         flag = spec.architecture if spec.library == "factory" else "package.module:factory"
         raise McbmError(
             f"This model's backbone is custom code ({spec.architecture}), which is never run "
-            f"unasked. If you trust it, pass --backbone {flag} (to `fit` and `finetune`, as --code), "
-            "or in Python backbone=your_module."
+            f"unasked. If you trust it, pass --backbone {flag} (to `fit` and `finetune`, as "
+            "--code), or in Python backbone=your_module."
         )
     else:
         net = zoo.call_factory(own) if isinstance(own, str) else copy.deepcopy(own)

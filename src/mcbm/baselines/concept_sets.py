@@ -35,8 +35,9 @@ def requests(classes: Sequence[str], domain: str | None) -> list[Request]:
     return [
         Request(
             [
-                f"An image classifier knows the class {quoted(name)}{about}. List up to {LIST_LENGTH} of "
-                f'{question}, a few words each. Put each on its own line, after "- ".'
+                f"An image classifier knows the class {quoted(name)}{about}. List up to "
+                f"{LIST_LENGTH} of {question}, a few words each. Put each on its own line, "
+                'after "- ".'
             ],
             read_list,
             reply_tokens=60,

@@ -65,7 +65,7 @@ class Detector:
     def detect(
         self, photos: Photos, concepts: Sequence[str], prefix: str | None = None
     ) -> Iterator[Tensor]:
-        """Yield per photo (concepts, BOXES, 5): score, then left, top, right and bottom from 0 to 1."""
+        """Yield per photo (concepts, BOXES, 5): score, left, top, right, bottom; all 0 to 1."""
         prompts = list(self.prompts(concepts, prefix))
         cache = VectorCache(self.identity, key(prompts and [p.tokens for p in prompts]))
         for start in range(0, len(photos), _SHARD):

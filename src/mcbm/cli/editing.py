@@ -89,6 +89,4 @@ def sheet(run: Path, /, *, out: Path, samples: int = 50, how: Opening = None) ->
         samples: The most active photos per concept; as many inactive ones are added.
     """
     table = _open(run, how).sheet(out, samples=samples)
-    print(
-        f"Fill in the column `present` of {table} with 1 or 0, then fit with --annotator table:{table}"
-    )
+    print(f"Fill in the column `present` with 1 or 0, then fit with --annotator table:{table}")

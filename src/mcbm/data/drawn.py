@@ -17,7 +17,10 @@ COLOURS = {
 SHAPES = ("round", "square", "triangular")
 PATTERNS = ("plain", "striped", "dotted")
 PLANTED = (*COLOURS, *SHAPES, *PATTERNS)
-_NAMES = ["alfa", "bravo", "charlie", "delta", "echo", "foxtrot", "golf", "hotel", "india", "juliett", "kilo", "lima"]
+_NAMES = (
+    *("alfa", "bravo", "charlie", "delta", "echo", "foxtrot"),
+    *("golf", "hotel", "india", "juliett", "kilo", "lima"),
+)
 CLASSES = {
     name: (list(COLOURS)[n // 3], SHAPES[n % 3], PATTERNS[(n + n // 3) % 3])
     for n, name in enumerate(_NAMES)

@@ -106,7 +106,7 @@ def audit(
 
 
 def _cases(people: TableAnnotator, photos: int, references: int, seed: int) -> Iterator[_Case]:
-    """Yield a balanced batch of training photos for each concept that has enough, in random order."""
+    """Yield a balanced batch of training photos for each concept that has enough, shuffled."""
     random, labels = maths.generator(seed), people.labels[: people.n_train]
     half = photos // 2
 

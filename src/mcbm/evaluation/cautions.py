@@ -38,7 +38,8 @@ def cautions(parts: Bottleneck, metrics: dict[str, Any]) -> Iterator[str]:
         if control["earned"] < _NIL:
             yield (
                 f"The concepts earn no accuracy over {_CONTROLS[name]} "
-                f"({100 * control['earned']:+.1f} points), so accuracy is no evidence for their names."
+                f"({100 * control['earned']:+.1f} points), so accuracy is no evidence for "
+                "their names."
             )
     if lost := metrics["unanswered"]:
         kinds = ", ".join(f"{count} {fault}" for fault, count in lost.items())

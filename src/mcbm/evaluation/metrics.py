@@ -57,7 +57,7 @@ def calibration_error(confidence: Tensor, right: Tensor) -> float:
 def concept_aucs(
     parts: Bottleneck, values: Tensor, labels: Labels, first_row: int
 ) -> list[float | None]:
-    """Score each concept against the annotator's labels of these photos, where it gave both kinds."""
+    """Score each concept against the annotator's labels of these photos, if of both kinds."""
     answers = labels.answers()
     aucs: list[float | None] = []
     for k, concept in enumerate(parts.concepts):

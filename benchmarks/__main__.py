@@ -1,0 +1,25 @@
+"""Run benchmarks, and print one line of JSON for each."""
+
+import argparse
+import importlib
+import json
+import os
+import tempfile
+from pathlib import Path
+
+NAMES = ("fitting", "head", "sae", "predict", "scale", "report", "adaptive")
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument(
+    "cub", type=Path, help="a data set in CUB's layout, such as its first 50 classes"
+)
+parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
+parser.add_argument("--work", type=Path, help="where to keep features and runs between calls")
+options = parser.parse_args()
+
+with tempfile.TemporaryDirectory() as temporary:
+    work = options.work or Path(temporary)
+    os.environ["MCBM_CACHE"] = str(work / "cache")
+    for name in options.only:
+        figures = importlib.import_module(f"benchmarks.{name}").run(options.cub, work)
+        print(json.dumps({name: figures}), flush=True)

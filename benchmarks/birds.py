@@ -1,0 +1,15 @@
+"""The default fit to the bird photos, from which several benchmarks take real inputs."""
+
+import mcbm
+from mcbm.pipeline.saved import Fitted, read_saved
+from mcbm.store import records
+from mcbm.store.run import Folder
+
+
+def default_run(cub, work):
+    """Return the run's folder, its `Fitted` and its features."""
+    run = work / "cached"
+    if not (run / "model.safetensors").exists():
+        mcbm.fit(cub, out=run, domain="bird species", device="cpu")
+    fitted = records.load(run / read_saved(Folder(run)).fitted, Fitted)
+    return run, fitted, fitted.features.read(fitted.dataset.photos)

@@ -1,0 +1,107 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import mcbm
+from mcbm.backbones.backbone import Backbone
+from mcbm.cli import main
+from tests.support import tiny
+from tests.support.server import Server
+
+
+@pytest.fixture(scope="session", autouse=True)
+def surroundings(tmp_path_factory):
+    torch.set_num_threads(1)  # Tiny tensors gain nothing from more.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MCBM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("MCBM_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    return tiny.draw_photos(tmp_path_factory.mktemp("photos"))
+
+
+@pytest.fixture
+def own_photos(photos, tmp_path):
+    return shutil.copytree(photos, tmp_path / "photos")
+
+
+@pytest.fixture(scope="session")
+def quick(tmp_path_factory):
+    """The settings of a whole fit that takes about a second."""
+    folder = tmp_path_factory.mktemp("models")
+    (folder / "phrases.txt").write_text("\n".join(tiny.PHRASES))
+    return {
+        "backbone": str(tiny.save_backbone(folder / "backbone")),
+        "annotator": f"siglip:{tiny.save_clip(folder / 'clip')}",
+        "vocabulary": folder / "phrases.txt",
+        "sae": {"width": 12, "penalty": 0.3, "epochs": 80},
+        "ncc": 2,
+        "device": "cpu",
+    }
+
+
+@pytest.fixture(scope="session")
+def fitted(photos, quick, tmp_path_factory):
+    out = tmp_path_factory.mktemp("runs") / "run"
+    mcbm.fit(photos, out=out, **quick)
+    return out
+
+
+@pytest.fixture
+def run(fitted, tmp_path):
+    return shutil.copytree(fitted, tmp_path / "run")
+
+
+@pytest.fixture
+def server():
+    with Server() as running:
+        yield running
+        running.shutdown()
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command, and return its status, stdout and stderr. Keywords become flags."""
+
+    def flags(settings, prefix="--"):
+        for name, value in settings.items():
+            if isinstance(value, dict):
+                yield from flags(value, f"{prefix}{name}.")
+            else:
+                yield prefix + name.replace("_", "-") + ("" if value is True else f"={value}")
+
+    def call(*arguments, **settings):
+        capsys.readouterr()
+        status = main([*map(str, arguments), *flags(settings)])
+        return status, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def embedded(monkeypatch):
+    """The size of every batch of photos that goes through any model from now on."""
+    sizes, real = [], Backbone.encode_crops
+    monkeypatch.setattr(Backbone, "encode_crops", lambda b, x: sizes.append(len(x)) or real(b, x))
+    return sizes
+
+
+@pytest.fixture(scope="session")
+def real_photos():
+    folder = os.environ.get("MCBM_TEST_DATA")
+    if not folder:
+        pytest.skip("MCBM_TEST_DATA does not name a folder with cub50, flowers and isic2018")
+    return Path(folder)

@@ -1,0 +1,1 @@
+"""Tiny models, photos and servers that the tests make for themselves."""

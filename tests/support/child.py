@@ -1,0 +1,37 @@
+"""Fits in another process, which can be killed."""
+
+import itertools
+import multiprocessing
+import os
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    ["mcbm.pipeline.fitting", "transformers.models.clip.modeling_clip", "mcbm.annotators.server"]
+)
+
+
+def _fit(environment, data, settings, signal, at_write):
+    import torch
+
+    import mcbm
+
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    writes, real = itertools.count(1), os.fsync
+
+    def fsync(file):
+        if next(writes) == at_write:
+            os.kill(os.getpid(), signal)
+        real(file)
+
+    os.fsync = fsync
+    mcbm.fit(data, **settings)
+
+
+def start_fit(data, settings, signal=None, at_write=None):
+    """If given, the signal strikes when the n-th file is written but not yet in place."""
+    process = _CONTEXT.Process(
+        target=_fit, args=(dict(os.environ), data, settings, signal, at_write)
+    )
+    process.start()
+    return process

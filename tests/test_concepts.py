@@ -1,0 +1,178 @@
+"""Naming rules, the sampling protocol, evidence and editing."""
+
+import json
+from collections import Counter
+
+import pytest
+import torch
+
+import mcbm
+from mcbm import maths
+from mcbm.annotators.protocol import Proposal
+from mcbm.bottleneck.layer import Layer
+from mcbm.concepts import editing, naming, sampling
+from mcbm.concepts.class_names import ClassNames
+from mcbm.concepts.labels import Labels
+from tests.support import tiny
+
+
+def test_class_names_are_recognised_in_any_form():
+    holds = ClassNames(
+        ["010.Red_winged_Blackbird", "roses", "daisy", "a", "7", "tench, Tinca tinca", "wax_wing"],
+        ["red wings"],
+    )
+    for name in (
+        "red-winged blackbird",
+        "Blackbirds",
+        "a rose bud",
+        "daisies",
+        "A",
+        "tench fin",
+        "wax wings",
+    ):
+        assert holds(name), name
+    for name in ("red wings", "a crest", "rosette", "black bill"):
+        assert not holds(name), name
+
+
+def test_no_class_name_becomes_a_concept(own_photos, quick, tmp_path):
+    for split in ("train", "test"):
+        (own_photos / split / "alfa").rename(own_photos / split / "Red_Paints")
+    concepts = mcbm.fit(own_photos, out=tmp_path / "run", **quick).concepts
+    assert "red patch" in concepts and "red paint" not in concepts
+
+
+def test_latents_share_a_name_only_if_no_other_is_nearly_as_good():
+    proposals = {
+        0: [Proposal("a", 1), Proposal("b", 0.9)],
+        1: [Proposal("a", 1), Proposal("c", 0.2)],
+        2: [Proposal("a", 0.9), Proposal("c", 0.2)],
+    }
+    assert naming._choose(proposals) == {0: "b", 1: "a", 2: "a"}
+
+
+def test_merging_does_not_chain():
+    angles = torch.tensor([0, 0.15, 0.3])
+    units = torch.stack([angles.cos(), angles.sin()], 1)
+    assert naming.merge_alike({"a": [0], "b": [1], "c": [2]}, units, 0.98) == {
+        "a": [0, 1],
+        "c": [2],
+    }
+
+
+@pytest.mark.parametrize(
+    ("active", "chosen", "within"),
+    [(20_000, 500, 1000), (3000, 500, 500), (490, 475, 475), (12, 12, 12)],
+)
+def test_active_photos_follow_the_papers_rule(active, chosen, within):
+    labels = torch.arange(active) % 10 // 7  # 70% of one class
+    rows = sampling.choose_active(torch.arange(active), labels, 500, 25, maths.generator(0))
+    assert len(rows.unique()) == chosen and rows.max() < within
+    if active == 20_000:
+        assert Counter(labels[rows].tolist()) == {0: 250, 1: 250}
+
+
+def test_inactive_photos_are_half_near_and_stratified_and_grids_are_even_mixes():
+    random, labels = maths.generator(0), torch.arange(5000) % 10 // 7
+    inactive = sampling.choose_inactive(torch.arange(100, 5000), labels, 100, random)
+    assert len(inactive.unique()) == 100 and 50 <= (inactive < 300).sum() < 60
+    assert abs(int(labels[inactive].sum()) - 50) <= 1
+    grids = sampling.deal(torch.arange(100), inactive, 25, random).view(8, 25) < 100
+    assert set(grids.sum(1).tolist()) == {12, 13} and len(grids.unique(dim=0)) == 8
+
+
+def test_an_unknown_answer_is_not_an_absent():
+    labels = Labels.of([(1, torch.tensor([2, 0, 1]), torch.tensor([0.9, torch.nan, 0.1]))], 2)
+    assert labels(slice(0, 3)).nan_to_num(-1).tolist() == [[-1, -1], [-1, 0], [-1, 1]]
+
+
+def test_names_that_the_annotator_cannot_see_are_marked_everywhere(
+    photos, fitted, quick, cli, tmp_path
+):
+    good = mcbm.Run(fitted).concepts()
+    assert {c["evidence"] for c in good} == {"consistency"} and max(
+        c["name_auc"] or 0 for c in good
+    ) > 0.9
+    (tmp_path / "blind.txt").write_text("zorp\nblick")  # both unknown to the tiny model
+    model = mcbm.fit(photos, out=tmp_path / "run", **quick | {"vocabulary": tmp_path / "blind.txt"})
+    assert all(c["weak"] for c in mcbm.Run(tmp_path / "run").concepts())
+    assert any("weak names" in warning for warning in model.metrics["warnings"])
+    assert "weak" in cli("concepts", "list", tmp_path / "run")[1]
+    assert "(weak name)" in cli("explain", tmp_path / "run", next(photos.glob("test/alfa/*")))[1]
+
+
+def test_a_rename_changes_no_prediction_and_fits_nothing(run, photos, cli, embedded):
+    before, stages = mcbm.load(run), set((run / "stages").iterdir())
+    status, out, _ = cli("concepts", "rename", run, before.concepts[0], "</script> $1")
+    assert status == 0 and "before" in out and "after" in out
+    assert set((run / "stages").iterdir()) == stages and not embedded
+    after = mcbm.load(run)
+    assert after.concepts == ["</script> $1", *before.concepts[1:]]
+    assert [p.probability for p in after.predict(photos)] == [
+        p.probability for p in before.predict(photos)
+    ]
+
+
+def test_edits_keep_the_ncc_survive_a_fit_and_can_be_undone(run, fitted, photos, quick):
+    edited, names = mcbm.Run(run), mcbm.load(run).concepts
+    changes = [
+        edited.merge(names[0], names[1], name="both"),
+        edited.drop(names[2]),
+        edited.add(names[2]),
+        edited.add("greenish", sorted((photos / "train" / "bravo").iterdir())[:8]),
+    ]
+    assert [c["after"]["concepts"] - c["before"]["concepts"] for c in changes] == [-1, -1, 1, 1]
+    assert all(1.4 < change["after"]["ncc"] <= 2 for change in changes)
+    model = mcbm.fit(photos, out=run, **quick | {"ncc": 2.5})
+    assert model.concepts == [*names[3:], "both", names[2], "greenish"]
+    found = model.predict(photos / "test")
+    assert max(found, key=lambda p: p.concepts["greenish"]).label == "bravo"
+    assert tiny.CLASSES[max(found, key=lambda p: p.concepts[names[2]]).label] in names[2]
+    mcbm.fit(photos, out=run, **quick)
+    for _ in changes:
+        edited.undo()
+    assert mcbm.load(run).predict(photos / "test") == mcbm.load(fitted).predict(photos / "test")
+
+
+def test_an_edit_that_no_longer_applies_is_reported_and_kept(run, photos, quick, tmp_path):
+    name = mcbm.load(run).concepts[0]
+    mcbm.Run(run).drop(name)
+    (tmp_path / "less.txt").write_text("\n".join(p for p in tiny.PHRASES if p != name))
+    other = mcbm.fit(photos, out=run, **quick | {"vocabulary": tmp_path / "less.txt"})
+    assert any("not applied" in warning for warning in other.metrics["warnings"])
+    assert name not in mcbm.fit(photos, out=run, **quick).concepts
+
+
+def test_an_edit_embeds_again_if_the_cache_is_gone(run, empty_cache):
+    change = mcbm.Run(run).drop(mcbm.load(run).concepts[0])
+    assert change["after"]["black_box"] == change["before"]["black_box"]
+
+
+def test_bad_edits_change_nothing(run, fitted, cli):
+    names = mcbm.load(run).concepts
+    for arguments, cause in (
+        (["drop", run, "nothing"], "no concept 'nothing'"),
+        (["drop", run, *names], "at least one concept"),
+        (["rename", run, names[0], names[1].upper()], "already is"),
+        (["rename", run, names[0], "Alfa"], "class name"),
+        (["merge", run, names[0], names[0]], "two different"),
+        (["add", run, " "], "characters"),
+        (["undo", run], "no edit"),
+    ):
+        status, _, err = cli("concepts", *arguments)
+        assert status == 1 and cause in err
+    assert (run / "model.safetensors").read_bytes() == (fitted / "model.safetensors").read_bytes()
+    assert [c["name"] for c in json.loads(cli("concepts", "list", run, "--json")[1])] == names
+
+
+def test_erasing_makes_other_concepts_blind_to_the_shortcut():
+    torch.manual_seed(0)
+    labels = torch.arange(2000) % 2
+    mark = labels * (torch.rand(2000) < 0.7)
+    features = torch.stack([labels + 0.3 * torch.randn(2000), mark.float()], 1)
+    one = torch.ones(1)
+    leaky, detector = (
+        Layer(torch.tensor([w]), 0 * one, one, -one, one) for w in ([1.0, 1.0], [0.0, 1.0])
+    )
+    erased = editing._erased(leaky, detector, features, labels)
+    assert abs(erased.weight[0, 1]) < 0.06 * erased.weight[0, 0]

@@ -1,0 +1,49 @@
+"""Extraction on a real local Ray."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from mcbm.backbones.extract import Extractor
+from mcbm.backbones.loading import load_backbone
+from mcbm.config import BackboneSettings, Compute, DataSettings
+from mcbm.data.dataset import load_dataset
+from tests.support import tiny
+
+ray = pytest.importorskip("ray")
+
+
+class DiesOnce(nn.Module):
+    """Kills the first worker that reaches its fourth batch."""
+
+    def __init__(self, note):
+        super().__init__()
+        self.note, self.driver, self.batches = str(note), os.getpid(), 0
+
+    def forward(self, pixels):
+        if os.getpid() != self.driver:
+            self.batches += 1
+            if self.batches == 4 and not Path(self.note).exists():
+                Path(self.note).touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+        return pixels
+
+
+def test_ray_writes_the_same_cache_even_if_a_worker_is_killed(
+    photos, tmp_path, monkeypatch, embedded
+):
+    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    module = nn.Sequential(DiesOnce(tmp_path / "killed"), tiny.network())
+    backbone = load_backbone(BackboneSettings(), torch.device("cpu"), module)
+    listed = load_dataset(photos, DataSettings(), 0).photos
+    plain = Extractor(backbone, Compute(), "it")(listed)
+    monkeypatch.setenv("MCBM_CACHE", str(tmp_path / "cache"))
+    embedded.clear()
+    torch.testing.assert_close(Extractor(backbone, Compute(ray="local"), "it")(listed), plain)
+    torch.testing.assert_close(Extractor(backbone, Compute(), "it")(listed), plain)
+    assert (tmp_path / "killed").exists() and not embedded

@@ -1,0 +1,130 @@
+"""Public pretrained models, which these tests download, and real photos."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+from random import Random
+
+import pytest
+import timm
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from transformers.image_utils import load_image
+
+import mcbm
+from mcbm.annotators import sentences
+from mcbm.annotators.protocol import Question
+from mcbm.annotators.registry import Annotators
+from mcbm.annotators.vocabulary import load_vocabulary
+from mcbm.backbones.loading import load_backbone
+from mcbm.backbones.preprocess import Preprocess
+from mcbm.config import SIGLIP, BackboneSettings, Settings
+from mcbm.data import drawn
+from mcbm.data.dataset import load_dataset
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+@pytest.fixture(autouse=True)
+def all_threads():
+    torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", min(4, os.cpu_count()))))
+    yield
+    torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "facebook/dinov2-small", SIGLIP])
+@torch.no_grad()
+def test_features_equal_those_of_the_models_own_library(name):
+    photo = load_image(drawn.draw("red", "round", "dotted", Random(0)).resize((400, 300)))
+    if name.startswith("timm"):
+        net = timm.create_model(f"hf-hub:{name}", pretrained=True, num_classes=0).eval()
+        steps = timm.data.create_transform(**timm.data.resolve_model_data_config(net))
+        expected = net(steps(photo)[None])
+    else:
+        net = transformers.AutoModel.from_pretrained(name)
+        pixels = transformers.AutoImageProcessor.from_pretrained(name)(photo, return_tensors="pt")
+        expected = getattr(net, "vision_model", net)(**pixels).pooler_output
+    backbone = load_backbone(BackboneSettings(backbone=name), torch.device("cpu"))
+    found = backbone.encode_crops(backbone.spec.preprocess.stack([photo]))
+    assert torch.cosine_similarity(found["features"], expected) > 0.998 and "maps" in found
+
+
+@pytest.mark.parametrize("annotator", ["siglip", f"hf:{SMOLVLM}"])
+def test_a_real_annotator_tells_red_from_blue(annotator, tmp_path):
+    for number in range(16):
+        (folder := tmp_path / ("blue", "red")[number % 2]).mkdir(exist_ok=True)
+        drawn.draw(folder.name, "round", "plain", Random(number)).save(folder / f"{number}.png")
+    settings = Settings(device="cpu")
+    dataset = load_dataset(tmp_path, settings, 0)
+    made = Annotators(settings, settings, dataset, load_vocabulary(None), Preprocess(), tmp_path)
+    rows = torch.cat([(dataset.labels == label).nonzero()[:2, 0] for label in (0, 1)])
+    (answers,) = made(annotator).answer([Question("red colour", rows, rows[:0])])
+    assert (answers > 0.5).tolist() == [False, False, True, True]
+
+
+def test_the_local_embedder_merges_rewordings_but_not_other_colours():
+    names = ["black wings", "wings that are black", "brown wings", "black tail"]
+    vectors, threshold = sentences.embed_names_locally(names)
+    assert (vectors[1:] @ vectors[0] > threshold).tolist() == [True, False, False]
+
+
+@pytest.fixture
+def few_flowers(real_photos, tmp_path):
+    for name in ("daisy", "sunflowers"):
+        (tmp_path / "flowers" / name).mkdir(parents=True)
+        for photo in sorted((real_photos / "flowers" / name).glob("*.jpg"))[:20]:
+            shutil.copy(photo, tmp_path / "flowers" / name)
+    return tmp_path / "flowers"
+
+
+def test_real_photos_get_names_that_fit(few_flowers, tmp_path):
+    (tmp_path / "phrases.txt").write_text("white petals\nyellow petals\na vehicle\na keyboard")
+    mcbm.fit(few_flowers, out=tmp_path / "run", vocabulary=tmp_path / "phrases.txt", controls=False)
+    run = mcbm.Run(tmp_path / "run")
+    weights = {concept["name"]: concept["classes"] for concept in run.concepts()}
+    assert run.evaluate()["accuracy"] > 0.7
+    assert weights["yellow petals"]["sunflowers"] > 0 < weights["white petals"]["daisy"]
+
+
+@pytest.fixture
+def real_server(real_photos, tmp_path):
+    """`transformers serve` on loopback, with a copy of SmolVLM that sees a photo as one tile."""
+    model = tmp_path / "smolvlm"
+    shutil.copytree(snapshot_download(SMOLVLM, ignore_patterns="onnx/*"), model)
+    processor = transformers.AutoProcessor.from_pretrained(model)
+    processor.image_processor.do_image_splitting = False
+    processor.save_pretrained(model)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    program = Path(sys.executable).with_name("transformers")
+    options = ["--host", "127.0.0.1", "--port", str(port), "--device", "cpu", "--dtype", "float32"]
+    with subprocess.Popen([program, "serve", *options]) as process:
+        try:
+            for _ in range(240):
+                with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
+                    break
+                time.sleep(0.5)
+            yield {"annotator": f"openai:{model}", "base_url": f"http://127.0.0.1:{port}/v1"}
+        finally:
+            process.kill()
+
+
+def test_a_whole_fit_against_a_real_server(few_flowers, real_server, tmp_path):
+    model = mcbm.fit(
+        few_flowers,
+        out=tmp_path / "run",
+        max_concepts=2,
+        questions={"grid": 1, "references": 0, "samples": 6},
+        llm={"concurrency": 1, "max_tokens": 24},
+        **real_server,
+    )
+    print(model.concepts, {key: model.metrics[key] for key in ("accuracy", "usage", "unanswered")})
+    assert model.concepts and model.metrics["usage"]["calls"] > 10
+    assert model.metrics["accuracy"] > 0.5

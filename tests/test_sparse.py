@@ -1,0 +1,104 @@
+import numpy as np
+import pytest
+import torch
+from scipy.special import log_softmax, softmax
+from sklearn.linear_model import LogisticRegression
+
+import mcbm
+from mcbm.sparse import problem
+
+
+def sample(seed, n=240, k=14, classes=4, rank=5):
+    random = np.random.default_rng(seed)
+    y = np.arange(n) % classes
+    hidden = random.normal(size=(classes, rank))[y] + random.normal(size=(n, rank))
+    x = hidden @ random.normal(size=(rank, k)) + 0.5 * random.normal(size=(n, k))
+    return (x - x.mean(0)) / x.std(0), y
+
+
+def objective(x, y, weight, bias, lam, alpha, share=None):
+    loss = np.average(-log_softmax(x @ weight + bias, 1)[np.arange(len(y)), y], weights=share)
+    return loss + lam * (alpha * abs(weight).sum() + (1 - alpha) / 2 * (weight**2).sum())
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_solution_is_scikit_learns(seed):
+    x, y = sample(seed, classes=3 + seed % 3)
+    lam, alpha = (0.05, 0.01)[seed % 2], (0.99, 0.5, 0.9)[seed % 3]
+    share = np.random.default_rng(seed).uniform(0.5, 2, len(y)) if seed > 3 else np.ones(len(y))
+    oracle = LogisticRegression(
+        solver="saga", l1_ratio=alpha, C=1 / (lam * share.sum()), tol=1e-9, max_iter=20_000
+    ).fit(x, y, sample_weight=share)
+    head = mcbm.sparse.solve(x, y, lam, alpha, sample_weight=share, tol=1e-6)
+    assert head.converged
+    np.testing.assert_allclose(head.weight, oracle.coef_.T, atol=2e-3)
+    ours = objective(x, y, head.weight.numpy(), head.bias.numpy(), lam, alpha, share)
+    assert ours <= objective(x, y, oracle.coef_.T, oracle.intercept_, lam, alpha, share) + 1e-9
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_converged_means_optimal_on_awkward_inputs(seed):
+    random = np.random.default_rng(seed)
+    x, y = sample(seed, int(random.integers(20, 300)), int(random.integers(3, 60)), 2 + seed % 7)
+    if seed % 3 == 0:
+        x = x * random.uniform(0.2, 5, x.shape[1]) + random.normal(size=x.shape[1])
+    if seed % 4 == 0:
+        x[:, 1], x[:, 2] = x[:, 0], 0
+    lam = 10 ** random.uniform(-3, -0.5)
+    head = mcbm.sparse.solve(torch.tensor(x, dtype=torch.float32), torch.tensor(y), lam)
+    weight = head.weight.double().numpy()
+    error = (softmax(x @ weight + head.bias.numpy(), 1) - np.eye(y.max() + 1)[y]) / len(y)
+    slope = x.T @ error + lam * 0.01 * weight
+    broken = np.where(
+        weight != 0, abs(slope + lam * 0.99 * np.sign(weight)), abs(slope) - lam * 0.99
+    )
+    assert head.converged
+    assert max(broken.max(), abs(error.sum(0)).max()) < 2e-3 * lam + 5e-6
+
+
+def test_an_early_stop_is_reported():
+    assert not mcbm.sparse.solve(*sample(0, k=60), 1e-3, max_rounds=1).converged
+
+
+def test_streaming_gives_the_same_head(monkeypatch):
+    x, y = sample(1, n=9000)
+    resident = mcbm.sparse.solve(x, y, 0.01)
+    monkeypatch.setattr(problem, "_RESIDENT_BELOW", 0)
+    torch.testing.assert_close(mcbm.sparse.solve(x, y, 0.01).weight, resident.weight)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_ncc_follows_its_definition_and_is_nec_at_full_coverage(seed):
+    random = np.random.default_rng(seed)
+    x, tau = random.normal(size=(15, 9)), random.uniform(0.3, 0.99)
+    weight = (
+        random.normal(size=(9, 5))
+        * (random.random((9, 5)) < 0.5)
+        * 10.0 ** random.integers(-9, 1, (9, 5))
+    )
+    weight[:, 0] = 0
+    sizes = [sorted(abs(row * column), reverse=True) for row in x for column in weight.T]
+    needed = [next(n for n in range(10) if sum(u[:n]) >= tau * sum(u)) for u in sizes]
+    assert mcbm.sparse.ncc(x, weight, tau) == pytest.approx(np.mean(needed))
+    assert mcbm.sparse.ncc(x, weight, 1) == mcbm.sparse.nec(weight) == np.count_nonzero(weight) / 5
+
+
+@pytest.mark.parametrize("target", [1.5, 3, 5, 8])
+def test_the_search_ends_just_under_its_target(target):
+    x, y = sample(2, n=600, k=40, classes=12, rank=10)
+    head = mcbm.sparse.fit_to_ncc(x, y, target=target)
+    assert head.reached
+    assert 0.95 * target <= mcbm.sparse.ncc(x, head.weight) <= target
+    assert 0.9 * target <= mcbm.sparse.nec(mcbm.sparse.fit_to_nec(x, y, target).weight) <= target
+
+
+def test_an_impossible_target_is_said_to_be():
+    assert not mcbm.sparse.fit_to_ncc(*sample(0, k=4), target=10).reached
+
+
+@pytest.mark.parametrize(
+    ("x", "y"), [([[1.0], [np.nan]], [0, 1]), ([[1.0], [2.0]], [0, 0]), ([[1.0], [2.0]], [0])]
+)
+def test_bad_input_is_refused(x, y):
+    with pytest.raises(mcbm.McbmError):
+        mcbm.sparse.solve(x, y, 0.1)
