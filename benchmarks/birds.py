@@ -8,7 +8,7 @@ from mcbm.store.run import Folder
 
 def default_run(cub, work):
     """Return the run's folder, its `Fitted` and its features."""
-    run = work / "cached"
+    run = work / "birds"
     if not (run / "model.safetensors").exists():
         mcbm.fit(cub, out=run, domain="bird species", device="cpu")
     fitted = records.load(run / read_saved(Folder(run)).fitted, Fitted)

@@ -49,6 +49,7 @@ def quick(tmp_path_factory):
         "vocabulary": folder / "phrases.txt",
         "sae": {"width": 12, "penalty": 0.3, "epochs": 80},
         "ncc": 2,
+        "layer_passes": 25,
         "device": "cpu",
     }
 

@@ -1,6 +1,4 @@
 import json
-import os
-import signal
 from random import Random
 
 import pytest
@@ -173,7 +171,7 @@ def test_bfloat16_features_stay_close(photos):
 
 
 def test_finetuning_resumes_to_the_same_model_which_is_a_backbone(
-    photos, quick, cli, tmp_path, monkeypatch
+    photos, quick, cli, tmp_path, monkeypatch, empty_cache
 ):
     from mcbm.backbones.finetune import Trainer
 
@@ -183,7 +181,9 @@ def test_finetuning_resumes_to_the_same_model_which_is_a_backbone(
 
     def interrupted(trainer, epoch):
         epochs.append(epoch)
-        return os.kill(os.getpid(), signal.SIGINT) if epochs == [1, 2] else real(trainer, epoch)
+        if epochs == [1, 2]:
+            raise KeyboardInterrupt
+        real(trainer, epoch)
 
     monkeypatch.setattr(Trainer, "_epoch", interrupted)
     assert [cli("finetune", photos, out=tmp_path / "cut", **settings)[0] for _ in "12"] == [130, 0]

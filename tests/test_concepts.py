@@ -14,6 +14,7 @@ from mcbm.concepts import editing, naming, sampling
 from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.labels import Labels
 from tests.support import tiny
+from tests.support.server import completion
 
 
 def test_class_names_are_recognised_in_any_form():
@@ -86,15 +87,16 @@ def test_an_unknown_answer_is_not_an_absent():
     assert labels(slice(0, 3)).nan_to_num(-1).tolist() == [[-1, -1], [-1, 0], [-1, 1]]
 
 
-def test_names_that_the_annotator_cannot_see_are_marked_everywhere(
-    photos, fitted, quick, cli, tmp_path
+def test_names_that_the_judge_cannot_see_are_marked_everywhere(
+    photos, fitted, quick, server, cli, tmp_path
 ):
     good = mcbm.Run(fitted).concepts()
     assert {c["evidence"] for c in good} == {"consistency"} and max(
         c["name_auc"] or 0 for c in good
     ) > 0.9
-    (tmp_path / "blind.txt").write_text("zorp\nblick")  # both unknown to the tiny model
-    model = mcbm.fit(photos, out=tmp_path / "run", **quick | {"vocabulary": tmp_path / "blind.txt"})
+    server.script = lambda call: completion(json.dumps([False] * call.cells))
+    blind = {"judge": "openai:blind", "base_url": server.url}
+    model = mcbm.fit(photos, out=tmp_path / "run", **quick, **blind)
     assert all(c["weak"] for c in mcbm.Run(tmp_path / "run").concepts())
     assert any("weak names" in warning for warning in model.metrics["warnings"])
     assert "weak" in cli("concepts", "list", tmp_path / "run")[1]

@@ -175,7 +175,7 @@ def test_identical_photos_get_a_clear_error(quick, tmp_path):
     ("arguments", "cause"),
     [
         (["--nc", "3"], "--ncc"),
-        (["--ncc", "0"], "ncc cannot be"),
+        (["--ncc", "0"], "--ncc. Input should be greater than 0. See --help"),
         (["--annotator", "sigilp"], "Did you mean 'siglip'"),
         (["--device", "tpu"], "--device cpu"),
         (["--preset", "paper"], "paper-cub"),

@@ -130,7 +130,7 @@ FAULTS = {
     "refused": completion(None, refusal="No."),
     "cut off": completion('{"answers": [true, fa', finish="length"),
     "malformed": completion("They are lovely."),
-    "wrong count": completion('{"answers": [false, false, false, false, false, false, false]}'),
+    "wrong count": completion(json.dumps({"answers": [False] * 26})),
     "too long": (200, b" " * 9 * 2**20),
 }
 

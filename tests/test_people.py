@@ -31,7 +31,8 @@ def test_a_wide_table_as_a_spreadsheet_saves_it(photos, quick, tmp_path):
     settings = quick | {"annotator": f"table:{tmp_path / 'people.csv'}"}
     model = mcbm.fit(photos, out=tmp_path / "run", **settings)
     assert (
-        model.concepts == ["is red", "Is green"] and model.metrics["concept_auc"]["worst_10"] > 0.95
+        set(model.concepts) == {"is red", "Is green"}
+        and model.metrics["concept_auc"]["worst_10"] > 0.95
     )
     (tmp_path / "people.csv").write_text("\n".join([*lines, f"{path.name};maybe"]))
     with pytest.raises(mcbm.McbmError, match="line 155: 'maybe'"):

@@ -26,7 +26,7 @@ def nasty(photos, quick, tmp_path_factory):
         )
     (folder / "labels.csv").write_text("\n".join(rows))
     model = mcbm.fit(folder / "labels.csv", out=folder / "run", **quick, domain="<b>toys")
-    mcbm.Run(folder / "run").rename(model.concepts[0], f"{NASTY}!")
+    mcbm.Run(folder / "run").rename(model.concepts[0], f"{NASTY} too")
     return folder
 
 
@@ -74,7 +74,7 @@ def test_concepts_can_be_searched_and_sorted(page):
     page.select_option("#concept-order", "Name")
     assert page.locator(".concept h2").first.inner_text().startswith(NASTY)
     everything = page.locator(".concept").count()
-    page.fill("#concept-search", "onerror=alert(1)>!")
+    page.fill("#concept-search", "onerror=alert(1)> too")
     assert page.locator(".concept").count() == 1 < everything
 
 

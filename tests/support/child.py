@@ -3,6 +3,7 @@
 import itertools
 import multiprocessing
 import os
+import signal as signals
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
@@ -16,6 +17,7 @@ def _fit(environment, data, settings, signal, at_write):
     import mcbm
 
     os.environ.update(environment)
+    signals.signal(signals.SIGINT, signals.default_int_handler)  # Background jobs ignore it.
     torch.set_num_threads(1)
     writes, real = itertools.count(1), os.fsync
 

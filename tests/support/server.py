@@ -15,7 +15,7 @@ from mcbm.data.drawn import COLOURS
 
 
 def colour_of(image):
-    pixels = np.asarray(image, dtype=float).reshape(-1, 3)
+    pixels = np.asarray(image)[::8, ::8].reshape(-1, 3).astype(float)
     vivid = pixels[np.ptp(pixels, axis=1) > 0.4 * pixels.max(1).clip(60)]
     if not len(vivid):
         return None

@@ -1,4 +1,4 @@
-"""Tiny photos, a tiny backbone, and a tiny CLIP that really has learned four colours."""
+"""Tiny photos, and a tiny backbone and a tiny CLIP that really have learned four colours."""
 
 import re
 from random import Random
@@ -39,8 +39,18 @@ def save_backbone(folder):
     torch.manual_seed(0)
     config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 24], depths=[1, 1])
     config.layer_type = "basic"
-    transformers.ResNetModel(config).save_pretrained(folder)
-    transformers.ViTImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder)
+    net, random = transformers.ResNetModel(config).train(), Random(2)
+    processor = transformers.ViTImageProcessor(size={"height": 32, "width": 32})
+    images = [picture(colour, random) for colour in [*drawn.COLOURS] * 12]
+    pixels, head = processor(images, return_tensors="pt").pixel_values, nn.Linear(24, 4)
+    optimiser = torch.optim.Adam([*net.parameters(), *head.parameters()], 1e-2)
+    for _ in range(16):
+        logits = head(net(pixels).pooler_output.flatten(1))
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(logits, torch.arange(len(images)) % 4).backward()
+        optimiser.step()
+    for part in (net, processor):
+        part.save_pretrained(folder)
     return folder
 
 

@@ -1,6 +1,7 @@
 """The `mcbm` command: parsing and printing only. Nothing here imports torch until it must."""
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 
@@ -18,7 +19,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             or 0
         )
     except CycloptsError as error:
-        return _fail(f"{error} See --help.", 2)
+        plain = re.sub(r"(?s)\d+ validation errors? for .*?\n +(.*?) \[type=.*", r"\1.", str(error))
+        return _fail(f"{plain} See --help.", 2)
     except McbmError as error:
         return _fail(str(error), 1)
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.

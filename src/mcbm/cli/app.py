@@ -10,7 +10,7 @@ _typed: list[tuple[str, ...]] = []
 
 
 def _note_typed(_app: App, _commands: Any, arguments: Any) -> None:
-    _typed[:] = [a.keys for a in arguments if a.tokens and a.field_info.name == "settings"]
+    _typed[:] = [a.keys for a in arguments if a.tokens and a.keys]
 
 
 app = App(

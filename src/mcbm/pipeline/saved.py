@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -22,7 +22,7 @@ from mcbm.concepts.editing import Edit
 from mcbm.data.dataset import Dataset
 from mcbm.errors import McbmError
 from mcbm.store import records
-from mcbm.store.files import atomic, remove
+from mcbm.store.files import atomic, remove, together
 from mcbm.store.run import Folder
 
 MODEL_FILE = "model.safetensors"
@@ -84,13 +84,12 @@ def keep_backbone(folder: Folder, backbone: Backbone, twins: Path | None = None)
 def publish(folder: Folder, saved: Saved, fitted: Fitted, report: str | None) -> None:
     """Write everything in full before anything that was there is replaced."""
     records.save(folder.path / saved.fitted, fitted)
-    texts = {"metrics.json": json.dumps(saved.metrics, indent=2) + "\n", "report.html": report}
-    with ExitStack() as pending:
-        records.save(pending.enter_context(atomic(folder.path / MODEL_FILE)), saved)
-        for name, text in texts.items():
-            if text is not None:
-                partial = pending.enter_context(atomic(folder.path / name))
-                partial.write_text(text, encoding="utf-8", errors="replace")
+    texts = {"metrics.json": json.dumps(saved.metrics, indent=2) + "\n"}
+    texts |= {"report.html": report} if report else {}
+    with together(*(folder.path / name for name in (MODEL_FILE, *texts))) as (model, *others):
+        records.save(model, saved)
+        for partial, text in zip(others, texts.values(), strict=True):
+            partial.write_text(text, encoding="utf-8", errors="replace")
     hashed = "[0-9a-f]" * 24
     for old in [*folder.path.glob(f"fitted-{hashed}.*"), *folder.path.glob(f"backbone-{hashed}")]:
         if old.name not in (saved.fitted, saved.backbone):

@@ -114,6 +114,18 @@ class Problem:
             gradient += sampled.values().view_as(values)
         return total, gradient
 
+    def whole_curvature(self, columns: Tensor, values: Tensor) -> Tensor:
+        """Return the Hessian, with the blocks between classes: (1, C m, C m)."""
+        hessian = values.new_zeros(values.numel(), values.numel())
+        for block, probability in self._forward(columns, values):
+            x = functional.embedding(columns, block.x)
+            x *= (probability.clamp_min(1e-12) * block.share.sqrt())[:, None]
+            hessian.addmm_(x.flatten(0, 1), x.flatten(0, 1).T, alpha=-1)
+        width = columns.shape[1]
+        own = hessian.view(self.classes, width, self.classes, width).diagonal(dim1=0, dim2=2)
+        own.copy_(self.curvature(columns, values).permute(1, 2, 0))
+        return hessian[None]
+
     def curvature(self, columns: Tensor, values: Tensor) -> Tensor:
         """Return each class's own block of the Hessian: (C, m, m)."""
         width = columns.shape[1]

@@ -15,7 +15,7 @@ from mcbm.sparse.solver import Head, solve_from
 
 _CLOSE = 0.985  # of the target: near enough to stop refining
 _REACHED = 0.9
-_SMALLEST = 1e-4  # of the largest useful penalty
+_SURE_HALVINGS, _MOST_HALVINGS = 8, 14  # of the largest useful penalty
 _REFINEMENTS = 12
 
 
@@ -49,6 +49,14 @@ def fit_to_nec(
     return next(fit_path(Problem(x, y, sample_weight), [target], None, alpha))
 
 
+def _worth_going_on(path: list[_Point], target: float) -> bool:
+    """Separable data stop gaining weights, and the path's far end is the slowest to solve."""
+    if len(path) <= _SURE_HALVINGS:
+        return True
+    left, growth = _MOST_HALVINGS + 1 - len(path), (path[-1].count - path[-4].count) / 3
+    return left > 0 and path[-1].count + max(2 * growth, 0.5) * left >= _REACHED * target
+
+
 def fit_path(
     problem: Problem,
     targets: Sequence[float],
@@ -67,7 +75,7 @@ def fit_path(
 
     path = [visit(largest * 1.001, None)]
     for target in targets:
-        while path[-1].count <= target and path[-1].head.lam > largest * _SMALLEST:
+        while path[-1].count <= target and _worth_going_on(path, target):
             path.append(visit(path[-1].head.lam * 0.5, path[-1].head))
         # The count need not be monotone, so refine the first crossing.
         crossing = next((i for i, point in enumerate(path) if point.count > target), None)

@@ -3,7 +3,8 @@
 Each round checks the optimality conditions of the whole problem, gives every class a working set
 (its non-zero weights and its worst violators), and takes a few proximal Newton steps there. The
 Newton model keeps each class's own block of the Hessian; Anderson acceleration makes up for the
-blocks between classes. Within a round nothing is read back from the device.
+blocks between classes. Those matter most with few classes, where the whole Hessian is cheap, so a
+small problem that is slow to converge gets that. The device is read once a round, not every step.
 """
 
 from dataclasses import dataclass
@@ -18,6 +19,9 @@ from mcbm.sparse.problem import Problem
 _STEPS = 6
 _NEW_PER_ROUND = 6
 _INNER_STEPS = 16
+_PATIENCE = 2  # rounds before the whole Hessian is used
+_WHOLE_BELOW = 400  # coefficients
+_RHO, _WHOLE_RHO = 0.15, 0.05  # Douglas-Rachford steps, relative to the diagonal
 
 
 @dataclass(frozen=True)
@@ -65,17 +69,21 @@ def solve_from(
     enough = max(tol * lam, 2e-6 if problem.dtype == torch.float32 else 1e-9)
     for done in range(max_rounds + 1):
         gradient = problem.full_gradient(point) + l2 * point
-        violation = torch.where(
-            point != 0, (gradient + l1 * point.sign()).abs(), gradient.abs() - l1
-        )
+        violation = _violation(point, gradient, l1)
         residual = max(0.0, float(violation.max()))
         if residual <= enough or done == max_rounds:
             break
         columns = _working_set(point, violation)
-        values = _round(problem, columns, point.gather(1, columns), l1[columns], l2[columns])
+        whole = done >= _PATIENCE and columns.numel() <= _WHOLE_BELOW
+        values = point.gather(1, columns)
+        values = _round(problem, columns, values, l1[columns], l2[columns], whole, enough / 2)
         point = torch.zeros_like(point).scatter_(1, columns, values)
     bias = point[:, -1]
     return Head(point[:, :-1].T.contiguous(), bias - bias.mean(), lam, residual <= enough, residual)
+
+
+def _violation(point: Tensor, gradient: Tensor, l1: Tensor) -> Tensor:
+    return torch.where(point != 0, (gradient + l1 * point.sign()).abs(), gradient.abs() - l1)
 
 
 def _working_set(point: Tensor, violation: Tensor) -> Tensor:
@@ -85,26 +93,42 @@ def _working_set(point: Tensor, violation: Tensor) -> Tensor:
     return priority.topk(min(wanted, kept + max(_NEW_PER_ROUND, kept // 2))).indices.sort().values
 
 
-def _round(problem: Problem, columns: Tensor, start: Tensor, l1: Tensor, l2: Tensor) -> Tensor:
+def _round(
+    problem: Problem,
+    columns: Tensor,
+    start: Tensor,
+    l1: Tensor,
+    l2: Tensor,
+    whole: bool,
+    enough: float,
+) -> Tensor:
     """Return a point of the working set that is no worse than `start`."""
     pattern = problem.pattern(columns)
-    # The blocks can understate the Hessian by up to 2, and do so exactly with two classes.
-    hessian = problem.curvature(columns, start) * (1 + 2 / problem.classes) + torch.diag_embed(l2)
-    model = _NewtonModel(hessian, l1)
+    if whole:
+        hessian = problem.whole_curvature(columns, start)
+        start, l1, l2 = (tensor.view(1, -1) for tensor in (start, l1, l2))
+    else:
+        # The blocks can understate the Hessian by up to 2, and do so exactly with two classes.
+        hessian = problem.curvature(columns, start) * (1 + 2 / problem.classes)
+    model = _NewtonModel(hessian + torch.diag_embed(l2), l1, _WHOLE_RHO if whole else _RHO)
     point = best = best_target = start
     lowest = torch.full((), torch.inf, dtype=torch.float64, device=start.device)
     length = start.new_ones(())
     targets, moves = [], []
     step = 0
     while True:
-        loss, gradient = problem.loss(pattern, point)
+        loss, gradient = problem.loss(pattern, point.view(columns.shape))
         value = loss + (l1 * point.abs() + l2 / 2 * point**2).sum(dtype=torch.float64)
         better = value <= lowest * (1 + torch.finfo(start.dtype).eps)
         best, lowest = torch.where(better, point, best), torch.where(better, value, lowest)
         step += 1
         if step > _STEPS and (step > 6 * _STEPS or not torch.equal(best, start)):
-            return best
-        target = model.minimiser(point, gradient + l2 * point)
+            return best.view(columns.shape)
+        gradient = gradient.view_as(point) + l2 * point
+        # Looking costs nothing on a CPU, but would stall a GPU.
+        if point.is_cpu and step > 1 and _violation(point, gradient, l1).max() <= enough:
+            return point.view(columns.shape)
+        target = model.minimiser(point, gradient)
         # A failed extrapolation falls back to the plain step, and that to ever shorter ones.
         best_target = torch.where(better, target, best_target)
         length = torch.where(better, 1.0 if step == 1 else 2.5, length * 0.4)
@@ -126,11 +150,11 @@ def _extrapolate(targets: Tensor, moves: Tensor, hessian: Tensor) -> Tensor:
 class _NewtonModel:
     """One small lasso per class, solved together by over-relaxed Douglas-Rachford steps."""
 
-    def __init__(self, hessian: Tensor, l1: Tensor) -> None:
+    def __init__(self, hessian: Tensor, l1: Tensor, rho: float) -> None:
         diagonal = hessian.diagonal(dim1=1, dim2=2)
         diagonal += 1e-4 * diagonal + 1e-6 * diagonal.amax(1, keepdim=True) + 1e-12
         self.hessian, self.l1 = hessian, l1[:, None]
-        self.rho = 0.15 * diagonal[:, None] * torch.where(self.l1 > 0, 1, 1e-3)
+        self.rho = rho * diagonal[:, None] * torch.where(self.l1 > 0, 1, 1e-3)
         self.inverse = torch.linalg.inv_ex(hessian + torch.diag_embed(self.rho[:, 0])).inverse
         identity = torch.eye(hessian.shape[1], dtype=l1.dtype, device=l1.device)
         self.reflection = 1.7 * (2 * self.rho.mT * self.inverse - identity)

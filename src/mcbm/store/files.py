@@ -22,16 +22,27 @@ def cache_folder(*parts: str) -> Path:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a path to write a file or a new folder to; it becomes `path` if all goes well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}{path.suffix}")
-    try:
+    with together(path) as (partial,):
         yield partial
-        for written in filter(Path.is_file, [partial, *partial.rglob("*")]):
-            with written.open("rb+") as file:
-                os.fsync(file.fileno())
-        partial.replace(path)
+
+
+@contextmanager
+def together(*paths: Path) -> Iterator[list[Path]]:
+    """Like `atomic`. None is replaced until all are on the disk, and then they go in order."""
+    partials = [path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}{path.suffix}") for path in paths]
+    try:
+        for path in paths:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        yield partials
+        for partial in partials:
+            for written in filter(Path.is_file, [partial, *partial.rglob("*")]):
+                with written.open("rb+") as file:
+                    os.fsync(file.fileno())
+        for partial, path in zip(partials, paths, strict=True):
+            partial.replace(path)
     finally:
-        remove(partial)
+        for partial in partials:
+            remove(partial)
 
 
 def write_text(path: Path, text: str) -> None:
