@@ -40,14 +40,14 @@ def own_photos(photos, tmp_path):
 
 @pytest.fixture(scope="session")
 def quick(tmp_path_factory):
-    """The settings of a whole fit that takes about a second."""
+    """The settings of a whole fit that takes a second or two."""
     folder = tmp_path_factory.mktemp("models")
     (folder / "phrases.txt").write_text("\n".join(tiny.PHRASES))
     return {
         "backbone": str(tiny.save_backbone(folder / "backbone")),
         "annotator": f"siglip:{tiny.save_clip(folder / 'clip')}",
         "vocabulary": folder / "phrases.txt",
-        "sae": {"width": 12, "penalty": 0.3, "epochs": 80},
+        "sae": {"width": 12, "penalty": 0.15, "epochs": 80},
         "ncc": 2,
         "layer_passes": 25,
         "device": "cpu",

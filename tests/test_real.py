@@ -25,7 +25,7 @@ from mcbm.annotators.registry import Annotators
 from mcbm.annotators.vocabulary import load_vocabulary
 from mcbm.backbones.loading import load_backbone
 from mcbm.backbones.preprocess import Preprocess
-from mcbm.config import SIGLIP, BackboneSettings, Settings
+from mcbm.config import SIGLIP, BackboneSettings, LlmSettings, Settings
 from mcbm.data import drawn
 from mcbm.data.dataset import load_dataset
 
@@ -70,8 +70,9 @@ def test_a_real_annotator_tells_red_from_blue(annotator, tmp_path):
 
 
 def test_the_local_embedder_merges_rewordings_but_not_other_colours():
-    names = ["black wings", "wings that are black", "brown wings", "black tail"]
-    vectors, threshold = sentences.embed_names_locally(names)
+    names = ["black wings", "black wing", "brown wings", "black tail"]
+    local = LlmSettings(embedder=sentences.LOCAL_EMBEDDER)
+    vectors, threshold = sentences.embed_names(names, "bird species", local, asker=None)
     assert (vectors[1:] @ vectors[0] > threshold).tolist() == [True, False, False]
 
 

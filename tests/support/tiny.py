@@ -1,4 +1,4 @@
-"""Tiny photos, and a tiny backbone and a tiny CLIP that really have learned four colours."""
+"""Tiny photos, a tiny backbone, and a tiny CLIP that really has learned four colours."""
 
 import re
 from random import Random
@@ -42,13 +42,9 @@ def save_backbone(folder):
     net, random = transformers.ResNetModel(config).train(), Random(2)
     processor = transformers.ViTImageProcessor(size={"height": 32, "width": 32})
     images = [picture(colour, random) for colour in [*drawn.COLOURS] * 12]
-    pixels, head = processor(images, return_tensors="pt").pixel_values, nn.Linear(24, 4)
-    optimiser = torch.optim.Adam([*net.parameters(), *head.parameters()], 1e-2)
-    for _ in range(16):
-        logits = head(net(pixels).pooler_output.flatten(1))
-        optimiser.zero_grad()
-        nn.functional.cross_entropy(logits, torch.arange(len(images)) % 4).backward()
-        optimiser.step()
+    pixels = processor(images, return_tensors="pt").pixel_values
+    for _ in range(30):  # The weights stay random, but batch normalisation settles.
+        net(pixels)
     for part in (net, processor):
         part.save_pretrained(folder)
     return folder

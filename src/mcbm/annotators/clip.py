@@ -88,7 +88,7 @@ class Clip:
         """
 
         def prompts(phrase: Phrase, word: str | None) -> tuple[str, ...]:
-            return _prompts(phrase, word, vocabulary)
+            return prompts_for(phrase, word, vocabulary)
 
         def rivals(phrase: Phrase) -> Iterable[str | None]:
             return phrase.siblings if len(phrase.siblings) > 1 else [None]
@@ -105,7 +105,7 @@ class Clip:
         return whole, torch.stack([difference[1:].sum(0) for difference in differences])
 
 
-def _prompts(phrase: Phrase, word: str | None, vocabulary: Vocabulary) -> tuple[str, ...]:
+def prompts_for(phrase: Phrase, word: str | None, vocabulary: Vocabulary) -> tuple[str, ...]:
     """Return the prompt for the whole phrase and then any for its word; None is no phrase."""
     subject = vocabulary.subject
     start = "a photo" if phrase.kind == "scene" else f"a photo of {subject}"

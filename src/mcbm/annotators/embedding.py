@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from mcbm import maths
-from mcbm.annotators.clip import Clip
+from mcbm.annotators.clip import Clip, prompts_for
 from mcbm.annotators.protocol import Examples, Proposal, Question
-from mcbm.annotators.vocabulary import Vocabulary, random_words
+from mcbm.annotators.vocabulary import Phrase, Vocabulary, random_words
 from mcbm.data.photos import Photos
 from mcbm.errors import McbmError
 
@@ -20,6 +20,7 @@ _NEAREST_WEIGHT = 0.25  # more makes names describe the difference, not the phot
 _CLEARLY_SEEN = 2.0  # times a random word's spread
 _UNSURE = 0.25  # deviations either side of the threshold
 _REFERENCE_WEIGHT = 0.35
+_SURELY_PRESENT = 0.7  # of the best phrase's lead over random words
 RANDOM_WORDS = 200
 
 
@@ -89,11 +90,25 @@ class EmbeddingAnnotator:
 
     def random_scorer(self, count: int, seed: int) -> Scorer:
         """Return the scorer for random words, which are each other's siblings."""
-        prompts = (
-            f"a photo of {self.vocabulary.subject} with {w}." for w in random_words(count, seed)
-        )
-        directions = self.clip.texts(list(prompts))
+        directions = self._whole(list(map(Phrase, random_words(count, seed))))
         return self._calibrated(directions - directions.mean(0) * (count > 1))
+
+    def _whole(self, phrases: Sequence[Phrase]) -> Tensor:
+        return self.clip.texts([prompts_for(p, p.word, self.vocabulary)[0] for p in phrases])
+
+    def _presence(self, names: Sequence[str], latents: Sequence[Examples]) -> Tensor:
+        """Say from 0 to 1 how well each phrase matches a latent's photos, without any contrast.
+
+        Sunflowers may have more "snout" than other flowers, and still have none.
+        """
+        phrases = self.vocabulary.lookup(names)
+        photos = torch.stack([self.embeddings[latent.top].mean(0) for latent in latents])
+        chance = photos @ self._whole(list(map(Phrase, random_words(RANDOM_WORDS, 0)))).T
+        above = (photos @ self._whole(phrases).T - chance.mean(1, True)) / chance.std(1)[:, None]
+        above = above.nan_to_num(0).clamp_min(0) + 0.5
+        presence = (above / above.amax(1, True) / _SURELY_PRESENT).clamp(max=1) ** 2
+        # A setting's prompt lacks the subject, so it matches less even where it is right.
+        return presence.masked_fill(torch.tensor([p.kind == "scene" for p in phrases]), 1)
 
     def _calibrated(self, directions: Tensor) -> Scorer:
         directions = functional.normalize(directions)
@@ -132,6 +147,7 @@ class EmbeddingAnnotator:
         proposals = []
         for part in maths.chunks(len(latents), 256):
             fits = scorer(torch.stack([self.contrast(latent) for latent in latents[part]]))
+            fits = torch.where(fits > 0, fits * self._presence(names, latents[part]), fits)
             for latent, fit in zip(latents[part], fits, strict=True):
                 values, columns = fit.topk(min(len(names), _PROPOSALS + len(latent.rejected)))
                 ranked = map(Proposal, (names[c] for c in columns.tolist()), values.tolist())

@@ -7,6 +7,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
 
 from PIL import Image
@@ -67,10 +68,14 @@ def _about(domain: str | None) -> str:
 
 
 def _grid(photos: Photos, columns: int | None = None) -> Picture:
-    return Picture(
-        ("grid", columns, photos.digests),
-        lambda: pictures.grid([photos.open(row) for row in range(len(photos))], columns),
-    )
+    draw = partial(_draw_grid, tuple(photos.paths), tuple(photos.digests), columns)
+    return Picture(("grid", columns, photos.digests), draw)
+
+
+@lru_cache(16)  # A concept's reference grid goes with every question about it.
+def _draw_grid(paths: Sequence[str], digests: Sequence[str], columns: int | None) -> Image.Image:
+    photos = Photos(list(paths), list(digests))
+    return pictures.grid([photos.open(row) for row in range(len(photos))], columns)
 
 
 def naming_request(

@@ -19,7 +19,7 @@ from mcbm.store.records import key
 PAPER_EMBEDDER = "text-embedding-3-large"
 LOCAL_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _PAPER_THRESHOLD = 0.98
-_LOCAL_THRESHOLD = 0.985  # see docs/annotators.md
+_LOCAL_THRESHOLD = 0.98  # measured for this model: see docs/results.md
 _BATCH = 64
 
 

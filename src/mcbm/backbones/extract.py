@@ -54,7 +54,8 @@ def encode_batch(backbone: Backbone, crops: Tensor, channels: Sequence[str]) -> 
     result = {name: encoded[name].float() for name in channels}
     if "maps" in result:
         maps = result["maps"].permute(0, 3, 1, 2).cpu()
-        small = functional.adaptive_avg_pool2d(maps, _map_shape(backbone)[:2])
+        height, width, _ = _map_shape(backbone)
+        small = functional.adaptive_avg_pool2d(maps, (height, width))
         result["maps"] = small.permute(0, 2, 3, 1).bfloat16()
     return {name: value.cpu() for name, value in result.items()}
 

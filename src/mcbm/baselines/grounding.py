@@ -47,7 +47,8 @@ class Detector:
 
         stop = tokenizer.convert_tokens_to_ids(".")
         start = [tokenizer.cls_token_id, *([*encode(prefix), stop] if prefix else [])]
-        tokens, spans = list(start), []
+        tokens = list(start)
+        spans: list[slice] = []
         for concept in concepts:
             own = encode(concept)
             if len(start) + len(own) + 2 > limit:
@@ -67,7 +68,7 @@ class Detector:
     ) -> Iterator[Tensor]:
         """Yield per photo (concepts, BOXES, 5): score, left, top, right, bottom; all 0 to 1."""
         prompts = list(self.prompts(concepts, prefix))
-        cache = VectorCache(self.identity, key(prompts and [p.tokens for p in prompts]))
+        cache = VectorCache(self.identity, key([p.tokens for p in prompts]))
         for start in range(0, len(photos), _SHARD):
             part = photos.take(range(len(photos))[start : start + _SHARD])
             found = torch.zeros(len(part), len(concepts), BOXES, 5)

@@ -86,7 +86,7 @@ def explanation(
     heat: Tensor | None,
 ) -> Figure:
     figure = Figure(figsize=(9, 3.4 if heat is None else 5.6), layout="constrained")
-    rows = [figure] if heat is None else figure.subfigures(2, 1, height_ratios=(3, 2))
+    rows: Any = [figure] if heat is None else figure.subfigures(2, 1, height_ratios=(3, 2))
     left, right = rows[0].subplots(1, 2, width_ratios=(2, 3))
     left.set_axis_off()
     draw_bars(right, title, bars, rest)

@@ -12,8 +12,10 @@ from mcbm.data.tables import IMAGE_COLUMNS, Table, read_table, truth
 from mcbm.data.text import fold
 from mcbm.errors import McbmError, some
 
-_LABEL = ("label", "labels", "class", "class name", "category", "dx", "diagnosis", "species")
-_LABEL += ("target",)
+_LABEL = (
+    *("label", "labels", "class", "class name", "category"),
+    *("dx", "diagnosis", "species", "target"),
+)
 _SPLIT = ("split", "set", "subset", "partition")
 _GROUP = ("group", "group id", "patient id", "lesion id")
 

@@ -81,7 +81,7 @@ def _isic(folder: Path) -> Listing | None:
     def files(pattern: str) -> list[Path]:
         return sorted([*folder.glob(f"ISIC{pattern}"), *folder.glob(f"ISIC*/ISIC{pattern}")])
 
-    lesions = {}
+    lesions: dict[str, str] = {}
     for path in files("*_LesionGroupings.csv"):
         table = tables.read_table(path)
         image, lesion = table.require("image"), table.require("lesion_id")

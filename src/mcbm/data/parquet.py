@@ -59,7 +59,8 @@ def image_files(path: Path) -> list[Path]:
 
 
 def read(files: list[Path], root: Path, columns: Columns) -> Listing:
-    entries, order = [], []
+    entries: list[Entry] = []
+    order: list[str] = []
     for file in progress.track(files, "Unpacking parquet files", len(files)):
         words = re.split(r"[\W_]+", str(file.relative_to(root)))
         split = next(filter(None, map(split_named, words)), None)

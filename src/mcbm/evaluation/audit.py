@@ -94,9 +94,9 @@ def audit(
         result["conditions"][name] = figures = _agreement(cases, answers)
         usable = side if figures["unanswered"] < figures["questions"] / 2 else usable
     if references:
-        answers = torch.cat(ask(usable, [case.poisoned_references for case in cases]))
-        absent = answers.isfinite() & ~torch.cat([case.present for case in cases])
-        poisoned, said_yes = torch.cat([case.poisoned for case in cases]), answers > 0.5
+        misled = torch.cat(ask(usable, [case.poisoned_references for case in cases]))
+        absent = misled.isfinite() & ~torch.cat([case.present for case in cases])
+        poisoned, said_yes = torch.cat([case.poisoned for case in cases]), misled > 0.5
         result["poisoning"] = two_proportions(
             said_yes[absent & poisoned], said_yes[absent & ~poisoned]
         )

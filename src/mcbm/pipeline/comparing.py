@@ -39,7 +39,7 @@ def compare(
     with progress.collect_warnings() as heard, open_workspace(data, settings, folder) as base:
         warnings = list(heard)
         runs: dict[str, list[dict[str, Any]]] = {name: [] for name in methods}
-        explanations = {}
+        explanations: dict[str, list[Any]] = {}
         for name in runs:
             method: Any = name.removesuffix("-random")
             own = replace(settings, method=method, random_words=name != method, controls=False)

@@ -36,10 +36,11 @@ def evaluate(
     photos, extract = dataset.photos, Extractor(backbone, compute, "the backbone")
     exact_from = 0 if fitted.features.border < len(fitted.dataset.photos) else None
     features, box = extract(photos, exact_from=exact_from), fitted.black_box
+    black_box = None
     if box is not None and box.outputs is not None:
         black_box = box.predict_outputs(extract(photos, "outputs", exact_from))
-    else:
-        black_box = box and box.predict(features)
+    elif box is not None:
+        black_box = box.predict(features)
     values = concept_values(saved.parts.layer, features)
     labels = _concept_labels(fitted, dataset, image_text_model(settings), compute)
     aucs = metrics.concept_aucs(saved.parts, values, labels, 0)

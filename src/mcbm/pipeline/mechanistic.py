@@ -119,7 +119,7 @@ class Mechanistic:
     @cached_property
     def examples(self) -> list[Examples]:
         def heat(rows: Tensor, latent: int) -> Tensor | None:
-            return lens and lens.heat(maps(rows), self.discovery.sae.decoder[latent])
+            return lens.heat(maps(rows), self.discovery.sae.decoder[latent]) if lens else None
 
         features, lens, seed = self.work.view.features, self.work.lens, self.settings.seed
         examples = naming_examples(self.codes, features, self.dataset.train, seed, heat)
@@ -213,7 +213,9 @@ class Mechanistic:
             ]
             maps = self.work.maps_of(tops)
             return [
-                Exemplars(rows.tolist(), lens and lens.heat(maps(rows), decoder[latents].sum(0)))
+                Exemplars(
+                    rows.tolist(), lens.heat(maps(rows), decoder[latents].sum(0)) if lens else None
+                )
                 for rows, latents in zip(tops, self.groups.values(), strict=True)
             ]
 

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from mcbm import maths, progress
 from mcbm.annotators.registry import Annotators, parse
 from mcbm.annotators.vocabulary import Vocabulary, load_vocabulary
-from mcbm.backbones import black_box as boxes
-from mcbm.backbones.black_box import BlackBox
+from mcbm.backbones.black_box import BlackBox, fit_probe, select_outputs
 from mcbm.backbones.devices import pick_device
 from mcbm.backbones.extract import Extractor
 from mcbm.backbones.loading import load_backbone
+from mcbm.backbones.own_head import check_above_chance, head_order, own_black_box
 from mcbm.bottleneck.layer import Layer, Targets, calibrated, fit_logits
 from mcbm.concepts.class_names import ClassNames
 from mcbm.config import Settings
@@ -169,9 +169,7 @@ def open_workspace(
     vocabulary, device = vocabulary_for(settings), pick_device(settings.device)
     dataset = load_dataset(data, settings, settings.seed)
     backbone = load_backbone(settings, device, module)
-    order = (
-        None if settings.probe else boxes.head_order(backbone, dataset.classes, settings.classes)
-    )
+    order = None if settings.probe else head_order(backbone, dataset.classes, settings.classes)
     with folder.writing():
         steps = backbone.spec.preprocess
         annotators = Annotators(
@@ -194,7 +192,7 @@ def open_workspace(
 def _black_box(view: View, order: list[int] | None, settings: Settings, folder: Folder) -> BlackBox:
     dataset, extract = view.dataset, view.extract
     head = extract.backbone.head
-    own = boxes.own_black_box(head, order) if head and order else None
+    own = own_black_box(head, order) if head and order else None
     if order is not None:
         large = dataset.n_train > 4 * _EARLY_CHECK
         rows = maths.sample_rows(dataset.n_train, _EARLY_CHECK if large else dataset.n_train)
@@ -203,8 +201,8 @@ def _black_box(view: View, order: list[int] | None, settings: Settings, folder: 
         if own:
             predicted = own.predict(features)
         else:
-            predicted = boxes.select_outputs(extract(photos, "outputs"), order).argmax(1)
-        boxes.check_above_chance(predicted, dataset.labels[rows])
+            predicted = select_outputs(extract(photos, "outputs"), order).argmax(1)
+        check_above_chance(predicted, dataset.labels[rows])
     if own:
         return own
 
@@ -212,7 +210,7 @@ def _black_box(view: View, order: list[int] | None, settings: Settings, folder: 
         features, labels = view.features[dataset.seen], dataset.labels[dataset.seen]
         progress.say("Fitting a linear probe to the features.")
         balance = maths.is_imbalanced(labels)
-        return boxes.fit_probe(features, labels, view.whitener, dataset.n_train, balance, passes)
+        return fit_probe(features, labels, view.whitener, dataset.n_train, balance, passes)
 
     passes = settings.layer_passes
     probe = folder.stage("probe", (view.key, passes), BlackBox, fit)

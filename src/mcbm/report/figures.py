@@ -152,7 +152,7 @@ def _confusion(material: Material, classes: list[int]) -> Figure:
     )
     counts = (truth.float() @ predicted.float().T).long()
     figure, axes = _axes(*(2 + 0.4 * len(classes),) * 2)
-    axes.imshow(counts, cmap="Blues")
+    axes.imshow(counts.numpy(), cmap="Blues")
     for row, column in counts.nonzero().tolist():
         dark = counts[row, column] > counts.max() / 2
         axes.text(

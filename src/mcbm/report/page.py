@@ -28,7 +28,7 @@ def render_page(material: Material, view: Preprocess, run: Path) -> str:
         return place.setdefault(row, len(place))
 
     parts, head = material.parts, material.parts.head()
-    data = {
+    data: dict[str, Any] = {
         "metrics": material.metrics,
         "settings": material.settings,
         "classes": parts.classes,

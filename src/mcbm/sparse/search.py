@@ -21,7 +21,7 @@ _REFINEMENTS = 12
 
 class _Point(NamedTuple):
     head: Head
-    count: float
+    size: float
 
 
 def fit_to_ncc(
@@ -53,8 +53,8 @@ def _worth_going_on(path: list[_Point], target: float) -> bool:
     """Separable data stop gaining weights, and the path's far end is the slowest to solve."""
     if len(path) <= _SURE_HALVINGS:
         return True
-    left, growth = _MOST_HALVINGS + 1 - len(path), (path[-1].count - path[-4].count) / 3
-    return left > 0 and path[-1].count + max(2 * growth, 0.5) * left >= _REACHED * target
+    left, growth = _MOST_HALVINGS + 1 - len(path), (path[-1].size - path[-4].size) / 3
+    return left > 0 and path[-1].size + max(2 * growth, 0.5) * left >= _REACHED * target
 
 
 def fit_path(
@@ -75,21 +75,21 @@ def fit_path(
 
     path = [visit(largest * 1.001, None)]
     for target in targets:
-        while path[-1].count <= target and _worth_going_on(path, target):
+        while path[-1].size <= target and _worth_going_on(path, target):
             path.append(visit(path[-1].head.lam * 0.5, path[-1].head))
         # The count need not be monotone, so refine the first crossing.
-        crossing = next((i for i, point in enumerate(path) if point.count > target), None)
+        crossing = next((i for i, point in enumerate(path) if point.size > target), None)
         seen = path[:crossing]
         if crossing is not None:
             under, over = path[crossing - 1], path[crossing]
             for _ in range(_REFINEMENTS):
-                if under.count >= _CLOSE * target:
+                if under.size >= _CLOSE * target:
                     break
-                share = ((1 + _CLOSE) / 2 * target - under.count) / (over.count - under.count)
+                share = ((1 + _CLOSE) / 2 * target - under.size) / (over.size - under.size)
                 share = min(max(share, 0.15), 0.85)
                 lam = under.head.lam * math.pow(over.head.lam / under.head.lam, share)
                 point = visit(lam, (under if share < 0.5 else over).head)
-                under, over = (under, point) if point.count > target else (point, over)
+                under, over = (under, point) if point.size > target else (point, over)
                 seen.append(under)
-        best = max(seen, key=lambda point: (point.count, -point.head.lam))
-        yield replace(best.head, reached=best.count >= _REACHED * target)
+        best = max(seen, key=lambda point: (point.size, -point.head.lam))
+        yield replace(best.head, reached=best.size >= _REACHED * target)

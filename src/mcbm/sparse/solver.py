@@ -114,7 +114,8 @@ def _round(
     point = best = best_target = start
     lowest = torch.full((), torch.inf, dtype=torch.float64, device=start.device)
     length = start.new_ones(())
-    targets, moves = [], []
+    targets: list[Tensor] = []
+    moves: list[Tensor] = []
     step = 0
     while True:
         loss, gradient = problem.loss(pattern, point.view(columns.shape))

@@ -1,7 +1,7 @@
 """VLG-CBM's stages."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -84,15 +84,13 @@ class Grounded(Method):
         def labels(rows: slice) -> Tensor:
             return seen(rows).where(mask[dataset.labels[rows]], 0)  # Not asked means absent.
 
-        found = sum(labels(rows).nansum(0) for rows in maths.chunks(dataset.n_train)) > 0
+        found = torch.stack([labels(r).nansum(0) for r in maths.chunks(dataset.n_train)]).any(0)
         concepts = [Concept(name, column=k) for k, name in enumerate(names) if found[k]]
         held_out = Labels.sampled(labels, dataset.test)
         sample = labels(slice(0, min(dataset.n_train, maths.CHUNK)))
         for ridge in _RIDGES:
             inputs = (by, names, mask, sample, crops, ridge, work.replicate, settings.layer_passes)
-            layer = work.stage(
-                "layer", inputs, Layer, lambda r=ridge: self._layer(labels, crops, r)
-            )
+            layer = work.stage("layer", inputs, Layer, partial(self._layer, labels, crops, ridge))
             yield Draft(concepts, layer.take(found), by, held_out, scorer, unanswered=unanswered)
 
     def _layer(self, labels: Targets, crops: tuple[Tensor, Tensor] | None, ridge: float) -> Layer:

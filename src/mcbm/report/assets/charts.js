@@ -33,7 +33,7 @@ const dot = ([a, b], x, y, label) => svg("circle", { cx: x(a), cy: y(b), r: 4, c
 
 // Flows are {ends: [concept, class], weight}.
 function sankey(flows) {
-  const [width, gap, edges] = [860, 16, [290, 610]];
+  const [width, gap, edges, letters] = innerWidth < 700 ? [440, 16, [200, 280], [30, 22]] : [860, 16, [290, 610], [40, 36]];
   const unit = (16 * flows.length) / sum(flows.map((flow) => Math.abs(flow.weight)));
   const thickness = (flow) => Math.max(1, Math.abs(flow.weight) * unit);
   const sides = [0, 1].map((side) => {
@@ -51,7 +51,7 @@ function sankey(flows) {
       const place = { x: edges[side] + (side ? 12 : -12), y: top + size / 2 + 4, "text-anchor": side ? "start" : "end" };
       return [
         svg("rect", { x: edges[side] - 3, y: top, width: 6, height: size, class: "node" }),
-        svg("text", place, name.length > 40 ? `${name.slice(0, 39)}…` : name, svg("title", {}, name)),
+        svg("text", place, name.length > letters[side] ? `${name.slice(0, letters[side] - 1)}…` : name, svg("title", {}, name)),
       ];
     });
   });
@@ -68,6 +68,5 @@ function sankey(flows) {
       svg("title", {}, `${flow.ends.join(" → ")}: ${signed(flow.weight)}`));
   });
   const label = "Weights from concepts to classes";
-  return el("div", { class: "scroll", tabindex: 0 },
-    svg("svg", { viewBox: `0 0 ${width} ${height}`, class: "sankey", role: "img", "aria-label": label }, ribbons, nodes));
+  return svg("svg", { viewBox: `0 0 ${width} ${height}`, class: "sankey", role: "img", "aria-label": label }, ribbons, nodes);
 }

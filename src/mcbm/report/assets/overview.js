@@ -32,7 +32,7 @@ function overview() {
       card("Accuracy against conciseness", curve),
       card("What the concepts earn",
         note("Each control has as many concepts and the same NCC, but names that mean nothing. Only accuracy above it speaks for the names."),
-        controls.length ? table(["Control", spaced(measure), "Earned"], controls) : note("No control was run."),
+        controls.length ? table(["Control", `Test ${spaced(measure)}`, "Earned"], controls) : note("No control was run."),
         table(["Other figures", ""], [
           ["Accuracy / balanced", `${percent(m.accuracy)} / ${percent(m.balanced_accuracy)}`],
           ["Concept ROC-AUC: mean / worst 10%", `${fixed(m.concept_auc.macro)} / ${fixed(m.concept_auc.worst_10)}`],
