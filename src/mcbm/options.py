@@ -16,8 +16,8 @@ T = TypeVar("T")
 
 def _paper(backbone: str | None, domain: str, width: int, rate: float, penalty: float) -> dict:
     sae = {"width": width, "learning_rate": rate, "penalty": penalty}
-    sae |= {"epochs": 1000, "patience": 50, "normalise": False}
-    return {"backbone": backbone, "domain": domain, "sae": sae, "lean": 0}
+    sae |= {"epochs": 1000, "patience": 50, "normalise": False, "focus": 0}
+    return {"backbone": backbone, "domain": domain, "sae": sae}
 
 
 # Table 3 of the paper. Its ISIC backbone is a ResNet-50 trained by the authors: add --weights.

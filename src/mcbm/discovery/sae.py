@@ -53,7 +53,39 @@ class Recipe:
     seed: int = 0
 
 
-def train_sae(train: Tensor, validation: Tensor, recipe: Recipe, device: torch.device) -> Sae:
+@dataclass(frozen=True)
+class Stretch:
+    """Lengthens a few directions of the feature space, so that errors along them cost more."""
+
+    axes: Tensor
+    """(directions, features), orthonormal."""
+    gain: float
+
+    @classmethod
+    def of_head(cls, weight: Tensor, features: Tensor, share: float) -> "Stretch":
+        """Stretch what a head (C, D) reads until it holds at least `share` of the variance."""
+        axes = torch.linalg.svd(weight - weight.mean(0), full_matrices=False).Vh[: len(weight) - 1]
+        centred = features - features.mean(0)
+        now = float((centred @ axes.T).square().sum() / centred.square().sum().clamp_min(1e-12))
+        return cls(axes, math.sqrt(max(1, share / (1 - share) * (1 - now) / max(now, 1e-4))))
+
+    def __call__(self, rows: Tensor, power: int = 1) -> Tensor:
+        if self.gain == 1:
+            return rows
+        axes = self.axes.to(rows)
+        return rows + (self.gain**power - 1) * (rows @ axes.T) @ axes
+
+
+NO_STRETCH = Stretch(torch.zeros(0), 1)
+
+
+def train_sae(
+    train: Tensor,
+    validation: Tensor,
+    recipe: Recipe,
+    device: torch.device,
+    stretch: Stretch = NO_STRETCH,
+) -> Sae:
     """Minimise squared error + penalty * L1 with Adam; keep the best epoch on `validation`.
 
     Decoder rows stay at unit length, or the penalty could be dodged by scaling. With
@@ -63,12 +95,13 @@ def train_sae(train: Tensor, validation: Tensor, recipe: Recipe, device: torch.d
     n, size = train.shape
     random = maths.generator(recipe.seed)
     sample = train[maths.sample_rows(n, maths.CHUNK, recipe.seed)].to(device, torch.float32)
-    mean = sample.mean(0)
-    spread = (sample - mean).square().sum(1).mean().sqrt().clamp_min(1e-12)
+    stretch, mean = replace(stretch, axes=stretch.axes.to(device)), sample.mean(0)
+    sample = stretch(sample - mean)
+    spread = sample.square().sum(1).mean().sqrt().clamp_min(1e-12)
     scale = spread if recipe.normalise else torch.ones_like(spread)
-    held = (validation[: maths.CHUNK].to(device) - mean) / scale
+    held = stretch(validation[: maths.CHUNK].to(device) - mean) / scale
 
-    trainer = _Trainer(_initial(sample - mean, recipe.width, spread / scale, random))
+    trainer = _Trainer(_initial(sample, recipe.width, spread / scale, random))
     per_epoch = math.ceil(n / _BATCH)
     epochs = recipe.epochs or max(_MIN_EPOCHS, math.ceil(_STEPS / per_epoch))
     steps = epochs * per_epoch
@@ -77,7 +110,7 @@ def train_sae(train: Tensor, validation: Tensor, recipe: Recipe, device: torch.d
     step = 0
     for _ in range(epochs):
         for block in torch.randperm(n, generator=random).tensor_split(math.ceil(per_epoch / 64)):
-            rows = (train[block].to(device) - mean).div_(scale)
+            rows = stretch(train[block].to(device) - mean).div_(scale)
             for batch in rows.tensor_split(math.ceil(len(rows) / _BATCH)):
                 step += 1
                 decay = min(1.0, step / 10, max(0.02, 2.5 * (1 - step / steps)))
@@ -89,8 +122,8 @@ def train_sae(train: Tensor, validation: Tensor, recipe: Recipe, device: torch.d
             best, lowest, waited = trainer.snapshot(), loss if step > warm_up else math.inf, 0
         if waited >= recipe.patience:
             break
-    raw = replace(best, encoder=best.encoder / scale, decoder=best.decoder * scale)
-    return replace(raw, centre=best.centre * scale + mean).to("cpu")
+    decoder, centre = (stretch(rows, -1) * scale for rows in (best.decoder, best.centre))
+    return Sae(stretch(best.encoder) / scale, best.bias, decoder, centre + mean).to("cpu")
 
 
 def _initial(centred: Tensor, width: int, norm: Tensor, random: torch.Generator) -> Sae:

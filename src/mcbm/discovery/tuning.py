@@ -12,7 +12,7 @@ from mcbm.backbones.black_box import BlackBox
 from mcbm.config import SaeSettings
 from mcbm.discovery.codes import Codes
 from mcbm.discovery.quality import Cut, Quality, Yardstick, choose_cut
-from mcbm.discovery.sae import Recipe, Sae, train_sae
+from mcbm.discovery.sae import NO_STRETCH, Recipe, Sae, Stretch, train_sae
 from mcbm.errors import McbmError
 
 _PENALTIES = (0.4, 0.2, 0.1, 0.05)
@@ -20,13 +20,16 @@ _GOOD_ENOUGH = 0.97  # recovered loss
 _WORTHWHILE = 0.02  # the gain in recovered loss that justifies a denser or a wider SAE
 _MOST_ACTIVE = 40  # the L0 of the paper's largest SAE
 _SMALL_VALIDATION = 500
-MOST_TRIALS = len(_PENALTIES) + 1
+_POOR = 0.85  # recovered loss, below which the head's directions are given more weight
+_FOCUS = 0.6
+MOST_TRIALS = 2 * len(_PENALTIES) + 1
 
 
 @dataclass(frozen=True)
 class Trial:
     width: int
     penalty: float
+    focus: float
     quality: Quality
 
 
@@ -63,7 +66,8 @@ def discover(
     """Train on the first `n_train` rows; the rest are validation rows.
 
     The penalty is lowered, and then the width doubled, for as long as that recovers clearly
-    more of the black box's loss.
+    more of the black box's loss. A general backbone may spend nearly all its variance on what the
+    task does not need; then the search is repeated with a loss that favours what the head reads.
     """
     train, validation = features[:n_train], features[n_train:]
     first = n_train if len(validation) >= _SMALL_VALIDATION else 0
@@ -71,7 +75,7 @@ def discover(
     yardstick = Yardstick(features[rows], labels[rows], black_box, maths.is_imbalanced(labels))
     trials: list[Trial] = []
 
-    def attempt(width: int, penalty: float) -> tuple[Sae, Trial]:
+    def attempt(width: int, penalty: float, focus: float) -> tuple[Sae, Trial]:
         recipe = Recipe(
             width,
             penalty,
@@ -81,8 +85,9 @@ def discover(
             settings.normalise,
             seed,
         )
-        sae = train_sae(train, validation, recipe, device)
-        trials.append(Trial(width, penalty, yardstick.quality(sae)))
+        stretch = Stretch.of_head(black_box.weight, features[rows], focus) if focus else NO_STRETCH
+        sae = train_sae(train, validation, recipe, device, stretch)
+        trials.append(Trial(width, penalty, focus, yardstick.quality(sae)))
         on_trial(1)
         return sae, trials[-1]
 
@@ -93,17 +98,25 @@ def discover(
     width = settings.width or first_width(train.shape[1], n_train, len(black_box.bias))
     unit = 1.0 if settings.normalise else float(features[rows].var(0).sum().sqrt())
     penalties = [settings.penalty] if settings.penalty else [p * unit for p in _PENALTIES]
-    sae, chosen = attempt(width, penalties[0])
-    for penalty in penalties[1:]:
-        if chosen.quality.recovered_loss >= _GOOD_ENOUGH:
-            break
-        denser = attempt(width, penalty)
-        if not is_better(denser[1], chosen):
-            break
-        sae, chosen = denser
+
+    def search(focus: float) -> tuple[Sae, Trial]:
+        best = attempt(width, penalties[0], focus)
+        for penalty in penalties[1:]:
+            if best[1].quality.recovered_loss >= _GOOD_ENOUGH:
+                break
+            denser = attempt(width, penalty, focus)
+            if not is_better(denser[1], best[1]):
+                break
+            best = denser
+        return best
+
+    sae, chosen = search(settings.focus or 0)
+    if settings.focus is None and chosen.quality.recovered_loss < _POOR:
+        focused = search(_FOCUS)
+        sae, chosen = focused if is_better(focused[1], chosen) else (sae, chosen)
     can_grow = settings.width is None and 2 * width <= min(4 * train.shape[1], n_train // 4)
     if can_grow and chosen.quality.recovered_loss < _GOOD_ENOUGH:
-        wider = attempt(2 * width, chosen.penalty)
+        wider = attempt(2 * width, chosen.penalty, chosen.focus)
         sae, chosen = wider if is_better(wider[1], chosen) else (sae, chosen)
 
     counts, sums = Codes.of(sae, train, device).totals(slice(0, n_train))

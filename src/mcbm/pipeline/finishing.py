@@ -157,6 +157,7 @@ class Finisher:
         sae = found and {
             "width": found.chosen.width,
             "penalty": found.chosen.penalty,
+            "focus": found.chosen.focus,
             **asdict(found.chosen.quality),
             "dead": int(torch.sum(found.counts == 0)),
             "kept": len(found.sae.bias),

@@ -25,10 +25,10 @@ function discovery() {
     legend: [["for", "Recovered loss"], ["against dashed", "Recovered accuracy"]],
     marks: (x, y) => [line(loss, x, y, "for"), line(accuracy, x, y, "against dashed"), dot(chosen, x, y, "Chosen")],
   });
-  const trials = found.trials.map(({ width, penalty, quality: q }) => [
-    width, penalty.toPrecision(2), fixed(q.l2), fixed(q.l0, 1),
+  const trials = found.trials.map(({ width, penalty, focus, quality: q }) => [
+    width, penalty.toPrecision(2), focus, fixed(q.l2), fixed(q.l0, 1),
     ...[q.recovered_loss, q.recovered_accuracy, q.recovered_balanced_accuracy].map(percent),
-    width === sae.width && penalty === sae.penalty ? "✓ chosen" : "",
+    width === sae.width && penalty === sae.penalty && focus === sae.focus ? "✓ chosen" : "",
   ]);
   return [
     el("div", { class: "tiles" },
@@ -39,6 +39,6 @@ function discovery() {
     el("div", { class: "columns" },
       card("How often latents fire", density),
       card("What pruning costs", pruning, note(`The dot is the cut: latents that fire on under ${found.cutoff} training photos go.`))),
-    card("Autoencoders tried", table(["Width", "Penalty", "L2", "L0", "Recovered loss", "Accuracy", "Balanced", ""], trials)),
+    card("Autoencoders tried", table(["Width", "Penalty", "Focus", "L2", "L0", "Recovered loss", "Accuracy", "Balanced", ""], trials)),
   ];
 }
