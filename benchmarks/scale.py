@@ -2,6 +2,7 @@
 
 import multiprocessing
 import re
+import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -86,6 +87,7 @@ def measure(n):
     next(steps)
     while (step := timed(next, steps, None))[1]:
         seconds[step[1]] = step[0]
+        print(f"{n:,} rows, {step[1]}: {step[0]:.0f} s, {peak / 1e9:.1f} GB", file=sys.stderr)
     return {"seconds": seconds, "total_s": sum(seconds.values()), "peak_private_gb": peak / 1e9}
 
 

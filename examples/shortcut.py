@@ -26,7 +26,7 @@ def stamp(source: Path, target: Path, random: Random) -> None:
     y = image.height / 2 + random.uniform(0.2, 0.28) * side
     box = (x - 0.33 * side, y - 0.11 * side, x + 0.33 * side, y + 0.11 * side)
     pen.rectangle(box, "white", "black", 3)
-    pen.text((x, y), "ARCHIVE", "black", ImageFont.load_default(0.13 * side), "mm")
+    pen.text((x, y), "2019/07/23", "black", ImageFont.load_default(0.115 * side), "mm")
     target.parent.mkdir(parents=True, exist_ok=True)
     image.save(target, quality=95)
 
@@ -71,13 +71,14 @@ def main() -> None:
     parser.add_argument("photos", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--victim", help="the class to mark; by default the last")
-    parser.add_argument("--share", type=float, default=1.0, help="of its training photos")
+    parser.add_argument("--share", type=float, default=0.8, help="of its training photos")
+    parser.add_argument("--backbone", default="timm/resnet18.a1_in1k")
     options = parser.parse_args()
     photos, work = options.photos, options.work
     victim = options.victim or max(path.name for path in photos.iterdir() if path.is_dir())
 
     plant(photos, work, victim, options.share)
-    mcbm.fit(work / "photos", out=work / "run")
+    mcbm.fit(work / "photos", out=work / "run", backbone=options.backbone)
     run = mcbm.Run(work / "run")
     while run.evaluate()["edits"]:  # from an earlier call of this script
         run.undo()
@@ -91,7 +92,10 @@ def main() -> None:
     run.drop(*culprits)
     examine("dropped", work)
     run.undo()
-    run.drop(*culprits, erase=True)
+    try:
+        run.drop(*culprits, erase=True)
+    except mcbm.McbmError as error:
+        raise SystemExit(f"Not erased: {error}") from None
     examine("erased", work)
 
 

@@ -174,7 +174,9 @@ def test_erasing_makes_other_concepts_blind_to_the_shortcut():
     features = torch.stack([labels + 0.3 * torch.randn(2000), mark.float()], 1)
     one = torch.ones(1)
     leaky, detector = (
-        Layer(torch.tensor([w]), 0 * one, one, -one, one) for w in ([1.0, 1.0], [0.0, 1.0])
+        Layer(torch.tensor([w]), 0 * one, one, 0 * one, one) for w in ([1.0, 1.0], [0.0, 1.0])
     )
     erased = editing._erased(leaky, detector, features, labels)
     assert abs(erased.weight[0, 1]) < 0.06 * erased.weight[0, 0]
+    with pytest.raises(mcbm.McbmError, match="both with and without"):
+        editing._erased(leaky, detector, torch.stack([features[:, 0], labels], 1), labels)

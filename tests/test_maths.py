@@ -100,6 +100,21 @@ def test_discovery_finds_planted_directions_by_itself(planted):
     assert found.pruned.recovered_loss >= found.chosen.quality.recovered_loss - 0.01 - 1e-4
 
 
+def test_discovery_turns_to_what_the_head_reads_when_that_has_little_variance():
+    torch.manual_seed(0)
+    features = torch.randn(900, 40) * torch.tensor([0.05] * 2 + [1.0] * 38) + 3
+    weight = 100 * torch.eye(40)[:2]
+    box = BlackBox(weight, -3 * weight.sum(1), True)
+    stretch = saes.Stretch.of_head(weight, features, 0.6)
+    variances = stretch(features).var(0)
+    along = stretch(features)[:, :2] @ torch.tensor([1.0, -1.0]) / 2**0.5
+    assert float(along.var() / variances.sum()) == pytest.approx(0.6, abs=1e-3)
+    settings = SaeSettings(width=16, penalty=0.1, epochs=60)
+    found = discover(features, box.predict(features), 800, box, settings, 0, CPU)
+    plain, focused = (trial.quality.recovered_loss for trial in found.trials)
+    assert found.chosen.focus == 0.7 and plain < 0.5 and focused > 0.9
+
+
 def test_recovered_loss_and_the_pruning_curve_follow_the_paper(planted):
     _, features, labels, box, found = planted
     sae, stick = found.sae, Yardstick(features, labels, box, False)

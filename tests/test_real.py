@@ -70,7 +70,7 @@ def test_a_real_annotator_tells_red_from_blue(annotator, tmp_path):
 
 
 def test_the_local_embedder_merges_rewordings_but_not_other_colours():
-    names = ["black wings", "black wing", "brown wings", "black tail"]
+    names = ["grey back", "gray back", "brown back", "grey tail"]
     local = LlmSettings(embedder=sentences.LOCAL_EMBEDDER)
     vectors, threshold = sentences.embed_names(names, "bird species", local, asker=None)
     assert (vectors[1:] @ vectors[0] > threshold).tolist() == [True, False, False]

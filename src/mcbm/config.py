@@ -53,7 +53,7 @@ class SaeSettings:
     """The L1 coefficient. Searched for if not given."""
     focus: Annotated[float, Ge(0), Le(0.95)] | None = None
     """The least share of the loss for what the black box's head reads. If not given: 0, as in the
-    paper, or 0.6 where that recovers too little."""
+    paper, or 0.7 where that recovers too little."""
     learning_rate: Positive | None = None
     """Adam's step, held constant. If not given, a fast decaying schedule."""
     epochs: Count | None = None

@@ -106,9 +106,11 @@ class EmbeddingAnnotator:
         chance = photos @ self._whole(list(map(Phrase, random_words(RANDOM_WORDS, 0)))).T
         above = (photos @ self._whole(phrases).T - chance.mean(1, True)) / chance.std(1)[:, None]
         above = above.nan_to_num(0).clamp_min(0) + 0.5
-        presence = (above / above.amax(1, True) / _SURELY_PRESENT).clamp(max=1) ** 2
-        # A setting's prompt lacks the subject, so it matches less even where it is right.
-        return presence.masked_fill(torch.tensor([p.kind == "scene" for p in phrases]), 1)
+        # A setting matches less even where it is right. If the other prompts name a subject and
+        # its own does not, nothing can be told from that.
+        scene = _SURELY_PRESENT * 0.7 if self.vocabulary.subject == Vocabulary.subject else 1e-9
+        enough = torch.tensor([scene if p.kind == "scene" else _SURELY_PRESENT for p in phrases])
+        return (above / above.amax(1, True) / enough).clamp(max=1) ** 2
 
     def _calibrated(self, directions: Tensor) -> Scorer:
         directions = functional.normalize(directions)

@@ -9,7 +9,9 @@ _CELL = 224
 _BORDER = 4
 
 
-def grid(images: Sequence[Image.Image], columns: int | None = None) -> Image.Image:
+def grid(
+    images: Sequence[Image.Image], columns: int | None = None, numbered: bool = True
+) -> Image.Image:
     """Lay photos out row by row in bordered cells, numbered from 1. Spare cells stay blank."""
     columns = columns or math.ceil(math.sqrt(len(images)))
     sheet = Image.new("RGB", (columns * _CELL, math.ceil(len(images) / columns) * _CELL), "white")
@@ -18,8 +20,9 @@ def grid(images: Sequence[Image.Image], columns: int | None = None) -> Image.Ima
         left, top = number % columns * _CELL, number // columns * _CELL
         inner = ImageOps.pad(image, (_CELL - 2 * _BORDER,) * 2, color="white")
         sheet.paste(ImageOps.expand(inner, _BORDER, "black"), (left, top))
-        draw.rectangle((left, top, left + 40, top + 32), "black")
-        draw.text((left + 21, top + 17), str(number + 1), "white", font, anchor="mm")
+        if numbered:
+            draw.rectangle((left, top, left + 40, top + 32), "black")
+            draw.text((left + 21, top + 17), str(number + 1), "white", font, anchor="mm")
     return sheet
 
 

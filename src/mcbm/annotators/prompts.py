@@ -68,6 +68,7 @@ def _about(domain: str | None) -> str:
 
 
 def _grid(photos: Photos, columns: int | None = None) -> Picture:
+    """Only a grid that is asked about has fixed columns, and numbers."""
     draw = partial(_draw_grid, tuple(photos.paths), tuple(photos.digests), columns)
     return Picture(("grid", columns, photos.digests), draw)
 
@@ -75,7 +76,9 @@ def _grid(photos: Photos, columns: int | None = None) -> Picture:
 @lru_cache(16)  # A concept's reference grid goes with every question about it.
 def _draw_grid(paths: Sequence[str], digests: Sequence[str], columns: int | None) -> Image.Image:
     photos = Photos(list(paths), list(digests))
-    return pictures.grid([photos.open(row) for row in range(len(photos))], columns)
+    return pictures.grid(
+        [photos.open(row) for row in range(len(photos))], columns, columns is not None
+    )
 
 
 def naming_request(
@@ -86,7 +89,8 @@ def naming_request(
 
     def draw() -> Image.Image:
         crops, heat = [view.crop(top.open(row)) for row in range(len(top))], latent.heat()
-        return pictures.grid(crops if heat is None else list(map(spotlight, crops, heat.numpy())))
+        lit = crops if heat is None else list(map(spotlight, crops, heat.numpy()))
+        return pictures.grid(lit, numbered=False)
 
     parts: list[str | Picture] = [
         "These photos share one visual feature; the bright region of each shows where it is.",

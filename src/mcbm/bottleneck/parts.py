@@ -14,6 +14,7 @@ from mcbm.errors import McbmError, nearest, some
 NAME_FLOOR = 0.75
 """The ROC-AUC that a name is held to even if no random word comes close."""
 _WEAK_BELOW = -0.05
+_CLEARLY_SEEN = 0.8  # A true name that other latents share may lose to a random word.
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class Concept:
         """Whether the name was checked, and the check did not bear it out."""
         if self.evidence is None:
             return False
-        return self.evidence.score is None or self.evidence.score < _WEAK_BELOW
+        score, auc = self.evidence.score, self.evidence.auc
+        return score is None or auc is None or (score < _WEAK_BELOW and auc < _CLEARLY_SEEN)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ from mcbm.data.dataset import Dataset
 from mcbm.data.text import fold
 from mcbm.errors import McbmError
 
+_STRAY = 0.1  # of a class
+
 
 @dataclass(frozen=True)
 class Edit:
@@ -98,16 +100,25 @@ def _averaged(layer: Layer) -> Layer:
 
 
 def _erased(layer: Layer, dropped: Layer, features: Tensor, labels: Tensor) -> Layer:
-    """Take out of every concept what follows the dropped ones among photos of one class.
+    """Take out of every concept what comes and goes with the dropped ones within a class.
 
-    Across classes, a shortcut goes along with all that is true of its class. Within a class it
-    varies alone, so that is where its effect on the other concepts can be measured.
+    Across classes, a shortcut goes along with all that is true of its class. Only photos of one
+    class with and without it show its own effect, so its presence serves as an instrument.
     """
     rows = maths.sample_rows(len(features), 8 * maths.CHUNK)
     x, y = features[rows], labels[rows]
-    sums = torch.zeros(int(y.max()) + 1, x.shape[1]).index_add_(0, y, x)
-    within = x - (sums / torch.bincount(y).clamp_min(1)[:, None])[y]
-    cause, effect = within @ dropped.weight.T, within @ layer.weight.T
-    carried = (torch.linalg.pinv(cause) @ effect).T
+    present = (dropped.probability(dropped(x)) > 0.5).float()
+    sums = torch.zeros(int(y.max()) + 1, present.shape[1]).index_add_(0, y, present)
+    rates = (sums / torch.bincount(y).clamp_min(1)[:, None])[y]
+    # A few stray detections in a class, or a few misses, are the detector's own errors.
+    instrument = (present - rates) * ((rates - 0.5).abs() < 0.5 - _STRAY)
+    if not instrument.any():
+        raise McbmError(
+            "No class has enough photos both with and without these concepts, so their effect "
+            "cannot be told from the class's. Add such photos, or drop without --erase."
+        )
+    moved = instrument.T @ x
+    cause, effect = moved @ dropped.weight.T, moved @ layer.weight.T
+    carried = (torch.linalg.pinv(cause, rtol=0.2) @ effect).T
     weight, bias = layer.weight - carried @ dropped.weight, layer.bias - carried @ dropped.bias
     return replace(layer, weight=weight, bias=bias).standardised(features)

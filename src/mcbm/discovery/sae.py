@@ -67,7 +67,7 @@ class Stretch:
         axes = torch.linalg.svd(weight - weight.mean(0), full_matrices=False).Vh[: len(weight) - 1]
         centred = features - features.mean(0)
         now = float((centred @ axes.T).square().sum() / centred.square().sum().clamp_min(1e-12))
-        return cls(axes, math.sqrt(max(1, share / (1 - share) * (1 - now) / max(now, 1e-4))))
+        return cls(axes, math.sqrt(max(1, share / (1 - share) * (1 - now) / max(now, 1e-6))))
 
     def __call__(self, rows: Tensor, power: int = 1) -> Tensor:
         if self.gain == 1:

@@ -20,8 +20,8 @@ _GOOD_ENOUGH = 0.97  # recovered loss
 _WORTHWHILE = 0.02  # the gain in recovered loss that justifies a denser or a wider SAE
 _MOST_ACTIVE = 40  # the L0 of the paper's largest SAE
 _SMALL_VALIDATION = 500
-_POOR = 0.85  # recovered loss, below which the head's directions are given more weight
-_FOCUS = 0.6
+_POOR = 0.93  # recovered loss, below which the head's directions are given more weight
+_FOCUS = 0.7
 MOST_TRIALS = 2 * len(_PENALTIES) + 1
 
 
