@@ -1,5 +1,6 @@
 """The head's solver, from zero to convergence, against its peers' time to come within 1%."""
 
+import sys
 import warnings
 
 import torch
@@ -12,7 +13,7 @@ from benchmarks.timing import fastest, timed
 from mcbm import maths, sparse
 
 ALPHA = 0.99
-PATIENCE = 400  # A peer is stopped after this many times mcbm's time.
+PATIENCE = 300  # A peer is stopped after this many times mcbm's time.
 
 
 def synthetic(rows, concepts, classes, rank=48):
@@ -70,6 +71,7 @@ def race(x, y, ncc):
             if gap <= 0.01 or total > PATIENCE * ours:
                 break
         figures[name] = {"seconds": total, "ratio": total / ours, "gap_left": gap}
+    print(figures, file=sys.stderr)
     return figures
 
 

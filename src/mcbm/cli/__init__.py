@@ -1,5 +1,6 @@
 """The `mcbm` command: parsing and printing only. Nothing here imports torch until it must."""
 
+import io
 import os
 import re
 import sys
@@ -13,6 +14,8 @@ from mcbm.errors import McbmError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every name.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return (
             app(arguments, exit_on_error=False, print_error=False, result_action="return_value")

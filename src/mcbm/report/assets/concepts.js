@@ -2,6 +2,7 @@ function conceptCard(concept) {
   const figures = [
     concept.name_score != null &&
       `Name score ${signed(concept.name_score)} (name ${fixed(concept.name_auc)}, random word ${fixed(concept.random_word_auc)})`,
+    concept.weak && concept.name_score == null && "Too few photos to check the name",
     concept.auc != null && `Held-out AUC ${fixed(concept.auc)}`,
     concept.edited && "Edited",
   ];
