@@ -99,11 +99,12 @@ def naming_request(
     if len(others):
         parts += ["These photos lack the feature.", _grid(others)]
     retry = f" These names will not do; give another, plainer one: {quoted(refused)}."
+    # A small model answers the last sentence, and takes any number in it for the answer.
     parts.append(
         f"Name the feature that the first photos share.{_about(domain)} Describe only what can "
         "be seen, such as a colour, pattern, shape, part or setting. Never name a species, "
-        f"diagnosis or other class.{retry if refused else ''} Reply with the name alone, in at "
-        "most six words."
+        f"diagnosis or other class.{retry if refused else ''} Reply with a short phrase and "
+        "nothing else. What do the first photos look like?"
     )
     return Request(parts, read_name)
 
