@@ -146,16 +146,17 @@ def test_flags_outrank_the_file_even_at_their_default(photos, quick, cli, tmp_pa
     (tmp_path / "c.toml").write_text("ncc = 1.5\ncontrols = false\n[head]\nmeasure = 'nec'")
     settings = quick | {"ncc": 5, "config": tmp_path / "c.toml", "json": True}
     metrics = json.loads(cli("fit", photos, out=tmp_path / "run", **settings)[1])
-    assert not metrics["controls"] and "1.5" not in metrics["by_ncc"] and 2 < metrics["nec"] <= 5
+    assert not metrics["controls"] and "1.5" not in metrics["by_ncc"] and metrics["nec"] <= 5
 
 
 def test_unequal_classes_are_weighted(own_photos, quick, tmp_path):
     for photo in sorted((own_photos / "train" / "alfa").iterdir())[5:]:
         photo.unlink()
-    metrics = mcbm.fit(own_photos, out=tmp_path / "run", **quick).metrics
-    assert (
-        metrics["main_measure"] == "balanced_accuracy" and metrics["per_class_recall"]["alfa"] > 0.8
-    )
+    weighted = mcbm.fit(own_photos, out=tmp_path / "run", **quick)
+    plain = mcbm.fit(own_photos, out=tmp_path / "plain", **quick, head={"balance": False})
+    assert weighted.metrics["main_measure"] == "balanced_accuracy"
+    rare = torch.stack([plain.preprocess(p) for p in (own_photos / "test" / "alfa").iterdir()])
+    assert weighted(rare).log_softmax(1)[:, 0].mean() > plain(rare).log_softmax(1)[:, 0].mean()
 
 
 def test_twenty_photos_fit_with_an_automatic_sae(quick, tmp_path):

@@ -81,17 +81,19 @@ def save_clip(folder):
     model, random = transformers.CLIPModel(config), Random(1)
     processor = transformers.ViTImageProcessor(size={"height": 32, "width": 32})
     colours = list(drawn.COLOURS)
-    pixels = processor([picture(c, random) for c in colours * 8], return_tensors="pt").pixel_values
+    pixels = processor([picture(c, random) for c in colours * 24], return_tensors="pt").pixel_values
     forms = ("{}", "{} object", "a photo of a {} object.", "a photo of something with {} paint.")
     forms += ("a photo of something with {} patch.",)
     tokens = words([f.format(c) for f in forms for c in colours], padding=True, return_tensors="pt")
     same = torch.arange(len(pixels))[:, None] % 4 == torch.arange(4 * len(forms)) % 4
-    optimiser = torch.optim.Adam(model.parameters(), 3e-3)
-    for _ in range(80):
+    optimiser = torch.optim.Adam(model.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, total_steps=150)
+    for _ in range(150):
         logits = model(tokens.input_ids, pixels, tokens.attention_mask).logits_per_image
         optimiser.zero_grad()
         nn.functional.cross_entropy(logits, same / len(forms)).backward()
         optimiser.step()
+        schedule.step()
     for part in (model, words, processor):
         part.save_pretrained(folder)
     return folder

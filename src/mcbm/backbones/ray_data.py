@@ -83,8 +83,6 @@ def _run(
         fn_constructor_args=(shared, encode, threads),
         num_cpus=1 if gpus else threads,
         num_gpus=min(gpus, 1),
-        max_restarts=-1,
-        max_task_retries=5,
     )
     early, due = {}, 0
     for row in results.iter_rows():
