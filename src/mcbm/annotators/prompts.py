@@ -93,18 +93,18 @@ def naming_request(
         return pictures.grid(lit, numbered=False)
 
     parts: list[str | Picture] = [
-        "These photos share one visual feature; the bright region of each shows where it is.",
+        f"Name the feature that a detector responds to.{_about(domain)} Describe only what can be "
+        "seen, such as a colour, pattern, shape, part or setting. Never name a species, diagnosis "
+        "or other class. It responds to these photos, which are dimmed where it does not look:",
         Picture(("salient", view, top.digests), draw),
     ]
     if len(others):
-        parts += ["These photos lack the feature.", _grid(others)]
-    retry = f" These names will not do; give another, plainer one: {quoted(refused)}."
+        parts += ["It ignores these:", _grid(others)]
+    retry = f"These names will not do; give another, plainer one: {quoted(refused)}. "
     # A small model answers the last sentence, and takes any number in it for the answer.
     parts.append(
-        f"Name the feature that the first photos share.{_about(domain)} Describe only what can "
-        "be seen, such as a colour, pattern, shape, part or setting. Never name a species, "
-        f"diagnosis or other class.{retry if refused else ''} Reply with a short phrase and "
-        "nothing else. What do the first photos look like?"
+        f"{retry if refused else ''}What is seen in the first picture"
+        f"{', but not in the second' if len(others) else ''}? Give a very brief answer."
     )
     return Request(parts, read_name)
 
