@@ -37,7 +37,10 @@ def run(cub, work, split="test"):
 
         replies = enumerate(zip(planned, people.answer(planned), strict=True))
         fixed = score([(k, question.rows, reply) for k, (question, reply) in replies], tests)
-        answers = adaptive.ask_adaptively(people, planned, view.train, view.whitener, GRID, 100)
-        chosen = score(answers, [adaptive.thinned(question, GRID) for question in tests])
+        most, tests = adaptive.allot(planned, tests, GRID)
+        chosen = score(
+            adaptive.ask_adaptively(people, planned, most, view.train, view.whitener, GRID, 100),
+            tests,
+        )
     share = chosen["calls"] / fixed["calls"]
     return {"concepts": len(groups), "fixed": fixed, "adaptive": chosen, "share_of_calls": share}

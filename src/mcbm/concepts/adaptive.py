@@ -1,4 +1,4 @@
-"""Asking only about the photos that the concept layer is least sure of."""
+"""Asking only about the photos whose labels would teach the concept layer most."""
 
 import math
 from collections.abc import Sequence
@@ -13,21 +13,59 @@ from mcbm.bottleneck.layer import fit_logits
 from mcbm.concepts.examples import without
 from mcbm.concepts.labels import HARD_RIDGE, Labels
 
-_ROUND = 25  # photos per concept, rounded up to whole grids
-_POOL = 20_000
-_SETTLED = 0.97  # correlation of a concept's values before and after a round
-_MOST = 0.45  # of the fixed protocol's photos
+_MOST = 0.5  # of the fixed protocol's calls
+_ROUND = 50  # training photos per concept
+_TESTED = 25  # test photos per concept
+_POOL = 4096
+_AXES = 128
+_SETTLED = 0.98  # correlation of a concept's values before and after a round
 
 
-def thinned(question: Question, batch: int) -> Question:
-    """Keep the share of a question's grids that the adaptive mode may spend."""
-    grids = max(1, int(_MOST * math.ceil(len(question.rows) / batch)))
-    return replace(question, rows=question.rows[: grids * batch])
+def allot(
+    train: Sequence[Question], test: Sequence[Question], batch: int
+) -> tuple[int, list[Question]]:
+    """Return how many training photos a concept may be asked about, and the test questions.
+
+    Every concept gets the same: a rare one, which the fixed protocol gives few photos, gains most
+    from more.
+    """
+
+    def calls(questions: Sequence[Question]) -> int:
+        return sum(math.ceil(len(question.rows) / batch) for question in questions)
+
+    tested = [
+        replace(q, rows=q.rows[: math.ceil(min(_TESTED, _MOST * len(q.rows)) / batch) * batch])
+        for q in test
+    ]
+    left = int(_MOST * calls([*train, *test])) - calls(tested)
+    return max(1, left // len(train)) * batch, tested
+
+
+def most_telling(points: Tensor, doubt: Tensor, precision: Tensor, count: int) -> Tensor:
+    """Choose `count` points, one by one, that most reduce the variance of all points' logits.
+
+    This is a greedy A-optimal design under the Laplace approximation. `precision` is that of the
+    weights, and `doubt` is each point's p(1 - p). Doubt alone would choose many photos that are
+    alike, and does no better than chance.
+    """
+    spread = points.square().mean(0)  # The axes are principal ones, so the rest is zero.
+    pull = torch.linalg.solve(precision, points.T).T.contiguous()
+    variance = (pull * points).sum(1)
+    chosen = torch.zeros(min(count, len(points)), dtype=torch.long)
+    for step in range(len(chosen)):
+        weight = doubt / (1 + doubt * variance)
+        gain = (weight * (pull.square() @ spread)).index_fill(0, chosen[:step], -1)
+        chosen[step] = best = gain.argmax()
+        shared = pull @ points[best]
+        pull -= weight[best] * shared.outer(pull[best])
+        variance -= weight[best] * shared.square()
+    return chosen
 
 
 def ask_adaptively(
     annotator: Annotator,
     planned: Sequence[Question],
+    allowance: int,
     features: Tensor,
     whitener: maths.Whitener,
     batch: int,
@@ -37,30 +75,43 @@ def ask_adaptively(
 
     A concept stops when a round of new labels hardly changes how the layer ranks photos.
     """
-    size = math.ceil(_ROUND / batch) * batch
-    allowance = [len(thinned(question, batch).rows) for question in planned]
+    size = math.ceil(min(_ROUND, allowance / 2) / batch) * batch
     pool = maths.sample_rows(len(features), _POOL)
-    candidates = features[pool]
+    candidates, axes, mean = features[pool], whitener.axes[:_AXES].cpu(), whitener.mean.cpu()
+    points = (candidates - mean) @ axes.T
+
+    def choose(weight: Tensor, bias: Tensor, known: Tensor, count: int) -> Tensor:
+        def doubt(of: Tensor) -> Tensor:
+            chance = (of @ weight + bias).sigmoid()
+            return chance * (1 - chance)
+
+        seen, fresh = (features[known] - mean) @ axes.T, ~torch.isin(pool, known)
+        precision = seen.T * doubt(features[known]) @ seen + HARD_RIDGE * torch.eye(len(axes))
+        return pool[fresh][most_telling(points[fresh], doubt(candidates)[fresh], precision, count)]
+
     asked = [question.rows[:0] for question in planned]
-    wanted = {k: q.rows[: min(size, allowance[k])] for k, q in enumerate(planned)}
+    wanted = {k: question.rows[:size] for k, question in enumerate(planned)}
     answers: list[tuple[int, Tensor, Tensor]] = []
-    before = None
+    left, before = allowance, torch.zeros(len(pool), len(planned))
     while wanted:
         replies = annotator.answer([replace(planned[k], rows=rows) for k, rows in wanted.items()])
         for (k, rows), reply in zip(wanted.items(), replies, strict=True):
             answers.append((k, rows, reply))
             asked[k] = torch.cat([asked[k], rows])
+        left -= size
+        if left <= 0:
+            break
         labels = Labels.of(answers, len(planned))
         weight, bias = fit_logits(features, labels, whitener, HARD_RIDGE, passes)
-        logits = candidates @ weight.T + bias
-        now, learnable = maths.standardise(logits), labels.learnable()
-        settled = learnable & ((now * before).mean(0) > _SETTLED if before is not None else False)
-        before, going, wanted = now, list(wanted), {}
-        for k in going:
-            order = (
-                pool[logits[:, k].abs().argsort(stable=True)] if learnable[k] else planned[k].rows
-            )
-            rows = without(order, asked[k])[: min(size, allowance[k] - len(asked[k]))]
-            if len(rows) and not settled[k]:
-                wanted[k] = rows
+        now, learnable = maths.standardise(candidates @ weight.T), labels.learnable()
+        settled = learnable & ((now * before).mean(0) > _SETTLED)
+        before, count = now, min(size, left)
+        following = {
+            k: choose(weight[k], bias[k], asked[k], count)
+            if learnable[k]
+            else without(planned[k].rows, asked[k])[:count]
+            for k in wanted
+            if not settled[k]
+        }
+        wanted = {k: rows for k, rows in following.items() if len(rows)}
     return answers

@@ -1,6 +1,7 @@
 """What a fit would send to language models, and what that would cost."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -62,10 +63,12 @@ def _mechanistic(work: Workspace) -> tuple[int, list[tuple[str, list[Request]]]]
     else:
         groups = method.groups
     if isinstance(method.labeller, ChatAnnotator):
-        questions = [question for split in method.questions(groups) for question in split]
-        if settings.questions.adaptive:
-            questions = [adaptive.thinned(q, method.labeller.side**2) for q in questions]
-        wanted.append((settings.annotator, _requests(method.labeller, questions)))
+        train, test = method.questions(groups)
+        if settings.questions.adaptive:  # Which photos is not known yet, only how many at most.
+            most, test = adaptive.allot(train, test, method.labeller.side**2)
+            rows = torch.arange(len(work.view.train))[:most]
+            train = [replace(question, rows=rows) for question in train]
+        wanted.append((settings.annotator, _requests(method.labeller, [*train, *test])))
     if settings.judge:
         rows = work.dataset.labels.argsort()[:_JUDGED_PHOTOS]
         questions = [Question(name, rows, rows[:0]) for name in groups]

@@ -290,11 +290,11 @@ class Mechanistic:
             train, test = self.questions(self.groups)
             if settings.questions.adaptive:
                 batch = labeller.side**2 if isinstance(labeller, ChatAnnotator) else 1
-                passes = settings.layer_passes
+                most, test = adaptive.allot(train, test, batch)
                 answers = adaptive.ask_adaptively(
-                    labeller, train, view.train, view.whitener, batch, passes
+                    labeller, train, most, view.train, view.whitener, batch, settings.layer_passes
                 )
-                train, test = [], [adaptive.thinned(question, batch) for question in test]
+                train = []
             asked, columns = [*train, *test], [*range(len(train)), *range(len(test))]
         replies = labeller.answer(asked)
         answers += [(k, q.rows, reply) for k, q, reply in zip(columns, asked, replies, strict=True)]
