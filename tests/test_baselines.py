@@ -38,6 +38,8 @@ def test_every_method_gives_the_same_kind_of_model(method, photos, quick, tmp_pa
     model = mcbm.load(out)
     found = model.predict(photos / "test")
     assert np.mean([p.label in p.image for p in found]) == metrics["accuracy"]
+    values = np.array([list(p.concepts.values()) for p in model.predict(photos / "train")])
+    assert abs(values.mean(0)).max() < 0.3  # centred, or NCC would not compare
     shown = model.explain(found[0].image)
     assert shown.bias + shown.rest + sum(
         c.contribution for c in shown.contributions

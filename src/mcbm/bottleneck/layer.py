@@ -26,32 +26,38 @@ class Layer:
     absent: Tensor
     sharpness: Tensor
     """The log-odds of "present" per unit of value, from the point between those means."""
-    rectify: bool = False
-    """Whether values are sparse codes, cut at zero, instead of logits."""
+    floor: Tensor | None = None
+    """If values are an SAE's codes instead of logits: the value of a silent latent."""
 
     def __call__(self, features: Tensor) -> Tensor:
         values = functional.linear(features, self.weight, self.bias)
-        return values.relu() if self.rectify else values
+        return values if self.floor is None else values.maximum(self.floor)
 
     def probability(self, values: Tensor) -> Tensor:
         return (self.sharpness * (values - (self.present + self.absent) / 2)).sigmoid()
 
-    def _rows(self) -> tuple[Tensor, ...]:
-        return self.weight, self.bias, self.present, self.absent, self.sharpness
+    def _rows(self) -> dict[str, Tensor]:
+        return {name: rows for name, rows in vars(self).items() if rows is not None}
 
     def take(self, concepts: Tensor | list[int]) -> "Layer":
-        weight, bias, present, absent, sharpness = (rows[concepts] for rows in self._rows())
-        return Layer(weight, bias, present, absent, sharpness, self.rectify)
+        return Layer(**{name: rows[concepts] for name, rows in self._rows().items()})
 
     def beside(self, other: "Layer") -> "Layer":
-        pairs = zip(self._rows(), other._rows(), strict=True)
-        weight, bias, present, absent, sharpness = map(torch.cat, pairs)
-        return Layer(weight, bias, present, absent, sharpness, self.rectify)
+        theirs = other._rows()
+        return Layer(**{n: torch.cat([rows, theirs[n]]) for n, rows in self._rows().items()})
+
+    def averaged(self) -> "Layer":
+        """Return one concept that is the mean of all."""
+        return Layer(**{name: rows.mean(0, keepdim=True) for name, rows in self._rows().items()})
 
     def standardised(self, features: Tensor) -> "Layer":
-        """Rescale to deviation 1 and, unless rectified, mean 0 on these features."""
+        """Rescale to mean 0 and deviation 1 on these features.
+
+        Codes are centred too. Left at zero, they would add nothing to most classes, and a dense
+        head would pass for one of NCC below 1.
+        """
         mean, std = maths.moments(lambda rows: self(features[rows]), len(features))
-        mean, std = mean * (not self.rectify), torch.where(std > 1e-9, std, 1)
+        std = torch.where(std > 1e-9, std, 1)
         return replace(
             self,
             weight=self.weight / std[:, None],
@@ -59,6 +65,7 @@ class Layer:
             present=(self.present - mean) / std,
             absent=(self.absent - mean) / std,
             sharpness=self.sharpness * std,
+            floor=None if self.floor is None else (self.floor - mean) / std,
         )
 
 
@@ -101,8 +108,8 @@ def calibrated(
     weight: Tensor, bias: Tensor, features: Tensor, labels: Targets, rectify: bool = False
 ) -> Layer:
     """Standardise a linear map, and learn from `labels` what its values mean."""
-    one = torch.ones_like(bias)
-    layer = Layer(weight, bias, one, -one, one, rectify).standardised(features)
+    one, floor = torch.ones_like(bias), torch.zeros_like(bias) if rectify else None
+    layer = Layer(weight, bias, one, -one, one, floor).standardised(features)
     sums = torch.zeros(2, 3, len(bias))
     for rows in maths.chunks(len(features)):
         values, known = layer(features[rows]), labels(rows)

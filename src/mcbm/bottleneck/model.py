@@ -40,6 +40,8 @@ class Model(nn.Module):
         self._backbone = backbone
         head = parts.head()
         self._layer = _linear(parts.layer.weight, parts.layer.bias)
+        self._floor: Tensor | None
+        self.register_buffer("_floor", parts.layer.floor)
         self._head = _linear(head.weight.T / head.temperature, head.bias / head.temperature)
         self.to(backbone.device).eval()
 
@@ -54,7 +56,7 @@ class Model(nn.Module):
 
     def _concept_values(self, pixels: Tensor) -> Tensor:
         values = self._layer(self._backbone(pixels).to(self._layer.weight.dtype))
-        return values.relu() if self._parts.layer.rectify else values
+        return values if self._floor is None else values.maximum(self._floor)
 
     def predict(
         self, images: Photo | Iterable[Photo], *, ncc: float | None = None

@@ -66,7 +66,7 @@ def apply_edit(
     doubts = [concept.evidence for concept in members if concept.weak and not edit.new]
     latents = [latent for concept in members for latent in concept.latents]
     named = replace(named, latents=latents, evidence=doubts[0] if doubts else None)
-    merged = _averaged(draft.layer.take(chosen)).standardised(train)
+    merged = draft.layer.take(chosen).averaged().standardised(train)
     return replace(draft, concepts=[*rest, named], layer=layer.beside(merged))
 
 
@@ -91,12 +91,6 @@ def _with(draft: Draft, added: Draft) -> Draft:
     return replace(
         draft, concepts=[*draft.concepts, concept], layer=draft.layer.beside(added.layer)
     )
-
-
-def _averaged(layer: Layer) -> Layer:
-    rows = (layer.weight, layer.bias, layer.present, layer.absent, layer.sharpness)
-    weight, bias, present, absent, sharpness = (tensor.mean(0, keepdim=True) for tensor in rows)
-    return Layer(weight, bias, present, absent, sharpness, layer.rectify)
 
 
 def _erased(layer: Layer, dropped: Layer, features: Tensor, labels: Tensor) -> Layer:

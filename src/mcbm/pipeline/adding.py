@@ -90,7 +90,7 @@ class Adder:
     ) -> Draft:
         whitener = maths.Whitener(features, torch.device("cpu"))
         weight, bias = fit_logits(features, targets, whitener, ridge, Settings.layer_passes)
-        rectify = self.fitted.draft.layer.rectify
+        rectify = self.fitted.draft.layer.floor is not None
         layer = calibrated(weight, bias, features, known, rectify)
         layer = layer.standardised(self.features[self.fitted.dataset.train])
         return Draft([Concept(name)], layer, "", Labels.of([], 1))
