@@ -3,7 +3,7 @@
 import math
 
 import torch
-from overcomplete.sae import SAE, train_sae
+from matplotlib import cm, pyplot
 
 from benchmarks.birds import default_run
 from benchmarks.timing import fastest, timed
@@ -20,6 +20,9 @@ def scores(x, codes, rebuilt):
 
 def peer_time(train, held, width, penalty, rate, goal, limit):
     """Return the training seconds until it meets the goal, or the limit, and its scores then."""
+    cm.get_cmap = pyplot.get_cmap  # Importing overcomplete calls it; Matplotlib has removed it.
+    from overcomplete.sae import SAE, train_sae
+
     torch.manual_seed(0)
     model, random, total = SAE(train.shape[1], width), maths.generator(0), 0.0
     optimiser = torch.optim.Adam(model.parameters(), rate, fused=True)
