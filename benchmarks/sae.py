@@ -1,6 +1,7 @@
-"""The SAE against overcomplete's, to the same validation error at no larger L0."""
+"""The SAE against overcomplete's, both to the validation error and L0 of mcbm's default."""
 
 import math
+from dataclasses import replace
 
 import torch
 from matplotlib import cm, pyplot
@@ -16,6 +17,10 @@ PATIENCE = 12  # A setting of the peer is stopped after this many times mcbm's t
 
 def scores(x, codes, rebuilt):
     return float((rebuilt - x).square().sum(1).mean()), int(codes.count_nonzero()) / len(x)
+
+
+def meets(found, goal):
+    return all(a <= SLACK * b for a, b in zip(found, goal, strict=True))
 
 
 def peer_time(train, held, width, penalty, rate, goal, limit):
@@ -36,7 +41,7 @@ def peer_time(train, held, width, penalty, rate, goal, limit):
         total += timed(train_sae, model, batches, loss, optimiser, nb_epochs=1, monitoring=0)[0]
         with torch.no_grad():
             found = scores(held, *model.eval()(held)[1:])
-        met = all(a <= SLACK * b for a, b in zip(found, goal, strict=True))
+        met = meets(found, goal)
         if met or total > limit:
             return {"rate": rate, "seconds": total, "met": met, "error_and_l0": found}
 
@@ -49,12 +54,24 @@ def run(cub, work):
     features /= features[dataset.train].square().sum(1).mean().sqrt()
     train, held = features[dataset.train], features[dataset.val]
     recipe, cpu = ours.Recipe(chosen.width, chosen.penalty), torch.device("cpu")
-    sae = ours.train_sae(train, held, recipe, cpu)
-    seconds = fastest(lambda: ours.train_sae(train, held, recipe, cpu), 2)
-    goal = scores(held, sae.encode(held), sae.decode(sae.encode(held)))
-    tries, limit = [], PATIENCE * seconds
-    for rate in (3e-3, 1e-3, 1e-2):
+
+    def own(epochs):
+        def work():
+            return ours.train_sae(train, held, replace(recipe, epochs=epochs), cpu)
+
+        sae = work()
+        found = scores(held, sae.encode(held), sae.decode(sae.encode(held)))
+        return {"epochs": epochs, "seconds": fastest(work), "error_and_l0": found}
+
+    default = own(None)
+    goal = default["error_and_l0"]
+    # The rate decays over the whole schedule, so mcbm starts over for each length.
+    shorter = (own(epochs) for epochs in range(10, 100, 5))
+    first = next((found for found in shorter if meets(found["error_and_l0"], goal)), default)
+    tries, limit = [], PATIENCE * default["seconds"]
+    for rate in (3e-3, 2e-3, 5e-3, 1e-3, 1e-2):
         tries.append(peer_time(train, held, chosen.width, chosen.penalty, rate, goal, limit))
         limit = min(limit, tries[-1]["seconds"])
-    ratio = min(found["seconds"] for found in tries) / seconds
-    return {"mcbm_s": seconds, "error_and_l0": goal, "overcomplete": tries, "ratio": ratio}
+    peer = min(found["seconds"] for found in tries)
+    ratios = {"to_goal": peer / first["seconds"], "default": peer / default["seconds"]}
+    return {"default": default, "to_goal": first, "overcomplete": tries, "ratios": ratios}
