@@ -175,11 +175,12 @@ def _concepts(material: Material, names: Sequence[str], view: Preprocess) -> Fig
     parts, photos = material.parts, material.dataset.photos
     heaviest = parts.head().weight.abs().sum(1).argsort(descending=True)[:6].tolist()
     chosen = [find_concept(parts.concepts, name) for name in names] or heaviest
-    figure = Figure(figsize=(2.2 * _PHOTOS, 1.4 * len(chosen)), layout="constrained")
+    figure = Figure(figsize=(2.2 * _PHOTOS, 1.5 * len(chosen)))
+    # A fixed grid: an automatic layout would widen the first column to fit its titles.
+    spacing = {"left": 0, "right": 1, "bottom": 0, "top": 1, "wspace": 0.06, "hspace": 0.35}
+    grid = figure.subplots(len(chosen), 2 * _PHOTOS, squeeze=False, gridspec_kw=spacing)
     top = material.top_photos(_PHOTOS)
-    for k, row in zip(
-        chosen, figure.subplots(len(chosen), 2 * _PHOTOS, squeeze=False), strict=True
-    ):
+    for k, row in zip(chosen, grid, strict=True):
         shown = material.exemplars(k)
         for axes in row:
             axes.set_axis_off()
@@ -189,6 +190,6 @@ def _concepts(material: Material, names: Sequence[str], view: Preprocess) -> Fig
             crop = view.crop(photos.open(photo))
             axes.imshow(crop if shown.heat is None else spotlight(crop, shown.heat[i].numpy()))
         name = parts.concepts[k].name + " (weak name)" * parts.concepts[k].weak
-        row[0].set_title(name, loc="left")
+        row[0].set_title(wrap(name, 55), loc="left")
         row[_PHOTOS].set_title("its latents" * bool(shown.rows), loc="left", color=GREY)
     return figure
