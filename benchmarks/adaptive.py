@@ -3,8 +3,6 @@
 The data set's folder must hold them as human_attributes.csv, or as CUB's own attribute files.
 """
 
-import math
-
 import torch
 
 from mcbm import maths
@@ -32,7 +30,7 @@ def run(cub, work, split="test"):
             asked = [*(rows for _, rows, _ in answers), *(q.rows for q in for_testing)]
             return {
                 "auc": float(torch.nanmean(maths.auc(layer(view.features[rows]), human))),
-                "calls": sum(math.ceil(len(rows) / GRID) for rows in asked),
+                "calls": adaptive.count_calls(asked, GRID),
             }
 
         replies = enumerate(zip(planned, people.answer(planned), strict=True))

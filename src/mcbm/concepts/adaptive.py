@@ -1,7 +1,7 @@
 """Asking only about the photos whose labels would teach the concept layer most."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -21,6 +21,15 @@ _AXES = 128
 _SETTLED = 0.98  # correlation of a concept's values before and after a round
 
 
+def count_calls(asked: Iterable[Tensor], batch: int) -> int:
+    """Return the calls that these sets of photos take, at `batch` photos a call."""
+    return sum(math.ceil(len(rows) / batch) for rows in asked)
+
+
+def _whole_grids(photos: float, batch: int) -> int:
+    return math.ceil(photos / batch) * batch
+
+
 def allot(
     train: Sequence[Question], test: Sequence[Question], batch: int
 ) -> tuple[int, list[Question]]:
@@ -29,15 +38,12 @@ def allot(
     Every concept gets the same: a rare one, which the fixed protocol gives few photos, gains most
     from more.
     """
-
-    def calls(questions: Sequence[Question]) -> int:
-        return sum(math.ceil(len(question.rows) / batch) for question in questions)
-
     tested = [
-        replace(q, rows=q.rows[: math.ceil(min(_TESTED, _MOST * len(q.rows)) / batch) * batch])
+        replace(q, rows=q.rows[: _whole_grids(min(_TESTED, _MOST * len(q.rows)), batch)])
         for q in test
     ]
-    left = int(_MOST * calls([*train, *test])) - calls(tested)
+    fixed = count_calls((q.rows for q in (*train, *test)), batch)
+    left = int(_MOST * fixed) - count_calls((q.rows for q in tested), batch)
     return max(1, left // len(train)) * batch, tested
 
 
@@ -75,7 +81,7 @@ def ask_adaptively(
 
     A concept stops when a round of new labels hardly changes how the layer ranks photos.
     """
-    size = math.ceil(min(_ROUND, allowance / 2) / batch) * batch
+    size = _whole_grids(min(_ROUND, allowance / 2), batch)
     pool = maths.sample_rows(len(features), _POOL)
     candidates, axes, mean = features[pool], whitener.axes[:_AXES].cpu(), whitener.mean.cpu()
     points = (candidates - mean) @ axes.T
@@ -85,8 +91,9 @@ def ask_adaptively(
             chance = (of @ weight + bias).sigmoid()
             return chance * (1 - chance)
 
-        seen, fresh = (features[known] - mean) @ axes.T, ~torch.isin(pool, known)
-        precision = seen.T * doubt(features[known]) @ seen + HARD_RIDGE * torch.eye(len(axes))
+        labelled = features[known]
+        seen, fresh = (labelled - mean) @ axes.T, ~torch.isin(pool, known)
+        precision = seen.T * doubt(labelled) @ seen + HARD_RIDGE * torch.eye(len(axes))
         return pool[fresh][most_telling(points[fresh], doubt(candidates)[fresh], precision, count)]
 
     asked = [question.rows[:0] for question in planned]
