@@ -17,14 +17,7 @@ from mcbm.errors import McbmError
 from mcbm.store.files import atomic
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
-BLUE, ORANGE, GREEN, PINK, SKY, RED = (
-    "#0072b2",
-    "#e69f00",
-    "#009e73",
-    "#cc79a7",
-    "#56b4e9",
-    "#d55e00",
-)
+BLUE, ORANGE, GREEN, PINK, RED = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00")
 GREY = "#8a8f98"
 
 style = matplotlib.rc_context(
