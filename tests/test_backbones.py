@@ -1,4 +1,3 @@
-import json
 from random import Random
 
 import pytest
@@ -13,11 +12,9 @@ from torch import nn
 import mcbm
 from mcbm.backbones import preprocess
 from mcbm.backbones.extract import Extractor
-from mcbm.backbones.finetune import Checkpoint, Trainer
 from mcbm.backbones.loading import load_backbone, open_backbone, save_backbone
 from mcbm.config import BackboneSettings, Compute, DataSettings, PreprocessOverrides
 from mcbm.data.dataset import load_dataset
-from mcbm.store import records
 from tests.support import tiny
 
 CPU = torch.device("cpu")
@@ -170,32 +167,3 @@ def test_bfloat16_features_stay_close(photos):
         for p in ("auto", "bfloat16")
     )
     assert 0 < (exact - rough).norm() < 0.02 * exact.norm()
-
-
-def test_finetuning_resumes_to_the_same_model_which_is_a_backbone(
-    photos, quick, cli, tmp_path, monkeypatch, empty_cache
-):
-    settings = {"backbone": quick["backbone"], "epochs": 3, "batch_size": 16, "device": "cpu"}
-    assert cli("finetune", photos, out=tmp_path / "whole", **settings)[0] == 0
-    real, epochs = Trainer._epoch, []
-
-    def interrupted(trainer, epoch):
-        epochs.append(epoch)
-        if epochs == [1, 2]:
-            raise KeyboardInterrupt
-        real(trainer, epoch)
-
-    monkeypatch.setattr(Trainer, "_epoch", interrupted)
-    assert [cli("finetune", photos, out=tmp_path / "cut", **settings)[0] for _ in "12"] == [130, 0]
-    assert epochs == [1, 2, 2, 3]
-    files = (tmp_path / name / "checkpoint.safetensors" for name in ("whole", "cut"))
-    whole, cut = (records.load(file, Checkpoint) for file in files)
-    assert records.key(whole) == records.key(cut) and len(cut.scores) == 4
-    for name, start in load(backbone=quick["backbone"]).net.named_parameters():
-        assert not torch.equal(cut.last[f"net.{name}"], start)
-    model = mcbm.fit(photos, out=tmp_path / "run", **quick | {"backbone": tmp_path / "cut"})
-    figures = json.loads((tmp_path / "cut" / "finetune-metrics.json").read_text())
-    assert model.metrics["black_box_kind"] == "own head"
-    assert model.metrics["black_box"]["accuracy"] == pytest.approx(
-        figures["test_balanced_accuracy"], abs=0.04
-    )

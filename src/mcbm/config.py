@@ -230,7 +230,11 @@ class FinetuneSettings(BackboneSettings, DataSettings):
     patience: Count = 6
     """Stop after this many epochs without a better validation score."""
     learning_rate: Positive | None = None
-    """AdamW's peak step. If not given: 3e-4 with batch normalisation, else 2e-5."""
+    """AdamW's peak step. If not given: 2e-5, or with batch normalisation 1.5% of the size of a
+    typical convolution weight."""
+    train_from: str | None = None
+    """Leave all layers before this one as they are, such as "layer4": faster, and better with few
+    photos. If not given, all layers are trained."""
     batch_size: Annotated[int, Ge(2)] = 32
     """Photos per step."""
     flip_vertical: bool = False

@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
+from statistics import median
 
 import torch
 from PIL import ImageOps
@@ -16,6 +18,7 @@ from mcbm.backbones.devices import has_fast_bfloat16
 from mcbm.backbones.extract import ahead, batch_size, decode_batch
 from mcbm.config import FinetuneSettings
 from mcbm.data.dataset import Dataset
+from mcbm.errors import McbmError, nearest
 from mcbm.store import records
 
 State = dict[str, Tensor]
@@ -37,6 +40,27 @@ class Checkpoint:
         return max(range(len(self.scores)), key=lambda epoch: (self.scores[epoch], epoch))
 
 
+def default_rate(net: nn.Module) -> float:
+    """Batch normalisation lets the weights before it have any scale, and published ResNets differ
+    tenfold in it. Adam's step does not follow that scale by itself."""
+    modules = list(net.modules())
+    sizes = [m.weight.detach().square().mean().sqrt() for m in modules if isinstance(m, nn.Conv2d)]
+    if sizes and any(isinstance(module, nn.BatchNorm2d) for module in modules):
+        return 0.015 * median(map(float, sizes))
+    return 2e-5
+
+
+def layers_before(net: nn.Module, first: str | None) -> list[nn.Module]:
+    """Return the modules that the network lists before `first`, but for those that hold it."""
+    if not first:
+        return []
+    modules = {name: module for name, module in net.named_modules() if name}
+    if first not in modules:
+        raise McbmError(f"The backbone has no layer {first!r}.{nearest(first, modules)}")
+    earlier = takewhile(lambda name: name != first, modules)
+    return [modules[name] for name in earlier if not first.startswith(f"{name}.")]
+
+
 class Trainer:
     """Starts from a probe, so that a random head's gradients do not wreck the features."""
 
@@ -48,9 +72,10 @@ class Trainer:
         self.head = nn.Linear(probe.weight.shape[1], len(probe.bias), device=self.device)
         self.head.load_state_dict({"weight": probe.weight, "bias": probe.bias})
         self.model = nn.ModuleDict({"net": backbone.net, "head": self.head}).requires_grad_()
+        self.frozen = nn.ModuleList(layers_before(backbone.net, settings.train_from))
+        self.frozen.requires_grad_(False)
         self.optimiser = torch.optim.AdamW(self.model.parameters(), weight_decay=0.02, fused=True)
-        normed = any(isinstance(module, nn.BatchNorm2d) for module in backbone.modules())
-        self.peak_rate = settings.learning_rate or (3e-4 if normed else 2e-5)
+        self.peak_rate = settings.learning_rate or default_rate(backbone.net)
         counts = torch.bincount(dataset.labels[dataset.train]).to(self.device)
         self.class_weight = counts.sum() / counts / len(counts)
 
@@ -107,6 +132,7 @@ class Trainer:
             lambda item: self._augmented(*item), ((b, seed) for b in batches), self.device
         )
         self.model.train()
+        self.frozen.eval()  # Their batch statistics stay too.
         with torch.random.fork_rng([]):
             torch.manual_seed(seed)  # for dropout
             steps = progress.track(crops, f"Epoch {epoch}", len(batches))

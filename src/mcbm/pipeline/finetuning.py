@@ -8,7 +8,7 @@ from mcbm import maths, progress
 from mcbm.backbones.black_box import fit_probe
 from mcbm.backbones.devices import pick_device
 from mcbm.backbones.extract import Extractor
-from mcbm.backbones.finetune import Trainer
+from mcbm.backbones.finetune import Trainer, layers_before
 from mcbm.backbones.loading import SPEC_FILE, load_backbone, save_backbone
 from mcbm.config import Compute, FinetuneSettings, Settings
 from mcbm.data.dataset import load_dataset
@@ -22,6 +22,7 @@ def finetune(data: str | Path, out: Path, settings: FinetuneSettings) -> dict[st
     device = pick_device(settings.device)
     dataset = load_dataset(data, settings, settings.seed)
     backbone = load_backbone(settings, device)
+    layers_before(backbone.net, settings.train_from)  # Refuse a wrong name before the slow part.
     with folder.writing():
         seen = dataset.photos.take(range(dataset.seen.stop))
         features = Extractor(backbone, Compute(device=settings.device), "the backbone")(seen)

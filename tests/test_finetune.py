@@ -1,0 +1,68 @@
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import mcbm
+from mcbm.backbones.finetune import Checkpoint, Trainer, default_rate
+from mcbm.backbones.loading import load_backbone
+from mcbm.config import BackboneSettings
+from mcbm.store import records
+from tests.support import tiny
+
+
+def network(quick):
+    return load_backbone(BackboneSettings(backbone=quick["backbone"]), torch.device("cpu")).net
+
+
+def test_finetuning_resumes_to_the_same_model_which_is_a_backbone(
+    photos, quick, cli, tmp_path, monkeypatch, empty_cache
+):
+    settings = {"backbone": quick["backbone"], "epochs": 3, "batch_size": 16, "device": "cpu"}
+    assert cli("finetune", photos, out=tmp_path / "whole", **settings)[0] == 0
+    real, epochs = Trainer._epoch, []
+
+    def interrupted(trainer, epoch):
+        epochs.append(epoch)
+        if epochs == [1, 2]:
+            raise KeyboardInterrupt
+        real(trainer, epoch)
+
+    monkeypatch.setattr(Trainer, "_epoch", interrupted)
+    assert [cli("finetune", photos, out=tmp_path / "cut", **settings)[0] for _ in "12"] == [130, 0]
+    assert epochs == [1, 2, 2, 3]
+    files = (tmp_path / name / "checkpoint.safetensors" for name in ("whole", "cut"))
+    whole, cut = (records.load(file, Checkpoint) for file in files)
+    assert records.key(whole) == records.key(cut) and len(cut.scores) == 4
+    for name, start in network(quick).named_parameters():
+        assert not torch.equal(cut.last[f"net.{name}"], start)
+    model = mcbm.fit(photos, out=tmp_path / "run", **quick | {"backbone": tmp_path / "cut"})
+    figures = json.loads((tmp_path / "cut" / "finetune-metrics.json").read_text())
+    assert model.metrics["black_box_kind"] == "own head"
+    assert model.metrics["black_box"]["accuracy"] == pytest.approx(
+        figures["test_balanced_accuracy"], abs=0.04
+    )
+
+
+def test_layers_before_the_named_one_keep_their_weights_and_statistics(
+    photos, quick, cli, tmp_path
+):
+    start = network(quick).state_dict()
+    first = next(name for name, _ in network(quick).named_modules() if name.endswith("stages.1"))
+    settings = {"backbone": quick["backbone"], "epochs": 1, "device": "cpu", "out": tmp_path / "a"}
+    status, _, message = cli("finetune", photos, train_from=f"{first}x", **settings)
+    assert status and f"Did you mean {first!r}?" in message and not (tmp_path / "a").exists()
+    assert cli("finetune", photos, train_from=first, **settings)[0] == 0
+    last = records.load(tmp_path / "a" / "checkpoint.safetensors", Checkpoint).last
+    changed = {name for name in start if not torch.equal(last[f"net.{name}"], start[name])}
+    assert changed == {name for name in start if name.startswith(first)} != set(start)
+
+
+def test_the_default_rate_follows_the_scale_that_batch_normalisation_hides():
+    normed, plain = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)), tiny.network()
+    for size in (0.02, 0.2):
+        for net in (normed, plain):
+            nn.init.constant_(net[0].weight, -size)
+        assert default_rate(normed) == pytest.approx(3e-4 * size / 0.02)
+        assert default_rate(plain) == 2e-5
