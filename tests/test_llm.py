@@ -121,6 +121,11 @@ def test_a_dry_run_sends_nothing_and_bounds_the_real_run(photos, paid, server, c
     assert mcbm.estimate(photos, **paid, llm=PRICES)["calls"] == 0
 
 
+def test_a_cost_says_which_calls_it_leaves_out(photos, cheap, server, cli):
+    status, out, _ = cli("fit", photos, **cheap)  # Only the embeddings have a known price.
+    assert status == 0 and f"without the {len(server.calls)} calls that have no price" in out
+
+
 def test_the_budget_is_never_passed_and_more_budget_goes_on(photos, paid, server):
     with pytest.raises(mcbm.McbmError, match="--budget needs the price"):
         mcbm.fit(photos, **paid, budget=1)

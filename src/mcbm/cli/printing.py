@@ -45,7 +45,9 @@ def _accuracy(figures: Figures | None, name: str) -> str:
 
 def _usage(usage: Figures | None) -> None:
     if usage:
-        cost = f", USD {usage['usd']:.4f}" * bool(usage["usd"])
+        unpriced = usage.get("unpriced_calls", 0)
+        left_out = f" without the {unpriced:,} calls that have no price" * bool(unpriced)
+        cost = f", USD {usage['usd']:.4f}{left_out}" * bool(usage["usd"])
         tokens = f"{usage['input_tokens']:,} input and {usage['output_tokens']:,} output tokens"
         print(f"Language model use so far: {usage['calls']:,} calls, {tokens}{cost}.")
 

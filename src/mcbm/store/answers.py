@@ -39,15 +39,16 @@ class AnswerStore:
         self._run("INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?, ?)", *values)
 
     def totals(self) -> dict[str, float]:
-        ((calls, sent, received, usd),) = self._run(
-            "SELECT COUNT(*), TOTAL(input_tokens), TOTAL(output_tokens), TOTAL(usd) FROM answers"
-            " WHERE billed"
+        ((calls, sent, received, usd, unpriced),) = self._run(
+            "SELECT COUNT(*), TOTAL(input_tokens), TOTAL(output_tokens), TOTAL(usd),"
+            " TOTAL(usd = 0) FROM answers WHERE billed"
         )
         return {
             "calls": calls,
             "input_tokens": int(sent),
             "output_tokens": int(received),
             "usd": usd,
+            "unpriced_calls": int(unpriced),
         }
 
     def _run(self, statement: str, *values: object) -> list[tuple]:
