@@ -103,6 +103,15 @@ def test_names_that_the_judge_cannot_see_are_marked_everywhere(
     assert "(weak name)" in cli("explain", tmp_path / "run", next(photos.glob("test/alfa/*")))[1]
 
 
+def test_an_edit_prints_only_new_warnings_but_keeps_them_all(run, cli):
+    before = mcbm.load(run)
+    status, _, printed = cli("concepts", "rename", run, before.concepts[0], "a new name")
+    old = set(before.metrics["warnings"]) & set(mcbm.load(run).metrics["warnings"])
+    assert status == 0 and old and not any(warning in printed for warning in old)
+    status, _, printed = cli("concepts", "drop", run, *before.concepts[1:])
+    assert status == 0 and "warning: The target of 2 concepts cannot be reached" in printed
+
+
 def test_a_rename_changes_no_prediction_and_fits_nothing(run, photos, cli, embedded):
     before, stages = mcbm.load(run), set((run / "stages").iterdir())
     status, out, _ = cli("concepts", "rename", run, before.concepts[0], "</script> $1")

@@ -29,8 +29,9 @@ def warn(message: str) -> None:
 
 
 @contextmanager
-def collect_warnings() -> Iterator[list[str]]:
-    heard: list[str] = []
+def collect_warnings(known: Iterable[str] = ()) -> Iterator[list[str]]:
+    """Gather the warnings given meanwhile. Those that are `known` are not printed again."""
+    heard = list(known)
     token = _listeners.set((*_listeners.get(), heard))
     try:
         yield heard

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from mcbm import progress
 from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.devices import pick_device
 from mcbm.backbones.extract import Extractor
@@ -132,7 +133,9 @@ class Run:
             if edit is None and not before.edits:
                 raise McbmError(f"{self._folder.path} has no edit to undo.")
             finisher = self._finisher(before)
-            after, material = finisher.finish(before.edits if edit else before.edits[:-1], edit)
+            kept = before.edits if edit else before.edits[:-1]
+            with progress.collect_warnings(known=before.metrics["warnings"]):
+                after, material = finisher.finish(kept, edit)
             publish(self._folder, after, finisher.fitted, self._page(after, material))
         return {"before": before.metrics, "after": after.metrics}
 
