@@ -267,6 +267,15 @@ def test_a_non_answer_is_never_a_no(reply):
         prompts.read_answers(reply, 1)
 
 
+def test_an_audit_says_how_many_labels_it_needs(photos, quick, cli, tmp_path):
+    rows = [f"{p.name},{int(p.parent.name == 'alfa')}" for p in photos.rglob("*train1*.png")]
+    (tmp_path / "few.csv").write_text("\n".join(["image,red paint", *rows]))
+    status, _, message = cli(
+        "audit", photos, labels=tmp_path / "few.csv", annotator=quick["annotator"]
+    )
+    assert status == 1 and "present on 24 training photos and absent on 13" in message
+
+
 def test_an_audit_tells_a_good_annotator_from_one_that_references_mislead(
     photos, server, cli, tmp_path
 ):

@@ -76,7 +76,11 @@ def audit(
     photos = min(_PHOTOS, each)
     cases = list(_cases(people, photos, references, seed))[: each // photos]
     if not cases:
-        raise McbmError("No concept is labelled present and absent on enough training photos.")
+        present, lacking = _needed(photos, references)
+        raise McbmError(
+            f"An audit needs a concept that is labelled present on {present} training photos and "
+            f"absent on {lacking}. Label more photos, or lower --questions.references."
+        )
 
     def ask(side: int, shown: list[Tensor]) -> list[Tensor]:
         if isinstance(annotator, ChatAnnotator):
@@ -105,10 +109,16 @@ def audit(
     }
 
 
+def _needed(photos: int, references: int) -> tuple[int, int]:
+    """Return on how many photos a concept must be labelled present, and on how many absent."""
+    half = photos // 2
+    return half + min(references, half), photos - half
+
+
 def _cases(people: TableAnnotator, photos: int, references: int, seed: int) -> Iterator[_Case]:
     """Yield a balanced batch of training photos for each concept that has enough, shuffled."""
     random, labels = maths.generator(seed), people.labels[: people.n_train]
-    half = photos // 2
+    half, (fewest_present, fewest_absent) = photos // 2, _needed(photos, references)
 
     def rows(flags: Tensor) -> Tensor:
         return shuffled(flags.nonzero()[:, 0], random)
@@ -122,10 +132,7 @@ def _cases(people: TableAnnotator, photos: int, references: int, seed: int) -> I
             rows(lacking & (labels[:, other] == 1)),
             rows(lacking & (labels[:, other] != 1)),
         )
-        if (
-            len(positives) < half + min(references, half)
-            or len(tainted) + len(clean) < photos - half
-        ):
+        if len(positives) < fewest_present or len(tainted) + len(clean) < fewest_absent:
             continue
         shown = positives[half:][:references]
         poison = tainted[: min(math.ceil(_POISONED_REFERENCES * len(shown)), len(tainted) // 2)]
