@@ -7,7 +7,7 @@ demo: .venv/.core
 	$(BIN)/mcbm demo --out mcbm-demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadfile
 
 lint: .venv/.test
 	$(BIN)/ruff check .
