@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import mcbm
-from mcbm.backbones.finetune import Checkpoint, Trainer, default_rate
+from mcbm.backbones.finetune import Checkpoint, Trainer, default_rate, schedule
 from mcbm.backbones.loading import load_backbone
 from mcbm.config import BackboneSettings
 from mcbm.store import records
@@ -57,6 +57,13 @@ def test_layers_before_the_named_one_keep_their_weights_and_statistics(
     last = records.load(tmp_path / "a" / "checkpoint.safetensors", Checkpoint).last
     changed = {name for name in start if not torch.equal(last[f"net.{name}"], start[name])}
     assert changed == {name for name in start if name.startswith(first)} != set(start)
+
+
+def test_the_rate_warms_up_slowly_however_short_the_training():
+    for steps in (8, 100, 5000):
+        shares = [schedule(step, steps) for step in range(steps)]
+        assert 0 < shares[0] <= 0.05 and shares[-1] == pytest.approx(0)
+    assert shares.index(max(shares)) == 249 and max(shares) > 0.99
 
 
 def test_the_default_rate_follows_the_scale_that_batch_normalisation_hides():

@@ -50,6 +50,15 @@ def default_rate(net: nn.Module) -> float:
     return 2e-5
 
 
+def schedule(step: int, steps: int) -> float:
+    """Return the share of the peak rate: a cosine decay, after a warm-up over 5% of the steps.
+
+    The warm-up takes at least 20, or a small set's first steps would undo the probe.
+    """
+    warm = min(1, (step + 1) / max(steps / 20, 20))
+    return warm * (1 + math.cos(math.pi * (step + 1) / steps)) / 2
+
+
 def layers_before(net: nn.Module, first: str | None) -> list[nn.Module]:
     """Return the modules that the network lists before `first`, but for those that hold it."""
     if not first:
@@ -137,9 +146,8 @@ class Trainer:
             torch.manual_seed(seed)  # for dropout
             steps = progress.track(crops, f"Epoch {epoch}", len(batches))
             for step, (batch, rows) in enumerate(zip(steps, batches, strict=True)):
-                done = (epoch - 1 + (step + 1) / len(batches)) / settings.epochs
-                rate = self.peak_rate * min(1, 20 * done) * (1 + math.cos(math.pi * done)) / 2
-                self.optimiser.param_groups[0]["lr"] = rate
+                share = schedule((epoch - 1) * len(batches) + step, settings.epochs * len(batches))
+                self.optimiser.param_groups[0]["lr"] = self.peak_rate * share
                 labels = dataset.labels[rows].to(self.device)
                 losses = functional.cross_entropy(self._logits(batch), labels, reduction="none")
                 self.optimiser.zero_grad()
