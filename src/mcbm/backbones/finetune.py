@@ -16,9 +16,9 @@ from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.black_box import BlackBox
 from mcbm.backbones.devices import has_fast_bfloat16
 from mcbm.backbones.extract import ahead, batch_size, decode_batch
+from mcbm.backbones.taps import named_layers
 from mcbm.config import FinetuneSettings
 from mcbm.data.dataset import Dataset
-from mcbm.errors import McbmError, nearest
 from mcbm.store import records
 
 State = dict[str, Tensor]
@@ -41,8 +41,8 @@ class Checkpoint:
 
 
 def default_rate(net: nn.Module) -> float:
-    """Batch normalisation lets the weights before it have any scale, and published ResNets differ
-    tenfold in it. Adam's step does not follow that scale by itself."""
+    """Batch normalisation lets the weights before it have any scale, and Adam's step does not
+    follow it: 3e-4 barely moves timm's resnet18.a1, whose weights are of size 0.24."""
     modules = list(net.modules())
     sizes = [m.weight.detach().square().mean().sqrt() for m in modules if isinstance(m, nn.Conv2d)]
     if sizes and any(isinstance(module, nn.BatchNorm2d) for module in modules):
@@ -63,9 +63,7 @@ def layers_before(net: nn.Module, first: str | None) -> list[nn.Module]:
     """Return the modules that the network lists before `first`, but for those that hold it."""
     if not first:
         return []
-    modules = {name: module for name, module in net.named_modules() if name}
-    if first not in modules:
-        raise McbmError(f"The backbone has no layer {first!r}.{nearest(first, modules)}")
+    modules = named_layers(net, first)
     earlier = takewhile(lambda name: name != first, modules)
     return [modules[name] for name in earlier if not first.startswith(f"{name}.")]
 

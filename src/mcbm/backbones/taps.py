@@ -70,12 +70,18 @@ def listening(
         yield
 
 
+def named_layers(net: nn.Module, wanted: str | None) -> dict[str, nn.Module]:
+    """Return the network's modules by name, among which must be the one that the user `wanted`."""
+    modules = {name: module for name, module in net.named_modules() if name}
+    if wanted is not None and wanted not in modules:
+        raise McbmError(f"The backbone has no layer {wanted!r}.{nearest(wanted, modules)}")
+    return modules
+
+
 @torch.no_grad()
 def find_taps(net: nn.Module, pixels: Tensor, layer: str | None, embeds: bool) -> Taps:
     """Watch one forward pass. If the network `embeds`, its last linear layer is no head."""
-    modules = {name: module for name, module in net.named_modules() if name}
-    if layer is not None and layer not in modules:
-        raise McbmError(f"The backbone has no layer {layer!r}.{nearest(layer, modules)}")
+    modules = named_layers(net, layer)
     trace: list[tuple[str, Any, Tensor]] = []
 
     def hear(name: str, given: Any, output: Any) -> None:
