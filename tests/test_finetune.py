@@ -59,6 +59,30 @@ def test_layers_before_the_named_one_keep_their_weights_and_statistics(
     assert changed == {name for name in start if name.startswith(first)} != set(start)
 
 
+@pytest.mark.parametrize(
+    ("scores", "kept"),
+    [
+        pytest.param([0.7, 0.4, 0.5, 0.6, 0.8, 0.7, 0.7], 4, id="a dip that recovers"),
+        pytest.param([0.7, 0.6, 0.5, 0.5], 0, id="never as good as the probe"),
+        pytest.param([0.1, 0.2, 0.3, 0.3, 0.3, 0.4, 0.5, 0.6, 0.7], 8, id="to the last epoch"),
+    ],
+)
+def test_training_stops_when_it_stalls_and_keeps_the_best_epoch(
+    scores, kept, photos, quick, cli, tmp_path, monkeypatch
+):
+    def numbered(trainer, epoch):
+        nn.init.constant_(trainer.head.bias, epoch)
+
+    script = iter(scores)
+    monkeypatch.setattr(Trainer, "_epoch", numbered)
+    monkeypatch.setattr(Trainer, "score", lambda *_: next(script, 0.0))
+    settings = {"backbone": quick["backbone"], "epochs": 8, "patience": 2, "device": "cpu"}
+    assert cli("finetune", photos, out=tmp_path / "a", **settings)[0] == 0
+    state = records.load(tmp_path / "a" / "checkpoint.safetensors", Checkpoint)
+    assert state.scores == scores and state.best_epoch == kept
+    assert bool((state.best["head.bias"] == kept).all()) == (kept > 0)
+
+
 def test_the_rate_warms_up_slowly_however_short_the_training():
     for steps in (8, 100, 5000):
         shares = [schedule(step, steps) for step in range(steps)]
@@ -71,5 +95,6 @@ def test_the_default_rate_follows_the_scale_that_batch_normalisation_hides():
     for size in (0.02, 0.2):
         for net in (normed, plain):
             nn.init.constant_(net[0].weight, -size)
-        assert default_rate(normed) == pytest.approx(3e-4 * size / 0.02)
-        assert default_rate(plain) == 2e-5
+        assert default_rate(normed, all_layers=True) == pytest.approx(1e-4 * size / 0.02)
+        assert default_rate(normed, all_layers=False) == pytest.approx(3e-4 * size / 0.02)
+        assert default_rate(plain, all_layers=True) == 2e-5

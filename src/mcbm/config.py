@@ -228,13 +228,13 @@ class FinetuneSettings(BackboneSettings, DataSettings):
     epochs: Count = 20
     """The most passes over the training photos."""
     patience: Count = 6
-    """Stop after this many epochs without a better validation score."""
+    """Stop this many epochs after the one with the best validation score."""
     learning_rate: Positive | None = None
-    """AdamW's peak step. If not given: 2e-5, or with batch normalisation 1.5% of the size of a
-    typical convolution weight."""
+    """AdamW's peak step. If not given: 2e-5, or with batch normalisation 0.5% of the size of a
+    typical convolution weight, and 1.5% if some layers are left as they are."""
     train_from: str | None = None
-    """Leave all layers before this one as they are, such as "layer4": faster, and better with few
-    photos. If not given, all layers are trained."""
+    """Leave all layers before this one as they are, such as "layer4", which is faster. If not
+    given, all layers are trained."""
     batch_size: Annotated[int, Ge(2)] = 32
     """Photos per step."""
     flip_vertical: bool = False

@@ -39,14 +39,23 @@ class Checkpoint:
     def best_epoch(self) -> int:
         return max(range(len(self.scores)), key=lambda epoch: (self.scores[epoch], epoch))
 
+    @property
+    def stalled(self) -> int:
+        """Epochs since the best trained one: scores often dip below the probe's, then rise."""
+        latest_first = self.scores[:0:-1]
+        return latest_first.index(max(latest_first)) if latest_first else 0
 
-def default_rate(net: nn.Module) -> float:
+
+def default_rate(net: nn.Module, *, all_layers: bool) -> float:
     """Batch normalisation lets the weights before it have any scale, and Adam's step does not
-    follow it: 3e-4 barely moves timm's resnet18.a1, whose weights are of size 0.24."""
+    follow it: 3e-4 barely moves timm's resnet18.a1, whose weights are of size 0.24.
+
+    Early layers bear less: at the rate that suits the last ones, they lose what they knew.
+    """
     modules = list(net.modules())
     sizes = [m.weight.detach().square().mean().sqrt() for m in modules if isinstance(m, nn.Conv2d)]
     if sizes and any(isinstance(module, nn.BatchNorm2d) for module in modules):
-        return 0.015 * median(map(float, sizes))
+        return (0.005 if all_layers else 0.015) * median(map(float, sizes))
     return 2e-5
 
 
@@ -82,7 +91,9 @@ class Trainer:
         self.frozen = nn.ModuleList(layers_before(backbone.net, settings.train_from))
         self.frozen.requires_grad_(False)
         self.optimiser = torch.optim.AdamW(self.model.parameters(), weight_decay=0.02, fused=True)
-        self.peak_rate = settings.learning_rate or default_rate(backbone.net)
+        self.peak_rate = settings.learning_rate or default_rate(
+            backbone.net, all_layers=not settings.train_from
+        )
         counts = torch.bincount(dataset.labels[dataset.train]).to(self.device)
         self.class_weight = counts.sum() / counts / len(counts)
 
@@ -93,7 +104,7 @@ class Trainer:
             self.backbone.fingerprint, self.dataset, replace(settings, device="", patience=1)
         )
         state = self._resume(file, inputs)
-        while len(state.scores) <= min(settings.epochs, state.best_epoch + settings.patience):
+        while len(state.scores) <= settings.epochs and state.stalled < settings.patience:
             self._epoch(len(state.scores))
             scores, last = [*state.scores, self.score(self.dataset.val)], self._weights()
             moments = self.optimiser.state_dict()["state"]
