@@ -94,8 +94,7 @@ class Trainer:
         self.peak_rate = settings.learning_rate or default_rate(
             backbone.net, all_layers=not settings.train_from
         )
-        counts = torch.bincount(dataset.labels[dataset.train]).to(self.device)
-        self.class_weight = counts.sum() / counts / len(counts)
+        self.photo_weight = maths.class_weights(dataset.labels[dataset.train])
 
     def train(self, file: Path) -> tuple[Backbone, Checkpoint]:
         """Go on from the checkpoint in `file`, if it is this training's; keep the best epoch."""
@@ -160,7 +159,7 @@ class Trainer:
                 labels = dataset.labels[rows].to(self.device)
                 losses = functional.cross_entropy(self._logits(batch), labels, reduction="none")
                 self.optimiser.zero_grad()
-                (losses * self.class_weight[labels]).mean().backward()
+                (losses * self.photo_weight[rows].to(self.device)).mean().backward()
                 nn.utils.clip_grad_norm_(self.model.parameters(), 5.0)
                 self.optimiser.step()
 
