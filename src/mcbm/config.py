@@ -228,10 +228,10 @@ class FinetuneSettings(BackboneSettings, DataSettings):
     epochs: Count = 20
     """The most passes over the training photos."""
     patience: Count = 6
-    """Stop this many epochs after the one with the best validation score."""
+    """Stop this many epochs after the best on validation photos, not counting the frozen probe."""
     learning_rate: Positive | None = None
     """AdamW's peak step. If not given: 2e-5, or with batch normalisation 0.5% of the size of a
-    typical convolution weight, and 1.5% if some layers are left as they are."""
+    typical convolution weight, and 1.5% when training from a named layer."""
     train_from: str | None = None
     """Leave all layers before this one as they are, such as "layer4", which is faster. If not
     given, all layers are trained."""
