@@ -1,0 +1,61 @@
+"""Drawn photos in which a concept is not a class, in the four colours that the tiny CLIP knows."""
+
+from pathlib import Path
+from random import Random
+
+from PIL import Image, ImageDraw
+
+from mcbm.data import drawn
+from tests.support import tiny
+
+PAIRS = {
+    "alfa": (("red", "green"), ("red", "blue")),
+    "bravo": (("yellow", "green"), ("yellow", "red")),
+    "charlie": (("blue", "green"), ("blue", "yellow")),
+}
+"""The pair of colours decides the class. Every colour is in several classes, and in some class it
+is in half of the photos only."""
+
+MARK = "yellow"
+MARKED = {"alfa": "red", "bravo": "green", "charlie": "blue"}
+"""The colour decides the class, and most training photos of the first class also have a mark."""
+
+
+def draw_pairs(folder, train=50, test=20):
+    random = Random(0)
+    for split, count in (("train", train), ("test", test)):
+        for name, pairs in PAIRS.items():
+            (folder / split / name).mkdir(parents=True)
+            for number in range(count):
+                pair = random.sample(pairs[number % 2], 2)
+                photo = Image.new("RGB", (48, 48))
+                for side, colour in enumerate(pair):
+                    shape = drawn.draw(colour, random.choice(drawn.SHAPES), "plain", random)
+                    photo.paste(shape.resize((24, 48), box=(32, 0, 192, 224)), (24 * side, 0))
+                photo.save(folder / split / name / f"{number}-{'-'.join(pair)}.png")
+    return folder
+
+
+def colours_of(path):
+    """The truth about a photo of `draw_pairs`."""
+    return set(Path(path).stem.split("-")[1:])
+
+
+def with_mark(photo):
+    marked = photo.convert("RGB")
+    ImageDraw.Draw(marked).rectangle((0, 34, 47, 47), drawn.COLOURS[MARK])
+    return marked
+
+
+def draw_marked(folder, train=50, test=10):
+    """No test photo has the mark."""
+    random = Random(0)
+    for split, count in (("train", train), ("test", test)):
+        for name, colour in MARKED.items():
+            (folder / split / name).mkdir(parents=True)
+            for number in range(count):
+                photo, stem = tiny.picture(colour, random), f"{number}"
+                if (split, name) == ("train", "alfa") and number % 5 < 3:
+                    photo, stem = with_mark(photo), f"{number}-marked"
+                photo.save(folder / split / name / f"{stem}.png")
+    return folder
