@@ -1,9 +1,9 @@
 """The default fit to the bird photos, from which several benchmarks take real inputs."""
 
 import mcbm
-from mcbm.pipeline.saved import Fitted, read_saved
 from mcbm.store import records
 from mcbm.store.run import Folder
+from mcbm.workflows.saved import Fitted, read_saved
 
 
 def default_run(cub, work):

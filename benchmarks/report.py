@@ -10,13 +10,13 @@ from benchmarks.birds import default_run
 from benchmarks.scale import CLASSES, CONCEPTS
 from benchmarks.timing import timed
 from mcbm.backbones.preprocess import Preprocess
-from mcbm.concepts.draft import Exemplars
+from mcbm.concepts.concept_set import Exemplars
 from mcbm.data.dataset import Dataset
 from mcbm.evaluation.metrics import measure
-from mcbm.pipeline.saved import read_saved
-from mcbm.report.material import Material
+from mcbm.report.content import ReportContent
 from mcbm.report.page import render_page
 from mcbm.store.run import Folder
+from mcbm.workflows.saved import read_saved
 
 ROWS = 20_000  # of each split; the real photos are used over and over
 VIEWS = ("concepts", "classes", "predictions", "discovery", "overview")
@@ -43,7 +43,7 @@ def synthetic(saved, fitted):
     values = torch.randn(ROWS, CONCEPTS) + weight.T[truth]
     figures = saved.metrics | measure(parts, values, truth, truth, aucs, 0)
     draft = replace(fitted.draft, exemplars=shown)
-    return Material(parts, draft, dataset, values, truth, aucs, figures, fitted.settings)
+    return ReportContent(parts, draft, dataset, values, truth, aucs, figures, fitted.settings)
 
 
 def browse(path):
@@ -60,6 +60,6 @@ def browse(path):
 
 def run(cub, work):
     folder, fitted, _ = default_run(cub, work)
-    material, large = synthetic(read_saved(Folder(folder)), fitted), work / "large-report.html"
-    large.write_text(render_page(material, Preprocess(), work), encoding="utf-8")
+    content, large = synthetic(read_saved(Folder(folder)), fitted), work / "large-report.html"
+    large.write_text(render_page(content, Preprocess(), work), encoding="utf-8")
     return {"real": browse((folder / "report.html").resolve()), "large": browse(large.resolve())}

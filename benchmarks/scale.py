@@ -13,15 +13,15 @@ from torch.nn import functional
 
 from benchmarks.timing import timed
 from mcbm import maths
-from mcbm.annotators.embedding import Scorer
+from mcbm.annotators.embedding.annotator import Scorer
 from mcbm.backbones.black_box import BlackBox
-from mcbm.bottleneck.heads import concept_values
-from mcbm.bottleneck.layer import calibrated, fit_logits
 from mcbm.concepts import labels
 from mcbm.concepts.examples import naming_examples
 from mcbm.discovery.codes import Codes
-from mcbm.discovery.quality import Yardstick
+from mcbm.discovery.quality import ReconstructionScorer
 from mcbm.discovery.sae import Recipe, train_sae
+from mcbm.model.heads import concept_values
+from mcbm.model.layer import calibrated, fit_logits
 from mcbm.sparse import ncc
 from mcbm.sparse.problem import Problem
 from mcbm.sparse.solver import solve_from
@@ -54,7 +54,7 @@ def stages(n):
     codes = Codes.of(sae, features, CPU)
     box = BlackBox(means / 50, torch.zeros(CLASSES), True)
     counts = codes.totals(everything)[0]
-    Yardstick(features[held], y[held], box, False).pruning_curve(sae, counts)
+    ReconstructionScorer(features[held], y[held], box, False).pruning_curve(sae, counts)
     yield "codes and pruning"
     units = codes.grouped([[j] for j in counts.topk(CONCEPTS).indices.tolist()], everything)
     naming_examples(units, features, everything, 0, lambda *_: None)

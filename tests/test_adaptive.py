@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mcbm import maths
-from mcbm.annotators.protocol import Question
+from mcbm.annotators.roles import Question
 from mcbm.concepts import adaptive
 
 NONE = torch.zeros(0, dtype=torch.long)

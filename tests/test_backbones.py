@@ -11,10 +11,10 @@ from torch import nn
 
 import mcbm
 from mcbm.backbones import preprocess
-from mcbm.backbones.extract import Extractor
 from mcbm.backbones.loading import load_backbone, open_backbone, save_backbone
 from mcbm.config import BackboneSettings, Compute, DataSettings, PreprocessOverrides
 from mcbm.data.dataset import load_dataset
+from mcbm.features.extract import Extractor
 from tests.support import tiny
 
 CPU = torch.device("cpu")

@@ -9,14 +9,14 @@ from PIL import Image
 
 import mcbm
 from mcbm import maths
-from mcbm.baselines import grounding, label_free
-from mcbm.baselines.discover_then_name import numbered
-from mcbm.bottleneck.heads import LevelHead
-from mcbm.bottleneck.layer import Layer
-from mcbm.bottleneck.parts import Bottleneck, Concept
 from mcbm.config import LEVELS
 from mcbm.evaluation.metrics import measure
-from mcbm.pipeline.baselines import lf
+from mcbm.methods import lf
+from mcbm.methods.detector import Detector, crop_to_a_box
+from mcbm.methods.dn import numbered
+from mcbm.model.bottleneck import Bottleneck, Concept
+from mcbm.model.heads import LevelHead
+from mcbm.model.layer import Layer
 from tests.support import tiny
 
 
@@ -113,7 +113,7 @@ def detector(tmp_path_factory):
 
 
 def test_prompts_fit_the_token_limit_and_keep_every_concept(detector):
-    found = grounding.Detector(detector, torch.device("cpu"))
+    found = Detector(detector, torch.device("cpu"))
     prompts = list(found.prompts(tiny.PHRASES, "alfa"))
     assert len(prompts) == 2 and all(len(prompt.tokens) <= 16 for prompt in prompts)
     assert [
@@ -144,7 +144,7 @@ def test_a_crop_keeps_only_the_concepts_with_much_the_same_box():
         ]
     )
     crops = (
-        grounding.crop_to_a_box(Image.new("RGB", (200, 100)), boxes, 0.15, maths.generator(s))
+        crop_to_a_box(Image.new("RGB", (200, 100)), boxes, 0.15, maths.generator(s))
         for s in range(20)
     )
     assert {(crop.width, *present.tolist()) for crop, present in crops} == {
@@ -156,12 +156,12 @@ def test_a_crop_keeps_only_the_concepts_with_much_the_same_box():
 def test_lf_filters_and_cubed_cosine():
     a, b = np.random.default_rng(0).normal(size=(2, 30))
     x, y = (a - a.mean()) ** 3, (b - b.mean()) ** 3
-    ours = label_free.cubed_cosine(torch.tensor(a)[:, None], torch.tensor(b)[:, None])
+    ours = lf.cubed_cosine(torch.tensor(a)[:, None], torch.tensor(b)[:, None])
     assert float(ours) == pytest.approx(x @ y / np.linalg.norm(x) / np.linalg.norm(y))
     similarity = torch.tensor(
         [[1, 0.95, 0.1, 0], [0.95, 1, 0.3, 0], [0.1, 0.3, 1, 0.9], [0, 0, 0.9, 1]]
     )
-    unlike, distinct = label_free.filter_texts(similarity, 3)
+    unlike, distinct = lf.filter_texts(similarity, 3)
     assert (unlike.tolist(), distinct.tolist()) == ([True, True, False], [False, True, False])
 
 

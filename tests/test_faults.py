@@ -148,8 +148,8 @@ def test_a_run_holds_no_pickles(fitted):
 
 def test_a_format_1_run_still_opens_whole_and_predicts_the_same(tmp_path):
     """Never make this fixture again: it stands for the runs that users have stored."""
-    from mcbm.pipeline.saved import Fitted, read_saved
     from mcbm.store import records
+    from mcbm.workflows.saved import Fitted, read_saved
 
     run = shutil.copytree(FIXTURE / "format-1", tmp_path / "run")
     model = mcbm.load(run)

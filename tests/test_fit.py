@@ -168,7 +168,7 @@ def test_identical_photos_get_a_clear_error(quick, tmp_path):
     for number in range(40):
         (folder := tmp_path / "flat" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (8, 8)).save(folder / f"{number}.png")
-    with pytest.raises(mcbm.McbmError):
+    with pytest.raises(mcbm.McbmError, match="too few images: 40 to train on, 0 to validate"):
         mcbm.fit(tmp_path / "flat", out=tmp_path / "run", **quick)
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import mcbm
-from mcbm.annotators import prompts, sentences
+from mcbm.annotators.llm import prompts, sentences
 from tests.support import tiny
 from tests.support.child import start_fit
 from tests.support.server import completion, failure

@@ -10,16 +10,16 @@ from torch.nn import functional
 
 from mcbm import maths
 from mcbm.backbones.black_box import BlackBox
-from mcbm.bottleneck.heads import fit_temperature
-from mcbm.bottleneck.layer import calibrated, fit_logits
 from mcbm.config import SaeSettings
 from mcbm.discovery import sae as saes
 from mcbm.discovery.codes import Codes
-from mcbm.discovery.quality import Yardstick
-from mcbm.discovery.saliency import Lens
+from mcbm.discovery.quality import ReconstructionScorer
+from mcbm.discovery.saliency import Saliency
 from mcbm.discovery.tuning import discover
 from mcbm.evaluation.audit import two_proportions
 from mcbm.evaluation.metrics import accuracies, calibration_error
+from mcbm.model.heads import fit_temperature
+from mcbm.model.layer import ConceptLayer, calibrated, fit_logits
 
 CPU = torch.device("cpu")
 
@@ -55,7 +55,8 @@ def test_the_concept_layer_is_masked_balanced_logistic_regression(seed):
         )
     layer = calibrated(weight, bias, x, lambda rows: labels[rows])
     torch.testing.assert_close(layer(x), maths.standardise(x @ weight.T), atol=1e-4, rtol=0)
-    assert (layer.probability(layer.present) > 0.5).all() and (layer.present > layer.absent).all()
+    assert (ConceptLayer(layer).probability(layer.present) > 0.5).all()
+    assert (layer.present > layer.absent).all()
 
 
 def test_the_temperature_undoes_a_known_scale():
@@ -117,16 +118,16 @@ def test_discovery_turns_to_what_the_head_reads_when_that_has_little_variance():
 
 def test_recovered_loss_and_the_pruning_curve_follow_the_paper(planted):
     _, features, labels, box, found = planted
-    sae, stick = found.sae, Yardstick(features, labels, box, False)
+    sae, scorer = found.sae, ReconstructionScorer(features, labels, box, False)
     inputs = (sae.decode(sae.encode(features)), features, 0 * features)
     rebuilt, original, zero = (
         float(functional.cross_entropy(box.logits(a), labels)) for a in inputs
     )
     expected = 1 - (rebuilt - original) / (min(zero, np.log(4)) - original)
-    assert stick.quality(sae).recovered_loss == pytest.approx(expected, abs=1e-4)
+    assert scorer.quality(sae).recovered_loss == pytest.approx(expected, abs=1e-4)
     counts = (sae.encode(features) > 0).sum(0)
-    for cut in stick.pruning_curve(sae, counts)[::7]:
-        direct = stick.quality(sae.take(counts >= cut.cutoff))
+    for cut in scorer.pruning_curve(sae, counts)[::7]:
+        direct = scorer.quality(sae.take(counts >= cut.cutoff))
         assert cut.recovered_loss == pytest.approx(direct.recovered_loss, abs=1e-3)
 
 
@@ -143,9 +144,9 @@ def test_merged_latents_are_normalised_and_then_one_unit(planted):
 def test_saliency_points_at_the_cell_that_holds_the_direction(mixing):
     torch.manual_seed(0)
     maps = torch.randn(300, 4, 4, 8)
-    lens = Lens.fit(maps.mean((1, 2)) @ mixing, maps.mean((1, 2)))
+    saliency = Saliency.fit(maps.mean((1, 2)) @ mixing, maps.mean((1, 2)))
     maps[0, 1, 3, 5] = 30
-    assert lens.heat(maps[:1], mixing[5]).argmax() == 1 * 4 + 3
+    assert saliency.heat(maps[:1], mixing[5]).argmax() == 1 * 4 + 3
 
 
 def test_accuracies_and_calibration():

@@ -8,7 +8,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import mcbm
-from mcbm.annotators.protocol import Examples
+from mcbm.annotators.roles import Examples
 from mcbm.annotators.table import TableAnnotator
 from mcbm.config import DataSettings
 from mcbm.data.dataset import load_dataset

@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch import nn
 
-from mcbm.backbones.extract import Extractor
 from mcbm.backbones.loading import load_backbone
 from mcbm.config import BackboneSettings, Compute, DataSettings
 from mcbm.data.dataset import load_dataset
+from mcbm.features.extract import Extractor
 from tests.support import tiny
 
 ray = pytest.importorskip("ray")

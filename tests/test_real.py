@@ -19,10 +19,10 @@ from huggingface_hub import snapshot_download
 from transformers.image_utils import load_image
 
 import mcbm
-from mcbm.annotators import sentences
-from mcbm.annotators.protocol import Question
+from mcbm.annotators.embedding.vocabulary import load_vocabulary
+from mcbm.annotators.llm import sentences
 from mcbm.annotators.registry import Annotators
-from mcbm.annotators.vocabulary import load_vocabulary
+from mcbm.annotators.roles import Question
 from mcbm.backbones.loading import load_backbone
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.config import SIGLIP, BackboneSettings, LlmSettings, Settings
@@ -72,7 +72,7 @@ def test_a_real_annotator_tells_red_from_blue(annotator, tmp_path):
 def test_the_local_embedder_merges_rewordings_but_not_other_colours():
     names = ["grey back", "gray back", "brown back", "grey tail"]
     local = LlmSettings(embedder=sentences.LOCAL_EMBEDDER)
-    vectors, threshold = sentences.embed_names(names, "bird species", local, asker=None)
+    vectors, threshold = sentences.embed_names(names, "bird species", local, client=None)
     assert (vectors[1:] @ vectors[0] > threshold).tolist() == [True, False, False]
 
 

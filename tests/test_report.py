@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import matplotlib.text
 import numpy as np
 import onnxruntime
 import pytest
@@ -10,6 +11,7 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import mcbm
+from mcbm.model import drawing
 
 NASTY = "</script><b>$x$ & <img src=x onerror=alert(1)>"
 VIEWS = ("overview", "concepts", "classes", "predictions", "discovery")
@@ -108,11 +110,24 @@ def test_an_intervention_in_the_page_equals_explain(page, nasty, cli):
 
 
 @pytest.mark.parametrize(
-    "kind", ["accuracy", "density", "pruning", "sankey", "confusion", "concepts"]
+    ("kind", "words"),
+    [
+        ("accuracy", ["Concept model", "Black box", "Test accuracy (%)"]),
+        ("density", ["Kept", "Pruned", "Latents"]),
+        ("pruning", ["Recovered loss", "Chosen"]),
+        ("sankey", ["green pa", "bravo"]),
+        ("confusion", ["Predicted", "charlie", "8"]),
+        ("concepts", ["its latents", "blue pa"]),
+    ],
 )
-def test_figures(kind, nasty, cli, tmp_path):
-    assert cli("report", nasty / "run", figure=kind, out=tmp_path / "f.png")[0] == 0
-    assert np.asarray(Image.open(tmp_path / "f.png").convert("L")).std() > 10
+def test_a_figure_shows_its_own_subject(kind, words, nasty, cli, tmp_path, monkeypatch):
+    saved = []
+    monkeypatch.setattr(drawing, "save", lambda figure, _: saved.append(figure))
+    names = {"sankey": ["--names", "bravo"]}.get(kind, [])
+    assert cli("report", nasty / "run", *names, figure=kind, out=tmp_path / "f.png")[0] == 0
+    drawing.render(saved[0], "png")
+    texts = [text.get_text() for text in saved[0].findobj(matplotlib.text.Text)]
+    assert all(any(word in text for text in texts) for word in words), texts
 
 
 @pytest.mark.parametrize(

@@ -97,8 +97,13 @@ def test_an_impossible_target_is_said_to_be():
 
 
 @pytest.mark.parametrize(
-    ("x", "y"), [([[1.0], [np.nan]], [0, 1]), ([[1.0], [2.0]], [0, 0]), ([[1.0], [2.0]], [0])]
+    ("x", "y", "cause"),
+    [
+        ([[1.0], [np.nan]], [0, 1], "NaN"),
+        ([[1.0], [2.0]], [0, 0], "two classes"),
+        ([[1.0], [2.0]], [0], "shape"),
+    ],
 )
-def test_bad_input_is_refused(x, y):
-    with pytest.raises(mcbm.McbmError):
+def test_bad_input_is_refused(x, y, cause):
+    with pytest.raises(mcbm.McbmError, match=cause):
         mcbm.sparse.solve(x, y, 0.1)

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from mcbm import McbmError
-from mcbm.annotators.vocabulary import load_vocabulary
+from mcbm.annotators.embedding.vocabulary import load_vocabulary
 from mcbm.config import Columns, Settings
 from mcbm.data import tables
 from mcbm.data.layouts import read_layout

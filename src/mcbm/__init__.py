@@ -7,21 +7,14 @@ from mcbm.errors import McbmError
 
 if TYPE_CHECKING:
     from mcbm import sparse
-    from mcbm.bottleneck.model import Model
-    from mcbm.pipeline.fitting import estimate, fit
-    from mcbm.pipeline.run import Run
-    from mcbm.pipeline.saved import load
+    from mcbm.api import estimate, fit, load
+    from mcbm.model.model import Model
+    from mcbm.run import Run
 
 __all__ = ["McbmError", "Model", "Run", "estimate", "fit", "load", "sparse"]
 
 # Imported on first use, so that `mcbm --help` does not wait for torch.
-_HOMES = {
-    "Model": "bottleneck.model",
-    "Run": "pipeline.run",
-    "estimate": "pipeline.fitting",
-    "fit": "pipeline.fitting",
-    "load": "pipeline.saved",
-}
+_HOMES = {"Model": "model.model", "Run": "run", "estimate": "api", "fit": "api", "load": "api"}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,7 +7,7 @@ import signal as signals
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["mcbm.pipeline.fitting", "transformers.models.clip.modeling_clip", "mcbm.annotators.server"]
+    ["mcbm.api", "transformers.models.clip.modeling_clip", "mcbm.annotators.llm.server"]
 )
 
 

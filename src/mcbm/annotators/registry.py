@@ -3,24 +3,26 @@
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from mcbm import progress
-from mcbm.annotators.asker import Asker
-from mcbm.annotators.chat import ChatAnnotator, LogitAnnotator
-from mcbm.annotators.clip import Clip
-from mcbm.annotators.embedding import EmbeddingAnnotator
-from mcbm.annotators.local import LocalModel
-from mcbm.annotators.money import Purse, price_of
-from mcbm.annotators.protocol import Annotator
+from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
+from mcbm.annotators.embedding.clip import Clip
+from mcbm.annotators.embedding.vocabulary import Vocabulary
+from mcbm.annotators.llm.budget import Budget, Price, price_of
+from mcbm.annotators.llm.chat import ChatAnnotator, LogitAnnotator
+from mcbm.annotators.llm.client import Client
+from mcbm.annotators.llm.local import LocalModel
+from mcbm.annotators.roles import Annotator, Judge, Labeller, Namer
 from mcbm.annotators.table import TableAnnotator
-from mcbm.annotators.vocabulary import Vocabulary
 from mcbm.backbones.devices import pick_device
 from mcbm.backbones.preprocess import Preprocess
-from mcbm.config import SIGLIP, AnnotatorSettings, Compute
+from mcbm.config import SIGLIP, AnnotatorSettings, Compute, Settings
 from mcbm.data.dataset import Dataset
 from mcbm.errors import McbmError, nearest
 from mcbm.store.answers import AnswerStore
 
+ANSWERS_FILE = "answers.sqlite"
 _KINDS = ("siglip", "clip", "openai", "hf", "table")
 
 
@@ -41,6 +43,16 @@ def describe(text: str) -> str:
     return ":".join(parse(text))
 
 
+class Roles(NamedTuple):
+    namer: Namer
+    labeller: Labeller
+    checker: EmbeddingAnnotator | None
+    """Tries names out for free, if the labeller or the namer can."""
+    judge: Judge | None
+    independent: bool
+    """Whether the judge is another model than the namer and the labeller."""
+
+
 class Annotators:
     """Builds each annotator of a run once. They share one store of answers and one budget."""
 
@@ -56,8 +68,9 @@ class Annotators:
     ) -> None:
         self.settings, self.compute, self.dataset = settings, compute, dataset
         self.vocabulary, self.view, self.will_send = vocabulary, view, will_send
-        self._answers = folder / "answers.sqlite"
+        self._answers = folder / ANSWERS_FILE
         self._built: dict[tuple[str, str], Annotator] = {}
+        self._clients: dict[tuple[str, str], Client] = {}
 
     def __call__(self, text: str) -> Annotator:
         kind, argument = parse(text)
@@ -65,18 +78,32 @@ class Annotators:
             self._built[kind, argument] = self._build(kind, argument)
         return self._built[kind, argument]
 
-    def embedding(self, text: str) -> EmbeddingAnnotator:
+    def roles(self, settings: Settings) -> Roles:
+        labeller, namer = self(settings.annotator), self(settings.namer or settings.annotator)
+        checker = labeller.embedder or namer.embedder
+        if settings.judge is None:
+            return Roles(namer, labeller, checker, checker, False)
+        models = {parse(text)[1] for text in (settings.annotator, settings.namer) if text}
+        independent = parse(settings.judge)[1] not in models
+        return Roles(namer, labeller, checker, self(settings.judge), independent)
+
+    def embedder(self, text: str) -> EmbeddingAnnotator:
         """Return this annotator if it is an image-text model, and else the default one."""
-        annotator = self(text if parse(text)[0] == "siglip" else "siglip")
-        assert isinstance(annotator, EmbeddingAnnotator)
-        return annotator
+        return self(text).embedder or self.embedder("siglip")
+
+    def writer(self, text: str | None) -> Client | None:
+        """Return the language model that `text` names, if it names one."""
+        if not text or not text.startswith(("openai:", "hf:")):
+            return None
+        self(text)
+        return self._clients[parse(text)]
 
     def usage(self) -> dict[str, float] | None:
-        return self._purse.store.totals() if self._answers.exists() else None
+        return self._budget.store.totals() if self._answers.exists() else None
 
     @cached_property
-    def _purse(self) -> Purse:
-        return Purse(AnswerStore(self._answers), self.settings.budget)
+    def _budget(self) -> Budget:
+        return Budget(AnswerStore(self._answers), self.settings.budget)
 
     def _build(self, kind: str, argument: str) -> Annotator:
         settings, photos, n_train = self.settings, self.dataset.photos, self.dataset.n_train
@@ -89,10 +116,10 @@ class Annotators:
         if kind == "hf":
             model = LocalModel(argument, pick_device(self.compute.device))
             once = replace(settings.llm, concurrency=1, attempts=1)  # Greedy replies repeat.
-            asker = Asker(model, self._purse, None, once)
-            return LogitAnnotator(asker, photos, self.view, settings.domain)
+            client = self._clients[kind, argument] = Client(model, self._budget, Price(0, 0), once)
+            return LogitAnnotator(client, photos, self.view, settings.domain)
 
-        from mcbm.annotators.server import Server
+        from mcbm.annotators.llm.server import Server
 
         server = Server(argument, settings.base_url, settings.llm)
         price = price_of(argument, settings.llm)
@@ -103,5 +130,5 @@ class Annotators:
             progress.warn(f"The price of {argument} is unknown, so only tokens are counted. {cure}")
         if self.will_send:
             server.check_key()
-        asker = Asker(server, self._purse, price, settings.llm)
-        return ChatAnnotator(asker, photos, self.view, settings.domain, settings.questions.grid)
+        client = self._clients[kind, argument] = Client(server, self._budget, price, settings.llm)
+        return ChatAnnotator(client, photos, self.view, settings.domain, settings.questions.grid)

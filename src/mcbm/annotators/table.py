@@ -1,13 +1,14 @@
 """Concept labels made by people: a table, a filled-in sheet, or CUB's attribute files."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from mcbm import progress
-from mcbm.annotators.protocol import Examples, Proposal, Question
+from mcbm.annotators.roles import Annotator, Examples, Proposal, Question
 from mcbm.data.layouts import cub_root, cub_table
 from mcbm.data.lookup import PhotoIndex
 from mcbm.data.photos import Photos
@@ -23,7 +24,9 @@ _CUB_NOT_VISIBLE = "1"
 _Cell = tuple[str, str, bool]  # photo, concept, present
 
 
-class TableAnnotator:
+class TableAnnotator(Annotator):
+    concepts: list[str]
+
     def __init__(self, source: Path, photos: Photos, n_train: int) -> None:
         paths = [Path(path) for path in photos.paths]
         index, place = PhotoIndex(paths), {path: row for row, path in enumerate(paths)}
@@ -57,7 +60,10 @@ class TableAnnotator:
             self.labels[list(column), number] = torch.tensor(
                 list(column.values()), dtype=torch.int8
             )
-        self.identity = key(self.concepts, self.labels)
+
+    @cached_property
+    def cache_key(self) -> str:
+        return key(self.concepts, self.labels)
 
     def propose(
         self, latents: Sequence[Examples], forbidden: Callable[[str], bool]

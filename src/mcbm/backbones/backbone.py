@@ -20,6 +20,8 @@ from mcbm.store.records import key
 Head = tuple[Tensor, Tensor]
 """The weight (outputs, D) and the bias of a linear head."""
 
+Reference = dict[str, Tensor]
+
 _WORTH_BFLOAT16 = 5_000_000  # parameters; below this, decoding the photos takes longer
 
 
@@ -69,7 +71,7 @@ class Backbone(nn.Module):
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of everything that decides the features."""
+        """A hash of the weights, the preprocessing and as much of the code as can be read."""
         code = ""
         if self.spec.library in ("factory", "module"):
             code = repr(self.net)
@@ -79,12 +81,41 @@ class Backbone(nn.Module):
         return key(replace(self.spec, classes=None), code, weights)
 
     @cached_property
+    def reference(self) -> Reference:
+        """What it computes for two fixed inputs. Loading may swap in an earlier, equal record."""
+        on_cpu = self if self.device.type == "cpu" else copy.deepcopy(self).cpu()
+        pixels = trial_batch(self.spec.preprocess)
+        pixels[1] += torch.rand(pixels.shape[1:], generator=generator(1)) - 0.5
+        with torch.no_grad(), torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            rows = {name: value.flatten(1) for name, value in on_cpu.encode(pixels).items()}
+        return {name: x[:, :: 1 + x.shape[1] // 2048].float().clone() for name, x in rows.items()}
+
+    def matches(self, earlier: Reference) -> bool:
+        """Say whether it computes what was recorded, but for another machine's rounding."""
+
+        def close(now: Tensor, then: Tensor) -> bool:
+            slack = 1e-4 * then.norm() + 1e-3 * (then[0] - then[1]).norm()
+            return now.shape == then.shape and bool((now - then).norm() <= slack)
+
+        own = self.reference
+        return own.keys() == earlier.keys() and all(close(own[k], earlier[k]) for k in own)
+
+    @cached_property
+    def identity(self) -> str:
+        """The cache key of its features. Code can change without a trace in the fingerprint."""
+        return key(self.fingerprint, self.reference)
+
+    @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape, for one photo, of each thing that `encode` returns."""
         return {name: tuple(value.shape[1:]) for name, value in self._trial().items()}
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        return self.encode(pixels)["features"]
+    def forward(self, pixels: Tensor, trace: dict[str, Tensor] | None = None) -> Tensor:
+        """Return the features, and put all that `encode` returns in `trace`."""
+        trace = {} if trace is None else trace
+        trace |= self.encode(pixels)
+        return trace["features"]
 
     def encode(self, pixels: Tensor) -> dict[str, Tensor]:
         """Return "features"; "maps" (N, H, W, channels) if there are any; and "outputs" if the
@@ -122,7 +153,7 @@ class Backbone(nn.Module):
         if precision != "bfloat16" and not automatic:
             return self
         half = Backbone(copy.deepcopy(self.net).to(torch.bfloat16), self.spec)
-        half.__dict__["fingerprint"] = f"{self.fingerprint}-bfloat16"
+        half.identity = f"{self.identity}-bfloat16"
         if self._channels_last:
             for parameter in half.parameters():
                 if parameter.ndim == 4:

@@ -13,9 +13,9 @@ from torch.nn import functional
 
 from mcbm import maths, progress
 from mcbm.backbones.backbone import Backbone
+from mcbm.backbones.batches import ahead, batch_size, decode_batch
 from mcbm.backbones.black_box import BlackBox
 from mcbm.backbones.devices import has_fast_bfloat16
-from mcbm.backbones.extract import ahead, batch_size, decode_batch
 from mcbm.backbones.taps import named_layers
 from mcbm.config import FinetuneSettings
 from mcbm.data.dataset import Dataset
@@ -100,7 +100,7 @@ class Trainer:
         """Go on from the checkpoint in `file`, if it is this training's; keep the best epoch."""
         settings = self.settings
         inputs = records.key(
-            self.backbone.fingerprint, self.dataset, replace(settings, device="", patience=1)
+            self.backbone.identity, self.dataset, replace(settings, device="", patience=1)
         )
         state = self._resume(file, inputs)
         while len(state.scores) <= settings.epochs and state.stalled < settings.patience:

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,13 @@ import torch
 from torch import nn
 
 from mcbm.backbones import hub, zoo
-from mcbm.backbones.backbone import Backbone, Head, Spec, trial_batch
+from mcbm.backbones.backbone import Backbone, Head, Reference, Spec, trial_batch
 from mcbm.backbones.taps import find_taps
 from mcbm.backbones.weights import apply_weights, read_weights
 from mcbm.config import BackboneSettings
 from mcbm.errors import McbmError
 from mcbm.store import records
+from mcbm.store.files import cache_folder
 
 SPEC_FILE = "backbone.safetensors"
 _WEIGHTS_FILE = "model.safetensors"
@@ -27,12 +29,20 @@ class _Saved:
     spec: Spec
     checksums: dict[str, str]
     new_head: Head | None
+    reference: Reference | None = None
+    """Format 1 has none."""
 
 
 def load_backbone(
-    settings: BackboneSettings, device: torch.device, module: nn.Module | None = None
+    settings: BackboneSettings,
+    device: torch.device,
+    module: nn.Module | None = None,
+    known: Iterable[Reference] = (),
 ) -> Backbone:
-    """Load `settings.backbone`, or a copy of the user's `module` in its place."""
+    """Load `settings.backbone`, or a copy of the user's `module` in its place.
+
+    If it computes what is `known`, or what the cache has on record, it keeps that identity.
+    """
     state = read_weights(settings.weights) if settings.weights else None
     layer, new_head = settings.layer, None
     if module is None and not Path(settings.backbone, SPEC_FILE).exists():
@@ -50,7 +60,19 @@ def load_backbone(
     net = net.float().cpu().eval()
     embeds = hasattr(net, "get_image_features")
     taps = find_taps(net, trial_batch(spec.preprocess), layer, embeds)
-    return Backbone(net, replace(spec, taps=taps), new_head).to(device)
+    backbone = Backbone(net, replace(spec, taps=taps), new_head)
+    folder = cache_folder("references", backbone.fingerprint)
+    earlier = [*known, *records.load_all(folder.glob("[!.]*"), Reference)]
+    if match := next(filter(backbone.matches, earlier), None):
+        backbone.reference = match
+    else:
+        records.save(folder / f"{backbone.identity}.safetensors", backbone.reference)
+    return backbone.to(device)
+
+
+def saved_references(run: Path) -> list[Reference]:
+    saved = records.load_all(run.glob(f"backbone-*/{SPEC_FILE}"), _Saved)
+    return [found.reference for found in saved if found.reference]
 
 
 def save_backbone(backbone: Backbone, folder: Path) -> None:
@@ -69,7 +91,9 @@ def save_backbone(backbone: Backbone, folder: Path) -> None:
     except safetensors.SafetensorError as error:  # how it reports a full disk
         raise OSError(f"{folder}: {error}") from error
     checksums = {file.name: _checksum(file) for file in files}
-    records.save(folder / SPEC_FILE, _Saved(backbone.spec, checksums, backbone.new_head))
+    records.save(
+        folder / SPEC_FILE, _Saved(backbone.spec, checksums, backbone.new_head, backbone.reference)
+    )
 
 
 def check_backbone(folder: Path) -> _Saved:
@@ -83,10 +107,26 @@ def check_backbone(folder: Path) -> _Saved:
 def open_backbone(folder: Path, own: nn.Module | str | None = None) -> Backbone:
     """Open a saved backbone. If its architecture is a user's code, `own` must supply that."""
     saved = check_backbone(folder)
-    spec = saved.spec
+    backbone = Backbone(_rebuild(folder, saved.spec, own), saved.spec, saved.new_head)
+    if saved.reference is None:
+        return backbone
+    try:
+        same = backbone.matches(saved.reference)
+    except Exception:  # Changed code may raise anything.
+        same = False
+    if not same:
+        raise McbmError(
+            f"The backbone {saved.spec.architecture} no longer computes what it did when {folder} "
+            "was saved, so its code has changed. Use the earlier code or library, or fit again."
+        )
+    backbone.reference = saved.reference
+    return backbone
+
+
+def _rebuild(folder: Path, spec: Spec, own: nn.Module | str | None) -> nn.Module:
     if spec.library == "transformers":
         with hub.fetching(folder):
-            return Backbone(hub.transformers_net(str(folder)), spec, saved.new_head)
+            return hub.transformers_net(str(folder))
     if spec.library not in ("factory", "module"):
         net = zoo.rebuild(spec)
     elif own is None:
@@ -99,7 +139,7 @@ def open_backbone(folder: Path, own: nn.Module | str | None = None) -> Backbone:
     else:
         net = zoo.call_factory(own) if isinstance(own, str) else copy.deepcopy(own)
     apply_weights(net.float().cpu(), read_weights(folder / _WEIGHTS_FILE), folder)
-    return Backbone(net, spec, saved.new_head)
+    return net
 
 
 def _checksum(path: Path) -> str:

@@ -16,7 +16,7 @@ def demo(*, out: Path = Path("mcbm-demo"), device: Device = "auto") -> None:
     Args:
         out: The run folder.
     """
-    from mcbm.pipeline.demo import demo
+    from mcbm.demo import demo
 
     metrics, found = demo(out, device)
     printing.summary(metrics, out)
@@ -46,13 +46,13 @@ def fit(
     """
     given = typed(settings)
     resolve(Settings, given, config, preset)  # A mistyped setting need not wait for torch.
-    from mcbm.pipeline import fitting
+    from mcbm import api
 
     if dry_run:
-        plan = fitting.estimate(data, out=out, config=config, preset=preset, **given)
+        plan = api.estimate(data, out=out, config=config, preset=preset, **given)
         printing.as_json(plan) if json else printing.plan(plan)
     else:
-        metrics = fitting.fit(data, out=out, config=config, preset=preset, **given).metrics
+        metrics = api.fit(data, out=out, config=config, preset=preset, **given).metrics
         printing.as_json(metrics) if json else printing.summary(metrics, out)
 
 
@@ -80,7 +80,7 @@ def compare(
     """
     resolved = resolve(Settings, typed(settings), config, preset)
     from mcbm.evaluation.comparison import markdown
-    from mcbm.pipeline.comparing import compare
+    from mcbm.workflows.compare import compare
 
     print(markdown(compare(data, out, methods or [], seeds, resolved)), end="")
 
@@ -103,7 +103,7 @@ def audit(
         config: A TOML file of these settings.
     """
     resolved = resolve(AuditSettings, typed(settings), config)
-    from mcbm.pipeline.auditing import run_audit
+    from mcbm.workflows.audit import run_audit
 
     result = run_audit(data, labels, resolved)
     printing.as_json(result) if json else printing.audit(result)
@@ -126,6 +126,6 @@ def finetune(
         config: A TOML file of these settings.
     """
     resolved = resolve(FinetuneSettings, typed(settings), config)
-    from mcbm.pipeline.finetuning import finetune
+    from mcbm.workflows.finetune import finetune
 
     printing.finetuned(finetune(data, out, resolved), out)

@@ -10,7 +10,7 @@ from mcbm.cli import printing
 from mcbm.cli.app import FLAT, Device, Flag, Json, Many, OwnCode, app
 
 if TYPE_CHECKING:
-    from mcbm.pipeline.run import Run
+    from mcbm.run import Run
 
 concepts = App(name="concepts", help="List and correct a run's concepts.", sort_key=5)
 app.command(concepts)
@@ -26,7 +26,7 @@ Opening = Annotated[_Opening | None, FLAT]
 
 
 def _open(run: Path, how: _Opening | None) -> "Run":
-    from mcbm.pipeline.run import Run
+    from mcbm.run import Run
 
     return Run(run, **vars(how or _Opening()))
 

@@ -12,8 +12,8 @@ from mcbm.data.tables import write_row
 from mcbm.errors import some
 
 if TYPE_CHECKING:
-    from mcbm.bottleneck.explanation import Explanation
-    from mcbm.bottleneck.model import Prediction
+    from mcbm.model.explanation import Explanation
+    from mcbm.model.model import Prediction
 
 Figures = dict[str, Any]
 

@@ -38,8 +38,8 @@ def predict(
     """
     if not paths or (json and csv):
         raise McbmError("Give one or more photos or folders, and at most one of --json and --csv.")
-    from mcbm.bottleneck.model import gather
-    from mcbm.pipeline.saved import load
+    from mcbm.api import load
+    from mcbm.model.model import gather
 
     photos = gather(paths)
     model = load(run, backbone=backbone, device=device, precision=precision)
@@ -79,7 +79,7 @@ def explain(
     """
     if bad := [item for item in set or [] if "=" not in item]:
         raise McbmError(f"--set takes CONCEPT=VALUE, not {bad[0]!r}.")
-    from mcbm.pipeline.saved import load
+    from mcbm.api import load
 
     changes = {name: value for name, _, value in (item.rpartition("=") for item in set or [])}
     explanation = load(run, backbone=backbone, device=device).explain(image, set=changes, ncc=ncc)
@@ -105,7 +105,7 @@ def evaluate(
         run: The run folder.
         data: Another data set. Its test split is used, or else all that was not fitted on.
     """
-    from mcbm.pipeline.run import Run
+    from mcbm.run import Run
 
     metrics = Run(run, backbone=backbone, device=device).evaluate(data, **typed(settings))
     printing.as_json(metrics) if json else printing.evaluation(metrics)
@@ -133,7 +133,7 @@ def report(
     """
     if not figure and (out or names):
         raise McbmError("--out and --names go with --figure.")
-    from mcbm.pipeline.run import Run
+    from mcbm.run import Run
 
     opened = Run(run, backbone=backbone, device=device)
     if figure:
@@ -150,7 +150,7 @@ def export(run: Path, /, *, onnx: Path, backbone: OwnCode = None) -> None:
         run: The run folder.
         onnx: The file to write.
     """
-    from mcbm.pipeline.run import Run
+    from mcbm.run import Run
 
     gap = Run(run, backbone=backbone).export_onnx(onnx)
     print(f"Wrote {onnx}. Its largest difference from PyTorch in onnxruntime is {gap:.1e}.")

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from mcbm import maths
-from mcbm.annotators.protocol import Annotator, Question
-from mcbm.bottleneck.layer import fit_logits
+from mcbm.annotators.roles import Labeller, Question
 from mcbm.concepts.examples import without
 from mcbm.concepts.labels import HARD_RIDGE, Labels
+from mcbm.model.layer import fit_logits
 
 _MOST = 0.5  # of the fixed protocol's calls
 _ROUND = 50  # training photos per concept
@@ -69,7 +69,7 @@ def most_telling(points: Tensor, doubt: Tensor, precision: Tensor, count: int) -
 
 
 def ask_adaptively(
-    annotator: Annotator,
+    annotator: Labeller,
     planned: Sequence[Question],
     allowance: int,
     features: Tensor,

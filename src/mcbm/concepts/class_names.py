@@ -32,6 +32,7 @@ class ClassNames:
             self._runs.add(words)
             if words and words[-1] not in ordinary and words[-1].isalpha() and len(words[-1]) > 2:
                 self._runs.add(words[-1:])
+        self.cache_key = list(classes), sorted(self._runs)
 
     def is_class(self, name: str) -> bool:
         """Say whether a name is a class name and nothing more."""

@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from mcbm import maths
-from mcbm.annotators.vocabulary import MAX_NAME_LENGTH
-from mcbm.bottleneck.layer import Layer
-from mcbm.bottleneck.parts import Concept, find_concept
+from mcbm.annotators.embedding.vocabulary import MAX_NAME_LENGTH
 from mcbm.concepts.class_names import ClassNames
-from mcbm.concepts.draft import Draft
+from mcbm.concepts.concept_set import ConceptSet
 from mcbm.data.dataset import Dataset
 from mcbm.data.text import fold
 from mcbm.errors import McbmError
+from mcbm.model.bottleneck import Concept, find_concept
+from mcbm.model.layer import ConceptLayer, Layer
 
 _STRAY = 0.1  # of a class
 
@@ -38,36 +38,40 @@ class Edit:
 
 
 def apply_edit(
-    draft: Draft, edit: Edit, dataset: Dataset, features: Tensor, learn: Callable[[Edit], Draft]
-) -> Draft:
-    """Return the edited draft. `learn` makes a draft of the one concept that an edit adds."""
-    chosen = list(dict.fromkeys(find_concept(draft.concepts, name) for name in edit.names))
-    others = [k for k in range(len(draft.concepts)) if k not in chosen]
-    rest, train = [draft.concepts[k] for k in others], features[dataset.train]
+    found: ConceptSet,
+    edit: Edit,
+    dataset: Dataset,
+    features: Tensor,
+    learn: Callable[[Edit], ConceptSet],
+) -> ConceptSet:
+    """Return the edited concepts. `learn` makes the one concept that an edit adds."""
+    chosen = list(dict.fromkeys(find_concept(found.concepts, name) for name in edit.names))
+    others = [k for k in range(len(found.concepts)) if k not in chosen]
+    rest, train = [found.concepts[k] for k in others], features[dataset.train]
     if edit.new is not None:
         _check_name(edit.new, rest, dataset.classes)
     if edit.action == "add":
-        return _with(draft, learn(edit))
-    first = draft.concepts[chosen[0]]
+        return _with(found, learn(edit))
+    first = found.concepts[chosen[0]]
     # The evidence was for the old name.
     named = replace(first, name=edit.new or first.name, evidence=None, edited=True)
     if edit.action == "rename":
-        return replace(draft, concepts=[named if c is first else c for c in draft.concepts])
-    layer = draft.layer.take(others)
+        return replace(found, concepts=[named if c is first else c for c in found.concepts])
+    layer = found.layer.take(others)
     if edit.action == "drop":
         if not others:
             raise McbmError("A model needs at least one concept, so not all can be dropped.")
         if edit.erase:
-            layer = _erased(layer, draft.layer.take(chosen), train, dataset.labels[dataset.train])
-        return replace(draft, concepts=rest, layer=layer)
+            layer = _erased(layer, found.layer.take(chosen), train, dataset.labels[dataset.train])
+        return replace(found, concepts=rest, layer=layer)
     if len(chosen) < 2:
         raise McbmError("Merging needs at least two different concepts.")
-    members = [draft.concepts[k] for k in chosen]
+    members = [found.concepts[k] for k in chosen]
     doubts = [concept.evidence for concept in members if concept.weak and not edit.new]
     latents = [latent for concept in members for latent in concept.latents]
     named = replace(named, latents=latents, evidence=doubts[0] if doubts else None)
-    merged = draft.layer.take(chosen).averaged().standardised(train)
-    return replace(draft, concepts=[*rest, named], layer=layer.beside(merged))
+    merged = found.layer.take(chosen).averaged().standardised(train)
+    return replace(found, concepts=[*rest, named], layer=layer.beside(merged))
 
 
 def _check_name(name: str, others: list[Concept], classes: list[str]) -> None:
@@ -79,17 +83,17 @@ def _check_name(name: str, others: list[Concept], classes: list[str]) -> None:
         raise McbmError(f"{name!r} is a class name, which explains nothing. Say what is seen.")
 
 
-def _with(draft: Draft, added: Draft) -> Draft:
+def _with(found: ConceptSet, added: ConceptSet) -> ConceptSet:
     concept = replace(added.concepts[0], column=None, edited=True)
-    if added.scorer is not None and draft.scorer is not None:
-        concept = replace(concept, column=draft.held_out.concepts)
-        draft = replace(
-            draft,
-            held_out=draft.held_out.beside(added.held_out),
-            scorer=draft.scorer.beside(added.scorer),
+    if added.scorer is not None and found.scorer is not None:
+        concept = replace(concept, column=found.held_out.concepts)
+        found = replace(
+            found,
+            held_out=found.held_out.beside(added.held_out),
+            scorer=found.scorer.beside(added.scorer),
         )
     return replace(
-        draft, concepts=[*draft.concepts, concept], layer=draft.layer.beside(added.layer)
+        found, concepts=[*found.concepts, concept], layer=found.layer.beside(added.layer)
     )
 
 
@@ -101,7 +105,7 @@ def _erased(layer: Layer, dropped: Layer, features: Tensor, labels: Tensor) -> L
     """
     rows = maths.sample_rows(len(features), 8 * maths.CHUNK)
     x, y = features[rows], labels[rows]
-    present = (dropped.probability(dropped(x)) > 0.5).float()
+    present = (ConceptLayer(dropped).probability(dropped(x)) > 0.5).float()
     sums = torch.zeros(int(y.max()) + 1, present.shape[1]).index_add_(0, y, present)
     rates = (sums / torch.bincount(y).clamp_min(1)[:, None])[y]
     # A few stray detections in a class, or a few misses, are the detector's own errors.

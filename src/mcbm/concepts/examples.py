@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mcbm import maths
-from mcbm.annotators.protocol import Examples
+from mcbm.annotators.roles import Examples
 from mcbm.discovery.codes import Codes
 
 NAMING_PHOTOS = 10

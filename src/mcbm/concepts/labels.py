@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from mcbm import maths
-from mcbm.annotators.embedding import Scorer
-from mcbm.bottleneck.layer import Targets
+from mcbm.annotators.embedding.annotator import Scorer
 from mcbm.discovery.codes import Codes
+from mcbm.model.layer import Targets
 
 HARD_RIDGE = 1.0
 GRADED_RIDGE = 0.3

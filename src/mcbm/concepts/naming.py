@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from scipy.optimize import linear_sum_assignment
@@ -10,34 +10,60 @@ from torch import Tensor
 from torch.nn import functional
 
 from mcbm import maths, progress
-from mcbm.annotators.embedding import EmbeddingAnnotator
-from mcbm.annotators.protocol import Annotator, Proposal
+from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
+from mcbm.annotators.roles import Namer, Proposal
+from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.evidence import HeldOut
+from mcbm.concepts.latents import Groups, Latents
 from mcbm.data.text import fold
+from mcbm.errors import McbmError, some
+from mcbm.store.stages import stage
 
-_PASS = 0.65  # ROC-AUC on the trial hand
+_PASS = 0.65  # ROC-AUC on the trial sample
 _NEARLY_AS_GOOD = 0.7  # of the best proposal's fit
 _INDISPENSABLE = 1 / 3  # the share of latents, by influence, kept even under a poor name
 _TWINS = 0.9  # cosine of two decoder rows
 
-Groups = dict[str, list[int]]
-"""Each concept's name, and its latents."""
+
+@dataclass(frozen=True)
+class Named:
+    groups: Groups
+    unanswered: dict[str, int]
 
 
+@stage("names", version=1)
 def name_latents(
-    namer: Annotator,
+    latents: Latents, namer: Namer, checker: EmbeddingAnnotator | None, class_names: ClassNames
+) -> Named:
+    progress.say(f"Naming {len(latents.sae.bias)} latents.")
+    if namer.concepts is not None:  # People's own names are refused only if they are a class's.
+        return Named(_name(latents, namer, None, class_names.is_class), {})
+    groups = _name(latents, namer, checker, class_names)
+    if len(groups) > 1 and (embedded := namer.embed_names(list(groups))):
+        groups = merge_alike(groups, *embedded)
+    lost = namer.take_unanswered()
+    if not groups:
+        raise McbmError(
+            f"No latent got a name ({some(lost) or 'nothing fits'}). Try another --namer; "
+            "if replies are cut off, raise --llm.max-tokens."
+        )
+    return Named(groups, lost)
+
+
+def _name(
+    latents: Latents,
+    namer: Namer,
     checker: EmbeddingAnnotator | None,
-    held_out: HeldOut,
-    decoder: Tensor,
     forbidden: Callable[[str], bool],
 ) -> Groups:
     """Name the latents, which come most influential first. Equal names make one concept."""
+    held_out, decoder = HeldOut(latents), latents.sae.decoder
     examples = held_out.examples
     proposals = namer.propose(examples, forbidden)
     if checker is not None:
         passed = _try_out(dict(enumerate(proposals)), checker, held_out)
         failed = [j for j, names in passed.items() if proposals[j] and not names]
-        if failed and not isinstance(namer, EmbeddingAnnotator):  # which has said all it knows
+        if failed and namer.generative:
             again = [replace(examples[j], rejected=[p.name for p in proposals[j]]) for j in failed]
             second = dict(zip(failed, namer.propose(again, forbidden), strict=True))
             passed |= _try_out(second, checker, held_out)
@@ -102,10 +128,10 @@ def _try_out(
     for latent, own in proposals.items():
         # What fits the top photos far worse than the best is no name, however it does here.
         own = [p for p in own if p.fit >= min(own[0].fit, own[0].fit / 2)]
-        hand = held_out.trial(latent)
+        sample = held_out.trial(latent)
         columns = torch.tensor([column[p.name] for p in own], dtype=torch.long)
-        aucs = hand.aucs(scorer.take(columns)(checker.embeddings[hand.rows])) if own else None
-        passed[latent] = [p for i, p in enumerate(own) if aucs is None or aucs[i] >= _PASS]
+        aucs = sample.aucs(scorer.take(columns)(checker.embeddings[sample.rows])) if own else []
+        passed[latent] = [p for i, p in enumerate(own) if not aucs or aucs[i] >= _PASS]
     return passed
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mcbm import maths
-from mcbm.annotators.protocol import Question
+from mcbm.annotators.roles import Question
 from mcbm.concepts.examples import Neighbours, shuffled, without
 from mcbm.config import QuestionSettings
 from mcbm.data.dataset import Dataset

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from mcbm import maths, progress
-from mcbm.annotators import pictures
-from mcbm.bottleneck.parts import Concept
+from mcbm.annotators.llm import pictures
 from mcbm.concepts.sampling import plan_questions
 from mcbm.config import QuestionSettings
 from mcbm.data.dataset import Dataset
@@ -16,6 +15,7 @@ from mcbm.data.tables import write_row
 from mcbm.discovery.codes import Codes
 from mcbm.discovery.sae import Sae
 from mcbm.errors import McbmError
+from mcbm.model.bottleneck import Concept
 from mcbm.store.files import atomic
 
 

@@ -17,8 +17,8 @@ from mcbm.config import Columns
 from mcbm.data.images import SUFFIXES, is_clutter
 from mcbm.data.listing import Entry, Listing, split_named
 from mcbm.errors import McbmError, brief, some
-from mcbm.store.digests import stamp
-from mcbm.store.files import cache_folder
+from mcbm.store.files import cache_folder, stamp
+from mcbm.store.records import key
 
 
 def download(name: str) -> Path:
@@ -90,7 +90,7 @@ def _label_column(file: Path, schema: pa.Schema, given: str | None) -> tuple[str
 def _unpack(
     file: Path, table: pq.ParquetFile, label: str, columns: Columns
 ) -> Iterator[tuple[Path, int, str | None]]:
-    folder = cache_folder("unpacked", stamp(file))
+    folder = cache_folder("unpacked", key(*stamp(file)))
     image = columns.image or _image_column(table.schema_arrow)
     if unknown := {image, columns.group} - {None, *table.schema_arrow.names}:
         raise McbmError(f"{file} has no column {some(unknown)}. Check --columns.")

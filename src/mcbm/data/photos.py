@@ -12,7 +12,9 @@ from PIL import Image
 from mcbm import progress
 from mcbm.data.images import UnreadableImageError, open_image
 from mcbm.errors import McbmError
-from mcbm.store import digests as known_photos
+from mcbm.store import index
+from mcbm.store.files import cache_folder, stamp
+from mcbm.store.records import key
 
 _CHUNK = 2048
 
@@ -21,6 +23,11 @@ _CHUNK = 2048
 class Photos:
     paths: list[str]
     digests: list[str]
+
+    @classmethod
+    def of(cls, paths: Sequence[Path]) -> "Photos":
+        digests = check_photos(paths)
+        return cls(list(map(str, digests)), list(digests.values()))
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -47,11 +54,11 @@ def _digest(path: Path) -> str:
 
 def check_photos(paths: Sequence[Path], skip_unreadable: bool = False) -> dict[Path, str]:
     """Return the content hash of every photo that decodes, and name all those that do not."""
-    stamps = {}
+    checked, stamps = cache_folder() / "photos.sqlite", {}  # so that each file is checked once
     for path in paths:
         with suppress(OSError):
-            stamps[path] = known_photos.stamp(path)
-    recalled = known_photos.recall(stamps.values())
+            stamps[path] = key(*stamp(path))
+    recalled = index.look_up(checked, stamps.values())
     digests = {path: recalled[stamp] for path, stamp in stamps.items() if stamp in recalled}
     new = [path for path in paths if path not in digests]
     problems = []
@@ -63,7 +70,7 @@ def check_photos(paths: Sequence[Path], skip_unreadable: bool = False) -> dict[P
                     digests[path] = result
                 else:
                     problems.append(f"\n  {result}")
-            known_photos.remember({stamps[p]: digests[p] for p in chunk if p in digests})
+            index.insert(checked, {stamps[p]: digests[p] for p in chunk if p in digests})
             advance(len(chunk))
     if problems and not skip_unreadable:
         raise McbmError(

@@ -35,7 +35,7 @@ class Cut:
     recovered_accuracy: float
 
 
-class Yardstick:
+class ReconstructionScorer:
     """Scores reconstructions of some photos by what the black box makes of them."""
 
     def __init__(

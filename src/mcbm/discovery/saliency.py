@@ -7,12 +7,11 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Lens:
+class Saliency:
     """Carries feature directions over to the channels of the backbone's feature map.
 
-    Where the features are the map's average, as in a ResNet, this is the identity, and `heat` is
-    the paper's weighted average of feature maps. A class token or a hidden layer lives in
-    another space, so the correspondence is fitted by regression.
+    The correspondence is fitted by ridge regression, so it also works for a class token. Where
+    the features are the map's average, as in a ResNet, it is close to the identity.
     """
 
     lift: Tensor
@@ -21,7 +20,7 @@ class Lens:
     """The average cell."""
 
     @classmethod
-    def fit(cls, features: Tensor, mean_maps: Tensor) -> "Lens":
+    def fit(cls, features: Tensor, mean_maps: Tensor) -> "Saliency":
         centre = mean_maps.mean(0)
         x, y = (features - features.mean(0)).double(), (mean_maps - centre).double()
         gram = x.T @ x
@@ -29,6 +28,10 @@ class Lens:
         return cls(torch.linalg.solve(gram, x.T @ y).float(), centre)
 
     def heat(self, maps: Tensor, direction: Tensor) -> Tensor:
-        """Return (N, H, W) between 0 and 1, for maps (N, H, W, channels)."""
-        heat = ((maps.float() - self.centre) @ (direction @ self.lift)).relu()
-        return heat / heat.amax((1, 2), keepdim=True).clamp_min(1e-12)
+        return heat(maps, self.centre, direction @ self.lift)
+
+
+def heat(maps: Tensor, centre: Tensor, direction: Tensor) -> Tensor:
+    """Return (N, H, W) between 0 and 1, for maps (N, H, W, channels)."""
+    cells = ((maps.float() - centre.float()) @ direction.float()).relu()
+    return cells / cells.amax((1, 2), keepdim=True).clamp_min(1e-12)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from mcbm import maths
 from mcbm.backbones.black_box import BlackBox
 from mcbm.config import SaeSettings
 from mcbm.discovery.codes import Codes
-from mcbm.discovery.quality import Cut, Quality, Yardstick, choose_cut
+from mcbm.discovery.quality import Cut, Quality, ReconstructionScorer, choose_cut
 from mcbm.discovery.sae import NO_STRETCH, Recipe, Sae, Stretch, train_sae
 from mcbm.errors import McbmError
 
@@ -46,6 +46,10 @@ class Discovery:
     curve: list[Cut]
     cutoff: int
 
+    def first(self, count: int | None) -> "Discovery":
+        """Keep only the most influential latents."""
+        return replace(self, sae=self.sae.take(torch.arange(len(self.sae.bias))[:count]))
+
 
 def first_width(features: int, photos: int, classes: int) -> int:
     """Guess at about five latents a class, within 4x the features and what the photos support."""
@@ -72,7 +76,9 @@ def discover(
     train, validation = features[:n_train], features[n_train:]
     first = n_train if len(validation) >= _SMALL_VALIDATION else 0
     rows = first + maths.sample_rows(len(features) - first, maths.CHUNK)
-    yardstick = Yardstick(features[rows], labels[rows], black_box, maths.is_imbalanced(labels))
+    scorer = ReconstructionScorer(
+        features[rows], labels[rows], black_box, maths.is_imbalanced(labels)
+    )
     trials: list[Trial] = []
 
     def attempt(width: int, penalty: float, focus: float) -> tuple[Sae, Trial]:
@@ -87,7 +93,7 @@ def discover(
         )
         stretch = Stretch.of_head(black_box.weight, features[rows], focus) if focus else NO_STRETCH
         sae = train_sae(train, validation, recipe, device, stretch)
-        trials.append(Trial(width, penalty, focus, yardstick.quality(sae)))
+        trials.append(Trial(width, penalty, focus, scorer.quality(sae)))
         on_trial(1)
         return sae, trials[-1]
 
@@ -125,10 +131,10 @@ def discover(
             "No SAE latent fires on any photo. Lower --sae.penalty, and check that the photos "
             "differ from each other."
         )
-    curve = yardstick.pruning_curve(sae, counts)
+    curve = scorer.pruning_curve(sae, counts)
     cut = choose_cut(curve, chosen.quality.recovered_loss, settings.tolerance)
     influence = sums * (sae.decoder @ black_box.weight.T).std(1)
     order = influence.argsort(descending=True, stable=True)
     kept = sae.take(order[counts[order] >= cut.cutoff])
-    pruned = yardstick.quality(kept)
+    pruned = scorer.quality(kept)
     return Discovery(kept, chosen, trials, pruned, counts, n_train, curve, cut.cutoff)

@@ -11,8 +11,7 @@ from scipy.stats import norm
 from torch import Tensor
 
 from mcbm import maths
-from mcbm.annotators.chat import ChatAnnotator
-from mcbm.annotators.protocol import Annotator, Question
+from mcbm.annotators.roles import Labeller, Question
 from mcbm.annotators.table import TableAnnotator
 from mcbm.concepts.examples import shuffled, without
 from mcbm.errors import McbmError
@@ -60,7 +59,7 @@ def two_proportions(a: Tensor, b: Tensor) -> dict[str, float | None]:
 
 
 def audit(
-    annotator: Annotator,
+    annotator: Labeller,
     people: TableAnnotator,
     references: int,
     grid: int,
@@ -68,7 +67,7 @@ def audit(
     seed: int,
 ) -> dict[str, Any]:
     """Ask about the same photos under each condition. A question is one photo and one concept."""
-    sides = sorted({1, grid}) if isinstance(annotator, ChatAnnotator) else [1]
+    sides = sorted({1, grid}) if annotator.side else [1]
     conditions = [(side, shown) for side in sides for shown in sorted({False, references > 0})]
     each = max_questions // (len(conditions) + (references > 0))
     if each < _FEWEST_PHOTOS:
@@ -83,7 +82,7 @@ def audit(
         )
 
     def ask(side: int, shown: list[Tensor]) -> list[Tensor]:
-        if isinstance(annotator, ChatAnnotator):
+        if annotator.side:
             annotator.side = side
         questions = zip(cases, shown, strict=True)
         return annotator.answer(

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from mcbm.bottleneck.parts import Bottleneck
 from mcbm.errors import some
+from mcbm.model.bottleneck import Bottleneck
 
 _NIL = 0.01  # accuracy earned over a control
 _CONTROLS = {

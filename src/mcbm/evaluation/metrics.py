@@ -10,10 +10,10 @@ from scipy.stats import binomtest
 from torch import Tensor
 
 from mcbm import maths
-from mcbm.bottleneck.heads import LevelHead
-from mcbm.bottleneck.parts import Bottleneck
 from mcbm.concepts.labels import Labels
 from mcbm.config import LEVELS
+from mcbm.model.bottleneck import Bottleneck
+from mcbm.model.heads import Head, LevelHead
 
 _BINS = 10
 _RESAMPLES = 2000
@@ -21,8 +21,8 @@ _RESAMPLES = 2000
 
 def decide(head: LevelHead, values: Tensor) -> tuple[Tensor, Tensor]:
     """Return each row's confidence and predicted class."""
-    blocks = (head.logits(values[rows]) for rows in maths.chunks(len(values)))
-    best = [(logits / head.temperature).softmax(1).max(1) for logits in blocks]
+    module = Head(head)
+    best = [module(values[rows]).softmax(1).max(1) for rows in maths.chunks(len(values))]
     return torch.cat([b.values for b in best]), torch.cat([b.indices for b in best])
 
 

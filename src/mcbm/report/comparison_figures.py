@@ -6,9 +6,9 @@ from typing import Any
 from matplotlib.figure import Figure
 from PIL import Image
 
-from mcbm.bottleneck import drawing
-from mcbm.bottleneck.explanation import Explanation
 from mcbm.evaluation.comparison import title
+from mcbm.model import drawing
+from mcbm.model.explanation import Explanation
 
 _LOOKS = {
     "mcbm": (drawing.BLUE, "o"),

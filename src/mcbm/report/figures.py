@@ -9,12 +9,12 @@ import torch
 from matplotlib.figure import Figure
 
 from mcbm.backbones.preprocess import Preprocess
-from mcbm.bottleneck import drawing
-from mcbm.bottleneck.drawing import BLUE, GREY, ORANGE, style, wrap
-from mcbm.bottleneck.parts import find_concept
 from mcbm.data.images import spotlight
 from mcbm.errors import McbmError, nearest
-from mcbm.report.material import Material
+from mcbm.model import drawing
+from mcbm.model.bottleneck import find_concept
+from mcbm.model.drawing import BLUE, GREY, ORANGE, style, wrap
+from mcbm.report.content import ReportContent
 from mcbm.report.page import discovery_data
 
 _SMALLEST_WEIGHT = 0.1  # as in the paper's figure 3
@@ -24,15 +24,15 @@ _PHOTOS = 5
 
 @style
 def save_figure(
-    kind: str, path: str | Path, material: Material, names: Sequence[str], view: Preprocess
+    kind: str, path: str | Path, content: ReportContent, names: Sequence[str], view: Preprocess
 ) -> None:
     makers = {
-        "accuracy": lambda: _accuracy(material.metrics),
-        "density": lambda: _density(_discovery(material)),
-        "pruning": lambda: _pruning(_discovery(material)),
-        "sankey": lambda: _sankey(material, _classes(material, names, 2)),
-        "confusion": lambda: _confusion(material, _classes(material, names, _MOST_CLASSES)),
-        "concepts": lambda: _concepts(material, names, view),
+        "accuracy": lambda: _accuracy(content.metrics),
+        "density": lambda: _density(_discovery(content)),
+        "pruning": lambda: _pruning(_discovery(content)),
+        "sankey": lambda: _sankey(content, _classes(content, names, 2)),
+        "confusion": lambda: _confusion(content, _classes(content, names, _MOST_CLASSES)),
+        "concepts": lambda: _concepts(content, names, view),
     }
     if kind not in makers:
         raise McbmError(f"There is no figure {kind!r}. Choose from {', '.join(makers)}.")
@@ -44,18 +44,18 @@ def _axes(width: float = 5.5, height: float = 3.6) -> tuple[Figure, Any]:
     return figure, figure.subplots()
 
 
-def _discovery(material: Material) -> dict[str, Any]:
-    if material.draft.discovery is None:
+def _discovery(content: ReportContent) -> dict[str, Any]:
+    if content.fitted.discovery is None:
         raise McbmError("This figure is of the SAE, so it needs a run of --method mcbm.")
-    return discovery_data(material.draft.discovery)
+    return discovery_data(content.fitted.discovery)
 
 
-def _classes(material: Material, names: Sequence[str], count: int) -> list[int]:
+def _classes(content: ReportContent, names: Sequence[str], count: int) -> list[int]:
     """Return the named classes, or else the most confused ones."""
-    classes = material.parts.classes
+    classes = content.parts.classes
     if unknown := [name for name in names if name not in classes]:
         raise McbmError(f"There is no class {unknown[0]!r}.{nearest(unknown[0], classes)}")
-    confused = [c for pair, _ in material.confusions if pair[0] != pair[1] for c in pair]
+    confused = [c for pair, _ in content.confusions if pair[0] != pair[1] for c in pair]
     return [classes.index(name) for name in names] or list(
         dict.fromkeys([*confused, *range(len(classes))])
     )[:count]
@@ -103,8 +103,8 @@ def _pruning(found: dict[str, Any]) -> Figure:
     return figure
 
 
-def _sankey(material: Material, classes: list[int]) -> Figure:
-    parts = material.parts
+def _sankey(content: ReportContent, classes: list[int]) -> Figure:
+    parts = content.parts
     weight = parts.head().weight[:, classes]
     floor = min(_SMALLEST_WEIGHT, float(weight.abs().max()) / 10)
     flows = [
@@ -146,9 +146,9 @@ def _sankey(material: Material, classes: list[int]) -> Figure:
     return figure
 
 
-def _confusion(material: Material, classes: list[int]) -> Figure:
+def _confusion(content: ReportContent, classes: list[int]) -> Figure:
     truth, predicted = (
-        torch.tensor(classes)[:, None] == y for y in (material.truth, material.predicted)
+        torch.tensor(classes)[:, None] == y for y in (content.truth, content.predicted)
     )
     counts = (truth.float() @ predicted.float().T).long()
     figure, axes = _axes(*(2 + 0.4 * len(classes),) * 2)
@@ -163,25 +163,25 @@ def _confusion(material: Material, classes: list[int]) -> Figure:
             va="center",
             color="white" if dark else "black",
         )
-    names = [material.parts.classes[c] for c in classes]
+    names = [content.parts.classes[c] for c in classes]
     axes.set_xticks(range(len(names)), names, rotation=45, ha="right")
     axes.set_yticks(range(len(names)), names)
     axes.set(xlabel="Predicted", ylabel="True")
     return figure
 
 
-def _concepts(material: Material, names: Sequence[str], view: Preprocess) -> Figure:
+def _concepts(content: ReportContent, names: Sequence[str], view: Preprocess) -> Figure:
     """Appendices E and I, side by side."""
-    parts, photos = material.parts, material.dataset.photos
+    parts, photos = content.parts, content.dataset.photos
     heaviest = parts.head().weight.abs().sum(1).argsort(descending=True)[:6].tolist()
     chosen = [find_concept(parts.concepts, name) for name in names] or heaviest
     figure = Figure(figsize=(2.2 * _PHOTOS, 1.5 * len(chosen)))
     # A fixed grid: an automatic layout would widen the first column to fit its titles.
     spacing = {"left": 0, "right": 1, "bottom": 0, "top": 1, "wspace": 0.06, "hspace": 0.35}
     grid = figure.subplots(len(chosen), 2 * _PHOTOS, squeeze=False, gridspec_kw=spacing)
-    top = material.top_photos(_PHOTOS)
+    top = content.top_photos(_PHOTOS)
     for k, row in zip(chosen, grid, strict=True):
-        shown = material.exemplars(k)
+        shown = content.exemplars(k)
         for axes in row:
             axes.set_axis_off()
         for axes, photo in zip(row, top[k], strict=False):

@@ -11,7 +11,7 @@ import torch
 
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.discovery.tuning import Discovery
-from mcbm.report.material import Material, describe_concepts
+from mcbm.report.content import ReportContent, describe_concepts
 from mcbm.report.thumbnails import shade, thumbnails
 
 _MOST_PREDICTIONS = 1500
@@ -21,18 +21,18 @@ _MOST_CONCEPT_PHOTOS = 8000  # of each kind
 _DENSITY_BINS = 24
 
 
-def render_page(material: Material, view: Preprocess, run: Path) -> str:
+def render_page(content: ReportContent, view: Preprocess, run: Path) -> str:
     place: dict[int, int] = {}
 
     def photo(row: int) -> int:
         return place.setdefault(row, len(place))
 
-    parts, head = material.parts, material.parts.head()
+    parts, head = content.parts, content.parts.head()
     data: dict[str, Any] = {
-        "metrics": material.metrics,
-        "settings": material.settings,
+        "metrics": content.metrics,
+        "settings": content.settings,
         "classes": parts.classes,
-        "concepts": _concepts(material, photo),
+        "concepts": _concepts(content, photo),
         "head": {
             "weights": [
                 [(k, float(w[k])) for k in w.nonzero()[:, 0].tolist()] for w in head.weight.T
@@ -40,11 +40,11 @@ def render_page(material: Material, view: Preprocess, run: Path) -> str:
             "bias": head.bias.tolist(),
             "temperature": head.temperature,
         },
-        "predictions": _predictions(material, photo),
-        "confusions": [(*pair, count) for pair, count in material.confusions],
-        "discovery": material.draft.discovery and discovery_data(material.draft.discovery),
+        "predictions": _predictions(content, photo),
+        "confusions": [(*pair, count) for pair, count in content.confusions],
+        "discovery": content.fitted.discovery and discovery_data(content.fitted.discovery),
     }
-    photos = material.dataset.photos.take(place)
+    photos = content.dataset.photos.take(place)
     names = ("/".join(Path(path).parts[-2:]) for path in photos.paths)
     data["photos"] = list(zip(names, thumbnails(photos, view, run), strict=True))
     loader = jinja2.PackageLoader("mcbm.report", "assets")
@@ -55,11 +55,11 @@ def render_page(material: Material, view: Preprocess, run: Path) -> str:
     )
 
 
-def _concepts(material: Material, photo: Callable[[int], int]) -> list[dict[str, Any]]:
-    layer, concepts = material.parts.layer, describe_concepts(material.parts, material.aucs)
+def _concepts(content: ReportContent, photo: Callable[[int], int]) -> list[dict[str, Any]]:
+    layer, concepts = content.parts.layer, describe_concepts(content.parts, content.aucs)
     count = max(1, min(_PHOTOS_PER_CONCEPT, _MOST_CONCEPT_PHOTOS // len(concepts)))
-    for k, (concept, top) in enumerate(zip(concepts, material.top_photos(count), strict=True)):
-        shown = material.exemplars(k)
+    for k, (concept, top) in enumerate(zip(concepts, content.top_photos(count), strict=True)):
+        shown = content.exemplars(k)
         shades = [None] * count if shown.heat is None else map(shade, shown.heat[:count])
         concept |= {
             "classes": list(concept["classes"].items()),
@@ -74,18 +74,18 @@ def _concepts(material: Material, photo: Callable[[int], int]) -> list[dict[str,
     return concepts
 
 
-def _predictions(material: Material, photo: Callable[[int], int]) -> list[dict[str, Any]]:
+def _predictions(content: ReportContent, photo: Callable[[int], int]) -> list[dict[str, Any]]:
     """Mistakes come first, then disagreements with the black box."""
-    predicted, truth, values = material.predicted, material.truth, material.values
-    interest = 2 * (predicted != truth) + (predicted != material.black_box)
+    predicted, truth, values = content.predicted, content.truth, content.values
+    interest = 2 * (predicted != truth) + (predicted != content.black_box)
     mixed = torch.randperm(len(truth), generator=torch.Generator().manual_seed(0))
     order = mixed[interest[mixed].argsort(descending=True, stable=True)]
     return [
         {
-            "photo": photo(material.dataset.test.start + row),
+            "photo": photo(content.dataset.test.start + row),
             "truth": int(truth[row]),
             "label": int(predicted[row]),
-            "blackBox": int(material.black_box[row]),
+            "blackBox": int(content.black_box[row]),
             "values": base64.b64encode(values[row].numpy().astype("<f4").tobytes()).decode(),
         }
         for row in order[: min(_MOST_PREDICTIONS, _MOST_VALUES // values.shape[1])].tolist()

@@ -4,12 +4,13 @@ import math
 import tempfile
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from mcbm.store import records
+from mcbm.store import index, records
 from mcbm.store.files import cache_folder
 
 
@@ -39,24 +40,29 @@ class VectorCache:
 
     def __init__(self, encoder: str, channel: str) -> None:
         self.folder = cache_folder("vectors", encoder, channel)
+        self._index = self.folder / "index.sqlite"
+        """From each id, and from each shard's own name, to the shard's name."""
 
     def add(self, ids: Sequence[str], values: torch.Tensor) -> None:
         records.save(self.folder / f"{records.key(ids)}.safetensors", _Shard(list(ids), values))
+        self._note(f"{records.key(ids)}.safetensors", ids)
+
+    def _note(self, shard: str, ids: Sequence[str]) -> None:
+        index.insert(self._index, dict.fromkeys([shard, *ids], shard))
 
     def read(self, ids: Sequence[str], out: torch.Tensor) -> list[int]:
-        """Fill the rows of `out` that are cached, and return the others. Drops damaged shards."""
+        """Fill the rows of `out` that are cached, and return the others."""
+        shards = {path.name for path in self.folder.glob("[!.]*.safetensors")}
+        for name in shards.difference(index.look_up(self._index, shards)):
+            with suppress(records.DamagedError):
+                self._note(name, records.peek(self.folder / name, "ids"))
         wanted = defaultdict(list)
         for row, name in enumerate(ids):
             wanted[name].append(row)
-        for path in sorted(self.folder.glob("[!.]*.safetensors")):
-            try:
-                if wanted.keys().isdisjoint(records.peek(path, "ids")):
-                    continue
-                shard = records.load(path, _Shard)
-            except records.DamagedError:
-                path.unlink(missing_ok=True)
-                continue
-            pairs = [(row, i) for i, name in enumerate(shard.ids) for row in wanted.pop(name, [])]
-            rows, sources = torch.tensor(pairs).T
-            out[rows] = shard.values[sources].to(out.dtype)
+        for name in sorted(set(index.look_up(self._index, wanted).values())):
+            with suppress(records.DamagedError):
+                shard = records.load(self.folder / name, _Shard)
+                pairs = [(r, i) for i, own in enumerate(shard.ids) for r in wanted.pop(own, [])]
+                rows, sources = torch.tensor(pairs, dtype=torch.long).view(-1, 2).T
+                out[rows] = shard.values[sources].to(out.dtype)
         return sorted(row for rows in wanted.values() for row in rows)

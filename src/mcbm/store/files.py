@@ -50,6 +50,12 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8", errors="replace")
 
 
+def stamp(path: Path) -> tuple[object, ...]:
+    """Return a value that changes whenever the file does."""
+    found = path.stat()
+    return str(path), found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino
+
+
 def remove(path: Path) -> None:
     if path.is_dir():
         shutil.rmtree(path)

@@ -3,8 +3,8 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,7 +33,7 @@ class DamagedError(McbmError):
 
 
 def key(*parts: object) -> str:
-    """Hash any mix of dataclasses, tensors and plain values."""
+    """Hash any mix of dataclasses, tensors, plain values and objects with a `cache_key`."""
     tensors: dict[str, torch.Tensor] = {}
     return _checksum(json.dumps(_flatten(parts, tensors)), tensors)
 
@@ -76,8 +76,16 @@ def load(path: Path, kind: type[T]) -> T:
         return pydantic.TypeAdapter(wrapped, config=_WITH_TENSORS).validate_python([plain])[0]
 
 
+def load_all(paths: Iterable[Path], kind: type[T]) -> Iterator[T]:
+    """Yield the records that are not damaged."""
+    for path in sorted(paths):
+        with suppress(DamagedError):
+            yield load(path, kind)
+
+
 def _flatten(value: object, tensors: dict[str, torch.Tensor]) -> object:
     """Return `value` as JSON data, with its tensors moved to `tensors`."""
+    value = getattr(value, "cache_key", value)
     if isinstance(value, np.ndarray):
         value = torch.tensor(value)
     if isinstance(value, torch.Tensor):

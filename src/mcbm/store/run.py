@@ -1,29 +1,17 @@
-"""The run folder: its format version, its single writer and its resumable stages."""
+"""The run folder: its format version and its single writer."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Generic, TypeVar
 
 import filelock
 
-from mcbm import progress
 from mcbm.errors import McbmError, brief
-from mcbm.store import records
 from mcbm.store.files import PARTIAL, remove, write_text
-
-T = TypeVar("T")
 
 FORMAT = 1
 _LOCK = ".lock"
-
-
-@dataclass(frozen=True)
-class _Stage(Generic[T]):
-    result: T
-    warnings: list[str]
 
 
 class Folder:
@@ -87,27 +75,3 @@ class Folder:
             if not self.marker.exists():
                 write_text(self.marker, json.dumps({"made_by": "mcbm", "format": FORMAT}) + "\n")
             yield
-
-    def _stage_file(self, name: str, inputs: object) -> Path:
-        return self.path / "stages" / f"{name}-{records.key(inputs)}.safetensors"
-
-    def has_stage(self, name: str, inputs: object) -> bool:
-        with suppress(records.DamagedError):
-            records.load(self._stage_file(name, inputs), dict)
-            return True
-        return False
-
-    def stage(self, name: str, inputs: object, kind: type[T], compute: Callable[[], T]) -> T:
-        """Return the stored result for these inputs, with its warnings, or compute and store it."""
-        path = self._stage_file(name, inputs)
-        stored: Any = _Stage[kind]  # type: ignore[valid-type]
-        with suppress(records.DamagedError):
-            stage = records.load(path, stored)
-            for warning in stage.warnings:
-                progress.warn(warning)
-            return stage.result
-        with progress.collect_warnings() as warnings:
-            result = compute()
-        records.save(path, _Stage(result, warnings))
-        # Read it back, so that a fresh run and a resumed one go on from the very same tensors.
-        return records.load(path, stored).result

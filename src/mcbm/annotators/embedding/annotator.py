@@ -1,0 +1,189 @@
+"""The local annotator: an image-text model that chooses names from a vocabulary."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mcbm import maths
+from mcbm.annotators.embedding.clip import Clip, prompts_for
+from mcbm.annotators.embedding.vocabulary import Phrase, Vocabulary, random_words
+from mcbm.annotators.roles import Annotator, Examples, Proposal, Question, Sample
+from mcbm.data.photos import Photos
+from mcbm.errors import McbmError
+from mcbm.store.records import key
+
+_PROPOSALS = 24
+_NEAREST_WEIGHT = 0.25  # more makes names describe the difference, not the photos
+_CLEARLY_SEEN = 2.0  # times a random word's spread
+_UNSURE = 0.25  # deviations either side of the threshold
+_REFERENCE_WEIGHT = 0.35
+_SURELY_PRESENT = 0.7  # of the best phrase's lead over random words
+RANDOM_WORDS = 200
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """Scores embeddings for some phrases, in deviations from the training photos' mean."""
+
+    weight: Tensor
+    """(phrases, embedding)"""
+    bias: Tensor
+    threshold: Tensor
+    """The score between "absent" and "present"."""
+
+    def __call__(self, embeddings: Tensor) -> Tensor:
+        return functional.linear(embeddings, self.weight, self.bias)
+
+    def labels(self, embeddings: Tensor) -> Tensor:
+        """Return 1 for present, 0 for absent, and NaN where it is too close to call."""
+        margin = self(embeddings) - self.threshold
+        return (margin > 0).float().masked_fill(margin.abs() < _UNSURE, torch.nan)
+
+    def take(self, columns: Tensor) -> "Scorer":
+        return Scorer(self.weight[columns], self.bias[columns], self.threshold[columns])
+
+    def beside(self, other: "Scorer") -> "Scorer":
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Scorer(*(torch.cat(pair) for pair in pairs))
+
+
+def split_point(scores: Tensor) -> Tensor:
+    """Return, per column, the threshold of two-means clustering."""
+    threshold = scores.mean(0)
+    for _ in range(12):
+        high = scores > threshold
+        means = [(scores * side).sum(0) / side.sum(0).clamp_min(1) for side in (high, ~high)]
+        threshold = (means[0] + means[1]) / 2
+    return threshold
+
+
+class EmbeddingAnnotator(Annotator):
+    """Costs nothing per label, so it can score every photo: see `scorer`."""
+
+    def __init__(self, clip: Clip, photos: Photos, n_train: int, vocabulary: Vocabulary) -> None:
+        self.clip, self.photos, self.n_train, self.vocabulary = clip, photos, n_train, vocabulary
+        self.embedder = self
+
+    @cached_property
+    def cache_key(self) -> str:
+        return key(self.clip.identity, self.vocabulary, self.photos.digests[: self.n_train])
+
+    @cached_property
+    def embeddings(self) -> Tensor:
+        return self.clip.photos(self.photos)
+
+    @cached_property
+    def _sample(self) -> Tensor:
+        return self.embeddings[maths.sample_rows(self.n_train, maths.CHUNK)]
+
+    def scorer(self, names: Sequence[str]) -> Scorer:
+        """Return the scorer for any names, from their words alone."""
+        phrases = self.vocabulary.lookup(names)
+        whole, word = self.clip.contrasts(phrases, self.vocabulary)
+        # A look is seen better with its word alone added. For a detail, such as the colour of a
+        # bill, the word alone means the whole bird, so its share is taken out instead.
+        share = torch.ones(len(phrases))
+        detail = torch.tensor([phrase.kind == "detail" for phrase in phrases])
+        centred = self._sample - self._sample.mean(0)
+        a, b = centred @ whole[detail].T, centred @ word[detail].T
+        share[detail] = -(a * b).sum(0) / (b * b).sum(0).clamp_min(1e-12)
+        return self._calibrated(whole + share[:, None] * word)
+
+    def random_scorer(self, count: int, seed: int) -> Scorer:
+        """Return the scorer for random words, which are each other's siblings."""
+        directions = self._whole(list(map(Phrase, random_words(count, seed))))
+        return self._calibrated(directions - directions.mean(0) * (count > 1))
+
+    def _whole(self, phrases: Sequence[Phrase]) -> Tensor:
+        return self.clip.texts([prompts_for(p, p.word, self.vocabulary)[0] for p in phrases])
+
+    def _presence(self, names: Sequence[str], latents: Sequence[Examples]) -> Tensor:
+        """Say from 0 to 1 how well each phrase matches a latent's photos, without any contrast.
+
+        Sunflowers may have more "snout" than other flowers, and still have none.
+        """
+        phrases = self.vocabulary.lookup(names)
+        photos = torch.stack([self.embeddings[latent.top].mean(0) for latent in latents])
+        chance = photos @ self._whole(list(map(Phrase, random_words(RANDOM_WORDS, 0)))).T
+        above = (photos @ self._whole(phrases).T - chance.mean(1, True)) / chance.std(1)[:, None]
+        above = above.nan_to_num(0).clamp_min(0) + 0.5
+        # A setting matches less even where it is right. If the other prompts name a subject and
+        # its own does not, nothing can be told from that.
+        scene = _SURELY_PRESENT * 0.7 if self.vocabulary.subject == Vocabulary.subject else 1e-9
+        enough = torch.tensor([scene if p.kind == "scene" else _SURELY_PRESENT for p in phrases])
+        return (above / above.amax(1, True) / enough).clamp(max=1) ** 2
+
+    def _calibrated(self, directions: Tensor) -> Scorer:
+        directions = functional.normalize(directions)
+        parts = []
+        for columns in maths.chunks(len(directions)):
+            scores = self._sample @ directions[columns].T
+            spread = scores.std(0).clamp_min(1e-9)
+            parts.append((spread, -scores.mean(0) / spread, split_point(maths.standardise(scores))))
+        spread, bias, threshold = (torch.cat(part) for part in zip(*parts, strict=True))
+        return Scorer(directions / spread[:, None], bias, threshold)
+
+    def contrast(self, latent: Examples) -> Tensor:
+        """Return the embedding that a name should score highly: top photos minus the others."""
+
+        def mean(rows: Tensor) -> Tensor:
+            return self.embeddings[rows].mean(0) if len(rows) else self._mean
+
+        # The mean of all training photos stands for the random ones, without their noise.
+        return mean(latent.top) - _NEAREST_WEIGHT * (mean(latent.nearest) - self._mean)
+
+    @cached_property
+    def _mean(self) -> Tensor:
+        return self._sample.mean(0)
+
+    def propose(
+        self, latents: Sequence[Examples], forbidden: Callable[[str], bool]
+    ) -> list[list[Proposal]]:
+        names = [text for text in self.vocabulary.texts if not forbidden(text)]
+        if not names:
+            raise McbmError("Every phrase of the vocabulary holds a class name. Add others.")
+        scorer = self.scorer(names)
+        # A word that the model cannot see varies over the photos no more than a random word.
+        random_length = self.random_scorer(RANDOM_WORDS, 0).weight.norm(dim=1).median()
+        seen = (random_length / scorer.weight.norm(dim=1) / _CLEARLY_SEEN).clamp(max=1) ** 2
+        scorer = replace(scorer, weight=scorer.weight * seen[:, None], bias=scorer.bias * seen)
+        proposals = []
+        for part in maths.chunks(len(latents), 256):
+            fits = scorer(torch.stack([self.contrast(latent) for latent in latents[part]]))
+            fits = torch.where(fits > 0, fits * self._presence(names, latents[part]), fits)
+            for latent, fit in zip(latents[part], fits, strict=True):
+                values, columns = fit.topk(min(len(names), _PROPOSALS + len(latent.rejected)))
+                ranked = map(Proposal, (names[c] for c in columns.tolist()), values.tolist())
+                proposals.append([p for p in ranked if p.name not in latent.rejected])
+        return proposals
+
+    def answer(self, questions: Sequence[Question]) -> list[Tensor]:
+        names = {name: i for i, name in enumerate({q.concept: 0 for q in questions})}
+        scorer = self.scorer(list(names))
+        answers = []
+        for question in questions:
+            own = scorer.take(torch.tensor([names[question.concept]]))
+            if len(question.references):
+                like = self._calibrated(
+                    (self.embeddings[question.references] - self._mean).mean(0, True)
+                )
+                own = self._calibrated(torch.lerp(own.weight, like.weight, _REFERENCE_WEIGHT))
+            answers.append(
+                (2 * (own(self.embeddings[question.rows]) - own.threshold)).sigmoid()[:, 0]
+            )
+        return answers
+
+    def judge(
+        self, names: Sequence[str], samples: Sequence[Sample], shown: Sequence[list[Examples]]
+    ) -> list[list[float]]:
+        named, random = self.scorer(names), self.random_scorer(RANDOM_WORDS, 0)
+        aucs = []
+        for k, (sample, latents) in enumerate(zip(samples, shown, strict=True)):
+            wanted = torch.stack([self.contrast(latent) for latent in latents]).mean(0)
+            both = named.take(torch.tensor([k])).beside(random.take(random(wanted).argmax()[None]))
+            aucs.append(sample.aucs(both(self.embeddings[sample.rows])))
+        return aucs

@@ -1,0 +1,117 @@
+"""Unit embeddings of photos and of phrases, from SigLIP or any CLIP-like model."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mcbm import progress
+from mcbm.annotators.embedding.vocabulary import Phrase, Vocabulary
+from mcbm.backbones import hub
+from mcbm.backbones.devices import has_fast_bfloat16, pick_device
+from mcbm.backbones.loading import load_backbone
+from mcbm.config import BackboneSettings, Compute
+from mcbm.data.photos import Photos
+from mcbm.errors import McbmError
+from mcbm.features.extract import Extractor
+from mcbm.maths import chunks
+from mcbm.store.cache import VectorCache
+from mcbm.store.records import key
+
+_BATCH = 32
+
+
+class Clip:
+    def __init__(self, model: str, compute: Compute) -> None:
+        self.model = model
+        self.device = pick_device(compute.device)
+        self.backbone = load_backbone(BackboneSettings(backbone=model), self.device)
+        if not hasattr(self.backbone.net, "get_text_features"):
+            raise McbmError(f"{model} has no text encoder. Name a SigLIP or CLIP-like model.")
+        self.extract = Extractor(self.backbone, compute, model)
+        fast = compute.precision == "auto" and has_fast_bfloat16(self.device)
+        self._text_dtype = "bfloat16" if fast or compute.precision == "bfloat16" else "float32"
+        self.identity = key(self.backbone.fingerprint, self._text_dtype)
+
+    def photos(self, photos: Photos) -> Tensor:
+        embeddings = self.extract(photos)
+        for rows in chunks(len(embeddings)):
+            embeddings[rows] = functional.normalize(embeddings[rows])
+        return embeddings
+
+    @cached_property
+    def _text_model(self) -> tuple[Any, Any]:
+        with hub.fetching(self.model), hub.quiet_transformers() as transformers:
+            safe = {"trust_remote_code": False}
+            net = transformers.AutoModel.from_pretrained(self.model, dtype=self._text_dtype, **safe)
+            net.vision_model = None
+            tokenizer = transformers.AutoTokenizer.from_pretrained(self.model, **safe)
+            return net.to(self.device), tokenizer
+
+    def texts(self, texts: Sequence[str]) -> Tensor:
+        unique = sorted(set(texts))
+        ids = [key(text) for text in unique]
+        cache = VectorCache(self.identity, "text")
+        out = torch.zeros(len(unique), *self.backbone.shapes["features"])
+        missing = cache.read(ids, out)
+        with progress.bar("Reading phrases", len(missing)) as advance:
+            for shard in chunks(len(missing), 8 * _BATCH):
+                rows = missing[shard]
+                for part in chunks(len(rows), _BATCH):
+                    out[rows[part]] = self._encode([unique[row] for row in rows[part]])
+                    advance(len(rows[part]))
+                cache.add([ids[row] for row in rows], out[rows])
+        place = {text: row for row, text in enumerate(unique)}
+        return out[[place[text] for text in texts]]
+
+    @torch.inference_mode()
+    def _encode(self, texts: list[str]) -> Tensor:
+        net, tokenizer = self._text_model
+        # SigLIP reads its last position, so it needs the padding that it was trained with.
+        tokens = tokenizer(
+            [text.lower() for text in texts],
+            padding="max_length" if "siglip" in net.config.model_type else True,
+            max_length=min(77, net.config.text_config.max_position_embeddings),
+            truncation=True,
+            return_tensors="pt",
+        )
+        embeddings = net.get_text_features(**tokens.to(self.device)).pooler_output
+        return functional.normalize(embeddings.float()).cpu()
+
+    def contrasts(self, phrases: Sequence[Phrase], vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
+        """Return two directions per phrase: the whole phrase, and its first word alone.
+
+        Each is the phrase minus the mean of its siblings, which cancels all that they share.
+        """
+
+        def prompts(phrase: Phrase, word: str | None) -> tuple[str, ...]:
+            return prompts_for(phrase, word, vocabulary)
+
+        def rivals(phrase: Phrase) -> Iterable[str | None]:
+            return phrase.siblings if len(phrase.siblings) > 1 else [None]
+
+        texts = sorted({t for p in phrases for w in (p.word, *rivals(p)) for t in prompts(p, w)})
+        embedded = dict(zip(texts, self.texts(texts), strict=True))
+
+        def embed(phrase: Phrase, words: Iterable[str | None]) -> Tensor:
+            rows = [[embedded[text] for text in prompts(phrase, word)] for word in words]
+            return torch.stack([torch.stack(row) for row in rows]).mean(0)
+
+        differences = [embed(p, [p.word]) - embed(p, rivals(p)) for p in phrases]
+        whole = torch.stack([difference[0] for difference in differences])
+        return whole, torch.stack([difference[1:].sum(0) for difference in differences])
+
+
+def prompts_for(phrase: Phrase, word: str | None, vocabulary: Vocabulary) -> tuple[str, ...]:
+    """Return the prompt for the whole phrase and then any for its word; None is no phrase."""
+    subject = vocabulary.subject
+    start = "a photo" if phrase.kind == "scene" else f"a photo of {subject}"
+    whole = f"{start} with {word} {phrase.thing}".strip() + "." if word else f"{start}."
+    if phrase.kind not in ("look", "detail"):
+        return (whole,)
+    noun = subject.removeprefix("a ").removeprefix("an ").replace("something", "object")
+    word = word or ""
+    return whole, f"a photo of a {word} {noun}.", word, f"{word} {vocabulary.surface or noun}"

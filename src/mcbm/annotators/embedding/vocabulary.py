@@ -1,0 +1,162 @@
+"""The phrases that an image-text model chooses names from."""
+
+import re
+import tomllib
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from importlib import resources
+from itertools import chain, islice, permutations
+from pathlib import Path
+from random import Random
+from typing import Literal
+
+import pydantic
+
+from mcbm.data.text import fold, read_text, tidy
+from mcbm.errors import McbmError, nearest
+
+Kind = Literal["plain", "look", "detail", "scene", "expert"]
+
+MAX_PHRASES = 100_000
+MAX_NAME_LENGTH = 200
+_DOMAINS = ("dermoscopy", "birds", "plants", "animals")
+_COLOURS = ("black", "white", "grey", "brown", "yellow", "orange", "red", "pink", "blue", "green")
+_FOLDER = resources.files("mcbm.annotators.embedding") / "vocabularies"
+
+
+@dataclass(frozen=True)
+class Phrase:
+    word: str
+    thing: str = ""
+    siblings: tuple[str, ...] = ()
+    """The words, this one included, that could stand before `thing`."""
+    kind: Kind = "plain"
+
+    @property
+    def text(self) -> str:
+        return f"{self.word} {self.thing}".strip()
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    phrases: list[Phrase]
+    subject: str = "something"
+    """What a photo shows, as in "a photo of a bird with ..."."""
+    surface: str = ""
+    caution: str = ""
+
+    @property
+    def texts(self) -> list[str]:
+        return [phrase.text for phrase in self.phrases]
+
+    def lookup(self, names: Iterable[str]) -> list[Phrase]:
+        """Return the phrase for each name; one from elsewhere is contrasted as well as can be."""
+        known = {fold(phrase.text): phrase for phrase in self.phrases}
+        return [known.get(fold(name)) or _free_phrase(name) for name in names]
+
+
+@dataclass(frozen=True)
+class _Group:
+    words: tuple[str, ...] = ()
+    things: tuple[str, ...] = ()
+    phrases: tuple[str, ...] = ()
+    kind: Kind = "plain"
+
+
+@dataclass(frozen=True)
+class _File:
+    __pydantic_config__ = pydantic.ConfigDict(extra="forbid")
+    group: tuple[_Group, ...]
+    matches: tuple[str, ...] = ()
+    subject: str = ""
+    surface: str = ""
+    caution: str = ""
+    common: bool = True
+
+
+def load_vocabulary(domain: str | None, file: Path | None = None) -> Vocabulary:
+    """Return the user's file, or the built-in vocabulary that fits the domain."""
+    words = set(re.findall(r"\w+", fold(domain or "")))
+    words |= {word.removesuffix("s") for word in words}
+    fitting = (found for found in map(_built_in, _DOMAINS) if words.intersection(found.matches))
+    base = next(fitting, _built_in("general"))
+    subject = base.subject or domain or "something"
+    if file is None:
+        groups = base.group + (_built_in("common").group if base.common else ())
+        phrases = _expand(groups)
+    elif file.suffix.lower() == ".toml":
+        own = _parse(read_text(file, 2**24), file)
+        phrases, subject = _expand(own.group), own.subject or subject
+        base = replace(
+            own, surface=own.surface or base.surface, caution=own.caution or base.caution
+        )
+    else:
+        lines = _plain_lines(file)
+        phrases = Vocabulary(_expand(base.group)).lookup(lines)
+        phrases = [
+            phrase if phrase.text == line and phrase.kind != "expert" else _free_phrase(line)
+            for phrase, line in zip(phrases, lines, strict=True)
+        ]
+    unique = {fold(phrase.text): phrase for phrase in reversed(phrases)}
+    if not unique or len(unique) > MAX_PHRASES:
+        raise McbmError(f"{file} has {len(unique)} phrases. Give it 1 to {MAX_PHRASES:,}.")
+    if long := [text for text in unique if len(text) > MAX_NAME_LENGTH]:
+        raise McbmError(
+            f"{file} has a phrase of over {MAX_NAME_LENGTH} characters ({long[0][:40]}...). "
+            "Put one short phrase on each line."
+        )
+    return Vocabulary(list(unique.values())[::-1], subject, base.surface, base.caution)
+
+
+def random_words(count: int, seed: int) -> list[str]:
+    """Return names that mean nothing here: single words, and pairs once those run out."""
+    words = (_FOLDER / "random_words.txt").read_text("utf-8").split()
+    Random(seed).shuffle(words)
+    pairs = [" ".join(pair) for pair in permutations(words, 2)] if count > len(words) else []
+    Random(seed).shuffle(pairs)
+    return list(islice(chain(words, pairs), count))
+
+
+def _built_in(name: str) -> _File:
+    return _parse((_FOLDER / f"{name}.toml").read_text("utf-8"), name)
+
+
+def _parse(text: str, origin: object) -> _File:
+    try:
+        return pydantic.TypeAdapter(_File).validate_python(tomllib.loads(text))
+    except tomllib.TOMLDecodeError as error:
+        raise McbmError(f"The vocabulary {origin} is not valid TOML: {error}.") from None
+    except pydantic.ValidationError as error:
+        fault = error.errors()[-1]
+        known = [*_File.__annotations__, *_Group.__annotations__]
+        hint = nearest(str(fault["loc"][-1]), known) if "unexpected" in fault["type"] else ""
+        where = ".".join(map(str, fault["loc"]))
+        raise McbmError(f"The vocabulary {origin}, at {where}: {fault['msg']}.{hint}") from None
+
+
+def _plain_lines(file: Path) -> list[str]:
+    if file.suffix.lower() in (".xlsx", ".xls", ".parquet"):
+        raise McbmError(f"The vocabulary {file} must be text with a phrase on each line, or TOML.")
+    # A spreadsheet pads a single column with separators, and quotes phrases with commas.
+    lines = (tidy(line).strip(",; ") for line in read_text(file, 2**24).splitlines())
+    lines = (re.sub(r'^"([^"]*)"$', r"\1", line).strip() for line in lines)
+    return [line for line in lines if line and not line.startswith("#")]
+
+
+def _expand(groups: Iterable[_Group]) -> list[Phrase]:
+    phrases = []
+    for group in groups:
+        words, whole = tuple(map(tidy, group.words)), tuple(map(tidy, group.phrases))
+        things = group.things or ("",)
+        phrases += [Phrase(w, tidy(thing), words, group.kind) for thing in things for w in words]
+        phrases += [Phrase(text, "", whole, group.kind) for text in whole]
+    return phrases
+
+
+def _free_phrase(text: str) -> Phrase:
+    """Contrast "<colour> <thing>" with the other colours, and the rest with no phrase at all."""
+    word, _, thing = text.partition(" ")
+    colour = word.lower().replace("gray", "grey")
+    if colour not in _COLOURS or " " in thing:
+        return Phrase(text)
+    return Phrase(word, thing, tuple(word if c == colour else c for c in _COLOURS), "look")

@@ -1,0 +1,1 @@
+"""Annotators that are language models: behind a server, or in this process."""

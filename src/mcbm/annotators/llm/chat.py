@@ -1,0 +1,127 @@
+"""The paper's annotator: a multimodal language model that is shown photos and asked."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from mcbm.annotators.llm import prompts, sentences
+from mcbm.annotators.llm.client import Client
+from mcbm.annotators.roles import Annotator, Cost, Examples, Proposal, Question
+from mcbm.backbones.preprocess import Preprocess
+from mcbm.data.photos import Photos
+from mcbm.maths import chunks
+from mcbm.store.records import key
+
+_NAME_TRIES = 3
+
+
+class ChatAnnotator(Annotator):
+    generative = True
+    side: int
+
+    def __init__(
+        self, client: Client, photos: Photos, view: Preprocess, domain: str | None, side: int
+    ) -> None:
+        self.client, self.photos, self.view, self.domain = client, photos, view, domain
+        self.side = side
+
+    @property
+    def cache_key(self) -> object:
+        llm = self.client.settings
+        retries = (self.client.backend.host, llm.attempts, llm.max_tokens)
+        merging = (llm.embedder, llm.merge_threshold)
+        return key(self.client.identity, retries, merging, self.domain, self.view, self.side)
+
+    def take_unanswered(self) -> dict[str, int]:
+        counts, self.client.unanswered = +self.client.unanswered, Counter()
+        return dict(counts)
+
+    def embed_names(self, names: list[str]) -> tuple[Tensor, float]:
+        return sentences.embed_names(names, self.domain, self.client.settings, self.client)
+
+    def naming_cost(self, latents: Sequence[Examples]) -> Cost:
+        return self.client.cost(map(self.naming_request, latents))
+
+    def labelling_cost(self, questions: Sequence[Question]) -> Cost:
+        return self.client.cost(r for q in questions for r in self.labelling_requests(q))
+
+    def naming_request(self, latent: Examples, refused: Sequence[str] = ()) -> prompts.Request:
+        tried = [*latent.rejected, *refused]
+        return prompts.naming_request(self.photos, latent, self.view, self.domain, tried)
+
+    def labelling_requests(self, question: Question) -> list[prompts.Request]:
+        references = self.photos.take(question.references.tolist())
+        batches = (question.rows[part] for part in chunks(len(question.rows), self.side**2))
+        return [
+            prompts.labelling_request(
+                question.concept,
+                self.photos.take(rows.tolist()),
+                references,
+                self.side,
+                self.domain,
+            )
+            for rows in batches
+        ]
+
+    def propose(
+        self, latents: Sequence[Examples], forbidden: Callable[[str], bool]
+    ) -> list[list[Proposal]]:
+        proposals: list[list[Proposal]] = [[] for _ in latents]
+        refused: dict[int, list[str]] = {number: [] for number in range(len(latents))}
+        for _ in range(_NAME_TRIES):
+            requests = [self.naming_request(latents[n], names) for n, names in refused.items()]
+            replies = zip(refused.items(), self.client.ask(requests, "Naming latents"), strict=True)
+            refused = {}
+            for (number, earlier), name in replies:
+                if name is not None and forbidden(name):
+                    refused[number] = [*earlier, name]
+                elif name is not None:
+                    proposals[number] = [Proposal(name)]
+        self.client.unanswered.update(["class name"] * len(refused))
+        return proposals
+
+    def answer(self, questions: Sequence[Question]) -> list[Tensor]:
+        requests = [request for q in questions for request in self.labelling_requests(q)]
+        replies = iter(self.client.ask(requests, "Labelling photos"))
+        answers = [torch.full((len(question.rows),), torch.nan) for question in questions]
+        for answer in answers:
+            for part in chunks(len(answer), self.side**2):
+                if (reply := next(replies)) is not None:
+                    answer[part] = torch.as_tensor(reply, dtype=torch.float32)
+        return answers
+
+
+class LogitAnnotator(ChatAnnotator):
+    """For a local model, asked about single photos, whose "yes" means little by itself.
+
+    Its log-odds are centred and scaled per concept, on the first question about that concept.
+    That question is a balanced mix of training photos, so its median is the natural threshold.
+    """
+
+    def __init__(
+        self, client: Client, photos: Photos, view: Preprocess, domain: str | None
+    ) -> None:
+        super().__init__(client, photos, view, domain, side=1)
+        self._calibration: dict[tuple[str, bool], tuple[Tensor, Tensor]] = {}
+
+    def labelling_requests(self, question: Question) -> list[prompts.Request]:
+        requests = super().labelling_requests(question)
+        if self.side > 1:
+            return requests
+        return [replace(request, read=float) for request in requests]
+
+    def answer(self, questions: Sequence[Question]) -> list[Tensor]:
+        answers = super().answer(questions)
+        if self.side > 1:
+            return answers
+        for question, odds in zip(questions, answers, strict=True):
+            if len(odds):
+                centre, spread = self._calibration.setdefault(
+                    (question.concept, len(question.references) > 0),
+                    (odds.quantile(0.5), odds.std(correction=0).clamp_min(1e-3)),
+                )
+                odds.sub_(centre).mul_(2 / spread).sigmoid_()
+        return answers

@@ -1,0 +1,184 @@
+"""What a language model is asked, and how its replies are read.
+
+Users' text enters a prompt only as a quoted JSON string.
+"""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
+
+from PIL import Image
+
+from mcbm.annotators.embedding.vocabulary import MAX_NAME_LENGTH
+from mcbm.annotators.llm import pictures
+from mcbm.annotators.roles import Examples
+from mcbm.backbones.preprocess import Preprocess
+from mcbm.data.images import spotlight
+from mcbm.data.photos import Photos
+from mcbm.data.tables import truth
+from mcbm.data.text import tidy
+from mcbm.store.records import key
+
+_REFUSAL = re.compile(r"\b(sorry|cannot|can['\u2019]?t|unable|as an ai)\b", re.IGNORECASE)
+
+
+class BadReplyError(ValueError):
+    """A reply that does not answer the question. Its text is the kind of fault."""
+
+
+@dataclass(frozen=True)
+class Picture:
+    """Drawn only if the request is really sent."""
+
+    identity: object
+    draw: Callable[[], Image.Image]
+
+
+@dataclass(frozen=True)
+class Request:
+    parts: Sequence[str | Picture]
+    read: Callable[[str], Any]
+    """Turns the reply into the answer, or raises BadReplyError."""
+    schema: dict[str, Any] | None = None
+    reply_tokens: int = 12
+    """The usual length of the reply, for estimates."""
+
+    @property
+    def text(self) -> str:
+        return " ".join(part for part in self.parts if isinstance(part, str))
+
+    @property
+    def pictures(self) -> int:
+        return sum(isinstance(part, Picture) for part in self.parts)
+
+    @property
+    def identity(self) -> str:
+        return key([p if isinstance(p, str) else p.identity for p in self.parts], self.schema)
+
+
+def quoted(text: object) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _about(domain: str | None) -> str:
+    return f" The photos are from the domain {quoted(domain)}." if domain else ""
+
+
+def _grid(photos: Photos, columns: int | None = None) -> Picture:
+    """Only a grid that is asked about has fixed columns, and numbers."""
+    draw = partial(_draw_grid, tuple(photos.paths), tuple(photos.digests), columns)
+    return Picture(("grid", columns, photos.digests), draw)
+
+
+@lru_cache(16)  # A concept's reference grid goes with every question about it.
+def _draw_grid(paths: Sequence[str], digests: Sequence[str], columns: int | None) -> Image.Image:
+    photos = Photos(list(paths), list(digests))
+    return pictures.grid(
+        [photos.open(row) for row in range(len(photos))], columns, columns is not None
+    )
+
+
+def naming_request(
+    photos: Photos, latent: Examples, view: Preprocess, domain: str | None, refused: Sequence[str]
+) -> Request:
+    top = photos.take(latent.top.tolist())
+    others = photos.take([*latent.random.tolist(), *latent.nearest.tolist()])
+
+    def draw() -> Image.Image:
+        crops, heat = [view.crop(top.open(row)) for row in range(len(top))], latent.heat()
+        lit = crops if heat is None else list(map(spotlight, crops, heat.numpy()))
+        return pictures.grid(lit, numbered=False)
+
+    parts: list[str | Picture] = [
+        f"Name the feature that a detector responds to.{_about(domain)} Describe only what can be "
+        "seen, such as a colour, pattern, shape, part or setting. Never name a species, diagnosis "
+        "or other class. It responds to these photos, which are dimmed where it does not look:",
+        Picture(("salient", view, top.digests), draw),
+    ]
+    if len(others):
+        parts += ["It ignores these:", _grid(others)]
+    retry = f"These names will not do; give another, plainer one: {quoted(refused)}. "
+    # A small model answers the last sentence, and takes any number in it for the answer.
+    parts.append(
+        f"{retry if refused else ''}What is seen in the first picture"
+        f"{', but not in the second' if len(others) else ''}? Give a very brief answer."
+    )
+    return Request(parts, read_name)
+
+
+def labelling_request(
+    concept: str, photos: Photos, references: Photos, side: int, domain: str | None
+) -> Request:
+    # What stays the same for a concept comes first, so that a server can cache it.
+    parts: list[str | Picture] = []
+    if len(references):
+        parts += [f"Reference photos that show the concept {quoted(concept)}:", _grid(references)]
+    if side == 1:
+        photo = Picture(("single", photos.digests), lambda: pictures.single(photos.open(0)))
+        which = "the last photo" if len(references) else "this photo"
+        ask = f"Does {which} show {quoted(concept)}?{_about(domain)} Answer yes or no."
+        return Request([*parts, photo, ask], lambda reply: read_answers(reply, 1), reply_tokens=2)
+    count = len(photos)
+    ask = (
+        f"The last picture is a grid of {count} photos, numbered 1 to {count} row by row."
+        f"{_about(domain)} For each photo, say whether it shows the concept {quoted(concept)}. "
+        f'Reply with JSON only: {{"answers": [...]}}, with exactly {count} values, true or false, '
+        "in the order of the numbers."
+    )
+    answers = {"type": "array", "items": {"type": "boolean"}, "minItems": count, "maxItems": count}
+    schema = {
+        "type": "object",
+        "properties": {"answers": answers},
+        "required": ["answers"],
+        "additionalProperties": False,
+    }
+    parts += [_grid(photos, side), ask]
+    return Request(parts, lambda reply: read_answers(reply, count), schema, 2 * count + 8)
+
+
+def _without_thoughts(reply: str) -> str:
+    return reply.rpartition("</think>")[2].strip()
+
+
+def json_in(reply: str) -> Any:
+    """Return the JSON in a reply, without the object around a single value; None if none."""
+    start = re.search(r"[\[{]", reply)
+    try:
+        value = json.JSONDecoder().raw_decode(reply, start.start())[0] if start else None
+    except (ValueError, RecursionError):
+        return None
+    return next(iter(value.values())) if isinstance(value, dict) and len(value) == 1 else value
+
+
+def read_name(reply: str) -> str:
+    reply = _without_thoughts(reply)
+    inside = json_in(reply)
+    lines = (inside if isinstance(inside, str) else reply).splitlines() or [""]
+    name = tidy("".join(filter(str.isprintable, lines[0]))).strip("\"'`*. ")
+    if _REFUSAL.search(name):
+        raise BadReplyError("refused")
+    if not re.search(r"[^\W\d]", name) or name[0] in "{[" or len(name) > MAX_NAME_LENGTH:
+        raise BadReplyError("malformed")
+    return name[0].lower() + name[1:] if name[1:].islower() else name
+
+
+def read_answers(reply: str, count: int) -> list[bool]:
+    reply = _without_thoughts(reply)
+    values = json_in(reply)
+    if values is None and _REFUSAL.search(reply):
+        raise BadReplyError("refused")
+    if isinstance(values, dict):
+        values = [values.get(str(number + 1)) for number in range(len(values))]
+    elif count == 1 and not isinstance(values, list):
+        values = re.findall(r"\w+", reply if values is None else str(values))[:1]
+    if not isinstance(values, list):
+        raise BadReplyError("malformed")
+    answers = [answer for value in values if (answer := truth(str(value))) is not None]
+    if len(answers) != len(values) or not values:
+        raise BadReplyError("malformed")
+    if len(answers) != count:
+        raise BadReplyError("wrong count")
+    return answers

@@ -1,0 +1,83 @@
+"""`mcbm.fit`, `mcbm.estimate` and `mcbm.load`."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from torch import nn
+
+from mcbm import options, progress
+from mcbm.backbones.devices import pick_device
+from mcbm.backbones.loading import open_backbone
+from mcbm.config import Settings
+from mcbm.model.model import Model
+from mcbm.store.run import Folder
+from mcbm.workflows import fit as fitting
+from mcbm.workflows.prepare import prepare
+from mcbm.workflows.saved import read_saved
+
+
+def fit(
+    data: str | Path,
+    *,
+    out: str | Path,
+    backbone: nn.Module | str | Path | None = None,
+    config: str | Path | None = None,
+    preset: str | None = None,
+    **settings: Any,
+) -> Model:
+    """Fit a concept bottleneck model to labelled photos, and save the run in `out`.
+
+    `settings` are the flags of `mcbm fit`; a dotted flag is a dict, as in `sae={"width": 256}`.
+    Fitting to the same `out` again resumes, and redoes only what a changed setting affects.
+    """
+    resolved, module = _resolve(backbone, settings, config, preset)
+    folder = Folder(out)
+    with progress.collect_warnings() as warnings, prepare(data, resolved, folder, module) as ready:
+        return fitting.fit(ready, resolved, folder, warnings).cpu()
+
+
+def estimate(
+    data: str | Path,
+    *,
+    out: str | Path,
+    backbone: nn.Module | str | Path | None = None,
+    config: str | Path | None = None,
+    preset: str | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Return the concepts, calls, tokens and cost of the same `fit`, and send nothing.
+
+    The free stages that this takes are kept in `out`, and the fit goes on from them.
+    """
+    resolved, module = _resolve(backbone, settings, config, preset)
+    with prepare(data, resolved, Folder(out), module, will_send=False) as ready:
+        return fitting.estimate(ready, resolved, Folder(out))
+
+
+def load(
+    run: str | Path,
+    *,
+    backbone: nn.Module | str | None = None,
+    device: str = "cpu",
+    precision: Literal["float32", "bfloat16"] = "float32",
+) -> Model:
+    """Open a run's model.
+
+    No code from the run is executed. If its architecture is your own, pass it as `backbone`: a
+    module, or "package.module:factory". The weights always come from the run.
+    """
+    saved = read_saved(Folder(run))
+    opened = open_backbone(Path(run, saved.backbone), backbone).to(pick_device(device))
+    return Model(opened.at_precision(precision), saved.parts, saved.metrics)
+
+
+def _resolve(
+    backbone: nn.Module | str | Path | None,
+    given: dict[str, Any],
+    config: str | Path | None,
+    preset: str | None,
+) -> tuple[Settings, nn.Module | None]:
+    module = backbone if isinstance(backbone, nn.Module) else None
+    if backbone is not None:
+        given = given | {"backbone": str(backbone) if module is None else type(module).__name__}
+    return options.resolve(Settings, given, config, preset), module

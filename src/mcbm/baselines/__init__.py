@@ -1,1 +1,0 @@
-"""The methods that the paper compares with: LF-CBM, VLG-CBM and DN-CBM."""

@@ -1,0 +1,94 @@
+"""An SAE's latents on a data set: where they fire, and the photos that stand for them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+
+import torch
+from torch import Tensor
+
+from mcbm import maths, progress
+from mcbm.annotators.roles import Examples
+from mcbm.backbones.black_box import BlackBox
+from mcbm.concepts.concept_set import Exemplars
+from mcbm.concepts.examples import naming_examples
+from mcbm.config import SaeSettings
+from mcbm.discovery import tuning
+from mcbm.discovery.codes import Codes
+from mcbm.discovery.sae import Sae
+from mcbm.discovery.saliency import Saliency
+from mcbm.features.feature_set import FeatureSet
+from mcbm.store.stages import stage
+
+_EXEMPLARS = 5
+_SALIENCY_PHOTOS = 1024
+
+Groups = dict[str, list[int]]
+"""Each concept's name, and its latents."""
+
+
+@stage("discovery", version=1)
+def discover(
+    seen: FeatureSet, black_box: BlackBox, settings: SaeSettings, seed: int
+) -> tuning.Discovery:
+    labels, n_train = seen.dataset.labels, seen.dataset.n_train
+    with progress.bar("Training sparse autoencoders", tuning.MOST_TRIALS) as advance:
+        found = tuning.discover(
+            seen.vectors, labels, n_train, black_box, settings, seed, seen.device, advance
+        )
+        advance(tuning.MOST_TRIALS - len(found.trials))
+    return found
+
+
+@stage("saliency", version=1)
+def fit_saliency(seen: FeatureSet) -> Saliency | None:
+    if "maps" not in seen.extractor().backbone.shapes:
+        return None
+    rows = maths.sample_rows(seen.dataset.n_train, _SALIENCY_PHOTOS)
+    return Saliency.fit(seen.vectors[rows], seen.maps(rows).mean((1, 2), dtype=torch.float32))
+
+
+@dataclass(frozen=True)
+class Latents:
+    sae: Sae
+    features: FeatureSet
+    saliency: Saliency | None
+    seed: int
+
+    @cached_property
+    def codes(self) -> Codes:
+        return Codes.of(self.sae, self.features.vectors, self.features.device)
+
+    def units(self, groups: Groups) -> Codes:
+        """Return one activation per concept."""
+        return self.codes.grouped(list(groups.values()), self.features.dataset.train)
+
+    @cached_property
+    def examples(self) -> list[Examples]:
+        lit = cache(lambda: self.heat_of([latent.top for latent in examples]))
+        vectors, train = self.features.vectors, self.features.dataset.train
+        examples = naming_examples(
+            self.codes, vectors, train, self.seed, lambda rows, latent: lit()(rows, [latent])
+        )
+        return examples
+
+    def heat_of(self, sets: list[Tensor]) -> Callable[[Tensor, Sequence[int]], Tensor | None]:
+        """Fetch the maps of many sets of rows at once; return `heat(rows, latents)` for them."""
+        if (saliency := self.saliency) is None:
+            return lambda rows, latents: None
+        fetched = torch.cat([*sets, torch.zeros(0, dtype=torch.long)]).unique()
+        maps = self.features.maps(fetched)
+        return lambda rows, latents: saliency.heat(
+            maps[torch.searchsorted(fetched, rows.contiguous())], self.sae.decoder[latents].sum(0)
+        )
+
+
+@stage("exemplars", version=1)
+def find_exemplars(latents: Latents, groups: Groups) -> list[Exemplars]:
+    units, train = latents.units(groups), latents.features.dataset.train
+    tops = [units.active(k, train)[0][:_EXEMPLARS] for k in range(len(groups))]
+    heat = latents.heat_of(tops)
+    return [
+        Exemplars(rows.tolist(), heat(rows, members))
+        for rows, members in zip(tops, groups.values(), strict=True)
+    ]

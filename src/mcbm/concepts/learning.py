@@ -1,0 +1,115 @@
+"""Labelling named concepts, and fitting the concept layer to the labels."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from mcbm import maths, progress
+from mcbm.annotators.embedding.annotator import EmbeddingAnnotator, Scorer
+from mcbm.annotators.roles import Labeller, Question
+from mcbm.concepts import adaptive, labels, sampling
+from mcbm.concepts.labels import Labels
+from mcbm.concepts.latents import Groups, Latents
+from mcbm.config import QuestionSettings
+from mcbm.features.feature_set import FeatureSet
+from mcbm.model.layer import Layer, Targets, calibrated, fit_logits
+from mcbm.store.stages import stage
+
+
+@dataclass(frozen=True)
+class Annotated:
+    labels: Labels
+    unanswered: dict[str, int]
+
+
+def plan_questions(
+    latents: Latents, groups: Groups, labeller: Labeller, settings: QuestionSettings
+) -> tuple[list[Question], list[Question]]:
+    """Return what a per-call labeller is asked, about training and about test photos."""
+    features, settings = latents.features, replace(settings, grid=labeller.side or settings.grid)
+    return sampling.plan_questions(
+        list(groups),
+        latents.units(groups),
+        features.vectors,
+        features.dataset,
+        settings,
+        latents.seed,
+    )
+
+
+@stage("labels", version=1)
+def annotate(
+    latents: Latents, groups: Groups, labeller: Labeller, settings: QuestionSettings, passes: int
+) -> Annotated:
+    features, answers = latents.features, []
+    if labeller.concepts is not None:  # A table has its answers already, so all are taken.
+        rows = torch.arange(len(features.vectors))
+        train = [Question(name, rows, rows[:0]) for name in groups]
+        test: list[Question] = []
+    else:
+        train, test = plan_questions(latents, groups, labeller, settings)
+        if settings.adaptive:
+            batch = (labeller.side or 1) ** 2
+            most, test = adaptive.allot(train, test, batch)
+            answers = adaptive.ask_adaptively(
+                labeller, train, most, features.train, features.whitener, batch, passes
+            )
+            train = []
+    asked = [*enumerate(train), *enumerate(test)]
+    replies = labeller.answer([question for _, question in asked])
+    answers += [(k, q.rows, reply) for (k, q), reply in zip(asked, replies, strict=True)]
+    return Annotated(Labels.of(answers, len(groups)), labeller.take_unanswered())
+
+
+def fit_layer(
+    seen: FeatureSet,
+    targets: Targets,
+    ridge: float,
+    passes: int,
+    keep: Tensor | None,
+    known: Targets | None = None,
+) -> Layer:
+    """Fit a concept layer to `targets` on the `keep` rows; `known` says what its values mean."""
+
+    def kept(rows: slice) -> Tensor:
+        return targets(rows) if keep is None else targets(rows).where(keep[rows, None], torch.nan)
+
+    linear = fit_logits(seen.train, kept, seen.whitener, ridge, passes)
+    return calibrated(*linear, seen.train, known or targets)
+
+
+@stage("layer", version=1)
+def learn_from_labels(
+    seen: FeatureSet, known: Labels, ridge: float, passes: int, keep: Tensor | None
+) -> Layer:
+    return fit_layer(seen, known, ridge, passes, keep)
+
+
+@stage("layer", version=1)
+def learn_from_scores(
+    latents: Latents,
+    groups: Groups,
+    embedder: EmbeddingAnnotator,
+    scorer: Scorer,
+    lean: float,
+    passes: int,
+    keep: Tensor | None,
+) -> Layer:
+    progress.say("Fitting a concept layer.")
+    seen, embeddings = latents.features, embedder.embeddings
+    units = latents.units(groups)
+    graded = labels.graded_targets(scorer, embeddings, seen.dataset.n_train, units, lean)
+    ternary = labels.ternary_targets(scorer, embeddings)
+    return fit_layer(seen, graded, labels.GRADED_RIDGE, passes, keep, ternary)
+
+
+def random_projection(train: Tensor, count: int, seed: int) -> Layer:
+    weight = torch.randn(count, train.shape[1], generator=maths.generator(seed))
+    return calibrated(weight, torch.zeros(count), train, Labels.of([], count))
+
+
+def derangement(count: int, seed: int) -> Tensor:
+    """Return a random order in which nothing keeps its place."""
+    order = torch.randperm(count, generator=maths.generator(seed))
+    return order.roll(1)[order.argsort()]

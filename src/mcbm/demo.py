@@ -1,0 +1,34 @@
+"""`mcbm demo`: the real pipeline on drawn pictures, where the right concepts are known."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mcbm import maths
+from mcbm.api import fit
+from mcbm.data import drawn
+from mcbm.store.run import Folder
+
+_FOUND = 0.9  # ROC-AUC
+
+
+def demo(out: Path, device: str) -> tuple[dict[str, Any], dict[str, str | None]]:
+    """Return the metrics, and for each planted concept the model's concept that is it, if any.
+
+    Such a concept has the planted word in its name, and picks out the right test pictures.
+    """
+    pictures = out / "pictures"
+    with Folder(out).writing():
+        if not pictures.exists():
+            drawn.draw_set(pictures)
+    model = fit(pictures, out=out, device=device, ncc=2)  # Two concepts tell any class.
+    predictions = model.predict(pictures / "test")
+    truth = [drawn.CLASSES[Path(p.image or "").parent.name] for p in predictions]
+    values = torch.tensor([list(p.concepts.values()) for p in predictions])
+    found = {}
+    for word in drawn.PLANTED:
+        aucs = maths.auc(values, torch.tensor([[word in planted] for planted in truth])).tolist()
+        named = [(auc, n) for auc, n in zip(aucs, model.concepts, strict=True) if word in n.split()]
+        found[word] = max(named)[1] if named and max(named)[0] >= _FOUND else None
+    return model.metrics, found

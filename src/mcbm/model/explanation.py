@@ -1,0 +1,165 @@
+"""One decision, as a sum of concepts."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from mcbm.errors import McbmError
+from mcbm.model.bottleneck import Concept, find_concept
+from mcbm.model.heads import Head
+from mcbm.model.layer import ConceptLayer
+
+_FEWEST_SHOWN = 5
+_COVERED = 0.95
+
+Changes = Mapping[str, float | str]
+
+
+@dataclass(frozen=True)
+class Contribution:
+    concept: str
+    value: float
+    """The standardised logit: below zero is below average."""
+    contribution: float
+    probability: float
+    """That the concept is present."""
+    weak: bool
+    """Whether the name failed its check."""
+
+    @property
+    def title(self) -> str:
+        return f"{'NOT ' * (self.value < 0)}{self.concept}{' (weak name)' * self.weak}"
+
+
+@dataclass(frozen=True)
+class Flip:
+    """The smallest change of concepts that was found to give another class."""
+
+    label: str
+    changes: dict[str, str]
+    """Concept names to "present" or "absent", as `explain` takes them."""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`bias`, the contributions and `rest` sum to `logit`."""
+
+    label: str
+    probability: float
+    logit: float
+    bias: float
+    contributions: list[Contribution]
+    rest: float
+    flip: Flip | None
+    _pictures: Callable[[], tuple[Image.Image, Tensor | None]] | None = field(
+        default=None, repr=False, compare=False
+    )
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **{name: getattr(self, name) for name in ("label", "probability", "logit", "bias")},
+            "contributions": [asdict(item) for item in self.contributions],
+            "rest": self.rest,
+            "flip": self.flip and asdict(self.flip),
+        }
+
+    def save(self, path: str | Path) -> None:
+        """Write the figure as PNG, SVG or PDF, by the file's extension."""
+        from mcbm.model import drawing
+
+        drawing.save(self._figure(), path)
+
+    def _repr_png_(self) -> bytes:
+        from mcbm.model import drawing
+
+        return drawing.render(self._figure(), "png")
+
+    def _figure(self) -> Any:
+        from mcbm.model import drawing
+
+        bars = [(item.title, item.contribution) for item in self.contributions]
+        photo, heat = self._pictures() if self._pictures else (None, None)
+        return drawing.explanation(
+            f"{self.label} ({self.probability:.0%})", bars, self.rest, photo, heat
+        )
+
+
+def intervene(
+    concepts: Sequence[Concept], layer: ConceptLayer, values: Tensor, changes: Changes
+) -> Tensor:
+    """Return a copy of the values (..., K) with some concepts set."""
+    values = values.clone()
+    for name, given in changes.items():
+        k = find_concept(concepts, name)
+        words = {"present": layer.present[k], "absent": layer.absent[k]}
+        try:
+            value = float(words.get(str(given).strip().lower(), given))
+        except (TypeError, ValueError):
+            value = math.nan
+        if not abs(value) < 1e6:
+            raise McbmError(
+                f"{name!r} cannot be set to {given!r}. Give a number, present or absent."
+            )
+        values[..., k] = value
+    return values
+
+
+def explain(
+    classes: Sequence[str],
+    concepts: Sequence[Concept],
+    layer: ConceptLayer,
+    head: Head,
+    values: Tensor,
+    logits: Tensor,
+) -> Explanation:
+    """Explain one photo's calibrated logits (C,) by its concept values (K,)."""
+    label, temperature = int(logits.argmax()), float(head.temperature)
+    shares = values.cpu().double() * head.weight[label].cpu() * temperature
+    bias = float(head.bias[label]) * temperature
+    sizes, order = shares.abs().sort(descending=True, stable=True)
+    needed = int((sizes.cumsum(0) < _COVERED * sizes.sum()).sum()) + 1
+    shown = order[: min(max(needed, _FEWEST_SHOWN), int(sizes.count_nonzero()))].tolist()
+    chances = layer.probability(values)
+    contributions = [
+        Contribution(
+            concepts[k].name,
+            float(values[k]),
+            float(shares[k]),
+            float(chances[k]),
+            concepts[k].weak,
+        )
+        for k in shown
+    ]
+    flip = None
+    if changes := _smallest_flip(concepts, layer, head, values, logits):
+        outcome = head.forward(intervene(concepts, layer, values, changes)).argmax()
+        flip = Flip(classes[int(outcome)], changes)
+    return Explanation(
+        classes[label],
+        float(logits.float().softmax(0)[label]),
+        bias + float(shares.sum()),
+        bias,
+        contributions,
+        float(shares[order[len(shown) :]].sum()),
+        flip,
+    )
+
+
+def _smallest_flip(
+    concepts: Sequence[Concept], layer: ConceptLayer, head: Head, values: Tensor, logits: Tensor
+) -> dict[str, str]:
+    """Against any one rival, the changes add up, so taking the largest first needs the fewest."""
+    label = int(logits.argmax())
+    towards = (head.weight - head.weight[label]).T
+    targets = torch.where(towards > 0, layer.present[:, None], layer.absent[:, None])
+    gains, order = ((targets - values[:, None]) * towards).clamp_min(0).sort(0, descending=True)
+    counts = (gains.cumsum(0) <= logits[label] - logits + 1e-4).sum(0) + 1
+    rival = min(range(len(logits)), key=lambda c: (int(counts[c]), -float(logits[c])))
+    needed = order[: counts[rival], rival].tolist() if counts[rival] <= len(values) else []
+    return {concepts[k].name: "present" if towards[k, rival] > 0 else "absent" for k in needed}

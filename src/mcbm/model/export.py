@@ -1,0 +1,76 @@
+"""The model as one ONNX file."""
+
+import contextlib
+import io
+import json
+import logging
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from mcbm.backbones.backbone import trial_batch
+from mcbm.errors import McbmError, brief, missing_extra
+from mcbm.model.model import Model
+from mcbm.store.files import atomic
+
+_TOLERANCE = 2e-3
+
+
+class _Outputs(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        trace: dict[str, Tensor] = {}
+        return self.model(image, _trace=trace).softmax(1), trace["concepts"]
+
+
+def export_onnx(model: Model, path: Path) -> float:
+    """Write the file, once onnxruntime agrees with PyTorch; return their largest difference."""
+    try:
+        import onnx
+        import onnxruntime
+        import onnxscript  # noqa: F401  (torch's exporter needs it)
+    except ImportError:
+        raise missing_extra("Export", "onnx", "onnx onnxruntime onnxscript") from None
+    steps = model._backbone.spec.preprocess
+    wrapped, pixels = _Outputs(model).cpu().eval(), trial_batch(steps)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+            program = torch.onnx.export(
+                wrapped,
+                (pixels,),
+                input_names=["image"],
+                output_names=["probabilities", "concepts"],
+                dynamic_shapes=({0: torch.export.Dim("batch")},),
+            )
+    except Exception as error:  # Tracing runs the backbone's own code.
+        raise McbmError(f"This backbone cannot be exported to ONNX: {brief(error)}") from error
+    assert program is not None
+    proto = program.model_proto
+    for node in proto.graph.node:
+        del node.metadata_props[:]  # stack traces, with this machine's paths
+    described = {
+        "classes": model.classes,
+        "concepts": model.concepts,
+        "weak_concepts": [concept.name for concept in model._concepts if concept.weak],
+        "preprocessing": {**asdict(steps), "scale": 1 / 255, "channels": "RGB", "layout": "NCHW"},
+    }
+    onnx.helper.set_model_props(proto, {name: json.dumps(v) for name, v in described.items()})
+    content = proto.SerializeToString()
+
+    check = torch.cat([pixels, pixels[:1].flip(3)])  # another batch size than was traced
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    with torch.no_grad():
+        pairs = zip(wrapped(check), session.run(None, {"image": check.numpy()}), strict=True)
+        gap = max(float(((a - torch.from_numpy(b)) / (1 + a.abs())).abs().max()) for a, b in pairs)
+    if not gap < _TOLERANCE:
+        raise McbmError(f"The ONNX model differs from PyTorch by {gap:.1e}, so it was not saved.")
+    with atomic(path) as partial:
+        partial.write_bytes(content)
+    return gap

@@ -1,0 +1,187 @@
+"""The finished model."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from mcbm.backbones.backbone import Backbone
+from mcbm.backbones.batches import ahead, batch_size
+from mcbm.data.images import Photo, UnreadableImageError, find_images, open_image
+from mcbm.discovery.saliency import heat
+from mcbm.errors import McbmError, some
+from mcbm.maths import chunks
+from mcbm.model.bottleneck import Bottleneck, find_concept
+from mcbm.model.explanation import Changes, Explanation, explain, intervene
+from mcbm.model.heads import Head
+from mcbm.model.layer import ConceptLayer
+
+
+@dataclass(frozen=True)
+class Prediction:
+    image: str | None
+    """The photo's path, if it came from a file."""
+    label: str
+    probability: float
+    concepts: dict[str, float] = field(repr=False)
+    """Each concept's standardised logit."""
+
+
+class Model(nn.Module):
+    """A concept bottleneck classifier. Get one from `mcbm.fit` or `mcbm.load`."""
+
+    _directions: Tensor | None
+    _centre: Tensor | None
+
+    def __init__(self, backbone: Backbone, parts: Bottleneck, metrics: dict[str, Any]) -> None:
+        super().__init__()
+        self.classes = list(parts.classes)
+        self.concepts = [concept.name for concept in parts.concepts]
+        self.metrics = metrics
+        self._concepts, self._level = parts.concepts, parts.level
+        self._backbone = backbone
+        self._layer = ConceptLayer(parts.layer)
+        self._head = Head(parts.head())
+        others = [head for head in parts.heads if head.level != parts.level]
+        self._levels = [head.level for head in others]
+        self._heads = nn.ModuleList(map(Head, others))
+        saliency = parts.lens
+        self.register_buffer("_directions", parts.patterns @ saliency.lift if saliency else None)
+        self.register_buffer("_centre", saliency.centre if saliency else None)
+        self.register_load_state_dict_pre_hook(_complete_first_release)
+        self.to(backbone.device).eval()
+
+    def preprocess(self, image: Photo) -> Tensor:
+        """Return a photo as the (3, H, W) tensor that `forward` takes batches of."""
+        steps = self._backbone.spec.preprocess
+        return steps.normalise(steps.stack([open_image(image)]))[0].contiguous()
+
+    def forward(
+        self,
+        pixels: Tensor,
+        *,
+        ncc: float | None = None,
+        set: Changes | None = None,
+        _trace: dict[str, Tensor] | None = None,
+    ) -> Tensor:
+        """Return the calibrated class logits for a batch of preprocessed photos.
+
+        `ncc` and `set` are as in `explain`. What is computed on the way is put in `_trace`.
+        """
+        trace = {} if _trace is None else _trace
+        values = self._layer(self._backbone(pixels, trace=trace))
+        trace["concepts"] = intervene(self._concepts, self._layer, values, set or {})
+        return self._head_at(ncc)(trace["concepts"])
+
+    def _head_at(self, level: float | None) -> Any:
+        if level in (None, self._level):
+            return self._head
+        if level not in self._levels:
+            known = some((f"{own:g}" for own in sorted([self._level, *self._levels])), 10)
+            raise McbmError(
+                f"This model has no head for NCC {level:g}, only {known}. Fit with that --ncc."
+            )
+        return self._heads[self._levels.index(level)]
+
+    @torch.inference_mode()
+    def _run(self, crops: Tensor, **options: Any) -> dict[str, Tensor]:
+        """Call the model on `Preprocess.stack`'s bytes, and return its trace with the "logits"."""
+        trace: dict[str, Tensor] = {}
+        pixels = self._backbone.spec.preprocess.normalise(crops.to(self._backbone.device))
+        trace["logits"] = self(pixels, **options, _trace=trace)
+        return trace
+
+    def predict(
+        self, images: Photo | Iterable[Photo], *, ncc: float | None = None
+    ) -> list[Prediction]:
+        """Classify files, folders or PIL images, with the head of another `ncc` if given."""
+        predictions = []
+        for result in self._stream(gather(images), ncc):
+            if isinstance(result, UnreadableImageError):
+                raise result
+            predictions.append(result)
+        return predictions
+
+    def _stream(
+        self, photos: list[Photo], ncc: float | None
+    ) -> Iterator[Prediction | UnreadableImageError]:
+        """Yield a prediction for each photo, or the reason why there is none."""
+        backbone = self._backbone
+        self._head_at(ncc)
+
+        def decode(batch: list[Photo]) -> tuple[list[Any], list[Tensor]]:
+            outcomes: list[Any] = []
+            crops = []
+            for photo in batch:
+                try:
+                    crops.append(backbone.spec.preprocess.stack([open_image(photo)]))
+                    outcomes.append(None if isinstance(photo, Image.Image) else str(photo))
+                except UnreadableImageError as error:
+                    outcomes.append(error)
+            return outcomes, crops
+
+        batches = (photos[part] for part in chunks(len(photos), batch_size(backbone.device)))
+        for outcomes, crops in ahead(decode, batches, backbone.device):
+            rows: Iterator[Any] = iter(())
+            if crops:
+                trace = self._run(torch.cat(crops), ncc=ncc)
+                chances = trace["logits"].float().softmax(1).cpu()
+                rows = zip(trace["concepts"].tolist(), chances, strict=True)
+            for outcome in outcomes:
+                if isinstance(outcome, UnreadableImageError):
+                    yield outcome
+                    continue
+                values, chance = next(rows)
+                named = dict(zip(self.concepts, values, strict=True))
+                yield Prediction(outcome, self.classes[chance.argmax()], float(chance.max()), named)
+
+    def explain(
+        self,
+        image: Photo,
+        *,
+        set: Changes | None = None,
+        ncc: float | None = None,
+    ) -> Explanation:
+        """Explain one decision. `set` overrides concepts: a number, "present" or "absent"."""
+        steps, photo = self._backbone.spec.preprocess, open_image(image)
+        trace = self._run(steps.stack([photo]), ncc=ncc, set=set)
+        modules, outputs = (self._layer, self._head_at(ncc)), (trace["concepts"], trace["logits"])
+        explanation = explain(self.classes, self._concepts, *modules, *(x[0] for x in outputs))
+
+        def pictures() -> tuple[Image.Image, Tensor | None]:
+            shown = [find_concept(self._concepts, c.concept) for c in explanation.contributions]
+            if self._directions is None or self._centre is None or not shown:
+                return steps.crop(photo), None
+            maps = [heat(trace["maps"], self._centre, self._directions[k]) for k in shown]
+            return steps.crop(photo), torch.cat(maps).cpu()
+
+        return replace(explanation, _pictures=pictures)
+
+
+def gather(images: Photo | Iterable[Photo]) -> list[Photo]:
+    """Replace each folder by the photos below it."""
+    photos: list[Photo] = []
+    for item in [images] if isinstance(images, str | Path | Image.Image) else images:
+        if not isinstance(item, str | Path | Image.Image):
+            raise McbmError(f"Give paths or PIL images, not {type(item).__name__}.")
+        if isinstance(item, Image.Image) or not Path(item).is_dir():
+            photos.append(item)
+        elif found := list(find_images(Path(item))):
+            photos += found
+        else:
+            raise McbmError(f"There are no photos in {item}.")
+    return photos
+
+
+def _complete_first_release(model: Model, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A state dict of the first release has only the backbone, the layer and the main head."""
+    if f"{prefix}_head.weight" in state and f"{prefix}_head.temperature" not in state:
+        if f"{prefix}_floor" in state:
+            state[f"{prefix}_layer.floor"] = state.pop(f"{prefix}_floor")
+        for name, value in model.state_dict(prefix=prefix).items():
+            if not name.startswith(f"{prefix}_backbone."):
+                state.setdefault(name, value)

@@ -1,0 +1,71 @@
+"""What reports and figures are made from."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from mcbm import maths
+from mcbm.concepts.concept_set import ConceptSet, Exemplars
+from mcbm.data.dataset import Dataset
+from mcbm.evaluation.metrics import decide
+from mcbm.model.bottleneck import Bottleneck
+
+
+@dataclass(frozen=True)
+class ReportContent:
+    parts: Bottleneck
+    fitted: ConceptSet
+    dataset: Dataset
+    values: Tensor
+    """The concept values of the test photos."""
+    black_box: Tensor
+    """Its predictions for them."""
+    aucs: list[float | None]
+    metrics: dict[str, Any]
+    settings: dict[str, Any]
+
+    @cached_property
+    def predicted(self) -> Tensor:
+        return decide(self.parts.head(), self.values)[1]
+
+    @property
+    def truth(self) -> Tensor:
+        return self.dataset.labels[self.dataset.test]
+
+    @property
+    def confusions(self) -> list[tuple[tuple[int, int], int]]:
+        """Each (true, predicted) pair of classes with its count, the commonest first."""
+        return Counter(zip(self.truth.tolist(), self.predicted.tolist(), strict=True)).most_common()
+
+    def top_photos(self, count: int) -> list[list[int]]:
+        """Return each concept's highest test photos, as rows of the data set."""
+        rows = maths.top_rows(lambda part: self.values[part], len(self.values), count)
+        return (rows + self.dataset.test.start).tolist()
+
+    def exemplars(self, concept: int) -> Exemplars:
+        column, known = self.parts.concepts[concept].column, self.fitted.exemplars
+        return known[column] if column is not None and column < len(known) else Exemplars([], None)
+
+
+def describe_concepts(parts: Bottleneck, aucs: list[float | None]) -> list[dict[str, Any]]:
+    described = []
+    for concept, weights, auc in zip(parts.concepts, parts.head().weight, aucs, strict=True):
+        evidence, users = concept.evidence, weights.abs().topk(int(weights.count_nonzero())).indices
+        described.append(
+            {
+                "name": concept.name,
+                "weak": concept.weak,
+                "name_score": evidence and evidence.score,
+                "name_auc": evidence and evidence.auc,
+                "random_word_auc": evidence and evidence.random_auc,
+                "evidence": evidence and ("independent" if evidence.independent else "consistency"),
+                "auc": auc,
+                "latents": concept.latents,
+                "edited": concept.edited,
+                "classes": {parts.classes[c]: float(weights[c]) for c in users.tolist()},
+            }
+        )
+    return described

@@ -1,0 +1,36 @@
+"""`mcbm audit`: an annotator against people's labels."""
+
+from pathlib import Path
+from typing import Any
+
+from mcbm.annotators.embedding.vocabulary import load_vocabulary
+from mcbm.annotators.registry import Annotators, describe
+from mcbm.annotators.table import TableAnnotator
+from mcbm.backbones.preprocess import Preprocess
+from mcbm.config import AuditSettings
+from mcbm.data.dataset import load_dataset
+from mcbm.evaluation.audit import audit
+from mcbm.store.files import cache_folder
+from mcbm.store.records import key
+from mcbm.store.run import Folder
+
+
+def run_audit(data: str | Path, labels: Path, settings: AuditSettings) -> dict[str, Any]:
+    """Answers are kept in the cache, so that the same audit is never paid for twice."""
+    name = describe(settings.annotator)
+    dataset = load_dataset(data, settings, settings.seed)
+    people = TableAnnotator(labels, dataset.photos, dataset.n_train)
+    folder = Folder(cache_folder("audits", key(name, settings.base_url, people)), "audit")
+    with folder.writing():
+        vocabulary = load_vocabulary(settings.domain)
+        annotators = Annotators(settings, settings, dataset, vocabulary, Preprocess(), folder.path)
+        asking = settings.questions
+        result = audit(
+            annotators(name),
+            people,
+            asking.references,
+            asking.grid,
+            settings.max_questions,
+            settings.seed,
+        )
+        return {"annotator": name, **result, "usage": annotators.usage()}

@@ -1,0 +1,117 @@
+"""`mcbm fit`: from features to a published run."""
+
+import math
+import re
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mcbm import options, progress
+from mcbm.annotators.registry import ANSWERS_FILE
+from mcbm.concepts.editing import Edit
+from mcbm.concepts.latents import discover
+from mcbm.config import Settings
+from mcbm.errors import McbmError
+from mcbm.features.feature_set import FeatureSet
+from mcbm.methods import METHODS
+from mcbm.model.model import Model
+from mcbm.report.page import render_page
+from mcbm.store.records import DamagedError
+from mcbm.store.run import Folder
+from mcbm.store.stages import Stages
+from mcbm.workflows import saved as stored
+from mcbm.workflows.finish import finish
+from mcbm.workflows.prepare import Prepared
+
+_SAE_INPUTS = ("sae", "seed", "max_concepts", "probe", "classes", "layer_passes", "precision")
+
+
+def fit(
+    prepared: Prepared,
+    settings: Settings,
+    run: Folder,
+    earlier_warnings: list[str],
+    shared: Path | None = None,
+    replicate: int | None = None,
+) -> Model:
+    """Run the settings' method, and publish the result in `run`.
+
+    The runs of a comparison keep their stages in its `shared` folder, and each has a `replicate`.
+    """
+    features, black_box, black_box_test, annotators = prepared
+    if settings.random_words and settings.method in ("lf", "dn"):
+        raise McbmError("--random-words is for the methods mcbm, vlg and vlg-ca.")
+    warnings = list(earlier_warnings)
+    cached = Stages(shared) if shared else _stages_of(run, features, settings)
+    with progress.collect_warnings() as heard:
+        learn = METHODS[settings.method].learn
+        own, concepts = learn(features, black_box, annotators, settings, cached, replicate)
+        if annotators.vocabulary.caution and annotators(settings.annotator).embedder:
+            progress.warn(annotators.vocabulary.caution)
+        edits = _earlier_edits(run)
+    backbone = own.extractor().backbone
+    as_stored = options.as_json(settings) | {"ray": None}
+    if settings.base_url:  # An address may hold a password or a key.
+        as_stored["base_url"] = re.sub(r"(?<=//)[^/]*@|[?#].*", "", settings.base_url)
+    fitted = stored.Fitted(
+        as_stored,
+        own.dataset,
+        own.ids,
+        concepts,
+        black_box if own is features else None,
+        black_box_test,
+        stored.keep_backbone(run, backbone, shared),
+        {
+            "method": settings.method,
+            "black_box_kind": "own head" if black_box.own_head else "linear probe",
+            "backbone_parameters": sum(p.numel() for p in backbone.parameters()),
+            "usage": annotators.usage(),
+        },
+        list(dict.fromkeys([*warnings, *heard])),
+        replicate,
+    )
+    saved, content = finish(run, fitted, own, cached, edits)
+    page = None if replicate else render_page(content, backbone.spec.preprocess, run.path)
+    stored.publish(run, saved, fitted, page)
+    return Model(backbone, saved.parts, saved.metrics)
+
+
+def estimate(prepared: Prepared, settings: Settings, run: Folder) -> dict[str, Any]:
+    """Count the requests to language models that have no stored answer."""
+    features, black_box, _, annotators = prepared
+    cached, method = _stages_of(run, features, settings), METHODS[settings.method]
+    concepts, cost = method.estimate(features, black_box, annotators, settings, cached)
+    usd = None if math.isnan(cost.usd) else cost.usd
+    return {"concepts": concepts, **asdict(cost), "usd": usd, "spent": annotators.usage()}
+
+
+def _stages_of(run: Folder, features: FeatureSet, settings: Settings) -> Stages:
+    """Return the run's stages. A run with paid answers keeps its SAE while its inputs stay.
+
+    The questions follow from the SAE, which comes out a little differently on another machine.
+    """
+    cached = Stages(run.path)
+    with suppress(McbmError):
+        earlier = stored.read_fitted(run, stored.read_saved(run))
+        old, new, given = earlier.dataset, features.seen.dataset, options.as_json(settings)
+        if (
+            (run.path / ANSWERS_FILE).exists()
+            and earlier.draft.discovery
+            and earlier.backbone in stored.backbone_names(features.extractor().backbone)
+            and all(earlier.settings[name] == given[name] for name in _SAE_INPUTS)
+            and (old.photos.digests[old.seen], old.n_train) == (new.photos.digests, new.n_train)
+            and torch.equal(old.labels[old.seen], new.labels)
+        ):
+            cached.given[discover] = earlier.draft.discovery
+    return cached
+
+
+def _earlier_edits(run: Folder) -> list[Edit]:
+    try:
+        return stored.read_saved(run).edits if (run.path / stored.MODEL_FILE).exists() else []
+    except DamagedError:
+        progress.warn(f"The model in {run.path} was damaged. Any concept edits must be made again.")
+        return []

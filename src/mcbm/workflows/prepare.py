@@ -1,0 +1,104 @@
+"""The start of every fit: the photos, the backbone's features, the black box and the annotators."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from mcbm import maths, progress
+from mcbm.annotators.embedding.vocabulary import Vocabulary, load_vocabulary
+from mcbm.annotators.registry import Annotators, parse
+from mcbm.backbones.black_box import BlackBox, fit_probe, select_outputs
+from mcbm.backbones.devices import pick_device
+from mcbm.backbones.loading import load_backbone, saved_references
+from mcbm.backbones.own_head import check_above_chance, head_order, own_black_box
+from mcbm.config import Settings
+from mcbm.data.dataset import Dataset, load_dataset
+from mcbm.features.extract import Extractor
+from mcbm.features.feature_set import FeatureSet
+from mcbm.store.run import Folder
+from mcbm.store.stages import Stages, stage
+
+_EARLY_CHECK = 1024  # photos on which a large set's own head is tried before all are embedded
+
+
+class Prepared(NamedTuple):
+    features: FeatureSet
+    black_box: BlackBox
+    black_box_test: Tensor
+    """Its predictions for the test photos."""
+    annotators: Annotators
+
+
+def vocabulary_for(settings: Settings) -> Vocabulary:
+    vocabulary = load_vocabulary(settings.domain, settings.vocabulary)
+    plain = [phrase for phrase in vocabulary.phrases if phrase.kind != "expert"]
+    return vocabulary if settings.judge else replace(vocabulary, phrases=plain)
+
+
+@contextmanager
+def prepare(
+    data: str | Path,
+    settings: Settings,
+    folder: Folder,
+    module: nn.Module | None = None,
+    will_send: bool = True,
+) -> Iterator[Prepared]:
+    """Check all that can be checked, cheapest first; then lock the folder and embed the photos."""
+    folder.check_writable()
+    roles = [text for text in (settings.annotator, settings.namer, settings.judge) if text]
+    for text in roles:
+        parse(text)
+    vocabulary, device = vocabulary_for(settings), pick_device(settings.device)
+    dataset = load_dataset(data, settings, settings.seed)
+    backbone = load_backbone(settings, device, module, saved_references(folder.path))
+    order = None if settings.probe else head_order(backbone, dataset.classes, settings.classes)
+    with folder.writing():
+        steps = backbone.spec.preprocess
+        annotators = Annotators(
+            settings, settings, dataset, vocabulary, steps, folder.path, will_send
+        )
+        for text in roles:
+            annotators(text)
+        extract = Extractor(backbone, settings, "the backbone")
+        extract.keep_maps_if_small(len(dataset.photos))
+        own = own_black_box(backbone.head, order) if backbone.head and order else None
+        if order is not None:
+            _check_own_head(extract, dataset, own, order)
+        # Test photos get the precision of `predict`, so that the metrics are the shipped model's.
+        features = FeatureSet.of(extract, dataset, dataset.test.start)
+        black_box = own or replace(
+            Stages(folder.path)(learn_probe)(features.seen, settings.layer_passes),
+            own_head=order is not None,
+            outputs=order,
+        )
+        yield Prepared(features, black_box, predict_test(black_box, features), annotators)
+
+
+def predict_test(black_box: BlackBox, features: FeatureSet) -> Tensor:
+    if black_box.outputs is None:
+        return black_box.predict(features.test)
+    outputs = features.extractor()(features.dataset.photos, "outputs", features.ids.border)
+    return black_box.predict_outputs(outputs[features.dataset.test])
+
+
+def _check_own_head(
+    extract: Extractor, dataset: Dataset, own: BlackBox | None, order: list[int]
+) -> None:
+    large = dataset.n_train > 4 * _EARLY_CHECK
+    rows = maths.sample_rows(dataset.n_train, _EARLY_CHECK if large else dataset.n_train)
+    photos = dataset.photos.take(rows.tolist())
+    features = extract(photos)  # This caches the outputs too.
+    logits = own.logits(features) if own else select_outputs(extract(photos, "outputs"), order)
+    check_above_chance(logits.argmax(1), dataset.labels[rows])
+
+
+@stage("probe", version=1)
+def learn_probe(seen: FeatureSet, passes: int) -> BlackBox:
+    progress.say("Fitting a linear probe to the features.")
+    labels, n_train = seen.dataset.labels, seen.dataset.n_train
+    balance = maths.is_imbalanced(labels)
+    return fit_probe(seen.vectors, labels, seen.whitener, n_train, balance, passes)

@@ -1,0 +1,114 @@
+"""What a run folder holds, and how it is written and read. See docs/run-format.md."""
+
+import json
+import os
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from mcbm.backbones.backbone import Backbone
+from mcbm.backbones.black_box import BlackBox
+from mcbm.backbones.loading import check_backbone, save_backbone
+from mcbm.concepts.concept_set import ConceptSet
+from mcbm.concepts.editing import Edit
+from mcbm.data.dataset import Dataset
+from mcbm.errors import McbmError
+from mcbm.features.extract import FeatureIds
+from mcbm.model.bottleneck import Bottleneck
+from mcbm.store import records
+from mcbm.store.files import atomic, remove, together
+from mcbm.store.run import Folder
+
+MODEL_FILE = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A fit before any edit: what editing, evaluating and reporting start from."""
+
+    settings: dict[str, Any]
+    dataset: Dataset
+    features: FeatureIds
+    draft: ConceptSet
+    black_box: BlackBox | None
+    """None if it reads other features than the model does."""
+    black_box_test: Tensor
+    backbone: str
+    """The name of the backbone's folder."""
+    facts: dict[str, Any]
+    """Goes into metrics.json as it is."""
+    warnings: list[str]
+    replicate: int | None = None
+
+
+@dataclass(frozen=True)
+class Saved:
+    """The model file. Replacing it is what makes a fit or an edit count."""
+
+    parts: Bottleneck
+    backbone: str
+    fitted: str
+    """The name of the file that holds the `Fitted`."""
+    edits: list[Edit]
+    aucs: list[float | None]
+    metrics: dict[str, Any]
+
+
+def fitted_name(fitted: Fitted) -> str:
+    return f"fitted-{records.key(fitted)}.safetensors"
+
+
+def backbone_names(backbone: Backbone) -> list[str]:
+    """Return the name of the backbone's folder, and the name that it has in format 1."""
+    ids = (backbone.identity, backbone.fingerprint)
+    return [f"backbone-{records.key(own, backbone.new_head)}" for own in ids]
+
+
+def keep_backbone(folder: Folder, backbone: Backbone, twins: Path | None = None) -> str:
+    """Put the backbone in the run, linking to a copy below `twins` if there is one."""
+    name = backbone_names(backbone)[0]
+    with suppress(records.DamagedError):
+        check_backbone(folder.path / name)
+        return name
+    remove(folder.path / name)
+    for twin in list(twins.glob(f"*/*/{name}"))[:1] if twins else []:
+        with suppress(OSError, records.DamagedError), atomic(folder.path / name) as partial:
+            check_backbone(twin)
+            shutil.copytree(twin, partial, copy_function=os.link)
+    if not (folder.path / name).exists():
+        with atomic(folder.path / name) as partial:
+            save_backbone(backbone, partial)
+    return name
+
+
+def publish(folder: Folder, saved: Saved, fitted: Fitted, report: str | None) -> None:
+    """Write everything in full before anything that was there is replaced."""
+    records.save(folder.path / saved.fitted, fitted)
+    texts = {"metrics.json": json.dumps(saved.metrics, indent=2) + "\n"}
+    texts |= {"report.html": report} if report else {}
+    with together(*(folder.path / name for name in (MODEL_FILE, *texts))) as (model, *others):
+        records.save(model, saved)
+        for partial, text in zip(others, texts.values(), strict=True):
+            partial.write_text(text, encoding="utf-8", errors="replace")
+    hashed = "[0-9a-f]" * 24
+    for old in [*folder.path.glob(f"fitted-{hashed}.*"), *folder.path.glob(f"backbone-{hashed}")]:
+        if old.name not in (saved.fitted, saved.backbone):
+            remove(old)
+
+
+def read_saved(folder: Folder) -> Saved:
+    folder.check()
+    if not (folder.path / MODEL_FILE).exists():
+        raise McbmError(
+            f"{folder.path} has no {MODEL_FILE}: its fit has not finished, or the file was lost. "
+            "Run the same `mcbm fit` again."
+        )
+    return records.load(folder.path / MODEL_FILE, Saved)
+
+
+def read_fitted(folder: Folder, saved: Saved) -> Fitted:
+    return records.load(folder.path / saved.fitted, Fitted)

@@ -1,0 +1,101 @@
+"""A cache never answers for inputs that have changed."""
+
+import pytest
+import torch
+from torch import nn
+
+import mcbm
+from mcbm.backbones.loading import load_backbone, saved_references
+from mcbm.config import BackboneSettings
+from mcbm.store.cache import VectorCache
+from mcbm.store.stages import Stages, stage
+
+
+class Block(nn.Module):
+    activation = staticmethod(torch.relu)
+
+    def __init__(self):
+        super().__init__()
+        self.convolution = nn.Conv2d(3, 24, 5, 4)
+
+    def forward(self, pixels):
+        return self.activation(self.convolution(pixels))
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.block, self.pool, self.drift = Block(), "mean", 1.0
+
+    def forward(self, pixels):
+        return getattr(self.block(pixels), self.pool)((2, 3)) * self.drift
+
+
+@pytest.mark.parametrize("change", ["inner block", "attribute"])
+def test_changed_code_gets_new_features_and_is_refused_on_loading(
+    change, photos, quick, tmp_path, monkeypatch
+):
+    settings, net = quick | {"preprocess": {"size": 32}, "controls": False}, Net()
+    mcbm.fit(photos, out=tmp_path / "a", **settings | {"backbone": net})
+    if change == "attribute":
+        net.pool = "amin"
+    else:
+        monkeypatch.setattr(Block, "activation", staticmethod(torch.sigmoid))
+    with pytest.raises(mcbm.McbmError, match="no longer computes"):
+        mcbm.load(tmp_path / "a", backbone=net)
+    for out in ("a", "b"):
+        model = mcbm.fit(photos, out=tmp_path / out, **settings | {"backbone": net})
+        values = torch.tensor([[*p.concepts.values()] for p in model.predict(photos / "train")])
+        assert values.mean(0).abs().max() < 0.2  # They are standardised on these features.
+        found = mcbm.load(tmp_path / out, backbone=net).predict(photos / "test")
+        assert model.metrics["accuracy"] == sum(p.label in p.image for p in found) / len(found)
+
+
+def test_another_machines_rounding_is_no_change(photos, quick, tmp_path, monkeypatch):
+    settings, net = quick | {"preprocess": {"size": 32}, "out": tmp_path / "run"}, Net()
+    mcbm.fit(photos, **settings | {"backbone": net})
+    stages = set((tmp_path / "run" / "stages").iterdir())
+    net.drift = 1 + 2e-6
+    monkeypatch.setenv("MCBM_CACHE", str(tmp_path / "elsewhere"))
+    assert (
+        mcbm.load(tmp_path / "run", backbone=net).predict(photos / "test/alfa")[0].label == "alfa"
+    )
+    mcbm.fit(photos, **settings | {"backbone": net})
+    new = set((tmp_path / "run" / "stages").iterdir()) - stages
+    assert {path.name.split("-")[0] for path in new} <= {"heads"}  # of the random projection
+    assert len(saved_references(tmp_path / "run")) == 1
+
+
+def test_a_backbone_keeps_its_identity_within_the_tolerance_only():
+    def identity(drift):
+        net = Net()
+        net.drift = drift
+        return load_backbone(BackboneSettings(), torch.device("cpu"), net).identity
+
+    assert identity(1) == identity(1 + 2e-6) != identity(1.01)
+
+
+def test_a_stage_is_keyed_by_all_of_every_argument_and_by_its_version(tmp_path):
+    calls = []
+
+    def total(rows: torch.Tensor, scale: int = 1) -> float:
+        calls.append(1)
+        return float(rows.sum()) * scale
+
+    cached, rows = Stages(tmp_path), torch.ones(10_000)
+    summed = cached(stage("total", 1)(total))
+    assert (summed(rows), summed(rows, scale=1), len(calls)) == (10_000, 10_000, 1)
+    rows[-1] = 2
+    assert (summed(rows), summed(rows, 2), len(calls)) == (10_001, 20_002, 3)
+    assert (cached(stage("total", 2)(total))(rows), len(calls)) == (10_001, 4)
+    with pytest.raises(TypeError, match="function"):  # What cannot be hashed is never left out.
+        summed(lambda: rows)
+
+
+def test_the_cache_finds_shards_that_its_index_lacks(empty_cache):
+    cache, out = VectorCache("encoder", "features"), torch.zeros(3, 1)
+    cache.add(["a", "b"], torch.tensor([[1.0], [2.0]]))
+    for harm in (lambda index: index.unlink(), lambda index: index.write_bytes(b"junk" * 999)):
+        harm(cache.folder / "index.sqlite")
+        assert cache.read(["b", "c", "a"], out.zero_()) == [1] and out.tolist() == [[2], [0], [1]]
