@@ -28,7 +28,11 @@ class _Block(NamedTuple):
 
 
 class Problem:
-    """Mean cross-entropy of a linear classifier on x (N, K), for class numbers y (N,)."""
+    """Mean cross-entropy of a linear classifier on x (N, K), for class numbers y (N,).
+
+    `costs` (2, K, C) scales each weight's L1 penalty: the first where the weight is positive, the
+    second where it is negative. Infinity forbids that sign, as an exact constraint.
+    """
 
     def __init__(
         self,
@@ -36,6 +40,7 @@ class Problem:
         y: Tensor | ArrayLike,
         sample_weight: Tensor | ArrayLike | None = None,
         device: torch.device | None = None,
+        costs: Tensor | None = None,
     ) -> None:
         self.x = torch.as_tensor(x).detach()
         self.device = device or self.x.device
@@ -48,6 +53,8 @@ class Problem:
         given = torch.ones(len(self.y)) if sample_weight is None else torch.as_tensor(sample_weight)
         self.share = given.to(self.device, self.dtype) / float(given.sum())
         self.classes = int(self.y.max()) + 1
+        self.costs = self.share.new_zeros(2, self.classes, self.x.shape[1] + 1)
+        self.costs[..., :-1] = 1 if costs is None else costs.mT
         self._resident: list[_Block] = []
         if self.x.numel() * self.dtype.itemsize < _RESIDENT_BELOW:
             self._resident = list(self._blocks())

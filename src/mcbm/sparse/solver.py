@@ -5,9 +5,12 @@ Each round checks the optimality conditions of the whole problem, gives every cl
 Newton model keeps each class's own block of the Hessian; Anderson acceleration makes up for the
 blocks between classes. Those matter most with few classes, where the whole Hessian is cheap, so a
 small problem that is slow to converge gets that. The device is read once a round, not every step.
+
+The L1 penalty of each weight can be scaled, separately for each sign: see `Problem.costs`.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from numpy.typing import ArrayLike
@@ -35,6 +38,20 @@ class Head:
     """The largest violation of the optimality conditions."""
     reached: bool = True
     """False if a search could not come close to its target."""
+
+
+class _L1(NamedTuple):
+    """Each coefficient's penalty per unit above zero, and below. Infinity forbids that sign."""
+
+    up: Tensor
+    down: Tensor
+
+    def of(self, point: Tensor) -> Tensor:
+        return torch.where(point == 0, 0, self.slope(point) * point)
+
+    def slope(self, point: Tensor) -> Tensor:
+        """The derivative, where the point is not zero."""
+        return torch.where(point > 0, self.up, -self.down)
 
 
 def solve(
@@ -65,7 +82,8 @@ def solve_from(
         point = torch.cat([start.weight.T, start.bias[:, None]], dim=1)
     penalised = torch.ones_like(point[0])
     penalised[-1] = 0
-    l1, l2 = lam * alpha * penalised, lam * (1 - alpha) * penalised
+    l1 = _L1(*torch.where(problem.costs.isinf(), torch.inf, lam * alpha * problem.costs))
+    l2 = lam * (1 - alpha) * penalised
     enough = max(tol * lam, 2e-6 if problem.dtype == torch.float32 else 1e-9)
     for done in range(max_rounds + 1):
         gradient = problem.full_gradient(point) + l2 * point
@@ -76,14 +94,16 @@ def solve_from(
         columns = _working_set(point, violation)
         whole = done >= _PATIENCE and columns.numel() <= _WHOLE_BELOW
         values = point.gather(1, columns)
-        values = _round(problem, columns, values, l1[columns], l2[columns], whole, enough / 2)
+        own = _L1(*(side.gather(1, columns) for side in l1))
+        values = _round(problem, columns, values, own, l2[columns], whole, enough / 2)
         point = torch.zeros_like(point).scatter_(1, columns, values)
     bias = point[:, -1]
     return Head(point[:, :-1].T.contiguous(), bias - bias.mean(), lam, residual <= enough, residual)
 
 
-def _violation(point: Tensor, gradient: Tensor, l1: Tensor) -> Tensor:
-    return torch.where(point != 0, (gradient + l1 * point.sign()).abs(), gradient.abs() - l1)
+def _violation(point: Tensor, gradient: Tensor, l1: _L1) -> Tensor:
+    at_zero = torch.maximum(-gradient - l1.up, gradient - l1.down)
+    return torch.where(point != 0, (gradient + l1.slope(point)).abs(), at_zero)
 
 
 def _working_set(point: Tensor, violation: Tensor) -> Tensor:
@@ -97,7 +117,7 @@ def _round(
     problem: Problem,
     columns: Tensor,
     start: Tensor,
-    l1: Tensor,
+    l1: _L1,
     l2: Tensor,
     whole: bool,
     enough: float,
@@ -106,7 +126,7 @@ def _round(
     pattern = problem.pattern(columns)
     if whole:
         hessian = problem.whole_curvature(columns, start)
-        start, l1, l2 = (tensor.view(1, -1) for tensor in (start, l1, l2))
+        start, l2, l1 = start.view(1, -1), l2.view(1, -1), _L1(*(side.view(1, -1) for side in l1))
     else:
         # The blocks can understate the Hessian by up to 2, and do so exactly with two classes.
         hessian = problem.curvature(columns, start) * (1 + 2 / problem.classes)
@@ -119,7 +139,7 @@ def _round(
     step = 0
     while True:
         loss, gradient = problem.loss(pattern, point.view(columns.shape))
-        value = loss + (l1 * point.abs() + l2 / 2 * point**2).sum(dtype=torch.float64)
+        value = loss + (l1.of(point) + l2 / 2 * point**2).sum(dtype=torch.float64)
         better = value <= lowest * (1 + torch.finfo(start.dtype).eps)
         best, lowest = torch.where(better, point, best), torch.where(better, value, lowest)
         step += 1
@@ -136,7 +156,7 @@ def _round(
         targets = [*targets[-_STEPS:], target]
         moves = [*moves[-_STEPS:], target - point]
         leap = _extrapolate(torch.stack(targets, 2), torch.stack(moves, 2), model.hessian)
-        leap = torch.where((leap * target > 0) | (l1 == 0), leap, 0)
+        leap = torch.where((leap * target > 0) | (l1.up + l1.down == 0), leap, 0)
         point = torch.where(better, leap, torch.lerp(best, best_target, length))
 
 
@@ -151,41 +171,40 @@ def _extrapolate(targets: Tensor, moves: Tensor, hessian: Tensor) -> Tensor:
 class _NewtonModel:
     """One small lasso per class, solved together by over-relaxed Douglas-Rachford steps."""
 
-    def __init__(self, hessian: Tensor, l1: Tensor, rho: float) -> None:
+    def __init__(self, hessian: Tensor, l1: _L1, rho: float) -> None:
         diagonal = hessian.diagonal(dim1=1, dim2=2)
         diagonal += 1e-4 * diagonal + 1e-6 * diagonal.amax(1, keepdim=True) + 1e-12
-        self.hessian, self.l1 = hessian, l1[:, None]
-        self.rho = rho * diagonal[:, None] * torch.where(self.l1 > 0, 1, 1e-3)
+        self.hessian, self.l1 = hessian, _L1(*(side[:, None] for side in l1))
+        self.rho = rho * diagonal[:, None] * torch.where(self.l1.up + self.l1.down > 0, 1, 1e-3)
         self.inverse = torch.linalg.inv_ex(hessian + torch.diag_embed(self.rho[:, 0])).inverse
-        identity = torch.eye(hessian.shape[1], dtype=l1.dtype, device=l1.device)
+        identity = torch.eye(hessian.shape[1], dtype=hessian.dtype, device=hessian.device)
         self.reflection = 1.7 * (2 * self.rho.mT * self.inverse - identity)
         self.carry = identity * (1 - 1.7 / 2) + self.reflection / 2
         self.safe_curvature = hessian.abs().sum(2)[:, None]
 
     def minimiser(self, point: Tensor, gradient: Tensor) -> Tensor:
         point, gradient = point[:, None], gradient[:, None]
-        limit = self.l1 / self.rho
-        floor = -limit
+        limit, floor = self.l1.up / self.rho, -self.l1.down / self.rho
         # Iterating on the distance from `point` keeps small steps precise in float32.
         offset = -1.7 * gradient @ self.inverse
         state = torch.where(
-            point != 0, limit * point.sign(), (-gradient / self.rho).clamp(floor, limit)
+            point != 0, self.l1.slope(point) / self.rho, (-gradient / self.rho).clamp(floor, limit)
         )
         for _ in range(_INNER_STEPS):
             dual = (point + state).clamp_(floor, limit)
             state = torch.baddbmm(offset, state, self.carry).baddbmm_(
                 dual, self.reflection, alpha=-1
             )
-        quick = _shrink(point + state, limit)
-        sure = _shrink(point - gradient / self.safe_curvature, self.l1 / self.safe_curvature)
+        quick = _shrink(point + state, self.l1, self.rho)
+        sure = _shrink(point - gradient / self.safe_curvature, self.l1, self.safe_curvature)
 
         def change(target: Tensor) -> Tensor:
             move = target - point
             smooth = move * torch.baddbmm(gradient, move, self.hessian, alpha=0.5)
-            return (smooth + self.l1 * (target.abs() - point.abs())).sum(2, keepdim=True)
+            return (smooth + (self.l1.of(target) - self.l1.of(point))).sum(2, keepdim=True)
 
         return torch.where(change(quick) <= change(sure), quick, sure)[:, 0]
 
 
-def _shrink(values: Tensor, by: Tensor) -> Tensor:
-    return values - values.clamp(-by, by)
+def _shrink(values: Tensor, l1: _L1, curvature: Tensor) -> Tensor:
+    return values - values.clamp(-l1.down / curvature, l1.up / curvature)
