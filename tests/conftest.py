@@ -8,7 +8,7 @@ import torch
 import mcbm
 from mcbm.backbones.backbone import Backbone
 from mcbm.cli import main
-from tests.support import tiny
+from tests.support import tiny, varied
 from tests.support.server import Server
 
 
@@ -40,7 +40,7 @@ def own_photos(photos, tmp_path):
 
 @pytest.fixture(scope="session")
 def quick(tmp_path_factory):
-    """The settings of a whole fit that takes a second or two."""
+    """The settings of a whole fit by the paper's method, which takes a second or two."""
     folder = tmp_path_factory.mktemp("models")
     (folder / "phrases.txt").write_text("\n".join(tiny.PHRASES))
     return {
@@ -49,6 +49,7 @@ def quick(tmp_path_factory):
         "vocabulary": folder / "phrases.txt",
         "sae": {"width": 12, "penalty": 0.15, "epochs": 80},
         "ncc": 2,
+        "grounding": "off",
         "layer_passes": 25,
         "device": "cpu",
     }
@@ -106,3 +107,26 @@ def real_photos():
     if not folder:
         pytest.skip("MCBM_TEST_DATA does not name a folder with cub50, flowers and isic2018")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def pair_photos(tmp_path_factory):
+    return varied.draw_pairs(tmp_path_factory.mktemp("pairs"))
+
+
+@pytest.fixture(scope="session")
+def by_default(quick):
+    """Like `quick`, but with the default grounding."""
+    return {name: value for name, value in quick.items() if name != "grounding"}
+
+
+@pytest.fixture(scope="session")
+def grounded(pair_photos, by_default, tmp_path_factory):
+    out = tmp_path_factory.mktemp("runs") / "grounded"
+    mcbm.fit(pair_photos, out=out, **by_default)
+    return out
+
+
+@pytest.fixture
+def grounded_run(grounded, tmp_path):
+    return shutil.copytree(grounded, tmp_path / "grounded")

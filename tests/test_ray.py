@@ -12,6 +12,7 @@ from torch import nn
 from mcbm.backbones.loading import load_backbone
 from mcbm.config import BackboneSettings, Compute, DataSettings
 from mcbm.data.dataset import load_dataset
+from mcbm.discovery.regions import find_clusters
 from mcbm.features.extract import Extractor
 from tests.support import tiny
 
@@ -42,8 +43,13 @@ def test_ray_writes_the_same_cache_even_if_a_worker_is_killed(
     backbone = load_backbone(BackboneSettings(), torch.device("cpu"), module)
     listed = load_dataset(photos, DataSettings(), 0).photos
     plain = Extractor(backbone, Compute(), "it")(listed)
+    few, local = listed.take(range(20)), Extractor(backbone, Compute(), "it")
+    regions, _ = find_clusters(local(few, "cells"), 24, 0)
+    pooled = local(few, regions)
     monkeypatch.setenv("MCBM_CACHE", str(tmp_path / "cache"))
     embedded.clear()
-    torch.testing.assert_close(Extractor(backbone, Compute(ray="local"), "it")(listed), plain)
-    torch.testing.assert_close(Extractor(backbone, Compute(), "it")(listed), plain)
+    remote = Extractor(backbone, Compute(ray="local"), "it")
+    torch.testing.assert_close(remote(listed), plain)
+    torch.testing.assert_close(local(listed), plain)
+    torch.testing.assert_close(remote(few, regions), pooled, atol=1e-3, rtol=1e-3)
     assert (tmp_path / "killed").exists() and not embedded

@@ -30,7 +30,7 @@ def fit(
     `settings` are the flags of `mcbm fit`; a dotted flag is a dict, as in `sae={"width": 256}`.
     Fitting to the same `out` again resumes, and redoes only what a changed setting affects.
     """
-    resolved, module = _resolve(backbone, settings, config, preset)
+    resolved, module = _resolve(backbone, settings, config, preset, Folder(out))
     folder = Folder(out)
     with progress.collect_warnings() as warnings, prepare(data, resolved, folder, module) as ready:
         return fitting.fit(ready, resolved, folder, warnings).cpu()
@@ -49,7 +49,7 @@ def estimate(
 
     The free stages that this takes are kept in `out`, and the fit goes on from them.
     """
-    resolved, module = _resolve(backbone, settings, config, preset)
+    resolved, module = _resolve(backbone, settings, config, preset, Folder(out))
     with prepare(data, resolved, Folder(out), module, will_send=False) as ready:
         return fitting.estimate(ready, resolved, Folder(out))
 
@@ -76,8 +76,9 @@ def _resolve(
     given: dict[str, Any],
     config: str | Path | None,
     preset: str | None,
+    run: Folder,
 ) -> tuple[Settings, nn.Module | None]:
     module = backbone if isinstance(backbone, nn.Module) else None
     if backbone is not None:
         given = given | {"backbone": str(backbone) if module is None else type(module).__name__}
-    return options.resolve(Settings, given, config, preset), module
+    return options.resolve(Settings, given, config, preset, run.kept_settings()), module

@@ -196,6 +196,9 @@ class Settings(Compute, AnnotatorSettings, BackboneSettings, DataSettings):
     """How many concepts a decision should rest on."""
     method: Method = "mcbm"
     """M-CBM, or one of the paper's baselines."""
+    grounding: Literal["auto", "on", "off"] = "auto"
+    """Make each concept read one region of the photo. auto does so if the backbone has a spatial
+    map; off is the paper's method. If not given, an existing run keeps its own."""
     classes: Path | None = None
     """A file of class names, one a line, in the order of your model's outputs."""
     probe: bool = False

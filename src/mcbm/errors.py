@@ -1,7 +1,13 @@
-"""The errors that a user can cause and cure."""
+"""The errors that a user can cause and cure, and the words for them."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+NO_FIT = (
+    "The vocabulary does not fit these photos: no phrase of it matches them clearly better than a "
+    "random word. Teach your own concepts (`mcbm concepts ask` and `teach`), or give a table of "
+    "labels (--annotator table:FILE), a language model (--namer) or a fitting --domain."
+)
 
 
 class McbmError(Exception):

@@ -62,6 +62,20 @@ def auc(scores: Tensor, positive: Tensor) -> Tensor:
     return (wins / (ones * (len(scores) - ones))).float()
 
 
+def auc_within(scores: Tensor, present: Tensor, groups: Tensor) -> float | None:
+    """Return the ROC-AUC over pairs of rows that share a group; None if there is no such pair.
+
+    `present` is 1, 0, or NaN where it is not known.
+    """
+    wins = pairs = 0.0
+    for group in groups[present.isfinite()].unique():
+        rows = (groups == group) & present.isfinite()
+        flags = present[rows] > 0.5
+        if own := int(flags.sum()) * int((~flags).sum()):
+            wins, pairs = wins + own * float(auc(scores[rows, None], flags[:, None])), pairs + own
+    return wins / pairs if pairs else None
+
+
 def top_rows(rows_of: Callable[[slice], Tensor], n: int, count: int) -> Tensor:
     """Return, for each column, the rows of its largest values: (columns, count)."""
     best = rows_of(slice(0, 0))

@@ -17,7 +17,7 @@ T = TypeVar("T")
 def _paper(backbone: str | None, domain: str, width: int, rate: float, penalty: float) -> dict:
     sae = {"width": width, "learning_rate": rate, "penalty": penalty}
     sae |= {"epochs": 1000, "patience": 50, "normalise": False, "focus": 0}
-    return {"backbone": backbone, "domain": domain, "sae": sae}
+    return {"backbone": backbone, "domain": domain, "sae": sae, "grounding": "off"}
 
 
 # Table 3 of the paper. Its ISIC backbone is a ResNet-50 trained by the authors: add --weights.
@@ -33,15 +33,16 @@ def resolve(
     given: Mapping[str, Any],
     config: str | Path | None = None,
     preset: str | None = None,
+    defaults: Mapping[str, Any] | None = None,
 ) -> T:
-    """Build settings. What is given outranks the file, and the file outranks the preset."""
+    """Build settings. What is given outranks the file, then the preset, then `defaults`."""
     from_file = _read_toml(Path(config)) if config else {}
     in_file = from_file.pop("preset", None)
     preset = preset or in_file
     if preset is not None and preset not in list(PRESETS):
         raise McbmError(f"There is no preset {preset!r}. Choose from {', '.join(PRESETS)}.")
     values: dict[str, Any] = {}
-    for source in (PRESETS[preset] if preset else {}, from_file, given):
+    for source in (defaults or {}, PRESETS[preset] if preset else {}, from_file, given):
         _merge(values, source, kind)
     try:
         return pydantic.TypeAdapter(kind).validate_python(values)

@@ -115,14 +115,17 @@ class Run:
         if found is None:
             raise McbmError("A sheet is chosen by SAE latents, so it needs a run of --method mcbm.")
         concepts = [concept for concept in saved.parts.concepts if concept.latents]
-        vectors = self._features(saved, fitted).vectors
+        vectors = self._features(saved, fitted).pooled
         return write_sheet(Path(out), concepts, found.sae, vectors, fitted.dataset, samples)
 
-    def export_onnx(self, path: str | Path) -> float:
-        """Write the model as ONNX; return the largest difference from PyTorch that was found."""
+    def export_onnx(self, path: str | Path, *, maps: bool = False) -> float:
+        """Write the model as ONNX; return the largest difference from PyTorch that was found.
+
+        With `maps`, a grounded model gets a third output: what each cell adds to each concept.
+        """
         from mcbm.model.export import export_onnx
 
-        return export_onnx(load(self._folder.path, backbone=self._own), Path(path))
+        return export_onnx(load(self._folder.path, backbone=self._own), Path(path), maps)
 
     def _edit(self, edit: Edit | None) -> Change:
         with self._folder.writing():
@@ -143,9 +146,12 @@ class Run:
 
     def _features(self, saved: Saved, fitted: Fitted) -> FeatureSet:
         extractor, ids = cache(lambda: self._extractor(saved, fitted)), fitted.features
+        regions = fitted.draft.regions
         if (vectors := ids.read(fitted.dataset.photos)) is None:
-            return FeatureSet.of(extractor(), fitted.dataset, ids.border)
-        return FeatureSet(fitted.dataset, vectors, ids, pick_device(self._device), extractor)
+            return FeatureSet.of(extractor(), fitted.dataset, ids.border).with_regions(regions)
+        return FeatureSet(
+            fitted.dataset, vectors, ids, pick_device(self._device), extractor, regions
+        )
 
     def _content(self, saved: Saved) -> ReportContent:
         fitted = read_fitted(self._folder, saved)

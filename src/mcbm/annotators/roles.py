@@ -4,15 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, field
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
-from mcbm import maths
+from mcbm.backbones.preprocess import Preprocess
 
 if TYPE_CHECKING:
     from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
-
-_JUDGED = (12, 13)  # active and inactive photos: one grid
 
 
 @dataclass(frozen=True)
@@ -30,6 +27,22 @@ class Examples:
     """Returns the saliency maps of `top`."""
     rejected: list[str] = field(default_factory=list)
     """Names that were tried and did not fit."""
+    region: int | None = None
+    """If given, `heat` shows this region."""
+    region_name: str | None = None
+
+
+@dataclass(frozen=True)
+class RegionExamples:
+    """Clusters of cells, as they are shown to be named."""
+
+    rows: Tensor
+    masks: Tensor
+    """(rows, clusters, H, W)"""
+    view: Preprocess
+    """The crop that the masks lie over."""
+    on_subject: int
+    """How many of the first clusters lie on the photos' subject."""
 
 
 class Proposal(NamedTuple):
@@ -46,25 +59,6 @@ class Question:
     rows: Tensor
     references: Tensor
     """Photos that show what is meant; may be empty."""
-
-
-class Sample(NamedTuple):
-    """Photos on which a concept's latents fire, and photos on which they do not."""
-
-    active: Tensor
-    inactive: Tensor
-
-    @property
-    def rows(self) -> Tensor:
-        return torch.cat([self.active, self.inactive])
-
-    def aucs(self, scores: Tensor) -> list[float]:
-        """Return the ROC-AUC of each column of scores for `rows`; none if they are too few."""
-        known = scores[:, 0].isfinite()
-        flags = (torch.arange(len(scores)) < len(self.active))[known]
-        if min(int(flags.sum()), int((~flags).sum())) < 2:
-            return []
-        return maths.auc(scores[known], flags[:, None]).tolist()
 
 
 @dataclass(frozen=True)
@@ -107,6 +101,13 @@ class Namer(_Role, Protocol):
         """If two of its names can mean the same: unit vectors, and the cosine at which they do."""
         return None
 
+    def name_regions(self, shown: RegionExamples) -> dict[str, list[int]]:
+        """Return the clusters of each name. One that cannot be named is left out."""
+        return {}
+
+    def region_naming_cost(self, shown: RegionExamples) -> Cost:
+        return Cost()
+
     def naming_cost(self, latents: Sequence[Examples]) -> Cost:
         return Cost()
 
@@ -124,23 +125,7 @@ class Labeller(_Role, Protocol):
 
 
 class Judge(Labeller, Protocol):
-    def judge(
-        self, names: Sequence[str], samples: Sequence[Sample], shown: Sequence[list[Examples]]
-    ) -> list[list[float]]:
-        """Return the ROC-AUC with which each name picks out its sample's active photos.
-
-        A second figure may follow: that of the random word that best fits the `shown` photos.
-        """
-        samples = [Sample(s.active[: _JUDGED[0]], s.inactive[: _JUDGED[1]]) for s in samples]
-        orders = [
-            torch.randperm(len(s.rows), generator=maths.generator(k)) for k, s in enumerate(samples)
-        ]
-        asked = zip(names, samples, orders, strict=True)
-        answers = self.answer(
-            [Question(name, s.rows[order], order[:0]) for name, s, order in asked]
-        )
-        replies = zip(samples, answers, orders, strict=True)
-        return [sample.aucs(answer[order.argsort(), None]) for sample, answer, order in replies]
+    """Checks names: it is asked like a labeller, but never shown reference photos."""
 
 
 class Annotator(Namer, Judge, Protocol):

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from mcbm.backbones.devices import has_fast_bfloat16
 from mcbm.backbones.preprocess import Preprocess
-from mcbm.backbones.taps import Taps, as_map, call, listening, pool
+from mcbm.backbones.taps import Taps, as_map, call, find_finer, listening, pool
 from mcbm.maths import generator
 from mcbm.store.records import key
 
@@ -22,6 +22,7 @@ Head = tuple[Tensor, Tensor]
 
 Reference = dict[str, Tensor]
 
+_FINE = 12  # cells a side
 _WORTH_BFLOAT16 = 5_000_000  # parameters; below this, decoding the photos takes longer
 
 
@@ -111,22 +112,33 @@ class Backbone(nn.Module):
         """The shape, for one photo, of each thing that `encode` returns."""
         return {name: tuple(value.shape[1:]) for name, value in self._trial().items()}
 
-    def forward(self, pixels: Tensor, trace: dict[str, Tensor] | None = None) -> Tensor:
+    @cached_property
+    def finer(self) -> str | None:
+        """An earlier module with a finer map, if the last map is too coarse to hold parts."""
+        if (side := self.shapes.get("maps", (_FINE,))[0]) >= _FINE:
+            return None
+        pixels = trial_batch(self.spec.preprocess).to(next(self.parameters(), torch.empty(0)))
+        return find_finer(self.net, pixels, self.spec.taps, side)
+
+    def forward(
+        self, pixels: Tensor, trace: dict[str, Tensor] | None = None, finer: str | None = None
+    ) -> Tensor:
         """Return the features, and put all that `encode` returns in `trace`."""
         trace = {} if trace is None else trace
-        trace |= self.encode(pixels)
+        trace |= self.encode(pixels, finer)
         return trace["features"]
 
-    def encode(self, pixels: Tensor) -> dict[str, Tensor]:
+    def encode(self, pixels: Tensor, finer: str | None = None) -> dict[str, Tensor]:
         """Return "features"; "maps" (N, H, W, channels) if there are any; and "outputs" if the
-        network's own output does not follow from the features by a linear head."""
+        network's own output does not follow from the features by a linear head.
+        The module `finer` gives a second map, "finer"."""
         taps = self.spec.taps
         heard: dict[str, Tensor] = {}
 
         def hear(role: str, given: Tensor, output: Tensor) -> None:
             heard[role] = given if role == "head" else output.clone()
 
-        roles = {"layer": taps.layer, "head": taps.head, "spatial": taps.spatial}
+        roles = {"layer": taps.layer, "head": taps.head, "maps": taps.spatial, "finer": finer}
         modules = {role: self.net.get_submodule(name) for role, name in roles.items() if name}
         pixels = pixels.to(next(self.parameters(), pixels).dtype)
         with listening(modules, hear):
@@ -135,16 +147,18 @@ class Backbone(nn.Module):
         result = {"features": pool(features, taps.channels_last and features.shape[1] > 1)}
         if taps.layer and not taps.head and output.ndim == 2:
             result["outputs"] = output
-        if "spatial" in heard:
-            height, width = self.spec.preprocess.size
-            maps = as_map(heard["spatial"], height / width, taps.channels_last)
-            result |= {} if maps is None else {"maps": maps}
+        height, width = self.spec.preprocess.size
+        for role in ("maps", "finer"):
+            maps = (
+                as_map(heard[role], height / width, taps.channels_last) if role in heard else None
+            )
+            result |= {} if maps is None else {role: maps}
         return result
 
     @torch.inference_mode()
     def encode_crops(self, crops: Tensor) -> dict[str, Tensor]:
         """Like `encode`, from `Preprocess.stack`'s bytes."""
-        return self.encode(self.spec.preprocess.normalise(crops.to(self.device)))
+        return self.encode(self.spec.preprocess.normalise(crops.to(self.device)), self.finer)
 
     def at_precision(self, precision: str) -> "Backbone":
         """Return this backbone, or a bfloat16 copy if asked for or if that is faster and holds."""

@@ -38,20 +38,27 @@ class Preprocess:
         """Return what the backbone sees of an RGB photo."""
         height, width = self.size
         method = Image.Resampling[self.interpolation.upper()]
-        if not self.resize:
-            return image.resize((width, height), method)
-        short = min(image.size)
-        full_width = max(width, self.resize * image.width // short)
-        full_height = max(height, self.resize * image.height // short)
-        left, top = round((full_width - width) / 2), round((full_height - height) / 2)
         # Resampling only the crop gives the same pixels, and a very long photo costs no more.
-        box = (
-            left * image.width / full_width,
-            top * image.height / full_height,
-            (left + width) * image.width / full_width,
-            (top + height) * image.height / full_height,
+        return image.resize((width, height), method, self._pixel_box(*image.size))
+
+    def box(self, size: tuple[int, int]) -> tuple[float, float, float, float]:
+        """Return the crop's left, top, right and bottom, as fractions of a photo of this size."""
+        left, top, right, bottom = self._pixel_box(*size)
+        return left / size[0], top / size[1], right / size[0], bottom / size[1]
+
+    def _pixel_box(self, photo_width: int, photo_height: int) -> tuple[float, float, float, float]:
+        if not self.resize:
+            return 0, 0, photo_width, photo_height
+        (height, width), short = self.size, min(photo_width, photo_height)
+        full_width = max(width, self.resize * photo_width // short)
+        full_height = max(height, self.resize * photo_height // short)
+        left, top = round((full_width - width) / 2), round((full_height - height) / 2)
+        return (
+            left * photo_width / full_width,
+            top * photo_height / full_height,
+            (left + width) * photo_width / full_width,
+            (top + height) * photo_height / full_height,
         )
-        return image.resize((width, height), method, box)
 
     def stack(self, images: Sequence[Image.Image]) -> torch.Tensor:
         """Return the crops as bytes: (N, height, width, 3)."""

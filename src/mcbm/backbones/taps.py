@@ -112,6 +112,25 @@ def find_taps(net: nn.Module, pixels: Tensor, layer: str | None, embeds: bool) -
     return Taps(layer, head, spatial, channels_last)
 
 
+@torch.no_grad()
+def find_finer(net: nn.Module, pixels: Tensor, taps: Taps, side: int) -> str | None:
+    """Return the outermost, last module whose map is two to three times `side` cells high."""
+    heights: dict[str, list[int]] = {}
+    aspect = pixels.shape[2] / pixels.shape[3]
+
+    def hear(name: str, _: Any, output: Any) -> None:
+        usable = isinstance(output, Tensor) and output.ndim > 2 and len(output) == len(pixels)
+        found = as_map(output, aspect, taps.channels_last) if usable else None
+        heights.setdefault(name, []).append(0 if found is None else found.shape[1])
+
+    with listening(named_layers(net, None), hear):
+        call(net, pixels)
+    fitting = [
+        n for n, own in heights.items() if len(own) == 1 and 2 * side - 1 <= own[0] <= 3 * side
+    ]
+    return min(reversed(fitting), key=lambda name: name.count("."), default=None)
+
+
 def _find_head(
     modules: dict[str, nn.Module], trace: list[tuple[str, Any, Tensor]], output: Tensor
 ) -> tuple[str | None, Tensor | None]:

@@ -78,10 +78,16 @@ def compare(
         config: As for `fit`.
         preset: As for `fit`.
     """
-    resolved = resolve(Settings, typed(settings), config, preset)
+    resolve(
+        Settings, typed(settings), config, preset
+    )  # A mistyped setting need not wait for torch.
     from mcbm.evaluation.comparison import markdown
+    from mcbm.store.run import Folder
     from mcbm.workflows.compare import compare
 
+    resolved = resolve(
+        Settings, typed(settings), config, preset, Folder(out, "compare").kept_settings()
+    )
     print(markdown(compare(data, out, methods or [], seeds, resolved)), end="")
 
 

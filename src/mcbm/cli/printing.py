@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from rich.cells import cell_len
 
 from mcbm.data.tables import write_row
-from mcbm.errors import some
+from mcbm.errors import NO_FIT, some
 
 if TYPE_CHECKING:
-    from mcbm.model.explanation import Explanation
+    from mcbm.model.explanation import Contribution, Explanation
     from mcbm.model.model import Prediction
 
 Figures = dict[str, Any]
@@ -64,9 +64,15 @@ def _headline(m: Figures, extra: Sequence[tuple[str, Figures]] = ()) -> None:
     _table(
         [(f"{m['photos']:,} test photos", "Accuracy (95% interval)", "Balanced accuracy"), *rows]
     )
+    used, unchecked = m["concepts_used"], m.get("unchecked_names_used", 0)
+    names = (
+        f"{m['weak_names_used']} of them with weak names"
+        + f" and {unchecked} not checked" * bool(unchecked)
+    )
+    if unchecked == used:
+        names = "their names are not checked"
     print(
-        f"\n{m['concepts_used']} of {m['concepts']} concepts are in use, {m['weak_names_used']} of "
-        f"them with weak names. Labelled by {m['labelled_by']}."
+        f"\n{used} of {m['concepts']} concepts are in use, {names}. Labelled by {m['labelled_by']}."
     )
     if m["controls"]:
         earned = (
@@ -76,6 +82,8 @@ def _headline(m: Figures, extra: Sequence[tuple[str, Figures]] = ()) -> None:
 
 
 def summary(metrics: Figures, out: Path) -> None:
+    if NO_FIT in metrics["warnings"]:
+        print(f"{NO_FIT}\n")
     _headline(metrics)
     _usage(metrics["usage"])
     if lost := metrics["unanswered"]:
@@ -135,18 +143,23 @@ def predictions(form: str, names: Sequence[str]) -> Callable[["Prediction"], Non
     return show
 
 
+def _where(reason: "Contribution") -> str:
+    at = reason.peak and "at {:.0%} across, {:.0%} down".format(*reason.peak)
+    return " ".join(filter(None, (reason.region, at)))
+
+
 def explanation(shown: "Explanation") -> None:
     print(f"{shown.label} ({shown.probability:.1%})\n")
     rows = [
-        (f"{c.contribution:+.2f}", c.title, f"{c.value:+.2f}", f"{c.probability:.0%}")
+        (f"{c.contribution:+.2f}", c.title, f"{c.value:+.2f}", f"{c.probability:.0%}", _where(c))
         for c in shown.contributions
     ]
     totals = ((shown.rest, "all other concepts"), (shown.bias, "bias"), (shown.logit, "= logit"))
     _table(
         [
-            ("Adds", "Concept", "Value", "Present"),
+            ("Adds", "Concept", "Value", "Present", "Where"),
             *rows,
-            *((f"{x:+.2f}", n, "", "") for x, n in totals),
+            *((f"{x:+.2f}", n, "", "", "") for x, n in totals),
         ]
     )
     if shown.flip:
@@ -158,14 +171,17 @@ def concepts(found: list[Figures]) -> None:
     rows = [
         (
             c["name"],
-            _number(c["name_score"], "+.2f") + " weak" * c["weak"],
+            (_number(c["name_score"], "+.2f") + " weak" * c["weak"])
+            if c["checked"]
+            else "not checked",
+            _number(c["class_share"], ".0%"),
             _number(c["auc"]),
             some((f"{'NOT ' * (weight < 0)}{name}" for name, weight in c["classes"].items()), 3),
         )
         for c in sorted(found, key=lambda c: -sum(map(abs, c["classes"].values())))
     ]
     kind = next((f" ({c['evidence']})" for c in found if c["evidence"]), "")
-    _table([("Concept", f"Name score{kind}", "AUC", "Used by"), *rows])
+    _table([("Concept", f"Name score{kind}", "Due to class", "AUC", "Used by"), *rows])
 
 
 def change(figures: dict[str, Figures]) -> None:

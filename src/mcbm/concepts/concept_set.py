@@ -8,13 +8,14 @@ from mcbm.annotators.embedding.annotator import Scorer
 from mcbm.concepts.labels import Labels
 from mcbm.discovery.saliency import Saliency
 from mcbm.discovery.tuning import Discovery
+from mcbm.features.regions import Regions
 from mcbm.model.bottleneck import Concept
 from mcbm.model.layer import Layer
 
 
 @dataclass(frozen=True)
 class Exemplars:
-    """The training photos on which a concept's latents fire most."""
+    """The training photos on which a concept is highest; if it is not grounded, its latents."""
 
     rows: list[int]
     heat: Tensor | None
@@ -36,3 +37,5 @@ class ConceptSet:
     controls: dict[str, Layer] = field(default_factory=dict)
     unanswered: dict[str, int] = field(default_factory=dict)
     """Questions that were given up, by their last fault."""
+    regions: Regions | None = None
+    region_names: list[str | None] = field(default_factory=list)

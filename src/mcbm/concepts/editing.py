@@ -55,6 +55,8 @@ def apply_edit(
     first = found.concepts[chosen[0]]
     # The evidence was for the old name.
     named = replace(first, name=edit.new or first.name, evidence=None, edited=True)
+    if edit.new:
+        named = replace(named, look=None, unnamed=False)
     if edit.action == "rename":
         return replace(found, concepts=[named if c is first else c for c in found.concepts])
     layer = found.layer.take(others)
@@ -70,8 +72,10 @@ def apply_edit(
     doubts = [concept.evidence for concept in members if concept.weak and not edit.new]
     latents = [latent for concept in members for latent in concept.latents]
     named = replace(named, latents=latents, evidence=doubts[0] if doubts else None)
+    if len({concept.region for concept in members}) > 1:
+        named = replace(named, region=None, look=None)
     merged = found.layer.take(chosen).averaged().standardised(train)
-    return replace(found, concepts=[*rest, named], layer=layer.beside(merged))
+    return replace(found, concepts=[*rest, named], layer=Layer.joined([layer, merged]))
 
 
 def _check_name(name: str, others: list[Concept], classes: list[str]) -> None:
@@ -93,7 +97,7 @@ def _with(found: ConceptSet, added: ConceptSet) -> ConceptSet:
             scorer=found.scorer.beside(added.scorer),
         )
     return replace(
-        found, concepts=[*found.concepts, concept], layer=found.layer.beside(added.layer)
+        found, concepts=[*found.concepts, concept], layer=Layer.joined([found.layer, added.layer])
     )
 
 
@@ -115,8 +119,6 @@ def _erased(layer: Layer, dropped: Layer, features: Tensor, labels: Tensor) -> L
             "No class has enough photos both with and without these concepts, so their effect "
             "cannot be told from the class's. Add such photos, or drop without --erase."
         )
-    moved = instrument.T @ x
-    cause, effect = moved @ dropped.weight.T, moved @ layer.weight.T
+    cause, effect = instrument.T @ dropped(x), instrument.T @ layer(x)
     carried = (torch.linalg.pinv(cause, rtol=0.2) @ effect).T
-    weight, bias = layer.weight - carried @ dropped.weight, layer.bias - carried @ dropped.bias
-    return replace(layer, weight=weight, bias=bias).standardised(features)
+    return layer.minus(dropped, carried).standardised(features)

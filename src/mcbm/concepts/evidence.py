@@ -1,58 +1,142 @@
-"""Testing names on photos that had no part in choosing them.
+"""The evidence for names: does a concept agree with a judge who is given only its name?
 
-A latent's strongest training photos choose its name. Its next strongest, validation photos
-included, are split into two samples: one tries names out, and the other is the evidence.
+A class detector agrees with any name that is true of its class. So two photos are compared only if
+they are of the same class.
 """
 
-from collections.abc import Sequence
+import math
 
 import torch
 from torch import Tensor
 
 from mcbm import maths
-from mcbm.annotators.roles import Judge, Sample
-from mcbm.concepts.examples import without
+from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
+from mcbm.annotators.embedding.vocabulary import RANDOM_WORDS
+from mcbm.annotators.roles import Judge, Question
+from mcbm.concepts.held_out import HeldOut, Sample
 from mcbm.concepts.latents import Groups, Latents
+from mcbm.concepts.looks import Look, LookScorer
+from mcbm.features.feature_set import FeatureSet
 from mcbm.model.bottleneck import Evidence
+from mcbm.model.heads import concept_values
+from mcbm.model.layer import Layer
 from mcbm.store.stages import stage
 
-_ACTIVE = 30
-_INACTIVE = 400
+_LUCKY = 0.95  # the quantile of random words that a name must beat
+_GRID = (12, 13)  # photos where a concept is high, and low
+_FEWEST_PAIRS = 10
 
 
-class HeldOut:
-    def __init__(self, latents: Latents) -> None:
-        self.examples, codes, seen = latents.examples, latents.codes, latents.features.dataset.seen
-        self._active = [codes.active(latent, seen)[0] for latent in range(codes.units)]
-        order = torch.randperm(seen.stop, generator=maths.generator(latents.seed))
-        self._others = order[: 8 * _INACTIVE]
+def within_class(values: Tensor, labels: Tensor) -> Tensor:
+    """Subtract from each row of values (N, K) the mean of its class."""
+    sums = torch.zeros(int(labels.max()) + 1, values.shape[1]).index_add_(0, labels, values)
+    return values - (sums / torch.bincount(labels).clamp_min(1)[:, None])[labels]
 
-    def _sample(self, latent: int, side: int) -> Tensor:
-        return without(self._active[latent], self.examples[latent].top)[:_ACTIVE][side::2]
 
-    def _inactive(self, latents: Sequence[int], side: int) -> Tensor:
-        banned = [rows for j in latents for rows in (self._active[j], self.examples[j].nearest)]
-        return without(self._others[side::2], torch.cat(banned))[: _INACTIVE // 2]
+def class_shares(values: Tensor, labels: Tensor) -> Tensor:
+    """Return the share of each column's variance that the class explains, as an adjusted R²."""
+    left = within_class(values, labels).square().sum(0) / max(len(labels) - len(labels.unique()), 1)
+    return (1 - left / values.var(0).clamp_min(1e-12)).clamp(0, 1)
 
-    def trial(self, latent: int) -> Sample:
-        return Sample(self._sample(latent, 1), self._inactive([latent], 1))
 
-    def final(self, latents: Sequence[int]) -> Sample:
-        used = torch.cat(
-            [rows for j in latents for rows in (self.examples[j].top, self._sample(j, 1))]
-        )
-        active = torch.cat([self._sample(latent, 0) for latent in latents]).unique()
-        return Sample(without(active, used), self._inactive(latents, 0))
+def concordance(values: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
+    """Return, for each column of each, the chance that they order two photos of a class alike.
+
+    It is computed from their correlation within classes, as for normal variables.
+    """
+    a, b = (torch.nn.functional.normalize(within_class(x, labels), dim=0) for x in (values, scores))
+    return 0.5 + (a.T @ b).clamp(-1, 1).asin() / math.pi
+
+
+def _against_random_words(
+    values: Tensor, named: Tensor, random: Tensor, labels: Tensor, independent: bool
+) -> list[Evidence]:
+    own = concordance(values, named, labels).diag().tolist()
+    lucky = concordance(values, random, labels).quantile(_LUCKY, dim=1).tolist()
+    return [Evidence(a, b, independent, True) for a, b in zip(own, lucky, strict=True)]
 
 
 @stage("evidence", version=1)
-def gather_evidence(
+def score_names(
+    seen: FeatureSet, layer: Layer, names: list[str], judge: EmbeddingAnnotator, independent: bool
+) -> list[Evidence]:
+    rows = maths.sample_rows(len(seen.vectors), maths.CHUNK)
+    embeddings = judge.clip.photos(seen.dataset.photos.take(rows.tolist()))
+    named, random = (
+        judge.scorer(names)(embeddings),
+        judge.random_scorer(RANDOM_WORDS, 0)(embeddings),
+    )
+    values, labels = layer(seen.vectors[rows]), seen.dataset.labels[rows]
+    return _against_random_words(values, named, random, labels, independent)
+
+
+@stage("evidence", version=1)
+def score_looks(
+    judge: LookScorer, layer: Layer, looks: list[Look], independent: bool
+) -> list[Evidence]:
+    """Only photos that show a concept's region are compared."""
+    seen, rows = judge.features, judge.rows
+    found: dict[int, Evidence] = {}
+    values, odds = concept_values(layer, seen.vectors[rows]), judge.chances(looks).logit(0.03)
+    for region in dict.fromkeys(region for _, region in looks):
+        own = [k for k, look in enumerate(looks) if look[1] == region]
+        shown = seen.visibility(rows, [region])[:, 0] > 0.5
+        labels = seen.dataset.labels[rows][shown]
+        if len(labels) - len(labels.unique()) >= _FEWEST_PAIRS:
+            random = judge.random(RANDOM_WORDS, 0, region)[shown]
+            pair = values[shown][:, own], odds[shown][:, own]
+            found |= dict(
+                zip(own, _against_random_words(*pair, random, labels, independent), strict=True)
+            )
+    return [found.get(k, Evidence(None, None, independent, True)) for k in range(len(looks))]
+
+
+@stage("evidence", version=1)
+def ask_judge(
+    seen: FeatureSet, layer: Layer, names: list[str], judge: Judge | None, independent: bool
+) -> list[Evidence]:
+    """Ask about one grid a concept: its highest photos, and the lowest of the same classes.
+
+    A table is asked about all its photos.
+    """
+    assert judge is not None
+    values, labels = concept_values(layer, seen.vectors), seen.dataset.labels
+    if judge.concepts is not None:
+        rows = torch.arange(len(labels))
+        answers = judge.answer([Question(name, rows, rows[:0]) for name in names])
+        aucs = [maths.auc_within(values[:, k], own, labels) for k, own in enumerate(answers)]
+        return [Evidence(auc, None, independent, True) for auc in aucs]
+    samples = []
+    for column in values.T:
+        order = column.argsort(descending=True, stable=True)
+        high, rest = order[: min(_GRID[0], len(order) // 2)], order[len(order) // 2 :].flip(0)
+        low: list[int] = []
+        for label in labels[high].tolist():
+            alike = order.flip(0)[labels[order.flip(0)] == label].tolist()
+            low += [row for row in alike if row not in low and row not in high][:1]
+        samples.append(Sample(high, torch.tensor(low or rest[:1].tolist())))
+    return [Evidence(auc, None, independent, True) for auc in _asked(judge, names, samples)]
+
+
+@stage("evidence", version=1)
+def ask_judge_across_classes(
     latents: Latents, groups: Groups, judge: Judge, independent: bool
-) -> dict[str, Evidence]:
-    groups, held_out = {name: own for name, own in groups.items() if own}, HeldOut(latents)
+) -> list[Evidence]:
+    """Ask about one grid a concept: other photos of its latents, and random ones.
+
+    Ungrounded runs keep these questions, since their answers may already be paid for.
+    """
+    held_out = HeldOut(latents)
     samples = [held_out.final(own) for own in groups.values()]
-    shown = [[latents.examples[j] for j in own] for own in groups.values()]
-    return {
-        name: Evidence(aucs[0] if aucs else None, aucs[1] if aucs[1:] else None, independent)
-        for name, aucs in zip(groups, judge.judge(list(groups), samples, shown), strict=True)
-    }
+    samples = [Sample(s.active[: _GRID[0]], s.inactive[: _GRID[1]]) for s in samples]
+    return [Evidence(auc, None, independent) for auc in _asked(judge, list(groups), samples)]
+
+
+def _asked(judge: Judge, names: list[str], samples: list[Sample]) -> list[float | None]:
+    orders = [
+        torch.randperm(len(s.rows), generator=maths.generator(k)) for k, s in enumerate(samples)
+    ]
+    asked = zip(names, samples, orders, strict=True)
+    answers = judge.answer([Question(name, s.rows[order], order[:0]) for name, s, order in asked])
+    replies = zip(samples, answers, orders, strict=True)
+    return [next(iter(s.aucs(answer[order.argsort(), None])), None) for s, answer, order in replies]

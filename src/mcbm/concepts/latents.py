@@ -1,8 +1,8 @@
 """An SAE's latents on a data set: where they fire, and the photos that stand for them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache, cached_property
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 
 import torch
 from torch import Tensor
@@ -15,9 +15,11 @@ from mcbm.concepts.examples import naming_examples
 from mcbm.config import SaeSettings
 from mcbm.discovery import tuning
 from mcbm.discovery.codes import Codes
+from mcbm.discovery.regions import masks_of
 from mcbm.discovery.sae import Sae
 from mcbm.discovery.saliency import Saliency
 from mcbm.features.feature_set import FeatureSet
+from mcbm.features.regions import Regions
 from mcbm.store.stages import stage
 
 _EXEMPLARS = 5
@@ -49,15 +51,24 @@ def fit_saliency(seen: FeatureSet) -> Saliency | None:
 
 
 @dataclass(frozen=True)
+class Places:
+    regions: Regions
+    names: list[str | None]
+    of_latents: list[int]
+
+
+@dataclass(frozen=True)
 class Latents:
     sae: Sae
     features: FeatureSet
     saliency: Saliency | None
     seed: int
+    places: Places | None = None
+    """If given, each latent is shown in its region, in place of its saliency."""
 
     @cached_property
     def codes(self) -> Codes:
-        return Codes.of(self.sae, self.features.vectors, self.features.device)
+        return Codes.of(self.sae, self.features.pooled, self.features.device)
 
     def units(self, groups: Groups) -> Codes:
         """Return one activation per concept."""
@@ -66,11 +77,20 @@ class Latents:
     @cached_property
     def examples(self) -> list[Examples]:
         lit = cache(lambda: self.heat_of([latent.top for latent in examples]))
-        vectors, train = self.features.vectors, self.features.dataset.train
+        vectors, train = self.features.pooled, self.features.dataset.train
         examples = naming_examples(
             self.codes, vectors, train, self.seed, lambda rows, latent: lit()(rows, [latent])
         )
-        return examples
+        if (places := self.places) is None:
+            return examples
+
+        def mask(rows: Tensor, region: int) -> Tensor:
+            return masks_of(places.regions, self.features.cells(rows))[:, region]
+
+        return [
+            replace(own, heat=partial(mask, own.top, r), region=r, region_name=places.names[r])
+            for own, r in zip(examples, places.of_latents, strict=True)
+        ]
 
     def heat_of(self, sets: list[Tensor]) -> Callable[[Tensor, Sequence[int]], Tensor | None]:
         """Fetch the maps of many sets of rows at once; return `heat(rows, latents)` for them."""

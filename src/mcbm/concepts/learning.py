@@ -11,9 +11,10 @@ from mcbm.annotators.roles import Labeller, Question
 from mcbm.concepts import adaptive, labels, sampling
 from mcbm.concepts.labels import Labels
 from mcbm.concepts.latents import Groups, Latents
+from mcbm.concepts.probes import learn_in_regions
 from mcbm.config import QuestionSettings
 from mcbm.features.feature_set import FeatureSet
-from mcbm.model.layer import Layer, Targets, calibrated, fit_logits
+from mcbm.model.layer import Layer, Targets, calibrated, described, fit_logits
 from mcbm.store.stages import stage
 
 
@@ -31,7 +32,7 @@ def plan_questions(
     return sampling.plan_questions(
         list(groups),
         latents.units(groups),
-        features.vectors,
+        features.pooled,
         features.dataset,
         settings,
         latents.seed,
@@ -53,7 +54,13 @@ def annotate(
             batch = (labeller.side or 1) ** 2
             most, test = adaptive.allot(train, test, batch)
             answers = adaptive.ask_adaptively(
-                labeller, train, most, features.train, features.whitener, batch, passes
+                labeller,
+                train,
+                most,
+                features.pooled[features.dataset.train],
+                features.whitener,
+                batch,
+                passes,
             )
             train = []
     asked = [*enumerate(train), *enumerate(test)]
@@ -84,6 +91,15 @@ def learn_from_labels(
     seen: FeatureSet, known: Labels, ridge: float, passes: int, keep: Tensor | None
 ) -> Layer:
     return fit_layer(seen, known, ridge, passes, keep)
+
+
+@stage("layer", version=1)
+def learn_grounded(
+    seen: FeatureSet, known: Labels, given: list[int | None], keep: Tensor | None
+) -> tuple[Layer, list[int | None]]:
+    """Return the layer, and each concept's region: the one that is given, or else the best."""
+    layer, regions = learn_in_regions(seen, known, given, keep)
+    return described(layer.standardised(seen.train), seen.train, known), regions
 
 
 @stage("layer", version=1)

@@ -13,7 +13,7 @@ from mcbm import maths, progress
 from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
 from mcbm.annotators.roles import Namer, Proposal
 from mcbm.concepts.class_names import ClassNames
-from mcbm.concepts.evidence import HeldOut
+from mcbm.concepts.held_out import HeldOut
 from mcbm.concepts.latents import Groups, Latents
 from mcbm.data.text import fold
 from mcbm.errors import McbmError, some

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
 from mcbm.errors import McbmError, brief
 
@@ -112,3 +112,17 @@ def spotlight(image: Image.Image, heat: np.ndarray) -> Image.Image:
     light = (255 * (0.3 + 0.7 * (1.5 * heat).clip(max=1))).astype(np.uint8)
     mask = Image.fromarray(light).resize(image.size, Image.Resampling.BICUBIC)
     return Image.composite(image, Image.new("RGB", image.size), mask)
+
+
+def with_map(
+    photo: Image.Image, box: tuple[float, float, float, float], heat: np.ndarray | None
+) -> Image.Image:
+    """Outline the crop `box`, given as fractions, on the whole photo, and light any map in it."""
+    left, top, right, bottom = (round(f * n) for f, n in zip(box, photo.size * 2, strict=True))
+    corners, shown = (left, top, max(right, left + 1), max(bottom, top + 1)), photo.copy()
+    if heat is not None:
+        shown = spotlight(photo, np.zeros((1, 1)))
+        shown.paste(spotlight(photo.crop(corners), heat), corners)
+    if corners != (0, 0, *photo.size):
+        ImageDraw.Draw(shown).rectangle(corners, outline="white", width=max(photo.size) // 320 + 1)
+    return shown

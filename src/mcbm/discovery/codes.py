@@ -35,6 +35,9 @@ class Codes:
     def dense(self, rows: slice) -> Tensor:
         return torch.from_numpy(self._by_row[rows].toarray())
 
+    def of_rows(self, rows: Tensor) -> Tensor:
+        return torch.from_numpy(self._by_row[rows.numpy()].toarray())
+
     def active(self, unit: int, within: slice) -> tuple[Tensor, Tensor]:
         """Return the rows in a range where a unit fires, and its values, strongest first."""
         span = slice(*self._by_unit.indptr[unit : unit + 2])

@@ -31,7 +31,7 @@ def cautions(parts: Bottleneck, metrics: dict[str, Any]) -> Iterator[str]:
     if metrics["weak_names_used"] * 4 > metrics["concepts_used"]:
         yield (
             f"{metrics['weak_names_used']} of the {metrics['concepts_used']} concepts in use have "
-            "weak names, which do not clearly pick out their photos or have too few to tell. Go "
+            "weak names: they have no true name, or follow theirs no better than a random word. Go "
             "by the pictures, and try --domain, your own --vocabulary or another --annotator."
         )
     for name, control in metrics["controls"].items():

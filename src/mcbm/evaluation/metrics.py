@@ -97,6 +97,11 @@ def measure(
     levels = by_level(parts.heads, values, truth)
     known = sorted(auc for auc in aucs if auc is not None)
     own = sum(t.numel() for t in (parts.layer.weight, parts.layer.bias, head.weight, head.bias))
+    if probes := parts.layer.probes:  # A grounded concept's pooled weights are zeros.
+        own += (
+            probes.weight.numel()
+            - int((~parts.layer.weight.any(1)).sum()) * parts.layer.weight.shape[1]
+        )
     used = head.weight.any(1).tolist()
     return {
         **accuracies(predicted, truth),
@@ -109,6 +114,10 @@ def measure(
         "concepts": len(parts.concepts),
         "concepts_used": sum(used),
         "weak_names_used": sum(u and c.weak for u, c in zip(used, parts.concepts, strict=True)),
+        "unchecked_names_used": sum(
+            u and not c.checked for u, c in zip(used, parts.concepts, strict=True)
+        ),
+        "grounded": parts.regions is not None,
         "concept_auc": {
             "macro": fmean(known) if known else None,
             "worst_10": fmean(known[: math.ceil(len(known) / 10)]) if known else None,

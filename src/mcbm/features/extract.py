@@ -10,25 +10,35 @@ from torch import Tensor
 from torch.nn import functional
 
 from mcbm import progress
-from mcbm.backbones.backbone import Backbone
+from mcbm.backbones.backbone import Backbone, trial_batch
 from mcbm.backbones.batches import ahead, batch_size, decode_batch
 from mcbm.config import Compute
 from mcbm.data.photos import Photos
 from mcbm.errors import McbmError
+from mcbm.features.cells import cell_features
+from mcbm.features.regions import RegionPool, Regions
 from mcbm.maths import chunks
 from mcbm.store.cache import VectorCache, scratch
+from mcbm.store.records import key
 
 MAP_SIDE = 8
 """Feature maps are cached at no more than this many cells a side."""
 _SHARD_BATCHES = 16
+_ALL_CELLS_BELOW = 3 * 2**30  # bytes; beyond, regions are pooled in a second pass
 _ALL_MAPS_BELOW = 2**30  # bytes; beyond, only the maps that are looked at are computed
 
 Encoded = dict[str, Tensor]
 
 
-def encode_batch(backbone: Backbone, crops: Tensor, channels: Sequence[str]) -> Encoded:
+def encode_batch(
+    backbone: Backbone, crops: Tensor, channels: Sequence[str], regions: Regions | None = None
+) -> Encoded:
     """Return the channels in the form in which they are cached."""
-    encoded = backbone.encode_crops(crops)
+    encoded, steps = backbone.encode_crops(crops), backbone.spec.preprocess
+    if regions or "cells" in channels:
+        encoded["cells"] = cell_features(encoded, steps.normalise(crops.to(backbone.device)), steps)
+    if regions:
+        encoded[channel_of(regions)] = RegionPool(regions).to(backbone.device)(encoded["cells"])
     result = {name: encoded[name].float() for name in channels}
     if "maps" in result:
         maps = result["maps"].permute(0, 3, 1, 2).cpu()
@@ -36,6 +46,10 @@ def encode_batch(backbone: Backbone, crops: Tensor, channels: Sequence[str]) -> 
         small = functional.adaptive_avg_pool2d(maps, (height, width))
         result["maps"] = small.permute(0, 2, 3, 1).bfloat16()
     return {name: value.cpu() for name, value in result.items()}
+
+
+def channel_of(regions: Regions) -> str:
+    return f"regions-{key(regions)}"
 
 
 def _map_shape(backbone: Backbone) -> tuple[int, ...]:
@@ -52,16 +66,23 @@ class FeatureIds:
     rest: str
     border: int
     width: int
+    regions: str | None = None
+    """The channel of any region features, which follow the pooled ones in each row."""
+    region_width: int = 0
 
     def read(self, photos: Photos) -> Tensor | None:
         """Return the features, unless some are no longer cached."""
-        out = scratch(len(photos), self.width)
+        out = scratch(len(photos), self.width + self.region_width)
+        sides = {"features": slice(self.width), self.regions: slice(self.width, None)}
         for encoder, rows in (
             (self.first, slice(self.border)),
             (self.rest, slice(self.border, None)),
         ):
-            if VectorCache(encoder, "features").read(photos.digests[rows], out[rows]):
-                return None
+            for name, columns in sides.items():
+                if name and VectorCache(encoder, name).read(
+                    photos.digests[rows], out[rows, columns]
+                ):
+                    return None
         return out
 
 
@@ -72,12 +93,25 @@ class Extractor:
         self.backbone = backbone
         self.compute = compute
         self.name = name
-        self.with_maps = False
+        self._along = [name for name in backbone.shapes if name != "maps"]
+        """What every pass caches, so that asking for it later costs no second pass."""
 
     def keep_maps_if_small(self, photos: int) -> None:
-        """Cache feature maps along with the features, so that saliency costs no second pass."""
         if "maps" in self.backbone.shapes:
-            self.with_maps = photos * 2 * math.prod(_map_shape(self.backbone)) < _ALL_MAPS_BELOW
+            small = photos * 2 * math.prod(_map_shape(self.backbone)) < _ALL_MAPS_BELOW
+            self._along += ["maps"] * small
+
+    def keep_cells(self, photos: int = 0) -> None:
+        """Cache cells along with the features, unless this many photos' would be too large."""
+        if "maps" in self.backbone.shapes and "cells" not in self._along:
+            self._along += ["cells"] * (photos * 4 * math.prod(self._cell_shape) < _ALL_CELLS_BELOW)
+
+    @cached_property
+    @torch.inference_mode()
+    def _cell_shape(self) -> tuple[int, ...]:
+        backbone, steps = self.backbone, self.backbone.spec.preprocess
+        pixels = trial_batch(steps)[:1].to(backbone.device)
+        return cell_features(backbone.encode(pixels, backbone.finer), pixels, steps).shape[1:]
 
     @cached_property
     def fast(self) -> Backbone:
@@ -91,12 +125,19 @@ class Extractor:
         return FeatureIds(self.fast.identity, self.backbone.identity, border, width)
 
     def __call__(
-        self, photos: Photos, channel: str = "features", exact_from: int | None = None
+        self, photos: Photos, channel: str | Regions = "features", exact_from: int | None = None
     ) -> Tensor:
-        """Return one row per photo. Rows from `exact_from` on are computed as `predict` would."""
-        maps = channel == "maps"
-        shape = _map_shape(self.backbone) if maps else self.backbone.shapes[channel]
-        out = scratch(len(photos), *shape, dtype=torch.bfloat16 if maps else torch.float32)
+        """Return one row per photo. Rows from `exact_from` on are computed as `predict` would.
+
+        The channel is "features", "outputs", "maps", "cells", or regions to pool features in.
+        """
+        if isinstance(channel, Regions):
+            out = scratch(len(photos), *channel.shape)
+        elif channel == "maps":
+            out = scratch(len(photos), *_map_shape(self.backbone), dtype=torch.bfloat16)
+        else:
+            shape = self._cell_shape if channel == "cells" else self.backbone.shapes[channel]
+            out = scratch(len(photos), *shape)
         border = self.ids(photos, exact_from).border
         if border:
             self._fill(self.fast, photos.take(range(border)), channel, out[:border])
@@ -105,16 +146,36 @@ class Extractor:
             self._fill(self.backbone, rest, channel, out[border:])
         return out
 
-    def _fill(self, backbone: Backbone, photos: Photos, channel: str, out: Tensor) -> None:
+    def _pool_cached(
+        self, backbone: Backbone, photos: Photos, rows: list[int], regions: Regions, out: Tensor
+    ) -> list[int]:
+        """Pool the cells that are cached, and return the other rows."""
+        pool, left = RegionPool(regions), []
+        for part in chunks(len(rows), 256):
+            own, cells = rows[part], torch.empty(len(rows[part]), *self._cell_shape)
+            missing = VectorCache(backbone.identity, "cells").read(photos.take(own).digests, cells)
+            left += [own[i] for i in missing]
+            if found := sorted(set(range(len(own))).difference(missing)):
+                done = [own[i] for i in found]
+                out[done] = torch.cat([pool(cells[i, None]) for i in found])
+                cache = VectorCache(backbone.identity, channel_of(regions))
+                cache.add(photos.take(done).digests, out[done])
+        return left
+
+    def _fill(self, backbone: Backbone, photos: Photos, wanted: str | Regions, out: Tensor) -> None:
+        regions = wanted if isinstance(wanted, Regions) else None
+        channel = wanted if isinstance(wanted, str) else channel_of(wanted)
         rows = VectorCache(backbone.identity, channel).read(photos.digests, out)
+        if regions and rows:
+            rows = self._pool_cached(backbone, photos, rows, regions, out)
         if not rows:
             return
-        others = [c for c in self.backbone.shapes if c != "maps" or self.with_maps]
         # The wanted channel is written last: if it is there, so are the others.
-        channels = [*(c for c in others if c != channel and channel == "features"), channel]
+        along = self._along if channel in ("features", "cells") else []
+        channels = [*(name for name in along if name != channel), channel]
         size = batch_size(backbone.device)
         batches = [photos.take(rows[part]) for part in chunks(len(rows), size)]
-        results = self._encode(backbone, batches, channels)
+        results = self._encode(backbone, batches, channels, regions)
         with progress.bar(f"Running {self.name}", len(rows)) as advance:
             for shard in chunks(len(rows), size * _SHARD_BATCHES):
                 parts = []
@@ -131,17 +192,23 @@ class Extractor:
         next(results, None)  # lets the workers end
 
     def _encode(
-        self, backbone: Backbone, batches: list[Photos], channels: list[str]
+        self,
+        backbone: Backbone,
+        batches: list[Photos],
+        channels: list[str],
+        regions: Regions | None,
     ) -> Iterator[Encoded]:
         if self.compute.ray:
             from mcbm.features.ray_data import encode_on_ray
 
-            encode = partial(_decode_and_encode, channels=channels)
+            encode = partial(_decode_and_encode, channels=channels, regions=regions)
             return encode_on_ray(self.compute.ray, backbone, batches, encode)
 
         decoded = ahead(partial(decode_batch, backbone), batches, backbone.device)
-        return (encode_batch(backbone, crops, channels) for crops in decoded)
+        return (encode_batch(backbone, crops, channels, regions) for crops in decoded)
 
 
-def _decode_and_encode(backbone: Backbone, batch: Photos, channels: Sequence[str]) -> Encoded:
-    return encode_batch(backbone, decode_batch(backbone, batch), channels)
+def _decode_and_encode(
+    backbone: Backbone, batch: Photos, channels: Sequence[str], regions: Regions | None
+) -> Encoded:
+    return encode_batch(backbone, decode_batch(backbone, batch), channels, regions)

@@ -1,6 +1,6 @@
 """A data set with its features."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,7 +9,9 @@ from torch import Tensor
 
 from mcbm import maths
 from mcbm.data.dataset import Dataset
-from mcbm.features.extract import Extractor, FeatureIds
+from mcbm.features.extract import Extractor, FeatureIds, channel_of
+from mcbm.features.regions import Regions
+from mcbm.store.cache import scratch
 from mcbm.store.records import key
 
 
@@ -17,11 +19,12 @@ from mcbm.store.records import key
 class FeatureSet:
     dataset: Dataset
     vectors: Tensor
-    """(photos, features), memory-mapped."""
+    """One memory-mapped row per photo: the pooled features, then those of any regions."""
     ids: FeatureIds
     device: torch.device
     extractor: Callable[[], Extractor]
     """Opens the backbone, which cached features do not need."""
+    regions: Regions | None = None
 
     @classmethod
     def of(cls, extract: Extractor, dataset: Dataset, exact_from: int | None) -> "FeatureSet":
@@ -30,12 +33,23 @@ class FeatureSet:
         ids = extract.ids(dataset.photos, exact_from)
         return cls(dataset, vectors, ids, extract.backbone.device, lambda: extract)
 
+    def with_regions(self, regions: Regions | None) -> "FeatureSet":
+        if regions is None:
+            return self
+        pooled = self.extractor()(self.dataset.photos, regions, self.ids.border).flatten(1)
+        vectors = scratch(len(pooled), self.ids.width + pooled.shape[1])
+        vectors[:, : self.ids.width], vectors[:, self.ids.width :] = self.pooled, pooled
+        ids = replace(self.ids, regions=channel_of(regions), region_width=pooled.shape[1])
+        return replace(self, vectors=vectors, ids=ids, regions=regions)
+
     @cached_property
     def cache_key(self) -> str:
         data, ids = self.dataset, self.ids
         exact = (ids.rest, ids.border) if ids.border < len(data.photos) else None
         encoders = (ids.first, exact) if ids.first != ids.rest else (ids.first, None)
-        return key(encoders, data.photos.digests, data.labels, data.n_train, data.n_val)
+        return key(
+            encoders, ids.regions, data.photos.digests, data.labels, data.n_train, data.n_val
+        )
 
     @cached_property
     def seen(self) -> "FeatureSet":
@@ -52,13 +66,44 @@ class FeatureSet:
     def test(self) -> Tensor:
         return self.vectors[self.dataset.test]
 
+    @property
+    def pooled(self) -> Tensor:
+        return self.vectors[:, : self.ids.width]
+
+    @cached_property
+    def pooled_moments(self) -> tuple[Tensor, Tensor]:
+        """The training photos' mean, and their typical distance from it."""
+        mean, spread = maths.moments(self.pooled.__getitem__, self.dataset.n_train)
+        return mean, spread.norm().clamp_min(1e-12)
+
+    @property
+    def _by_region(self) -> Tensor:
+        assert self.regions is not None
+        return self.vectors[:, self.ids.width :].unflatten(1, self.regions.shape)
+
+    def by_region(self, rows: Tensor) -> Tensor:
+        """Return (rows, R, F)."""
+        return self._by_region[rows]
+
+    def region(self, rows: Tensor, region: int) -> Tensor:
+        return self._by_region[rows, region]
+
+    def visibility(self, rows: Tensor, regions: Sequence[int | None]) -> Tensor:
+        """Return (rows, regions). None is the whole photo, which is always in sight."""
+        visible = torch.cat([self._by_region[rows, :, 0], torch.ones(len(rows), 1)], dim=1)
+        return visible[:, [-1 if region is None else region for region in regions]]
+
     @cached_property
     def whitener(self) -> maths.Whitener:
-        return maths.Whitener(self.train, self.device)
+        return maths.Whitener(self.pooled[self.dataset.train], self.device)
 
     def maps(self, rows: Tensor) -> Tensor:
         """Return these photos' feature maps: (rows, H, W, channels)."""
         return self.extractor()(self.dataset.photos.take(rows.tolist()), "maps")
+
+    def cells(self, rows: Tensor) -> Tensor:
+        """Return these photos' cells: (rows, H, W, channels)."""
+        return self.extractor()(self.dataset.photos.take(rows.tolist()), "cells")
 
 
 def kept_rows(n_train: int, replicate: int | None) -> Tensor | None:

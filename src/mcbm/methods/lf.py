@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from mcbm import maths
-from mcbm.annotators.embedding.annotator import RANDOM_WORDS, EmbeddingAnnotator
-from mcbm.annotators.embedding.vocabulary import random_words
+from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
+from mcbm.annotators.embedding.vocabulary import RANDOM_WORDS, random_words
 from mcbm.annotators.llm.sentences import embed_locally
 from mcbm.annotators.registry import Annotators
 from mcbm.backbones.black_box import BlackBox

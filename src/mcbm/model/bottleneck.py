@@ -8,29 +8,39 @@ from torch import Tensor
 from mcbm.data.text import fold
 from mcbm.discovery.saliency import Saliency
 from mcbm.errors import McbmError, nearest
+from mcbm.features.regions import Regions
 from mcbm.model.heads import LevelHead
 from mcbm.model.layer import Layer
 
-NAME_FLOOR = 0.75
-"""The ROC-AUC that a name is held to even if no random word comes close."""
-_WEAK_BELOW = -0.05
-_CLEARLY_SEEN = 0.8  # A true name that other latents share may lose to a random word.
+_ACROSS_CLASSES_FLOOR, _ACROSS_CLASSES_WEAK, _CLEARLY_SEEN = 0.75, -0.05, 0.8
+_FLOOR = 0.55
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """How well the name alone picks out photos of its latents that had no part in naming them."""
+    """How well a concept agrees with a judge who is given only its name."""
 
     auc: float | None
-    """None if there were too few such photos."""
+    """The chance that both put two photos in the same order. None if there were too few."""
     random_auc: float | None
-    """The same, for the random word that fitted the naming photos best."""
+    """The same for a random word that happens to fit well."""
     independent: bool
     """False if the judge also named or labelled: then this is consistency, not proof."""
+    within_class: bool = False
+    """Whether only photos of one class were compared, so that a class detector scores 0.5."""
 
     @property
     def score(self) -> float | None:
-        return None if self.auc is None else self.auc - max(self.random_auc or 0, NAME_FLOOR)
+        floor = _FLOOR if self.within_class else _ACROSS_CLASSES_FLOOR
+        return None if self.auc is None else self.auc - max(self.random_auc or 0, floor)
+
+    @property
+    def weak(self) -> bool:
+        if self.score is None or self.auc is None:
+            return False
+        if self.within_class:
+            return self.score < 0
+        return self.score < _ACROSS_CLASSES_WEAK and self.auc < _CLEARLY_SEEN
 
 
 @dataclass(frozen=True)
@@ -41,14 +51,23 @@ class Concept:
     column: int | None = None
     """Its place in the run's labels, and in its examples."""
     edited: bool = False
+    region: int | None = None
+    """The region that it reads; None for the whole photo, or for several regions."""
+    look: str | None = None
+    """What stands before the region's name in its own, if naming the region renames it."""
+    unnamed: bool = False
+    """No true name was found, so it has a neutral one."""
+    class_share: float | None = None
+    """The share of its variance, on training photos, that the class alone explains."""
 
     @property
     def weak(self) -> bool:
-        """Whether the name was checked, and the check did not bear it out."""
-        if self.evidence is None:
-            return False
-        score, auc = self.evidence.score, self.evidence.auc
-        return score is None or auc is None or (score < _WEAK_BELOW and auc < _CLEARLY_SEEN)
+        """Whether it has no true name, or a check did not bear its name out."""
+        return self.unnamed or (self.evidence is not None and self.evidence.weak)
+
+    @property
+    def checked(self) -> bool:
+        return self.unnamed or (self.evidence is not None and self.evidence.auc is not None)
 
 
 @dataclass(frozen=True)
@@ -62,9 +81,16 @@ class Bottleneck:
     lens: Saliency | None
     patterns: Tensor
     """Each concept's direction in feature space, for saliency."""
+    regions: Regions | None = None
+    region_names: list[str | None] = field(default_factory=list)
 
     def head(self) -> LevelHead:
         return next(head for head in self.heads if head.level == self.level)
+
+
+def region_title(names: Sequence[str | None], region: int) -> str:
+    """Users count regions from 1."""
+    return names[region] or f"region {region + 1}"
 
 
 def find_concept(concepts: Sequence[Concept], name: str) -> int:

@@ -9,11 +9,11 @@ from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
-from PIL import Image
-from torch import Tensor
+from PIL import ImageOps
 
-from mcbm.data.images import spotlight
+from mcbm.data.images import with_map
 from mcbm.errors import McbmError
+from mcbm.model.explanation import Pictures
 from mcbm.store.files import atomic
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -72,24 +72,23 @@ def draw_bars(axes: Any, title: str, bars: Sequence[tuple[str, float]], rest: fl
 
 @style
 def explanation(
-    title: str,
-    bars: Sequence[tuple[str, float]],
-    rest: float,
-    photo: Image.Image | None,
-    heat: Tensor | None,
+    title: str, bars: Sequence[tuple[str, float]], rest: float, shown: Pictures | None
 ) -> Figure:
-    figure = Figure(figsize=(9, 3.4 if heat is None else 5.6), layout="constrained")
-    rows: Any = [figure] if heat is None else figure.subfigures(2, 1, height_ratios=(3, 2))
+    mapped = shown is not None and any(heat is not None for heat in shown.maps)
+    figure = Figure(figsize=(9, 5.6 if mapped else 3.4), layout="constrained")
+    rows: Any = figure.subfigures(2, 1, height_ratios=(3, 2)) if mapped else [figure]
     left, right = rows[0].subplots(1, 2, width_ratios=(2, 3))
     left.set_axis_off()
     draw_bars(right, title, bars, rest)
-    if photo is not None:
-        left.imshow(photo)
-    if photo is not None and heat is not None:
+    if shown is None:
+        return figure
+    photo = ImageOps.contain(shown.photo, (640, 640))
+    left.imshow(with_map(photo, shown.box, None))
+    if mapped:
         panels = rows[1].subplots(1, _MOST_MAPS)
         for axes in panels:
             axes.set_axis_off()
-        for axes, (name, _), cells in zip(panels, bars, heat, strict=False):
-            axes.imshow(photo if name.startswith("NOT ") else spotlight(photo, cells.numpy()))
+        for axes, (name, _), heat in zip(panels, bars, shown.maps, strict=False):
+            axes.imshow(with_map(photo, shown.box, None if heat is None else heat.numpy()))
             axes.set_title(wrap(name, 22), fontsize=9)
     return figure

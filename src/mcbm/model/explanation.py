@@ -1,10 +1,10 @@
 """One decision, as a sum of concepts."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -30,11 +30,17 @@ class Contribution:
     probability: float
     """That the concept is present."""
     weak: bool
-    """Whether the name failed its check."""
+    """Whether the name failed its check, or is a neutral one."""
+    checked: bool = True
+    region: str | None = None
+    """The name of the region that it reads, if that has one."""
+    peak: tuple[float, float] | None = None
+    """Where its map is highest, as (x, y) fractions of the upright, uncropped photo."""
 
     @property
     def title(self) -> str:
-        return f"{'NOT ' * (self.value < 0)}{self.concept}{' (weak name)' * self.weak}"
+        mark = " (weak name)" if self.weak else " (not checked)" * (not self.checked)
+        return f"{'NOT ' * (self.value < 0)}{self.concept}{mark}"
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,14 @@ class Flip:
     label: str
     changes: dict[str, str]
     """Concept names to "present" or "absent", as `explain` takes them."""
+
+
+class Pictures(NamedTuple):
+    photo: Image.Image
+    box: tuple[float, float, float, float]
+    """The crop that the model saw, as fractions."""
+    maps: list[Tensor | None]
+    """Over that crop, for each contribution."""
 
 
 @dataclass(frozen=True)
@@ -57,9 +71,7 @@ class Explanation:
     contributions: list[Contribution]
     rest: float
     flip: Flip | None
-    _pictures: Callable[[], tuple[Image.Image, Tensor | None]] | None = field(
-        default=None, repr=False, compare=False
-    )
+    _pictures: "Pictures | None" = field(default=None, repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -84,10 +96,8 @@ class Explanation:
         from mcbm.model import drawing
 
         bars = [(item.title, item.contribution) for item in self.contributions]
-        photo, heat = self._pictures() if self._pictures else (None, None)
-        return drawing.explanation(
-            f"{self.label} ({self.probability:.0%})", bars, self.rest, photo, heat
-        )
+        title = f"{self.label} ({self.probability:.0%})"
+        return drawing.explanation(title, bars, self.rest, self._pictures)
 
 
 def intervene(
@@ -133,6 +143,7 @@ def explain(
             float(shares[k]),
             float(chances[k]),
             concepts[k].weak,
+            concepts[k].checked,
         )
         for k in shown
     ]

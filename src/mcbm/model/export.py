@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from mcbm.backbones.backbone import trial_batch
 from mcbm.errors import McbmError, brief, missing_extra
+from mcbm.model.maps import region_maps
 from mcbm.model.model import Model
 from mcbm.store.files import atomic
 
@@ -20,16 +21,19 @@ _TOLERANCE = 2e-3
 
 
 class _Outputs(nn.Module):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, maps: bool) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.maps = model, maps
 
-    def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        trace: dict[str, Tensor] = {}
-        return self.model(image, _trace=trace).softmax(1), trace["concepts"]
+    def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        model, trace = self.model, dict[str, Tensor]()
+        outputs = model(image, _trace=trace).softmax(1), trace["concepts"]
+        if self.maps and model._regions is not None:
+            return *outputs, region_maps(model._layer, model._regions, trace["cells"])
+        return outputs
 
 
-def export_onnx(model: Model, path: Path) -> float:
+def export_onnx(model: Model, path: Path, maps: bool = False) -> float:
     """Write the file, once onnxruntime agrees with PyTorch; return their largest difference."""
     try:
         import onnx
@@ -37,8 +41,10 @@ def export_onnx(model: Model, path: Path) -> float:
         import onnxscript  # noqa: F401  (torch's exporter needs it)
     except ImportError:
         raise missing_extra("Export", "onnx", "onnx onnxruntime onnxscript") from None
+    if maps and model._regions is None:
+        raise McbmError("Only a grounded model computes maps. Fit it with --grounding on.")
     steps = model._backbone.spec.preprocess
-    wrapped, pixels = _Outputs(model).cpu().eval(), trial_batch(steps)
+    wrapped, pixels = _Outputs(model, maps).cpu().eval(), trial_batch(steps)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
@@ -46,7 +52,7 @@ def export_onnx(model: Model, path: Path) -> float:
                 wrapped,
                 (pixels,),
                 input_names=["image"],
-                output_names=["probabilities", "concepts"],
+                output_names=["probabilities", "concepts", *["maps"] * maps],
                 dynamic_shapes=({0: torch.export.Dim("batch")},),
             )
     except Exception as error:  # Tracing runs the backbone's own code.

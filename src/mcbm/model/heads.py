@@ -66,7 +66,9 @@ def learn_heads(
     seen: FeatureSet, layer: Layer, levels: list[float], settings: HeadSettings, keep: Tensor | None
 ) -> list[LevelHead]:
     values, data = concept_values(layer, seen.vectors), seen.dataset
-    heads = fit_heads(values, data.labels, data.n_train, levels, settings, seen.device, keep)
+    heads = fit_heads(
+        values, data.labels, data.n_train, levels, settings, seen.device, keep, layer.costs
+    )
     return list(progress.track(heads, "Fitting sparse heads", len(levels) * (len(levels) > 1)))
 
 
@@ -78,6 +80,7 @@ def fit_heads(
     settings: HeadSettings,
     device: torch.device,
     keep: Tensor | None = None,
+    costs: Tensor | None = None,
     max_rounds: int = 60,
 ) -> Iterator[LevelHead]:
     """Fit to the first `n_train` rows, or those of them in `keep`; calibrate on the other rows."""
@@ -87,7 +90,8 @@ def fit_heads(
     weight = maths.class_weights(y) if balance else torch.ones(n_train)
     # MPS has neither float64 nor the sparse products that the solver uses.
     solver_device = device if device.type == "cuda" else torch.device("cpu")
-    problem = Problem(x, y, weight if keep is None else weight * keep, solver_device)
+    signed = None if costs is None else costs.transpose(0, 1)
+    problem = Problem(x, y, weight if keep is None else weight * keep, solver_device, signed)
     tau = settings.tau if settings.measure == "ncc" else None
     heads = fit_path(problem, levels, tau, settings.alpha, max_rounds)
     for level, head in zip(levels, heads, strict=True):

@@ -1,6 +1,6 @@
 """The concept layer: from features to standardised concept logits (paper, equation 3)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,10 +16,42 @@ _RESIDENT_BELOW = 2**26  # labels; more are computed again on every pass
 
 
 @dataclass(frozen=True)
+class Probes:
+    """Linear probes that each read one region and add to one concept, sorted by region."""
+
+    concept: Tensor
+    region: Tensor
+    weight: Tensor
+    """(probes, region features)"""
+    rectified: Tensor
+    """Flags those whose output is cut off at zero."""
+    scale: Tensor
+    """Multiplies the output."""
+
+    def _take(self, probes: Tensor) -> "Probes":
+        probes = probes[self.region[probes].argsort(stable=True)]
+        return Probes(*(rows[probes] for rows in vars(self).values()))
+
+    def beside(self, other: "Probes", shift: int) -> "Probes":
+        """Add the probes of concepts whose numbers are `shift` higher."""
+        theirs = vars(replace(other, concept=other.concept + shift))
+        both = Probes(*(torch.cat([rows, theirs[name]]) for name, rows in vars(self).items()))
+        return both._take(torch.arange(len(both.region)))
+
+    def mixed(self, new: Tensor, old: Tensor, factor: Tensor) -> "Probes | None":
+        """Make each `new` concept the sum of its `old` ones, times their factors."""
+        probes, pairs = (self.concept[:, None] == old).nonzero().T
+        own = Probes(*(rows[probes] for rows in vars(self).values()))
+        own = replace(own, concept=new[pairs], scale=own.scale * factor[pairs])
+        return own if len(probes) else None
+
+
+@dataclass(frozen=True)
 class Layer:
     """Every tensor has one row per concept."""
 
     weight: Tensor
+    """On the pooled features. It is zero for a concept that reads a region."""
     bias: Tensor
     present: Tensor
     """The mean value on photos that have the concept."""
@@ -28,23 +60,56 @@ class Layer:
     """The log-odds of "present" per unit of value, from the point between those means."""
     floor: Tensor | None = None
     """If values are an SAE's codes instead of logits: the value of a silent latent."""
+    probes: Probes | None = None
+    costs: Tensor | None = None
+    """(K, 2, C): the head's penalty for counting a concept for, and against, each class."""
 
     def __call__(self, features: Tensor) -> Tensor:
         return ConceptLayer(self)(features)
 
     def _rows(self) -> dict[str, Tensor]:
-        return {name: rows for name, rows in vars(self).items() if rows is not None}
+        return {name: rows for name, rows in vars(self).items() if isinstance(rows, Tensor)}
 
     def take(self, concepts: Tensor | list[int]) -> "Layer":
-        return Layer(**{name: rows[concepts] for name, rows in self._rows().items()})
+        old = torch.arange(len(self.bias))[concepts]
+        probes = self.probes and self.probes.mixed(
+            torch.arange(len(old)), old, torch.ones(len(old))
+        )
+        return Layer(**{name: rows[old] for name, rows in self._rows().items()}, probes=probes)
 
-    def beside(self, other: "Layer") -> "Layer":
-        theirs = other._rows()
-        return Layer(**{n: torch.cat([rows, theirs[n]]) for n, rows in self._rows().items()})
+    @staticmethod
+    def joined(layers: Sequence["Layer"]) -> "Layer":
+        """Return the concepts of all, in order."""
+        probes, shift = None, 0
+        for layer in layers:
+            if own := layer.probes:
+                moved = replace(own, concept=own.concept + shift)
+                probes = probes.beside(moved, 0) if probes else moved
+            shift += len(layer.bias)
+        if shapes := [layer.costs.shape[1:] for layer in layers if layer.costs is not None]:
+            layers = [layer.with_costs(shapes[0][-1]) for layer in layers]
+        rows = {name: torch.cat([x._rows()[name] for x in layers]) for name in layers[0]._rows()}
+        return Layer(**rows, probes=probes)
+
+    def with_costs(self, classes: int) -> "Layer":
+        plain = torch.ones(len(self.bias), 2, classes)
+        return replace(self, costs=plain if self.costs is None else self.costs)
 
     def averaged(self) -> "Layer":
         """Return one concept that is the mean of all."""
-        return Layer(**{name: rows.mean(0, keepdim=True) for name, rows in self._rows().items()})
+        old = torch.arange(count := len(self.bias))
+        probes = self.probes and self.probes.mixed(0 * old, old, torch.ones(count) / count)
+        rows = {name: rows.mean(0, keepdim=True) for name, rows in self._rows().items()}
+        return Layer(**rows, probes=probes)
+
+    def minus(self, other: "Layer", factors: Tensor) -> "Layer":
+        """Subtract from each concept the other layer's, times the factors (K, other's K)."""
+        new, old = factors.nonzero().T
+        probes = self.probes
+        if taken := other.probes and other.probes.mixed(new, old, -factors[new, old]):
+            probes = probes.beside(taken, 0) if probes else taken
+        weight, bias = self.weight - factors @ other.weight, self.bias - factors @ other.bias
+        return replace(self, weight=weight, bias=bias, probes=probes)
 
     def standardised(self, features: Tensor) -> "Layer":
         """Rescale to mean 0 and deviation 1 on these features.
@@ -53,7 +118,7 @@ class Layer:
         head would pass for one of NCC below 1.
         """
         mean, std = maths.moments(lambda rows: self(features[rows]), len(features))
-        std = torch.where(std > 1e-9, std, 1)
+        std, own = torch.where(std > 1e-9, std, 1), self.probes
         return replace(
             self,
             weight=self.weight / std[:, None],
@@ -62,7 +127,30 @@ class Layer:
             absent=(self.absent - mean) / std,
             sharpness=self.sharpness * std,
             floor=None if self.floor is None else (self.floor - mean) / std,
+            probes=own and replace(own, scale=own.scale / std[own.concept]),
         )
+
+
+class RegionProbes(nn.Module):
+    """`Probes` as a module: from region features (N, R, F) to each probe's output."""
+
+    concept: Tensor
+    region: Tensor
+    rectified: Tensor
+    scale: Tensor
+
+    def __init__(self, probes: Probes) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(probes.weight, False)
+        for name in ("concept", "region", "rectified", "scale"):
+            self.register_buffer(name, getattr(probes, name))
+        regions, counts = probes.region.unique_consecutive(return_counts=True)
+        self.regions, self.counts = regions.tolist(), counts.tolist()
+
+    def forward(self, regions: Tensor) -> Tensor:
+        blocks = zip(self.regions, self.weight.split(self.counts), strict=True)
+        outputs = torch.cat([regions[:, r].to(w.dtype) @ w.T for r, w in blocks], dim=1)
+        return torch.where(self.rectified, outputs.relu(), outputs) * self.scale
 
 
 class ConceptLayer(nn.Module):
@@ -78,15 +166,23 @@ class ConceptLayer(nn.Module):
         self.weight, self.bias = nn.Parameter(layer.weight, False), nn.Parameter(layer.bias, False)
         for name in ("present", "absent", "sharpness", "floor"):
             self.register_buffer(name, getattr(layer, name))
+        self.probes = RegionProbes(layer.probes) if layer.probes else None
 
     def forward(self, pooled: Tensor, regions: Tensor | None = None) -> Tensor:
-        """Map features (N, D), and any region features (N, R, E), to concept values (N, K).
+        """Map features (N, D), and any region features (N, R, F), to concept values (N, K).
 
-        The weight's columns are the D features and then each region's E, so a concept of one
-        region has zeros elsewhere. Rows that are already joined in this order can go in `pooled`.
+        `pooled` may also be the rows of a `FeatureSet`, which hold both.
         """
-        features = pooled if regions is None else torch.cat([pooled, regions.flatten(1)], dim=1)
-        values = functional.linear(features.to(self.weight.dtype), self.weight, self.bias)
+        width = self.weight.shape[1]
+        values = functional.linear(
+            pooled[..., :width].to(self.weight.dtype), self.weight, self.bias
+        )
+        if self.probes is not None:
+            if regions is None:
+                size = self.probes.weight.shape[1]
+                regions = pooled[:, width:].unflatten(1, ((pooled.shape[1] - width) // size, size))
+            outputs = self.probes(regions)
+            values = values.scatter_add(1, self.probes.concept.expand_as(outputs), outputs)
         return values if self.floor is None else values.maximum(self.floor)
 
     def probability(self, values: Tensor) -> Tensor:
@@ -134,7 +230,12 @@ def calibrated(
     """Standardise a linear map, and learn from `labels` what its values mean."""
     one, floor = torch.ones_like(bias), torch.zeros_like(bias) if rectify else None
     layer = Layer(weight, bias, one, -one, one, floor).standardised(features)
-    sums = torch.zeros(2, 3, len(bias))
+    return described(layer, features, labels)
+
+
+def described(layer: Layer, features: Tensor, labels: Targets) -> Layer:
+    """Learn from `labels` which values mean present and absent."""
+    sums = torch.zeros(2, 3, len(layer.bias))
     for rows in maths.chunks(len(features)):
         values, known = layer(features[rows]), labels(rows)
         for side, members in enumerate((known > 0.5, known <= 0.5)):
@@ -149,6 +250,7 @@ def calibrated(
 
 
 def patterns(layer: Layer, features: Tensor) -> Tensor:
-    """Return how the features move, on average, with each concept: (K, D)."""
+    """Return how the pooled features move, on average, with each concept: (K, D)."""
     sample = features[maths.sample_rows(len(features), maths.CHUNK)]
-    return layer(sample).T @ (sample - sample.mean(0)) / len(sample)
+    pooled = sample[:, : layer.weight.shape[1]]
+    return layer(sample).T @ (pooled - pooled.mean(0)) / len(sample)

@@ -14,11 +14,16 @@ from mcbm.backbones.batches import ahead, batch_size
 from mcbm.data.images import Photo, UnreadableImageError, find_images, open_image
 from mcbm.discovery.saliency import heat
 from mcbm.errors import McbmError, some
+from mcbm.features.cells import cell_features
+from mcbm.features.regions import RegionPool, visibility
 from mcbm.maths import chunks
 from mcbm.model.bottleneck import Bottleneck, find_concept
-from mcbm.model.explanation import Changes, Explanation, explain, intervene
+from mcbm.model.explanation import Changes, Explanation, Pictures, explain, intervene
 from mcbm.model.heads import Head
 from mcbm.model.layer import ConceptLayer
+from mcbm.model.maps import lit, peak, region_maps
+
+_IN_SIGHT = 0.05
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,9 @@ class Model(nn.Module):
         self.metrics = metrics
         self._concepts, self._level = parts.concepts, parts.level
         self._backbone = backbone
+        self._finer = backbone.finer if parts.regions else None
+        self._regions = RegionPool(parts.regions) if parts.regions else None
+        self._region_names = parts.region_names
         self._layer = ConceptLayer(parts.layer)
         self._head = Head(parts.head())
         others = [head for head in parts.heads if head.level != parts.level]
@@ -73,7 +81,11 @@ class Model(nn.Module):
         `ncc` and `set` are as in `explain`. What is computed on the way is put in `_trace`.
         """
         trace = {} if _trace is None else _trace
-        values = self._layer(self._backbone(pixels, trace=trace))
+        features, regions = self._backbone(pixels, trace=trace, finer=self._finer), None
+        if self._regions is not None:
+            trace["cells"] = cell_features(trace, pixels, self._backbone.spec.preprocess)
+            regions = self._regions(trace["cells"])
+        values = self._layer(features, regions)
         trace["concepts"] = intervene(self._concepts, self._layer, values, set or {})
         return self._head_at(ncc)(trace["concepts"])
 
@@ -139,6 +151,7 @@ class Model(nn.Module):
                 named = dict(zip(self.concepts, values, strict=True))
                 yield Prediction(outcome, self.classes[chance.argmax()], float(chance.max()), named)
 
+    @torch.inference_mode()
     def explain(
         self,
         image: Photo,
@@ -151,15 +164,35 @@ class Model(nn.Module):
         trace = self._run(steps.stack([photo]), ncc=ncc, set=set)
         modules, outputs = (self._layer, self._head_at(ncc)), (trace["concepts"], trace["logits"])
         explanation = explain(self.classes, self._concepts, *modules, *(x[0] for x in outputs))
+        left, top, right, bottom = box = steps.box(photo.size)
+        located, maps = [], []
+        if self._regions is not None:
+            trace["concept_maps"] = region_maps(self._layer, self._regions, trace["cells"])
+        for item in explanation.contributions:
+            k = find_concept(self._concepts, item.concept)
+            maps.append(shown := self._shown_map(trace, k, item.value > 0))
+            at = None if shown is None else peak(shown)
+            at = at and (left + at[0] * (right - left), top + at[1] * (bottom - top))
+            region = self._concepts[k].region
+            name = None if region is None else self._region_names[region]
+            located.append(replace(item, peak=at, region=name))
+        return replace(explanation, contributions=located, _pictures=Pictures(photo, box, maps))
 
-        def pictures() -> tuple[Image.Image, Tensor | None]:
-            shown = [find_concept(self._concepts, c.concept) for c in explanation.contributions]
-            if self._directions is None or self._centre is None or not shown:
-                return steps.crop(photo), None
-            maps = [heat(trace["maps"], self._centre, self._directions[k]) for k in shown]
-            return steps.crop(photo), torch.cat(maps).cpu()
+    def _shown_map(self, trace: dict[str, Tensor], concept: int, present: bool) -> Tensor | None:
+        """Return what each cell adds to a grounded concept, and else the concept's saliency.
 
-        return replace(explanation, _pictures=pictures)
+        A grounded concept that is absent shows where it was looked for, if that is in sight.
+        """
+        region, probes = self._concepts[concept].region, self._layer.probes
+        if self._regions is None or probes is None or concept not in probes.concept:
+            if self._directions is None or self._centre is None:
+                return None
+            return heat(trace["maps"], self._centre, self._directions[concept])[0].cpu()
+        found = trace["concept_maps"][:, concept]
+        if region is not None and not (present and (found > 0).any()):
+            mask = self._regions.masks(trace["cells"])[:, region]
+            found = mask.view_as(found) * (visibility(mask) > _IN_SIGHT)
+        return lit(found)[0].cpu()
 
 
 def gather(images: Photo | Iterable[Photo]) -> list[Photo]:

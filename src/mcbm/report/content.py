@@ -58,6 +58,12 @@ def describe_concepts(parts: Bottleneck, aucs: list[float | None]) -> list[dict[
             {
                 "name": concept.name,
                 "weak": concept.weak,
+                "checked": concept.checked,
+                "region": None if concept.region is None else concept.region + 1,
+                "region_name": None
+                if concept.region is None
+                else parts.region_names[concept.region],
+                "class_share": concept.class_share,
                 "name_score": evidence and evidence.score,
                 "name_auc": evidence and evidence.auc,
                 "random_word_auc": evidence and evidence.random_auc,

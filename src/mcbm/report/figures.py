@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from PIL import ImageOps
 
 from mcbm.backbones.preprocess import Preprocess
-from mcbm.data.images import spotlight
+from mcbm.data.images import with_map
 from mcbm.errors import McbmError, nearest
 from mcbm.model import drawing
 from mcbm.model.bottleneck import find_concept
@@ -187,9 +188,13 @@ def _concepts(content: ReportContent, names: Sequence[str], view: Preprocess) ->
         for axes, photo in zip(row, top[k], strict=False):
             axes.imshow(view.crop(photos.open(photo)))
         for i, (axes, photo) in enumerate(zip(row[_PHOTOS:], shown.rows, strict=False)):
-            crop = view.crop(photos.open(photo))
-            axes.imshow(crop if shown.heat is None else spotlight(crop, shown.heat[i].numpy()))
+            whole, heat = photos.open(photo), None if shown.heat is None else shown.heat[i].numpy()
+            axes.imshow(with_map(ImageOps.contain(whole, (448, 448)), view.box(whole.size), heat))
         name = parts.concepts[k].name + " (weak name)" * parts.concepts[k].weak
         row[0].set_title(wrap(name, 55), loc="left")
-        row[_PHOTOS].set_title("its latents" * bool(shown.rows), loc="left", color=GREY)
+        row[_PHOTOS].set_title(
+            ("its map" if parts.regions else "its latents") * bool(shown.rows),
+            loc="left",
+            color=GREY,
+        )
     return figure

@@ -33,6 +33,7 @@ def render_page(content: ReportContent, view: Preprocess, run: Path) -> str:
         "settings": content.settings,
         "classes": parts.classes,
         "concepts": _concepts(content, photo),
+        "grounded": parts.regions is not None,
         "head": {
             "weights": [
                 [(k, float(w[k])) for k in w.nonzero()[:, 0].tolist()] for w in head.weight.T
@@ -46,7 +47,9 @@ def render_page(content: ReportContent, view: Preprocess, run: Path) -> str:
     }
     photos = content.dataset.photos.take(place)
     names = ("/".join(Path(path).parts[-2:]) for path in photos.paths)
-    data["photos"] = list(zip(names, thumbnails(photos, view, run), strict=True))
+    data["photos"] = [
+        (n, *own) for n, own in zip(names, thumbnails(photos, view, run), strict=True)
+    ]
     loader = jinja2.PackageLoader("mcbm.report", "assets")
     pages = jinja2.Environment(loader=loader, autoescape=True)
     pages.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -15,6 +16,8 @@ from mcbm.backbones.preprocess import Preprocess
 from mcbm.data.images import UnreadableImageError, spotlight
 from mcbm.data.photos import Photos
 from mcbm.store import records
+
+Thumbnail = tuple[str | None, list[float]]
 
 _FEW = 3000  # photos; a report with more gets smaller ones
 
@@ -33,8 +36,8 @@ def shade(heat: torch.Tensor) -> str:
     return data_url(Image.merge("LA", (Image.new("L", white.size), opacity)), "png")
 
 
-def thumbnails(photos: Photos, view: Preprocess, run: Path) -> list[str | None]:
-    """Return what the backbone sees of each photo, as a data URL; None if the photo is gone."""
+def thumbnails(photos: Photos, view: Preprocess, run: Path) -> list[Thumbnail]:
+    """Return each whole photo as a data URL, None if it is gone, and the crop's box in it."""
     scale = (144 if len(photos) <= _FEW else 80) / max(view.size)
     size = (max(1, round(view.size[0] * scale)), max(1, round(view.size[1] * scale)))
     small = replace(view, size=size, resize=round(view.resize * scale), interpolation="bicubic")
@@ -45,21 +48,26 @@ def thumbnails(photos: Photos, view: Preprocess, run: Path) -> list[str | None]:
 
     def make(row: int) -> str | None:
         with suppress(UnreadableImageError):
-            return data_url(small.crop(photos.open(row)), "jpeg")
+            photo = photos.open(row)
+            box = [round(side, 3) for side in view.box(photo.size)]
+            photo.thumbnail((round(1.2 * max(size)),) * 2)
+            return json.dumps([data_url(photo, "jpeg"), box])
         return None
 
-    new = [row for row, digest in enumerate(photos.digests) if digest not in known]
+    names = [f"{digest}-whole" for digest in photos.digests]
+    new = [row for row, name in enumerate(names) if name not in known]
     with ThreadPoolExecutor(4) as pool:
-        made = {
-            photos.digests[row]: url
-            for row, url in zip(new, pool.map(make, new), strict=True)
-            if url
-        }
-    urls = [known.get(digest) or made.get(digest) for digest in photos.digests]
+        made = {names[row]: own for row, own in zip(new, pool.map(make, new), strict=True) if own}
+    known |= made
     if made:
         # Photos that this report does not show are kept too, for an undo, while they are few.
-        shown = {d: url for d, url in zip(photos.digests, urls, strict=True) if url}
-        records.save(file, known | made if len(known) < 2 * _FEW else shown)
-    if gone := urls.count(None):
+        shown = {name: known[name] for name in [*names, *photos.digests] if name in known}
+        records.save(file, known if len(known) < 3 * _FEW else shown)
+    # Format 1 kept only the crop, under the bare digest.
+    found: list[Thumbnail] = [
+        json.loads(known[name]) if name in known else (known.get(digest), [0, 0, 1, 1])
+        for name, digest in zip(names, photos.digests, strict=True)
+    ]
+    if gone := sum(url is None for url, _ in found):
         progress.warn(f"{gone} photos have moved or changed, and are blank in the report.")
-    return urls
+    return found

@@ -64,5 +64,5 @@ class VectorCache:
                 shard = records.load(self.folder / name, _Shard)
                 pairs = [(r, i) for i, own in enumerate(shard.ids) for r in wanted.pop(own, [])]
                 rows, sources = torch.tensor(pairs, dtype=torch.long).view(-1, 2).T
-                out[rows] = shard.values[sources].to(out.dtype)
+                out[rows] = shard.values[sources].to(out.dtype).view(-1, *out.shape[1:])
         return sorted(row for rows in wanted.values() for row in rows)

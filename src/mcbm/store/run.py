@@ -4,13 +4,14 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import filelock
 
 from mcbm.errors import McbmError, brief
 from mcbm.store.files import PARTIAL, remove, write_text
 
-FORMAT = 1
+FORMAT = 2
 _LOCK = ".lock"
 
 
@@ -73,5 +74,17 @@ class Folder:
             for left_over in list(self.path.rglob(f"{PARTIAL}*")):
                 remove(left_over)
             if not self.marker.exists():
-                write_text(self.marker, json.dumps({"made_by": "mcbm", "format": FORMAT}) + "\n")
+                write_text(self.marker, marker_text({}))
             yield
+
+    def kept_settings(self) -> dict[str, Any]:
+        """Return the settings that a later fit keeps unless it is given others."""
+        if not self.marker.exists():
+            return {}
+        self.check()
+        marker = json.loads(self.marker.read_bytes())
+        return {"grounding": "off"} if marker["format"] == 1 else marker.get("settings", {})
+
+
+def marker_text(kept_settings: dict[str, Any]) -> str:
+    return json.dumps({"made_by": "mcbm", "format": FORMAT, "settings": kept_settings}) + "\n"

@@ -8,17 +8,18 @@ from torch import Tensor
 from mcbm import maths
 from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
 from mcbm.annotators.embedding.clip import Clip
-from mcbm.annotators.embedding.vocabulary import load_vocabulary
+from mcbm.annotators.embedding.vocabulary import Vocabulary, load_vocabulary
 from mcbm.annotators.registry import parse
-from mcbm.concepts import labels
+from mcbm.concepts import labels, probes
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.concepts.editing import Edit
 from mcbm.concepts.labels import Labels
+from mcbm.concepts.looks import LookScorer
 from mcbm.config import SIGLIP, Compute, Settings
 from mcbm.data.photos import Photos
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.bottleneck import Concept
-from mcbm.model.layer import Targets, calibrated, fit_logits
+from mcbm.model.layer import Targets, calibrated, described, fit_logits
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages, stage
 from mcbm.workflows.saved import Fitted
@@ -42,19 +43,30 @@ def learn_added(
     edit: Edit,
 ) -> ConceptSet:
     name, rectify = edit.new or "", fitted.draft.layer.floor is not None
+    region_names = fitted.draft.region_names
     if edit.examples:
         photos = Photos.of([run.path / EXAMPLES / file for file in edit.examples])
         return cached(_from_examples)(features.seen, name, photos, rectify)
     model, precision = image_text_model(settings), Compute(precision=settings.precision)
-    return cached(_from_phrase)(features, name, model, precision, settings.domain, rectify)
+    file = settings.vocabulary if settings.vocabulary and settings.vocabulary.is_file() else None
+    vocabulary = fitted.vocabulary or load_vocabulary(settings.domain, file)
+    return cached(_from_phrase)(features, name, model, precision, vocabulary, rectify, region_names)
 
 
-@stage("added", version=1)
+@stage("added", version=2)
 def _from_phrase(
-    features: FeatureSet, name: str, model: str, compute: Compute, domain: str | None, rectify: bool
+    features: FeatureSet,
+    name: str,
+    model: str,
+    compute: Compute,
+    vocabulary: Vocabulary,
+    rectify: bool,
+    region_names: list[str | None],
 ) -> ConceptSet:
     dataset, clip = features.dataset, Clip(model, replace(compute, device=str(features.device)))
-    annotator = EmbeddingAnnotator(clip, dataset.photos, dataset.n_train, load_vocabulary(domain))
+    annotator = EmbeddingAnnotator(clip, dataset.photos, dataset.n_train, vocabulary)
+    if features.regions:
+        return _grounded_phrase(name, LookScorer(annotator, features.seen, region_names))
     scorer, embeddings = annotator.scorer([name]), annotator.embeddings
     ternary = labels.ternary_targets(scorer, embeddings)
     graded = labels.graded_targets(scorer, embeddings, dataset.n_train)
@@ -62,13 +74,42 @@ def _from_phrase(
     return replace(added, held_out=Labels.sampled(ternary, dataset.test), scorer=scorer)
 
 
+def _grounded_phrase(name: str, scorer: LookScorer) -> ConceptSet:
+    """Learn the phrase in the region, of those it could be true of, that predicts it best."""
+    seen, rows, embedder = scorer.features, scorer.rows, scorer.embedder
+    if looks := scorer.place(embedder.vocabulary.lookup([name])):
+        regions, targets = [region for _, region in looks], scorer.chances(looks)
+    else:  # The model hardly sees it, so all that is left is which photos match it most.
+        embeddings = embedder.clip.photos(seen.dataset.photos.take(rows.tolist()))
+        regions, targets = [None], (2 * embedder.scorer([name])(embeddings) - 1).sigmoid()
+    targets = targets * seen.visibility(rows, regions)
+    inputs = (probes.inputs(seen, rows, region) for region in regions)
+    fits = [
+        probes.explained(x, y[:, None]) * y.std() for x, y in zip(inputs, targets.T, strict=True)
+    ]
+    best = int(torch.cat(fits).argmax())
+    target, region = targets[:, best, None], regions[best]
+    weight = probes.ridge(probes.inputs(seen, rows, region), target)[0]
+    layer = probes.layer_of(seen, region, weight).standardised(seen.train)
+    layer = described(layer, seen.vectors[rows], lambda own: target[own] / target.max())
+    return ConceptSet([Concept(name, region=region)], layer, "", Labels.of([], 1))
+
+
 @stage("added", version=1)
 def _from_examples(seen: FeatureSet, name: str, photos: Photos, rectify: bool) -> ConceptSet:
     """The examples are present; random training photos stand for absent."""
     present, digests = seen.extractor()(photos), seen.dataset.photos.digests
+    if seen.regions:
+        present = torch.cat([present, seen.extractor()(photos, seen.regions).flatten(1)], dim=1)
     rows = maths.sample_rows(seen.dataset.n_train, _COUNTER_EXAMPLES).tolist()
     x = torch.cat([present, seen.vectors[[r for r in rows if digests[r] not in photos.digests]]])
     flags = (torch.arange(len(x)) < len(present)).float()[:, None]
+    if seen.regions:
+        both = replace(seen, vectors=x, dataset=replace(seen.dataset, n_train=len(x)))
+        known = Labels.of([(0, torch.arange(len(x)), flags[:, 0])], 1)
+        layer, (region,) = probes.learn_in_regions(both, known, [None], None)
+        layer = described(layer.standardised(seen.train), x, known)
+        return ConceptSet([Concept(name, region=region)], layer, "", Labels.of([], 1))
     ridge = labels.HARD_RIDGE * len(x) / (2 * len(present))  # Fewer examples, a stronger penalty.
     return _learn(name, seen, x, flags.__getitem__, flags.__getitem__, ridge, rectify)
 

@@ -17,7 +17,7 @@ from mcbm.model.heads import Head, concept_values, learn_heads
 from mcbm.model.layer import ConceptLayer
 from mcbm.report import comparison_figures
 from mcbm.store.files import write_text
-from mcbm.store.run import Folder
+from mcbm.store.run import Folder, marker_text
 from mcbm.store.stages import Stages
 from mcbm.workflows.fit import fit
 from mcbm.workflows.prepare import prepare
@@ -45,6 +45,7 @@ def compare(
         for name in runs:
             method: Any = name.removesuffix("-random")
             own = replace(settings, method=method, random_words=name != method, controls=False)
+            own = own if method == "mcbm" else replace(own, grounding="off")
             for seed in range(seeds):
                 progress.say(f"Fitting {name}, seed {seed}.")
                 run = Folder(out / name / f"seed-{seed}")
@@ -57,6 +58,7 @@ def compare(
             "seeds": seeds,
             "methods": {name: comparison.summarise(found) for name, found in runs.items()},
         }
+        write_text(folder.marker, marker_text({"grounding": settings.grounding}))
         write_text(out / "comparison.json", json.dumps(result, indent=2) + "\n")
         write_text(out / "comparison.md", comparison.markdown(result))
         write_text(out / "comparison.tex", comparison.latex(result))
@@ -86,7 +88,7 @@ def _examine(
     if (ids := fitted.features) != features.ids:
         vectors = ids.read(dataset.photos)
         assert vectors is not None
-        features = replace(features, vectors=vectors, ids=ids)
+        features = replace(features, vectors=vectors, ids=ids, regions=fitted.draft.regions)
     values = concept_values(parts.layer, features.test)
     keep = kept_rows(dataset.n_train, fitted.replicate)
 
@@ -102,5 +104,5 @@ def _examine(
         "nec_avg": metrics.over_levels(by_nec),
     }
     layer, head = ConceptLayer(parts.layer), Head(parts.head())
-    shown = (layer(features.vectors[row]) for row in _shown_rows(dataset))
+    shown = (layer(features.vectors[row, None])[0] for row in _shown_rows(dataset))
     return figures, [explain(parts.classes, parts.concepts, layer, head, x, head(x)) for x in shown]

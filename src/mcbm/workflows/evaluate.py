@@ -29,7 +29,9 @@ def evaluate(
     with progress.collect_warnings() as warnings:
         dataset = _unseen(data, options.resolve(ReadingSettings, given), fitted.dataset)
     exact_from = 0 if fitted.features.border < len(fitted.dataset.photos) else None
-    features = FeatureSet.of(extract, dataset, exact_from)
+    if fitted.draft.regions:
+        extract.keep_cells(len(dataset.photos))
+    features = FeatureSet.of(extract, dataset, exact_from).with_regions(fitted.draft.regions)
     black_box = predict_test(fitted.black_box, features) if fitted.black_box else None
     values = concept_values(saved.parts.layer, features.vectors)
     labels = _concept_labels(fitted, dataset, image_text_model(settings), extract.compute)

@@ -1,13 +1,15 @@
 """From a fit to a finished model: the edits, the sparse heads and the metrics."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 from mcbm import maths, options, progress
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.concepts.editing import Edit, apply_edit
+from mcbm.concepts.evidence import class_shares
+from mcbm.concepts.regions import training_sample
 from mcbm.config import LEVELS, Settings
 from mcbm.discovery.tuning import Discovery
 from mcbm.errors import McbmError
@@ -54,15 +56,18 @@ def finish(
         heads = heads_for(found.layer, LEVELS)
         if settings.ncc not in LEVELS:
             heads = sorted([*heads, *heads_for(found.layer, [settings.ncc])], key=lambda h: h.level)
-        directions = patterns(found.layer, features.train)
+        rows = training_sample(dataset, max(maths.CHUNK, 8 * len(dataset.classes)))
+        shares = class_shares(found.layer(features.vectors[rows]), dataset.labels[rows]).tolist()
         parts = Bottleneck(
             dataset.classes,
-            found.concepts,
+            [replace(c, class_share=s) for c, s in zip(found.concepts, shares, strict=True)],
             found.layer,
             heads,
             settings.ncc,
             found.lens,
-            directions,
+            patterns(found.layer, features.train),
+            found.regions,
+            found.region_names,
         )
 
         values = concept_values(found.layer, features.test)

@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ from mcbm.annotators.registry import ANSWERS_FILE
 from mcbm.concepts.editing import Edit
 from mcbm.concepts.latents import discover
 from mcbm.config import Settings
-from mcbm.errors import McbmError
+from mcbm.errors import NO_FIT, McbmError
 from mcbm.features.feature_set import FeatureSet
-from mcbm.methods import METHODS
+from mcbm.methods import METHODS, grounded
 from mcbm.model.model import Model
 from mcbm.report.page import render_page
 from mcbm.store.records import DamagedError
@@ -24,7 +25,7 @@ from mcbm.store.run import Folder
 from mcbm.store.stages import Stages
 from mcbm.workflows import saved as stored
 from mcbm.workflows.finish import finish
-from mcbm.workflows.prepare import Prepared
+from mcbm.workflows.prepare import Prepared, is_grounded
 
 _SAE_INPUTS = ("sae", "seed", "max_concepts", "probe", "classes", "layer_passes", "precision")
 
@@ -47,7 +48,7 @@ def fit(
     warnings = list(earlier_warnings)
     cached = Stages(shared) if shared else _stages_of(run, features, settings)
     with progress.collect_warnings() as heard:
-        learn = METHODS[settings.method].learn
+        learn = _method(features, settings).learn
         own, concepts = learn(features, black_box, annotators, settings, cached, replicate)
         if annotators.vocabulary.caution and annotators(settings.annotator).embedder:
             progress.warn(annotators.vocabulary.caution)
@@ -61,7 +62,7 @@ def fit(
         own.dataset,
         own.ids,
         concepts,
-        black_box if own is features else None,
+        None if settings.method == "dn" else black_box,
         black_box_test,
         stored.keep_backbone(run, backbone, shared),
         {
@@ -70,8 +71,9 @@ def fit(
             "backbone_parameters": sum(p.numel() for p in backbone.parameters()),
             "usage": annotators.usage(),
         },
-        list(dict.fromkeys([*warnings, *heard])),
+        sorted(dict.fromkeys([*warnings, *heard]), key=lambda warning: warning != NO_FIT),
         replicate,
+        annotators.vocabulary,
     )
     saved, content = finish(run, fitted, own, cached, edits)
     page = None if replicate else render_page(content, backbone.spec.preprocess, run.path)
@@ -82,10 +84,18 @@ def fit(
 def estimate(prepared: Prepared, settings: Settings, run: Folder) -> dict[str, Any]:
     """Count the requests to language models that have no stored answer."""
     features, black_box, _, annotators = prepared
-    cached, method = _stages_of(run, features, settings), METHODS[settings.method]
+    cached, method = _stages_of(run, features, settings), _method(features, settings)
     concepts, cost = method.estimate(features, black_box, annotators, settings, cached)
     usd = None if math.isnan(cost.usd) else cost.usd
     return {"concepts": concepts, **asdict(cost), "usd": usd, "spent": annotators.usage()}
+
+
+def _method(features: FeatureSet, settings: Settings) -> ModuleType:
+    return (
+        grounded
+        if is_grounded(features.extractor().backbone, settings)
+        else METHODS[settings.method]
+    )
 
 
 def _stages_of(run: Folder, features: FeatureSet, settings: Settings) -> Stages:

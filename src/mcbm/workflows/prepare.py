@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from mcbm import maths, progress
 from mcbm.annotators.embedding.vocabulary import Vocabulary, load_vocabulary
 from mcbm.annotators.registry import Annotators, parse
+from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.black_box import BlackBox, fit_probe, select_outputs
 from mcbm.backbones.devices import pick_device
 from mcbm.backbones.loading import load_backbone, saved_references
 from mcbm.backbones.own_head import check_above_chance, head_order, own_black_box
 from mcbm.config import Settings
 from mcbm.data.dataset import Dataset, load_dataset
+from mcbm.errors import McbmError
 from mcbm.features.extract import Extractor
 from mcbm.features.feature_set import FeatureSet
 from mcbm.store.run import Folder
@@ -39,6 +41,16 @@ def vocabulary_for(settings: Settings) -> Vocabulary:
     return vocabulary if settings.judge else replace(vocabulary, phrases=plain)
 
 
+def is_grounded(backbone: Backbone, settings: Settings) -> bool:
+    possible = settings.method == "mcbm" and "maps" in backbone.shapes
+    if settings.grounding == "on" and not possible:
+        raise McbmError(
+            "--grounding on needs --method mcbm, and a backbone with a spatial feature map. Use "
+            "another backbone, or --grounding off."
+        )
+    return possible and settings.grounding != "off"
+
+
 @contextmanager
 def prepare(
     data: str | Path,
@@ -56,6 +68,7 @@ def prepare(
     dataset = load_dataset(data, settings, settings.seed)
     backbone = load_backbone(settings, device, module, saved_references(folder.path))
     order = None if settings.probe else head_order(backbone, dataset.classes, settings.classes)
+    grounded = is_grounded(backbone, settings)
     with folder.writing():
         steps = backbone.spec.preprocess
         annotators = Annotators(
@@ -65,6 +78,8 @@ def prepare(
             annotators(text)
         extract = Extractor(backbone, settings, "the backbone")
         extract.keep_maps_if_small(len(dataset.photos))
+        if grounded:
+            extract.keep_cells(len(dataset.photos))
         own = own_black_box(backbone.head, order) if backbone.head and order else None
         if order is not None:
             _check_own_head(extract, dataset, own, order)
@@ -80,7 +95,7 @@ def prepare(
 
 def predict_test(black_box: BlackBox, features: FeatureSet) -> Tensor:
     if black_box.outputs is None:
-        return black_box.predict(features.test)
+        return black_box.predict(features.pooled[features.dataset.test])
     outputs = features.extractor()(features.dataset.photos, "outputs", features.ids.border)
     return black_box.predict_outputs(outputs[features.dataset.test])
 

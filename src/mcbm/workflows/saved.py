@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
+from mcbm.annotators.embedding.vocabulary import Vocabulary
 from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.black_box import BlackBox
 from mcbm.backbones.loading import check_backbone, save_backbone
@@ -21,7 +22,7 @@ from mcbm.features.extract import FeatureIds
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.store import records
 from mcbm.store.files import atomic, remove, together
-from mcbm.store.run import Folder
+from mcbm.store.run import Folder, marker_text
 
 MODEL_FILE = "model.safetensors"
 
@@ -43,6 +44,8 @@ class Fitted:
     """Goes into metrics.json as it is."""
     warnings: list[str]
     replicate: int | None = None
+    vocabulary: Vocabulary | None = None
+    """Format 1 has only the setting."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +93,9 @@ def publish(folder: Folder, saved: Saved, fitted: Fitted, report: str | None) ->
     records.save(folder.path / saved.fitted, fitted)
     texts = {"metrics.json": json.dumps(saved.metrics, indent=2) + "\n"}
     texts |= {"report.html": report} if report else {}
-    with together(*(folder.path / name for name in (MODEL_FILE, *texts))) as (model, *others):
+    paths = (folder.marker, *(folder.path / name for name in (MODEL_FILE, *texts)))
+    with together(*paths) as (marker, model, *others):
+        marker.write_text(marker_text({"grounding": fitted.settings.get("grounding", "off")}))
         records.save(model, saved)
         for partial, text in zip(others, texts.values(), strict=True):
             partial.write_text(text, encoding="utf-8", errors="replace")

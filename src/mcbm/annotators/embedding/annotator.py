@@ -10,10 +10,14 @@ from torch.nn import functional
 
 from mcbm import maths
 from mcbm.annotators.embedding.clip import Clip, prompts_for
-from mcbm.annotators.embedding.vocabulary import Phrase, Vocabulary, random_words
-from mcbm.annotators.roles import Annotator, Examples, Proposal, Question, Sample
+from mcbm.annotators.embedding.dense import region_embeddings
+from mcbm.annotators.embedding.parts import name_parts, name_things
+from mcbm.annotators.embedding.vocabulary import RANDOM_WORDS, Phrase, Vocabulary, random_words
+from mcbm.annotators.roles import Annotator, Examples, Proposal, Question, RegionExamples
 from mcbm.data.photos import Photos
+from mcbm.discovery.regions import layout
 from mcbm.errors import McbmError
+from mcbm.features.regions import visibility
 from mcbm.store.records import key
 
 _PROPOSALS = 24
@@ -22,7 +26,6 @@ _CLEARLY_SEEN = 2.0  # times a random word's spread
 _UNSURE = 0.25  # deviations either side of the threshold
 _REFERENCE_WEIGHT = 0.35
 _SURELY_PRESENT = 0.7  # of the best phrase's lead over random words
-RANDOM_WORDS = 200
 
 
 @dataclass(frozen=True)
@@ -177,13 +180,14 @@ class EmbeddingAnnotator(Annotator):
             )
         return answers
 
-    def judge(
-        self, names: Sequence[str], samples: Sequence[Sample], shown: Sequence[list[Examples]]
-    ) -> list[list[float]]:
-        named, random = self.scorer(names), self.random_scorer(RANDOM_WORDS, 0)
-        aucs = []
-        for k, (sample, latents) in enumerate(zip(samples, shown, strict=True)):
-            wanted = torch.stack([self.contrast(latent) for latent in latents]).mean(0)
-            both = named.take(torch.tensor([k])).beside(random.take(random(wanted).argmax()[None]))
-            aucs.append(sample.aucs(both(self.embeddings[sample.rows])))
-        return aucs
+    def name_regions(self, shown: RegionExamples) -> dict[str, list[int]]:
+        vocabulary, photos = self.vocabulary, self.photos.take(shown.rows.tolist())
+        inside = region_embeddings(self.clip, photos, shown.masks, shown.view, photos)
+        visible = visibility(shown.masks.flatten(2))
+        if not (shown.on_subject and (vocabulary.parts or vocabulary.whole)):
+            return name_things(self.clip, self.clip.photos(photos), inside, visible, vocabulary)
+        typical = (inside * visible[..., None]).sum(0) / visible.sum(0)[:, None].clamp_min(1e-9)
+        prompts = [f"a photo of the {part} of {vocabulary.subject}." for part in vocabulary.parts]
+        texts = self.clip.texts(prompts) + self.clip.texts(list(vocabulary.parts))
+        subject = slice(shown.on_subject)
+        return name_parts(typical[subject] @ texts.T, layout(shown.masks[:, subject]), vocabulary)

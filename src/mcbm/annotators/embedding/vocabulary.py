@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import resources
 from itertools import chain, islice, permutations
 from pathlib import Path
@@ -14,13 +14,19 @@ import pydantic
 
 from mcbm.data.text import fold, read_text, tidy
 from mcbm.errors import McbmError, nearest
+from mcbm.features.cells import COLOURS
 
 Kind = Literal["plain", "look", "detail", "scene", "expert"]
 
+RANDOM_WORDS = 200
 MAX_PHRASES = 100_000
 MAX_NAME_LENGTH = 200
 _DOMAINS = ("dermoscopy", "birds", "plants", "animals")
 _COLOURS = ("black", "white", "grey", "brown", "yellow", "orange", "red", "pink", "blue", "green")
+_SAME_COLOUR = {"gray": "grey", "silver": "grey", "golden": "yellow", "ginger": "rufous"}
+_SAME_COLOUR |= dict.fromkeys(("cream", "tan", "beige"), "buff")
+ANYTHING = ("", "colour", "color")
+"""Things that name no part: "red colour" may be said of any region."""
 _FOLDER = resources.files("mcbm.annotators.embedding") / "vocabularies"
 
 
@@ -36,6 +42,12 @@ class Phrase:
     def text(self) -> str:
         return f"{self.word} {self.thing}".strip()
 
+    @property
+    def colour(self) -> str | None:
+        """The colour that its word names, if pixels can be counted for it."""
+        word = _SAME_COLOUR.get(self.word.lower(), self.word.lower())
+        return word if word in COLOURS else None
+
 
 @dataclass(frozen=True)
 class Vocabulary:
@@ -44,6 +56,12 @@ class Vocabulary:
     """What a photo shows, as in "a photo of a bird with ..."."""
     surface: str = ""
     caution: str = ""
+    parts: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """Where each part lies on a sketch of the subject: x to the right, y down."""
+    wider: dict[str, list[str]] = field(default_factory=dict)
+    """Names for several parts together."""
+    whole: str = ""
+    """The name for all of the subject but its details."""
 
     @property
     def texts(self) -> list[str]:
@@ -72,6 +90,9 @@ class _File:
     surface: str = ""
     caution: str = ""
     common: bool = True
+    parts: dict[str, tuple[float, float]] = field(default_factory=dict)
+    wider: dict[str, list[str]] = field(default_factory=dict)
+    whole: str = ""
 
 
 def load_vocabulary(domain: str | None, file: Path | None = None) -> Vocabulary:
@@ -105,7 +126,10 @@ def load_vocabulary(domain: str | None, file: Path | None = None) -> Vocabulary:
             f"{file} has a phrase of over {MAX_NAME_LENGTH} characters ({long[0][:40]}...). "
             "Put one short phrase on each line."
         )
-    return Vocabulary(list(unique.values())[::-1], subject, base.surface, base.caution)
+    if unknown := [part for own in base.wider.values() for part in own if part not in base.parts]:
+        raise McbmError(f"In {file}, [wider] names {unknown[0]!r}, which is not in [parts].")
+    sketch = base.parts, base.wider, base.whole
+    return Vocabulary(list(unique.values())[::-1], subject, base.surface, base.caution, *sketch)
 
 
 def random_words(count: int, seed: int) -> list[str]:

@@ -1,6 +1,6 @@
 """The paper's annotator: a multimodal language model that is shown photos and asked."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -9,13 +9,16 @@ from torch import Tensor
 
 from mcbm.annotators.llm import prompts, sentences
 from mcbm.annotators.llm.client import Client
-from mcbm.annotators.roles import Annotator, Cost, Examples, Proposal, Question
+from mcbm.annotators.roles import Annotator, Cost, Examples, Proposal, Question, RegionExamples
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.data.photos import Photos
+from mcbm.data.text import fold
+from mcbm.features.regions import visibility
 from mcbm.maths import chunks
 from mcbm.store.records import key
 
 _NAME_TRIES = 3
+_REGION_PHOTOS = 9
 
 
 class ChatAnnotator(Annotator):
@@ -44,6 +47,30 @@ class ChatAnnotator(Annotator):
 
     def naming_cost(self, latents: Sequence[Examples]) -> Cost:
         return self.client.cost(map(self.naming_request, latents))
+
+    def region_naming_cost(self, shown: RegionExamples) -> Cost:
+        return self.client.cost(self._region_requests(shown).values())
+
+    def _region_requests(self, shown: RegionExamples) -> dict[int, prompts.Request]:
+        """Show each cluster in photos where it has a usual size, since the largest are odd ones."""
+        requests = {}
+        for cluster, masks in enumerate(shown.masks.unbind(1)):
+            areas, order = masks.mean((1, 2)).sort(descending=True, stable=True)
+            order = order[visibility(areas[:, None]) > 0.5]
+            if len(order := order[len(order) // 8 :][:_REGION_PHOTOS]) > 1:
+                photos = self.photos.take(shown.rows[order].tolist())
+                requests[cluster] = prompts.region_request(
+                    photos, masks[order], cluster, self.view, self.domain
+                )
+        return requests
+
+    def name_regions(self, shown: RegionExamples) -> dict[str, list[int]]:
+        requests, named = self._region_requests(shown), defaultdict(list)
+        replies = self.client.ask(list(requests.values()), "Naming regions")
+        for cluster, name in zip(requests, replies, strict=True):
+            if name and prompts.MIXED not in fold(name):
+                named[fold(name).removeprefix("the ")].append(cluster)
+        return dict(named)
 
     def labelling_cost(self, questions: Sequence[Question]) -> Cost:
         return self.client.cost(r for q in questions for r in self.labelling_requests(q))

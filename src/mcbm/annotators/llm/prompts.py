@@ -11,6 +11,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from PIL import Image
+from torch import Tensor
 
 from mcbm.annotators.embedding.vocabulary import MAX_NAME_LENGTH
 from mcbm.annotators.llm import pictures
@@ -22,6 +23,7 @@ from mcbm.data.tables import truth
 from mcbm.data.text import tidy
 from mcbm.store.records import key
 
+MIXED = "mixed"
 _REFUSAL = re.compile(r"\b(sorry|cannot|can['\u2019]?t|unable|as an ai)\b", re.IGNORECASE)
 
 
@@ -81,23 +83,44 @@ def _draw_grid(paths: Sequence[str], digests: Sequence[str], columns: int | None
     )
 
 
+def _lit(photos: Photos, view: Preprocess, heat: Tensor | None) -> Image.Image:
+    crops = [view.crop(photos.open(row)) for row in range(len(photos))]
+    lit = crops if heat is None else list(map(spotlight, crops, heat.numpy()))
+    return pictures.grid(lit, numbered=False)
+
+
+def region_request(
+    photos: Photos, masks: Tensor, cluster: int, view: Preprocess, domain: str | None
+) -> Request:
+    return Request(
+        [
+            f"Name the feature, part or surrounding that is lit in all these photos."
+            f"{_about(domain)} Never name a species, diagnosis or other class. If neighbouring "
+            f"parts are lit too, give a wider name. If different things are lit, "
+            f'answer "{MIXED}".',
+            Picture(("region", view, photos.digests, cluster), lambda: _lit(photos, view, masks)),
+            "Which part is lit? Answer with a noun, without its colour.",
+        ],
+        read_name,
+    )
+
+
 def naming_request(
     photos: Photos, latent: Examples, view: Preprocess, domain: str | None, refused: Sequence[str]
 ) -> Request:
     top = photos.take(latent.top.tolist())
     others = photos.take([*latent.random.tolist(), *latent.nearest.tolist()])
-
-    def draw() -> Image.Image:
-        crops, heat = [view.crop(top.open(row)) for row in range(len(top))], latent.heat()
-        lit = crops if heat is None else list(map(spotlight, crops, heat.numpy()))
-        return pictures.grid(lit, numbered=False)
-
+    shown = ("salient", view, top.digests, *([] if latent.region is None else [latent.region]))
     parts: list[str | Picture] = [
         f"Name the feature that a detector responds to.{_about(domain)} Describe only what can be "
         "seen, such as a colour, pattern, shape, part or setting. Never name a species, diagnosis "
         "or other class. It responds to these photos, which are dimmed where it does not look:",
-        Picture(("salient", view, top.digests), draw),
+        Picture(shown, lambda: _lit(top, view, latent.heat())),
     ]
+    if latent.region_name:
+        parts.append(
+            f"The lit part is {quoted(latent.region_name)}. Say how it looks, and name it."
+        )
     if len(others):
         parts += ["It ignores these:", _grid(others)]
     retry = f"These names will not do; give another, plainer one: {quoted(refused)}. "

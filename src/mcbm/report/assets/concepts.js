@@ -2,7 +2,9 @@ function conceptCard(concept) {
   const figures = [
     concept.name_score != null &&
       `Name score ${signed(concept.name_score)} (name ${fixed(concept.name_auc)}, random word ${fixed(concept.random_word_auc)})`,
-    concept.weak && concept.name_score == null && "Too few photos to check the name",
+    concept.weak && concept.name_score == null && "No true name was found",
+    concept.region != null && `Reads ${concept.region_name ?? `region ${concept.region}`}`,
+    concept.class_share != null && `The class alone explains ${Math.round(100 * concept.class_share)}% of it`,
     concept.auc != null && `Held-out AUC ${fixed(concept.auc)}`,
     concept.edited && "Edited",
   ];
@@ -14,7 +16,7 @@ function conceptCard(concept) {
     note(figures.filter(Boolean).join(" · ")),
     el("div", { class: "columns" },
       strip("Test photos that the concept scores highest", concept.top.map((number) => photo(number))),
-      strip("Training photos of the latents behind it, lit where they look", concept.exemplars.map((pair) => photo(...pair)))),
+      strip(data.grounded ? "Training photos that it scores highest, lit where the score comes from" : "Training photos of the latents behind it, lit where they look", concept.exemplars.map((pair) => photo(...pair)))),
     el("p", {}, concept.classes.length ? concept.classes.slice(0, 8).map(chip) : "No class uses it.", hidden > 0 && `and ${hidden} more`));
 }
 
@@ -43,7 +45,7 @@ function concepts() {
   return [
     el("div", { class: "toolbar" }, field("Find a concept or class", search), field("Sort by", order)),
     note(kind
-      ? `The name score is how much better a name alone picks out unseen photos of its latents than the best random word, in ROC-AUC. ${judged[kind]}`
+      ? `The name score is the figure for the name less that for a lucky random word, or less a fixed floor if that is higher. Each figure is how often the concept and a judge put two photos in the same order. ${judged[kind]}`
       : "These names were not checked, so go by the pictures.",
       " Held-out AUC compares the concept with the annotator's labels of test photos."),
     list.node,

@@ -26,7 +26,7 @@ const matches = (query, ...texts) =>
 const card = (title, ...children) => el("section", { class: "card" }, el("h2", {}, title), children);
 const note = (...text) => el("p", { class: "note" }, text);
 const field = (label, control) => el("label", {}, el("span", {}, label), control);
-const weakMark = (concept) => concept.weak && el("span", { class: "badge" }, "weak name");
+const weakMark = (concept) => (concept.weak || !concept.checked) && el("span", { class: "badge" }, concept.weak ? "weak name" : "not checked");
 const tile = (label, value, detail) =>
   el("div", { class: "card tile" }, el("span", {}, label), el("strong", {}, value), note(detail));
 
@@ -36,9 +36,13 @@ function table(header, rows) {
   return el("div", { class: "scroll", tabindex: 0 }, el("table", {}, el("thead", {}, head), el("tbody", {}, body)));
 }
 
+// The whole photo, with the model's crop outlined. A map lies over the crop, and dims the rest.
 function photo(number, shade) {
-  const [name, src] = data.photos[number];
-  return el("span", { class: "photo", title: name }, el("img", { src, alt: name }), shade && el("img", { src: shade, alt: "" }));
+  const [name, src, [left, top, right, bottom]] = data.photos[number];
+  const place = `inset: ${[top, 1 - right, 1 - bottom, left].map((side) => `${100 * side}%`).join(" ")}`;
+  const cropped = right - left < 1 || bottom - top < 1;
+  return el("span", { class: "photo", title: name }, el("img", { src, alt: name }),
+    (cropped || shade) && el("span", { class: shade ? "crop mapped" : "crop", style: place }, shade && el("img", { src: shade, alt: "" })));
 }
 
 // Draws a long list a page at a time, which keeps thousands of concepts responsive.

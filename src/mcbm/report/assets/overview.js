@@ -22,12 +22,14 @@ function overview() {
     value?.constructor === Object ? flat(value, `${prefix}${name}.`) : value == null ? [] : [[prefix + name, String(value)]]);
   const bullets = (items) => el("ul", {}, items.map((item) => el("li", {}, item)));
   return [
+    m.warnings.length > 0 && el("section", { class: "card warning" }, el("h2", {}, "Read this first"), bullets(m.warnings)),
     el("div", { class: "tiles" },
       tile(`Test ${spaced(measure)}`, percent(m[measure]), `95% interval ${range(m)}`),
       tile(`Black box (${m.black_box_kind})`, percent(m.black_box[measure]), `The two agree on ${percent(m.agreement)} of photos`),
       tile("Concepts per decision (NCC)", fixed(m.ncc, 1), `${fixed(m.ncc_predicted_class, 1)} for the predicted class`),
-      tile("Concepts in use", `${m.concepts_used} of ${m.concepts}`, `${m.weak_names_used} of them with weak names`)),
-    m.warnings.length > 0 && el("section", { class: "card warning" }, el("h2", {}, "Read this first"), bullets(m.warnings)),
+      tile("Concepts in use", `${m.concepts_used} of ${m.concepts}`, m.unchecked_names_used === m.concepts_used
+        ? "Their names are not checked"
+        : `${m.weak_names_used} of them with weak names${m.unchecked_names_used ? `, ${m.unchecked_names_used} not checked` : ""}`)),
     el("div", { class: "columns" },
       card("Accuracy against conciseness", curve),
       card("What the concepts earn",

@@ -1,4 +1,4 @@
-// The same arithmetic as bottleneck/explanation.py.
+// The same arithmetic as model/explanation.py.
 function decide(values) {
   const { weights, bias, temperature } = data.head;
   const logits = weights.map((own, c) => bias[c] + sum(own.map(([k, weight]) => weight * values[k])));

@@ -1,0 +1,99 @@
+"""Regions: soft masks over a photo's cells, and the features that are pooled inside them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mcbm.features.cells import COLOURS
+
+_TEMPERATURE = 0.05
+_FULLY_VISIBLE = 1 / 128  # of the crop
+_COLOUR_WEIGHT = 2.0  # gives the colours about the variance of the unit-length tokens
+
+
+@dataclass(frozen=True)
+class Regions:
+    """J clusters of tokens, and R regions that are each a union of clusters."""
+
+    mean: Tensor
+    """(channels,)"""
+    projection: Tensor
+    """(channels, E), from centred cells to tokens."""
+    centres: Tensor
+    """(J, E), of unit length."""
+    members: Tensor
+    """(R, J), 1 or 0."""
+    typical: Tensor
+    """(R, E), each region's average token."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """That of one photo's region features."""
+        return len(self.members), 1 + self.centres.shape[1] + len(COLOURS)
+
+
+class RegionPool(nn.Module):
+    """Maps cells (N, H, W, channels) to region features (N, R, 1 + E + colours).
+
+    A region's first feature is its visibility, from 0 to 1. The others are multiplied by it, so a
+    region that is out of sight has only zeros.
+    """
+
+    mean: Tensor
+    projection: Tensor
+    centres: Tensor
+    members: Tensor
+    typical: Tensor
+
+    def __init__(self, regions: Regions) -> None:
+        super().__init__()
+        for name, tensor in vars(regions).items():
+            self.register_buffer(name, tensor)
+
+    def tokens(self, cells: Tensor) -> Tensor:
+        """Return (N, cells, E)."""
+        return (cells.flatten(1, 2)[..., : -len(COLOURS)] - self.mean) @ self.projection.float()
+
+    def masks(self, cells: Tensor) -> Tensor:
+        """Return how far each cell belongs to each region: (N, R, cells)."""
+        return self._masks(self.tokens(cells))
+
+    def _masks(self, tokens: Tensor) -> Tensor:
+        cosines = functional.normalize(tokens, dim=2) @ self.centres.float().T
+        return self.members.float() @ (cosines / _TEMPERATURE).softmax(2).mT
+
+    def _pooled(self, cells: Tensor) -> tuple[Tensor, ...]:
+        tokens, colours = self.tokens(cells), cells.flatten(1, 2)[..., -len(COLOURS) :]
+        masks = self._masks(tokens)
+        weights = masks / masks.sum(2, keepdim=True).clamp_min(1e-9)
+        token, colour = weights @ tokens - self.typical, weights @ colours
+        norm = token.square().sum(2, keepdim=True).clamp_min(1e-12).sqrt()
+        root = colour.clamp_min(1e-6).sqrt() / _COLOUR_WEIGHT
+        return visibility(masks)[..., None], weights, token, colour, norm, root
+
+    def forward(self, cells: Tensor) -> Tensor:
+        visible, _, token, colour, norm, root = self._pooled(cells)
+        return visible * torch.cat([torch.ones_like(visible), token / norm, colour / root], dim=2)
+
+    def by_cell(self, cells: Tensor, regions: Sequence[int]) -> Iterator[Tensor]:
+        """Yield each cell's part of each region's features: (N, cells, F), which sum to them."""
+        tokens, colours = self.tokens(cells), cells.flatten(1, 2)[..., -len(COLOURS) :]
+        pooled, ones = self._pooled(cells), torch.ones_like(tokens[..., :1])
+        for region in regions:
+            visible, weights, _, _, norm, root = (x[:, region, None] for x in pooled)
+            own = [ones, (tokens - self.typical[region]) / norm, colours / root]
+            yield visible * weights.mT * torch.cat(own, dim=2)
+
+
+def visibility(masks: Tensor) -> Tensor:
+    """From masks (..., cells), say from 0 to 1 whether each region is in sight."""
+    return (masks.mean(-1) / _FULLY_VISIBLE).clamp(max=1)
+
+
+def colours_in(features: Tensor) -> Tensor:
+    """Read each colour's share back from region features: (..., colours)."""
+    roots = features[..., -len(COLOURS) :] / features[..., :1].clamp_min(1e-6)
+    return (roots / _COLOUR_WEIGHT).square()

@@ -1,0 +1,43 @@
+"""Where in a photo a concept's value comes from."""
+
+import torch
+from torch import Tensor
+
+from mcbm.features.regions import RegionPool
+from mcbm.model.layer import ConceptLayer
+
+_BLUR = 0.09  # of the crop
+
+
+def region_maps(layer: ConceptLayer, pool: RegionPool, cells: Tensor) -> Tensor:
+    """Return what each cell adds to each concept's value: (N, K, H, W).
+
+    A map sums to the value, less the concept's bias and what it reads from the whole photo.
+    """
+    maps = torch.zeros_like(cells.flatten(1, 2)[..., :1]).repeat(1, 1, len(layer.bias))
+    if (probes := layer.probes) is not None:
+        blocks = zip(
+            pool.by_cell(cells, probes.regions), probes.weight.split(probes.counts), strict=True
+        )
+        parts = torch.cat([own @ weight.float().T for own, weight in blocks], dim=2)
+        active = ~probes.rectified | (parts.sum(1, keepdim=True) > 0)
+        parts = parts * active * probes.scale.float()
+        maps = maps.scatter_add(2, probes.concept.expand_as(parts), parts)
+    return maps.mT.unflatten(2, cells.shape[1:3])
+
+
+def lit(maps: Tensor) -> Tensor:
+    """Scale the positive part of maps (N, H, W) to a top of 1."""
+    return maps.relu() / maps.amax((1, 2), keepdim=True).clamp_min(1e-12)
+
+
+def peak(heat: Tensor) -> tuple[float, float] | None:
+    """Return the centre of a map's strongest patch, as (x, y) fractions; None if it is all zero."""
+    weights = heat.float().cpu().relu().flatten()
+    if not weights.any():
+        return None
+    points = torch.cartesian_prod(*((torch.arange(n) + 0.5) / n for n in heat.shape))
+    near = (-torch.cdist(points, points).square() / (2 * _BLUR**2)).exp()
+    weights = weights * near[(near @ weights).argmax()]
+    y, x = (weights @ points / weights.sum()).tolist()
+    return x, y

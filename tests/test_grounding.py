@@ -1,0 +1,190 @@
+"""Grounded fits, on photos of two coloured shapes side by side."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from PIL import Image, ImageOps
+from torch import nn
+
+import mcbm
+from mcbm.concepts import regions
+from mcbm.features import extract
+from tests.support import tiny, varied
+from tests.support.server import completion
+from tests.test_varied import name_truth
+
+
+def reasons(model, photo):
+    return [c for c in model.explain(photo).contributions if c.value > 0 and c.contribution > 0]
+
+
+def side_of(reason, path):
+    """0 if the photo has the reason's colour on the left, 1 on the right, and else None."""
+    colours, colour = Path(path).stem.split("-")[1:], reason.concept.split()[0]
+    return colours.index(colour) if colour in colours else None
+
+
+def test_reasons_are_true_and_point_at_their_colour(grounded, pair_photos):
+    model = mcbm.load(grounded)
+    assert model.metrics["grounded"] and model.metrics["accuracy"] > 0.85
+    cited = [
+        (c, side_of(c, p)) for p in (pair_photos / "test").rglob("*.png") for c in reasons(model, p)
+    ]
+    total = sum(c.contribution for c, _ in cited)
+    assert sum(c.contribution for c, side in cited if side is not None) > 0.9 * total
+    assert sum(c.contribution for c, side in cited if side == int(2 * c.peak[0])) > 0.85 * total
+    assert np.mean([*name_truth(model.predict(pair_photos / "test")).values()]) > 0.8
+
+
+def test_variants_are_numbered_and_the_metrics_are_the_models(grounded, pair_photos):
+    model, found = mcbm.load(grounded), mcbm.load(grounded).predict(pair_photos / "test")
+    plain = [re.sub(r", \d+$", "", name) for name in model.concepts if "pattern" not in name]
+    assert set(plain) <= set(tiny.PHRASES) and len(set(plain)) < len(plain)
+    assert len(set(model.concepts)) == len(model.concepts)
+    assert model.metrics["accuracy"] == np.mean([p.label in p.image for p in found])
+    assert set(model.metrics["controls"]) == {"random_words", "shuffled_names", "random_projection"}
+    again = mcbm.Run(grounded).evaluate(pair_photos / "test")
+    assert (again["accuracy"], again["black_box"]) == (
+        model.metrics["accuracy"],
+        model.metrics["black_box"],
+    )
+
+
+def test_a_peak_is_a_place_in_the_upright_uncropped_photo(pair_photos, by_default, tmp_path):
+    cropping = {"preprocess": {"resize": 32}, "controls": False}
+    model = mcbm.fit(pair_photos, out=tmp_path / "run", **by_default | cropping)
+    photo = Image.open(next((pair_photos / "test").rglob("*.png"))).resize((32, 32))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    wide = ImageOps.expand(photo, (32, 0), "grey")
+    wide.rotate(90, expand=True).save(tmp_path / "wide.png", exif=exif)
+    (x, y), moved = reasons(model, photo)[0].peak, reasons(model, tmp_path / "wide.png")[0].peak
+    assert moved == pytest.approx(((1 + x) / 3, y), abs=1e-3)
+
+
+def test_explain_prints_and_draws_peaks(grounded, fitted, pair_photos, cli, tmp_path):
+    photo = next((pair_photos / "test").rglob("*.png"))
+    for run in (grounded, fitted):
+        shown = json.loads(cli("explain", run, photo, "--json", figure=tmp_path / "why.svg")[1])
+        top = max(shown["contributions"], key=lambda c: c["value"])
+        assert all(0 < at < 1 for at in top["peak"]) and "region" in top
+        assert (tmp_path / "why.svg").read_text().count("<image") > 1
+
+
+def test_a_run_keeps_its_grounding_unless_it_is_given(
+    run, grounded_run, photos, pair_photos, by_default
+):
+    stages = set((grounded_run / "stages").iterdir())
+    assert mcbm.fit(pair_photos, out=grounded_run, **by_default).metrics["grounded"]
+    assert set((grounded_run / "stages").iterdir()) == stages
+    assert not mcbm.fit(photos, out=run, **by_default).metrics["grounded"]
+    assert mcbm.fit(photos, out=run, **by_default, grounding="auto").metrics["grounded"]
+
+
+def test_a_backbone_without_a_map_is_not_grounded(photos, by_default, tmp_path):
+    torch.manual_seed(0)
+    flat = {"backbone": nn.Sequential(nn.Flatten(), nn.Linear(192, 16), nn.Tanh())}
+    settings = by_default | flat | {"preprocess": {"size": 8}, "out": tmp_path / "run"}
+    with pytest.raises(mcbm.McbmError, match="spatial feature map"):
+        mcbm.fit(photos, **settings, grounding="on")
+    model = mcbm.fit(photos, **settings)
+    assert not model.metrics["grounded"]
+    assert {c.peak for c in model.explain(next(photos.rglob("*.png"))).contributions} == {None}
+
+
+def test_a_vocabulary_that_does_not_fit_is_said_first(
+    photos, by_default, cli, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(regions, "vocabulary_fits", lambda *_: False)
+    status, out, _ = cli("fit", photos, out=tmp_path / "run", **by_default)
+    run = mcbm.Run(tmp_path / "run")
+    assert status == 0 and out.startswith("The vocabulary does not fit")
+    assert "concepts ask" in run.evaluate()["warnings"][0] and run.evaluate()["accuracy"] > 0.9
+    for concept in run.concepts():
+        assert concept["weak"] and re.fullmatch(r"pattern \d+ in region \d+", concept["name"])
+
+
+def test_edits_work_and_can_be_undone(grounded_run, grounded, pair_photos, empty_cache):
+    run, names = mcbm.Run(grounded_run), mcbm.load(grounded).concepts
+    green = [p for p in (pair_photos / "train").rglob("*.png") if "green" in p.name][::4]
+    with_red = run.add("red")["after"]
+    run.merge(names[0], names[1], name="both")
+    run.add("greenish", green)
+    run.drop("greenish", erase=True)
+    run.undo()
+    found = mcbm.load(grounded_run).predict(pair_photos / "test")
+    assert with_red["concepts"] == len(names) + 1 == len(found[0].concepts)
+    for name, colour in (("red", "red"), ("greenish", "green")):
+        top = sorted(found, key=lambda p: -p.concepts[name])[:8]
+        assert all(colour in varied.colours_of(p.image) for p in top)
+    assert {c["name"]: c["checked"] for c in run.concepts()}["red"] is False
+
+
+def test_onnx_has_maps_only_with_the_flag(grounded, fitted, pair_photos, cli, tmp_path):
+    model, paths = mcbm.load(grounded), sorted((pair_photos / "test").rglob("*.png"))[::12]
+    pixels = {"image": torch.stack([model.preprocess(path) for path in paths]).numpy()}
+    assert cli("export", grounded, onnx=tmp_path / "a.onnx")[0] == 0
+    _, concepts = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(None, pixels)
+    expected = [list(p.concepts.values()) for p in model.predict(paths)]
+    np.testing.assert_allclose(concepts, expected, atol=2e-3)
+    assert cli("export", grounded, "--maps", onnx=tmp_path / "b.onnx")[0] == 0
+    *_, maps = onnxruntime.InferenceSession(tmp_path / "b.onnx").run(None, pixels)
+    assert np.ptp(concepts - maps.sum((2, 3)), axis=0).max() < 1e-2  # They differ by the bias.
+    assert "grounded" in cli("export", fitted, "--maps", onnx=tmp_path / "c.onnx")[2]
+
+
+def test_a_large_set_stores_no_cells_beyond_its_sample(
+    grounded, pair_photos, by_default, tmp_path, empty_cache, monkeypatch
+):
+    monkeypatch.setattr(extract, "_ALL_CELLS_BELOW", 0)
+    model = mcbm.fit(pair_photos, out=tmp_path / "run", **by_default)
+    assert model.metrics["accuracy"] == mcbm.load(grounded).metrics["accuracy"]
+    before = set(empty_cache.rglob("cells/*.safetensors"))
+    more = varied.draw_pairs(tmp_path / "more", train=0, test=9)
+    assert mcbm.Run(tmp_path / "run").evaluate(more / "test")["accuracy"] > 0.8
+    assert set(empty_cache.rglob("cells/*.safetensors")) == before
+
+
+def test_a_language_model_names_regions_and_sees_each_latents(photos, by_default, server, tmp_path):
+    def script(call):
+        if "Which part is lit" in call.text:
+            name = call.truthful()[1]["choices"][0]["message"]["content"]
+            return completion("Mixed." if "None" in name else f"The {name.split()[0]} side")
+
+    server.script = script
+    paid = by_default | {"annotator": "openai:x", "base_url": server.url, "out": tmp_path / "run"}
+    paid |= {"judge": "openai:y", "questions": {"samples": 20, "references": 1}}
+    plan = mcbm.estimate(photos, **paid)
+    assert not server.calls
+    model = mcbm.fit(photos, **paid)
+    assert len(server.calls) <= plan["calls"] and model.metrics["accuracy"] > 0.9
+    assert any(re.search(r'The lit part is "\w+ side"', call.text) for call in server.calls)
+    top = reasons(model, photos / "test" / "alfa" / "alfa-test0.png")[0]
+    assert top.concept == "red paint" and top.region in (None, "red side")
+    server.calls.clear()
+    shutil.rmtree(tmp_path / "run" / "stages")
+    mcbm.fit(photos, **paid)
+    assert not server.calls
+
+
+def test_a_language_model_names_while_siglip_labels(photos, by_default, server, tmp_path):
+    mixed = {"namer": "openai:x", "base_url": server.url, "controls": False}
+    model = mcbm.fit(photos, out=tmp_path / "run", **by_default | mixed)
+    assert reasons(model, photos / "test/bravo/bravo-test0.png")[0].concept.startswith(
+        "green paint"
+    )
+    assert all(call.naming for call in server.calls)
+
+
+def test_compare_grounds_only_mcbm(pair_photos, by_default, cli, tmp_path):
+    methods = "mcbm,mcbm-random,vlg-ca"
+    assert cli("compare", pair_photos, methods=methods, seeds=1, out=tmp_path, **by_default)[0] == 0
+    result = json.loads((tmp_path / "comparison.json").read_text())["methods"]
+    assert [own["grounded"] for own in result.values()] == [True, True, False]
+    assert result["mcbm"]["accuracy"] > 0.8
