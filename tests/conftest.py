@@ -116,8 +116,8 @@ def pair_photos(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def by_default(quick):
-    """Like `quick`, but with the default grounding."""
-    return {name: value for name, value in quick.items() if name != "grounding"}
+    """Like `quick`, but with the default grounding and NCC."""
+    return {name: value for name, value in quick.items() if name not in ("grounding", "ncc")}
 
 
 @pytest.fixture(scope="session")

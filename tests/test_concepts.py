@@ -90,14 +90,12 @@ def test_an_unknown_answer_is_not_an_absent():
 def test_names_that_the_judge_cannot_see_are_marked_everywhere(
     photos, fitted, quick, server, cli, tmp_path
 ):
-    good = mcbm.Run(fitted).concepts()
-    assert {c["evidence"] for c in good} == {"consistency"} and max(
-        c["name_auc"] or 0 for c in good
-    ) > 0.9
+    good = mcbm.Run(fitted).concepts()  # Here a colour is its class, so little can be told.
+    assert {c["evidence"] for c in good} == {"consistency"} and not all(c["checked"] for c in good)
     server.script = lambda call: completion(json.dumps([False] * call.cells))
     blind = {"judge": "openai:blind", "base_url": server.url}
     model = mcbm.fit(photos, out=tmp_path / "run", **quick, **blind)
-    assert all(c["weak"] for c in mcbm.Run(tmp_path / "run").concepts())
+    assert all(c["weak"] == c["checked"] for c in mcbm.Run(tmp_path / "run").concepts())
     assert any("weak names" in warning for warning in model.metrics["warnings"])
     assert "weak" in cli("concepts", "list", tmp_path / "run")[1]
     assert "(weak name)" in cli("explain", tmp_path / "run", next(photos.glob("test/alfa/*")))[1]

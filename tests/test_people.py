@@ -18,7 +18,7 @@ from tests.test_layouts import write_cub
 
 def annotator(source, data):
     dataset = load_dataset(data, DataSettings(), 0)
-    return TableAnnotator(source, dataset.photos, dataset.n_train), dataset
+    return TableAnnotator(source, dataset), dataset
 
 
 def test_a_wide_table_as_a_spreadsheet_saves_it(photos, quick, tmp_path):

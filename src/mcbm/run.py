@@ -1,7 +1,9 @@
 """A finished run: look inside it, correct it, evaluate it and ship it."""
 
 import shutil
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,30 +11,40 @@ from typing import Any
 from torch import nn
 
 from mcbm import progress
+from mcbm.annotators.table import TableAnnotator
 from mcbm.api import load
 from mcbm.backbones.devices import pick_device
 from mcbm.backbones.loading import check_backbone, open_backbone
 from mcbm.backbones.preprocess import Preprocess
+from mcbm.concepts import sheet as sheets
+from mcbm.concepts.concept_set import Quality
 from mcbm.concepts.editing import Edit
+from mcbm.concepts.taught import lesson_state
 from mcbm.config import Compute
 from mcbm.data.photos import check_photos
 from mcbm.data.text import tidy
 from mcbm.errors import McbmError
+from mcbm.evaluation.check import PeoplesLabels, check
 from mcbm.features.extract import Extractor
 from mcbm.features.feature_set import FeatureSet
+from mcbm.model.heads import concept_values
 from mcbm.model.model import gather
-from mcbm.report.content import ReportContent, describe_concepts
+from mcbm.report.content import ReportContent, describe_concepts, describe_regions
 from mcbm.report.page import render_page
+from mcbm.store import records
 from mcbm.store.files import atomic, write_text
+from mcbm.store.lessons import read_lessons
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages
 from mcbm.workflows.add import EXAMPLES
+from mcbm.workflows.edit import Editor, with_lessons
 from mcbm.workflows.evaluate import evaluate
-from mcbm.workflows.finish import finish, report_content
+from mcbm.workflows.finish import PEOPLE_FILE, finish, report_content
 from mcbm.workflows.saved import Fitted, Saved, publish, read_fitted, read_saved
 
 Change = dict[str, dict[str, Any]]
-"""The metrics "before" and "after" an edit."""
+"""The metrics "before" and "after" an edit. Inside a batch it is empty."""
+Paths = str | Path | Iterable[str | Path]
 
 
 class Run:
@@ -46,11 +58,83 @@ class Run:
     ) -> None:
         self._folder, self._own, self._device = Folder(path), backbone, device
         self._folder.check()
+        self._batch: Editor | None = None
+        self._change: Change = {}
+        self._loaded: dict[str, tuple[Fitted, FeatureSet]] = {}
 
     def concepts(self) -> list[dict[str, Any]]:
         """Return each concept's name, the evidence for it, and the classes that use it."""
         saved = read_saved(self._folder)
         return describe_concepts(saved.parts, saved.aucs)
+
+    def regions(self) -> list[dict[str, Any]]:
+        """Return each region's id, its name or None, and the concepts that read it."""
+        return describe_regions(read_saved(self._folder).parts)
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        """Make many edits, and refit once at the end. An error keeps the edits before it."""
+        with self._editing():
+            yield
+
+    def ask(self, name: str, count: int = 15) -> list[Path]:
+        """Return the training photos whose answers would teach this concept most. It may be new."""
+        editor = self._editor()
+        return [Path(editor.fitted.dataset.photos.paths[r]) for r in editor.ask(tidy(name), count)]
+
+    def teach(
+        self, name: str, present: Paths = (), absent: Paths = (), *, unknown: Paths = ()
+    ) -> dict[str, Any]:
+        """Create or correct a concept from answers about training photos; return its quality.
+
+        A later answer replaces an earlier one. `unknown` photos are not asked about again.
+        """
+        given = {True: present, False: absent, None: unknown}
+        photos = {answer: _paths(own) for answer, own in given.items()}
+        with self._editing() as editor:
+            editor.teach(tidy(name), photos)
+            k, taught = lesson_state(editor.concepts, tidy(name))
+            region = None if k is None else editor.concepts.concepts[k].region
+        quality = asdict(taught.quality or Quality(0, 0, 0, None, None, False))
+        place = {"region": None if region is None else region + 1}
+        return {"name": taught.name, **quality, **place, **self._change}
+
+    def answers(self, out: str | Path) -> Path:
+        """Write all taught answers as a CSV table that `annotator="table:FILE"` reads."""
+        saved, out = read_saved(self._folder), Path(out)
+        if out.suffix.lower() != ".csv":
+            raise McbmError(f"The answers are written as CSV, so {out.name} must end in .csv.")
+        answers = saved.answers
+        if self._batch or with_lessons(self._folder, saved.edits) != saved.edits:
+            answers = {own.name: own.answers for own in self._editor().concepts.taught.values()}
+        if not answers:
+            raise McbmError(f"Nothing has been taught in {self._folder.path}.")
+        listed = read_fitted(self._folder, saved).dataset.photos
+        paths = {
+            d: path for own in read_lessons(self._folder.path) for d, path in own.paths.items()
+        }
+        sheets.write_answers(
+            out, answers, paths | dict(zip(listed.digests, listed.paths, strict=True))
+        )
+        return out
+
+    def rule(self, concept: str, label: str, rule: str) -> Change:
+        """Let a concept count only "for" a class, only "against" it, or "never"; or "free" it."""
+        return self._edit(Edit("rule", [concept], rule=(label, rule)))
+
+    def name_region(self, region: int, name: str) -> Change:
+        """Name a region, by its id. The concepts that are named after it follow."""
+        return self._edit(Edit("name-region", new=tidy(name), region=region - 1))
+
+    def check(self, table: str | Path) -> dict[str, Any]:
+        """Score the concepts against people's labels. A match by name becomes its evidence."""
+        with self._editing() as editor:
+            dataset, found = editor.fitted.dataset, editor.concepts
+            read = TableAnnotator(Path(table).expanduser(), dataset)
+            people = PeoplesLabels(read.concepts, dataset.photos.digests, read.labels)
+            values = concept_values(found.layer, editor.features.vectors)
+            records.save(self._folder.path / PEOPLE_FILE, people)
+            return check(found.concepts, values, dataset, people)
 
     def rename(self, old: str, new: str) -> Change:
         return self._edit(Edit("rename", [old], tidy(new)))
@@ -63,10 +147,10 @@ class Run:
         """Replace concepts by their average, under the first one's name unless given another."""
         return self._edit(Edit("merge", _at_least_one(names), name and tidy(name)))
 
-    def add(self, phrase: str, examples: str | Path | Iterable[str | Path] = ()) -> Change:
+    def add(self, phrase: str, examples: Paths = ()) -> Change:
         """Add a concept, learned from its phrase or, if there are any, from example photos."""
         stored = set()
-        for path, digest in check_photos([Path(str(p)) for p in gather(examples)]).items():
+        for path, digest in check_photos(_paths(examples)).items():
             with atomic(self._folder.path / EXAMPLES / digest) as partial:
                 shutil.copyfile(path, partial)
             stored.add(digest)
@@ -74,7 +158,9 @@ class Run:
 
     def undo(self) -> Change:
         """Take back the last edit."""
-        return self._edit(None)
+        with self._editing() as editor:
+            editor.undo()
+        return self._change
 
     def evaluate(self, data: str | Path | None = None, **settings: Any) -> dict[str, Any]:
         """Return the metrics on the run's own test split, or on other labelled photos.
@@ -89,7 +175,7 @@ class Run:
 
     def report(self) -> Path:
         """Write report.html again, and return its path."""
-        with self._folder.writing():
+        with nullcontext() if self._batch else self._folder.writing():
             saved = read_saved(self._folder)
             write_text(self._folder.path / "report.html", self._page(saved, self._content(saved)))
         return self._folder.path / "report.html"
@@ -105,18 +191,22 @@ class Run:
         saved = read_saved(self._folder)
         save_figure(kind, path, self._content(saved), names, self._steps(saved))
 
-    def sheet(self, out: str | Path, *, samples: int = 50) -> Path:
-        """Write the photos chosen for each concept, and a table to fill in; return its path."""
-        from mcbm.concepts.sheet import write_sheet
+    def sheet(self, out: str | Path, *, samples: int = 50, questions: int | None = None) -> Path:
+        """Write the photos chosen for each concept, and a table to fill in; return its path.
 
+        With a budget of `questions`, the most used concepts get the photos that `ask` chooses.
+        """
         saved = read_saved(self._folder)
-        fitted = read_fitted(self._folder, saved)
-        found = fitted.draft.discovery
-        if found is None:
+        fitted, features = self._features(saved)
+        if questions is not None:
+            editor, counts = self._editor(), sheets.shared_out(saved.parts, questions)
+            asked = {name: editor.ask(name, count) for name, count in counts.items()}
+        elif (found := fitted.draft.discovery) is None:
             raise McbmError("A sheet is chosen by SAE latents, so it needs a run of --method mcbm.")
-        concepts = [concept for concept in saved.parts.concepts if concept.latents]
-        vectors = self._features(saved, fitted).pooled
-        return write_sheet(Path(out), concepts, found.sae, vectors, fitted.dataset, samples)
+        else:
+            concepts = [concept for concept in saved.parts.concepts if concept.latents]
+            asked = sheets.by_latents(concepts, found.sae, features, samples)
+        return sheets.write_sheet(Path(out), asked, fitted.dataset.photos)
 
     def export_onnx(self, path: str | Path, *, maps: bool = False) -> float:
         """Write the model as ONNX; return the largest difference from PyTorch that was found.
@@ -127,41 +217,75 @@ class Run:
 
         return export_onnx(load(self._folder.path, backbone=self._own), Path(path), maps)
 
-    def _edit(self, edit: Edit | None) -> Change:
+    def _edit(self, edit: Edit) -> Change:
+        with self._editing() as editor:
+            editor.apply(edit)
+        return self._change
+
+    def _editor(self) -> Editor:
+        if self._batch:
+            return self._batch
+        saved = read_saved(self._folder)
+        return Editor(self._folder, *self._features(saved), Stages(self._folder.path), saved.edits)
+
+    @contextmanager
+    def _editing(self) -> Iterator[Editor]:
+        """Lock the run, and publish at the end whatever was changed, also after an error."""
+        self._change = {}
+        if self._batch:
+            yield self._batch
+            return
         with self._folder.writing():
             before = read_saved(self._folder)
-            if edit is None and not before.edits:
-                raise McbmError(f"{self._folder.path} has no edit to undo.")
-            fitted, cached = read_fitted(self._folder, before), Stages(self._folder.path)
-            features, kept = self._features(before, fitted), before.edits[: None if edit else -1]
             with progress.collect_warnings(known=before.metrics["warnings"]):
-                after, content = finish(self._folder, fitted, features, cached, kept, edit)
-            publish(self._folder, after, fitted, self._page(after, content))
-        return {"before": before.metrics, "after": after.metrics}
+                editor = self._batch = self._editor()
+                try:
+                    yield editor
+                except Exception:
+                    if editor.edits != before.edits:
+                        self._publish(editor, before)
+                    raise
+                else:
+                    self._publish(editor, before)
+                finally:
+                    self._batch = None
+
+    def _publish(self, editor: Editor, before: Saved) -> None:
+        after, content = finish(editor)
+        publish(self._folder, after, editor.fitted, self._page(after, content))
+        self._change = {"before": before.metrics, "after": after.metrics}
 
     def _extractor(self, saved: Saved, fitted: Fitted) -> Extractor:
         backbone = open_backbone(self._folder.path / saved.backbone, self._own)
         compute = Compute(device=self._device, precision=fitted.settings["precision"])
         return Extractor(backbone.to(pick_device(self._device)), compute, "the backbone")
 
-    def _features(self, saved: Saved, fitted: Fitted) -> FeatureSet:
-        extractor, ids = cache(lambda: self._extractor(saved, fitted)), fitted.features
-        regions = fitted.draft.regions
-        if (vectors := ids.read(fitted.dataset.photos)) is None:
-            return FeatureSet.of(extractor(), fitted.dataset, ids.border).with_regions(regions)
-        return FeatureSet(
-            fitted.dataset, vectors, ids, pick_device(self._device), extractor, regions
-        )
+    def _features(self, saved: Saved) -> tuple[Fitted, FeatureSet]:
+        if saved.fitted not in self._loaded:
+            fitted = read_fitted(self._folder, saved)
+            extractor, ids = cache(lambda: self._extractor(saved, fitted)), fitted.features
+            regions, device = fitted.draft.regions, pick_device(self._device)
+            if (vectors := ids.read(fitted.dataset.photos)) is None:
+                features = FeatureSet.of(extractor(), fitted.dataset, ids.border).with_regions(
+                    regions
+                )
+            else:
+                features = FeatureSet(fitted.dataset, vectors, ids, device, extractor, regions)
+            self._loaded = {saved.fitted: (fitted, features)}
+        return self._loaded[saved.fitted]
 
     def _content(self, saved: Saved) -> ReportContent:
-        fitted = read_fitted(self._folder, saved)
-        return report_content(saved, fitted, self._features(saved, fitted), fitted.draft)
+        return report_content(saved, *self._features(saved), Stages(self._folder.path))
 
     def _steps(self, saved: Saved) -> Preprocess:
         return check_backbone(self._folder.path / saved.backbone).spec.preprocess
 
     def _page(self, saved: Saved, content: ReportContent) -> str:
         return render_page(content, self._steps(saved), self._folder.path)
+
+
+def _paths(photos: Paths) -> list[Path]:
+    return [Path(str(photo)) for photo in gather(photos)]
 
 
 def _at_least_one(names: Sequence[str]) -> list[str]:

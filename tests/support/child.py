@@ -37,3 +37,20 @@ def start_fit(data, settings, signal=None, at_write=None):
     )
     process.start()
     return process
+
+
+def _teach(environment, run, *lesson):
+    import mcbm
+
+    os.environ.update(environment)
+    opened = mcbm.Run(run)
+    with opened.batch():
+        opened.teach(*lesson)
+        os.kill(os.getpid(), signals.SIGKILL)
+
+
+def start_teaching(run, name, present, absent):
+    """Teach inside a batch, and die before it ends."""
+    process = _CONTEXT.Process(target=_teach, args=(dict(os.environ), run, name, present, absent))
+    process.start()
+    return process

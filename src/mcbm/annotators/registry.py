@@ -82,7 +82,8 @@ class Annotators:
         labeller, namer = self(settings.annotator), self(settings.namer or settings.annotator)
         checker = labeller.embedder or namer.embedder
         if settings.judge is None:
-            return Roles(namer, labeller, checker, checker, False)
+            judge = labeller if labeller.concepts is not None else checker
+            return Roles(namer, labeller, checker, judge, False)
         models = {parse(text)[1] for text in (settings.annotator, settings.namer) if text}
         independent = parse(settings.judge)[1] not in models
         return Roles(namer, labeller, checker, self(settings.judge), independent)
@@ -112,7 +113,7 @@ class Annotators:
                 Clip(argument, self.compute), photos, n_train, self.vocabulary
             )
         if kind == "table":
-            return TableAnnotator(Path(argument).expanduser(), photos, n_train)
+            return TableAnnotator(Path(argument).expanduser(), self.dataset)
         if kind == "hf":
             model = LocalModel(argument, pick_device(self.compute.device))
             once = replace(settings.llm, concurrency=1, attempts=1)  # Greedy replies repeat.

@@ -2,17 +2,17 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from cyclopts import App
 
-from mcbm.cli import printing
+from mcbm.cli import printing, teaching
 from mcbm.cli.app import FLAT, Device, Flag, Json, Many, OwnCode, app
 
 if TYPE_CHECKING:
     from mcbm.run import Run
 
-concepts = App(name="concepts", help="List and correct a run's concepts.", sort_key=5)
+concepts = App(name="concepts", help="List, correct, teach and check a run's concepts.", sort_key=5)
 app.command(concepts)
 
 
@@ -81,12 +81,98 @@ def undo(run: Path, /, *, how: Opening = None) -> None:
 
 
 @concepts.command
-def sheet(run: Path, /, *, out: Path, samples: int = 50, how: Opening = None) -> None:
+def sheet(
+    run: Path, /, *, out: Path, samples: int = 50, questions: int | None = None, how: Opening = None
+) -> None:
     """Write the photos chosen for each concept, and a table for people to label them in.
 
     Args:
         out: A new folder.
         samples: The most active photos per concept; as many inactive ones are added.
+        questions: In place of that, a budget for the whole sheet, spent as `ask` would.
     """
-    table = _open(run, how).sheet(out, samples=samples)
+    table = _open(run, how).sheet(out, samples=samples, questions=questions)
     print(f"Fill in the column `present` with 1 or 0, then fit with --annotator table:{table}")
+
+
+@concepts.command
+def regions(run: Path, /, *, json: Json = False) -> None:
+    """List the regions and their concepts. The report's Regions view has their pictures."""
+    found = _open(run, None).regions()
+    printing.as_json(found) if json else teaching.regions(found)
+
+
+@concepts.command
+def name_region(run: Path, id: int, name: str, /, *, how: Opening = None) -> None:
+    """Name a region, and with it the concepts that read it. No prediction changes."""
+    printing.change(_open(run, how).name_region(id, name))
+
+
+@concepts.command
+def ask(run: Path, name: str, /, *, count: int = 15, how: Opening = None) -> None:
+    """Print the training photos whose answers would teach a concept most. The name may be new.
+
+    Args:
+        count: How many photos.
+    """
+    for path in _open(run, how).ask(name, count):
+        print(path)
+
+
+@concepts.command
+def teach(
+    run: Path,
+    name: str,
+    /,
+    *,
+    present: Many | None = None,
+    absent: Many | None = None,
+    unknown: Many | None = None,
+    json: Json = False,
+    how: Opening = None,
+) -> None:
+    """Create or correct a concept from your answers about training photos, and refit the head.
+
+    Args:
+        present: Photos, or folders of photos, that show it.
+        absent: Those that do not.
+        unknown: Those where you cannot tell. This also takes back an earlier answer.
+    """
+    result = _open(run, how).teach(name, present or (), absent or (), unknown=unknown or ())
+    printing.as_json(result) if json else teaching.taught(result)
+
+
+@concepts.command
+def answers(run: Path, /, *, out: Path, how: Opening = None) -> None:
+    """Write all taught answers as a table that --annotator table:FILE reads.
+
+    Args:
+        out: A .csv file.
+    """
+    print(_open(run, how).answers(out))
+
+
+@concepts.command
+def rule(
+    run: Path,
+    concept: str,
+    label: str,
+    rule: Literal["for", "against", "never", "free"],
+    /,
+    *,
+    how: Opening = None,
+) -> None:
+    """Let a concept count only for a class, only against it, or never; and refit the head.
+
+    Args:
+        label: The class.
+        rule: free lifts an earlier rule.
+    """
+    teaching.rule(_open(run, how).rule(concept, label, rule))
+
+
+@concepts.command
+def check(run: Path, table: Path, /, *, json: Json = False, how: Opening = None) -> None:
+    """Score the concepts against a table of people's labels, and name the attributes they lack."""
+    result = _open(run, how).check(table)
+    printing.as_json(result) if json else teaching.checked(result)

@@ -22,7 +22,7 @@ def as_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def _table(rows: Iterable[Sequence[str]]) -> None:
+def table(rows: Iterable[Sequence[str]]) -> None:
     rows = list(rows)
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
@@ -32,7 +32,7 @@ def _table(rows: Iterable[Sequence[str]]) -> None:
         print("  ".join(cells).rstrip())
 
 
-def _number(value: float | None, form: str = ".2f") -> str:
+def number(value: float | None, form: str = ".2f") -> str:
     return "n/a" if value is None else format(value, form)
 
 
@@ -61,9 +61,7 @@ def _headline(m: Figures, extra: Sequence[tuple[str, Figures]] = ()) -> None:
     rows = [
         (name, _accuracy(f, "accuracy"), _accuracy(f, "balanced_accuracy")) for name, f in models
     ]
-    _table(
-        [(f"{m['photos']:,} test photos", "Accuracy (95% interval)", "Balanced accuracy"), *rows]
-    )
+    table([(f"{m['photos']:,} test photos", "Accuracy (95% interval)", "Balanced accuracy"), *rows])
     used, unchecked = m["concepts_used"], m.get("unchecked_names_used", 0)
     names = (
         f"{m['weak_names_used']} of them with weak names"
@@ -85,6 +83,10 @@ def summary(metrics: Figures, out: Path) -> None:
     if NO_FIT in metrics["warnings"]:
         print(f"{NO_FIT}\n")
     _headline(metrics)
+    if learned := metrics.get("learned_by_black_box"):
+        for verb, wanted in (("had learned", True), ("has no latent for", False)):
+            if names := [name for name, own in learned.items() if own == wanted]:
+                print(f"The black box {verb}: {'; '.join(names)}.")
     _usage(metrics["usage"])
     if lost := metrics["unanswered"]:
         print(f"Left unannotated: {', '.join(f'{n} {fault}' for fault, n in lost.items())}.")
@@ -95,14 +97,14 @@ def evaluation(m: Figures) -> None:
     _headline(m, [("Concept model, NCC=avg", m["ncc_avg"])])
     auc, size = m["concept_auc"], m["parameters"]
     print()
-    _table(
+    table(
         [
-            ("Agreement with the black box", _number(m["agreement"], ".1%")),
+            ("Agreement with the black box", number(m["agreement"], ".1%")),
             ("Calibration error", f"{m['calibration_error']:.1%}"),
             ("NCC of the predicted class; NEC", f"{m['ncc_predicted_class']:.2f}; {m['nec']:.2f}"),
             (
                 "Concept ROC-AUC: macro; worst 10%",
-                f"{_number(auc['macro'])}; {_number(auc['worst_10'])}",
+                f"{number(auc['macro'])}; {number(auc['worst_10'])}",
             ),
             ("Parameters: backbone; concept model", f"{size['backbone']:,}; {size['cbm']:,}"),
             ("", ""),
@@ -114,14 +116,14 @@ def evaluation(m: Figures) -> None:
 
 def planted(found: dict[str, str | None]) -> None:
     print(f"\nFound {sum(map(bool, found.values()))} of {len(found)} planted concepts:")
-    _table((f"  {word}", name or "not found") for word, name in found.items())
+    table((f"  {word}", name or "not found") for word, name in found.items())
 
 
 def plan(figures: Figures) -> None:
     cost = "unknown, for want of prices" if figures["usd"] is None else f"USD {figures['usd']:.4f}"
     print("Dry run: nothing was sent. Still to be asked, before retries and merging:")
     counts = ("concepts", "calls", "input_tokens", "output_tokens")
-    _table([*((f"  {n.replace('_', ' ')}", f"{figures[n]:,}") for n in counts), ("  cost", cost)])
+    table([*((f"  {n.replace('_', ' ')}", f"{figures[n]:,}") for n in counts), ("  cost", cost)])
     _usage(figures["spent"] if figures["spent"] and figures["spent"]["calls"] else None)
 
 
@@ -155,7 +157,7 @@ def explanation(shown: "Explanation") -> None:
         for c in shown.contributions
     ]
     totals = ((shown.rest, "all other concepts"), (shown.bias, "bias"), (shown.logit, "= logit"))
-    _table(
+    table(
         [
             ("Adds", "Concept", "Value", "Present", "Where"),
             *rows,
@@ -171,17 +173,18 @@ def concepts(found: list[Figures]) -> None:
     rows = [
         (
             c["name"],
-            (_number(c["name_score"], "+.2f") + " weak" * c["weak"])
+            (number(c["name_score"], "+.2f") + " weak" * c["weak"])
             if c["checked"]
             else "not checked",
-            _number(c["class_share"], ".0%"),
-            _number(c["auc"]),
+            number(c["class_share"], ".0%"),
+            number(c["auc"]),
             some((f"{'NOT ' * (weight < 0)}{name}" for name, weight in c["classes"].items()), 3),
         )
         for c in sorted(found, key=lambda c: -sum(map(abs, c["classes"].values())))
     ]
-    kind = next((f" ({c['evidence']})" for c in found if c["evidence"]), "")
-    _table([("Concept", f"Name score{kind}", "Due to class", "AUC", "Used by"), *rows])
+    kinds = sorted({c["evidence"] for c in found if c["evidence"]})
+    kind = f" ({' or '.join(kinds)})" * bool(kinds)
+    table([("Concept", f"Name score{kind}", "Due to class", "AUC", "Used by"), *rows])
 
 
 def change(figures: dict[str, Figures]) -> None:
@@ -195,7 +198,7 @@ def change(figures: dict[str, Figures]) -> None:
         )
         for when, m in figures.items()
     ]
-    _table([("", "Accuracy", "Balanced", "NCC", "Concepts"), *rows])
+    table([("", "Accuracy", "Balanced", "NCC", "Concepts"), *rows])
 
 
 def audit(result: Figures) -> None:
@@ -205,18 +208,18 @@ def audit(result: Figures) -> None:
     rows = [
         (
             name.replace("_", " "),
-            _number(c["accuracy"], ".1%"),
-            _number(c["auc"]),
+            number(c["accuracy"], ".1%"),
+            number(c["auc"]),
             str(c["unanswered"]),
         )
         for name, c in result["conditions"].items()
     ]
-    _table([("Condition", "Accuracy", "AUC", "Unanswered"), *rows])
+    table([("Condition", "Accuracy", "AUC", "Unanswered"), *rows])
     if test := result["poisoning"]:
         print(
-            f"\nPoisoned references: false positive rate {_number(test['fpr_poisoned'], '.3f')} on "
-            f"poisoned negatives, {_number(test['fpr_normal'], '.3f')} on others; Cohen's h "
-            f"{_number(test['cohens_h'], '.3f')}, z-test p = {_number(test['p_value'], '.3f')}."
+            f"\nPoisoned references: false positive rate {number(test['fpr_poisoned'], '.3f')} on "
+            f"poisoned negatives, {number(test['fpr_normal'], '.3f')} on others; Cohen's h "
+            f"{number(test['cohens_h'], '.3f')}, z-test p = {number(test['p_value'], '.3f')}."
         )
     _usage(result["usage"])
 

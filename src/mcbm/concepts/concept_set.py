@@ -11,6 +11,7 @@ from mcbm.discovery.tuning import Discovery
 from mcbm.features.regions import Regions
 from mcbm.model.bottleneck import Concept
 from mcbm.model.layer import Layer
+from mcbm.store.lessons import Answers
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,31 @@ class Exemplars:
 
     rows: list[int]
     heat: Tensor | None
+
+
+@dataclass(frozen=True)
+class Quality:
+    answers: int
+    present: int
+    absent: int
+    auc: float | None
+    """Leave-one-out. It reads low, since the photos that are asked about are the hard ones."""
+    within_class_auc: float | None
+    enough: bool
+    """Whether the last page of answers hardly changed the concept."""
+
+
+@dataclass(frozen=True)
+class Taught:
+    name: str
+    answers: Answers
+    base: Layer | None
+    """The concept as it was before any answer, if there was one."""
+    region: int | None
+    """The region that its name holds it to."""
+    quality: Quality | None = None
+    dropped: bool = False
+    """The concept is gone, and only its answers are kept."""
 
 
 @dataclass(frozen=True)
@@ -39,3 +65,8 @@ class ConceptSet:
     """Questions that were given up, by their last fault."""
     regions: Regions | None = None
     region_names: list[str | None] = field(default_factory=list)
+    region_examples: list[Exemplars] = field(default_factory=list)
+    learned: dict[str, float] = field(default_factory=dict)
+    """For each of a table's attributes, the ROC-AUC of its few best latents on training photos."""
+    taught: dict[str, Taught] = field(default_factory=dict)
+    """By folded name."""

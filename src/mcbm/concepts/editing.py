@@ -1,60 +1,168 @@
 """A user's corrections, kept as a list that is replayed on whatever was fitted."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from mcbm import maths
+from mcbm import maths, progress
 from mcbm.annotators.embedding.vocabulary import MAX_NAME_LENGTH
 from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.concept_set import ConceptSet
-from mcbm.data.dataset import Dataset
+from mcbm.concepts.taught import teach
+from mcbm.concepts.teaching import Learner
 from mcbm.data.text import fold
-from mcbm.errors import McbmError
+from mcbm.errors import McbmError, nearest
+from mcbm.features.feature_set import FeatureSet
 from mcbm.model.bottleneck import Concept, find_concept
 from mcbm.model.layer import ConceptLayer, Layer
+from mcbm.store.lessons import Answers
+from mcbm.store.records import key
 
 _STRAY = 0.1  # of a class
+_NEAR_COPY = 0.9  # correlation on training photos
+RULES = ("for", "against", "never", "free")
 
 
 @dataclass(frozen=True)
 class Edit:
-    action: Literal["rename", "drop", "merge", "add"]
+    action: Literal["rename", "drop", "merge", "add", "teach", "rule", "name-region"]
     names: list[str] = field(default_factory=list)
     """The concepts that it acts on."""
     new: str | None = None
     erase: bool = False
     examples: list[str] = field(default_factory=list)
     """The files, in the run's own folder of examples, that define an added concept."""
+    answers: Answers = field(default_factory=dict)
+    lesson: str | None = None
+    """The id under which those answers are stored."""
+    rule: tuple[str, str] | None = None
+    """A class, and one of `RULES`."""
+    region: int | None = None
+    numbering: str | None = None
+    """If it names a region or a concept by a number: the regions that the number belongs to."""
 
     def __str__(self) -> str:
         words = [self.action, ", ".join(map(repr, self.names)), "and erase" * self.erase]
-        return " ".join(
-            filter(None, [*words, self.new and f"{'as ' * bool(self.names)}{self.new!r}"])
-        )
+        words += [] if self.region is None else [f"{self.region + 1} as"]
+        words += [self.new and f"{'as ' * bool(self.names)}{self.new!r}"] if self.new else []
+        words += [f"with {len(self.answers)} answers"] * bool(self.answers)
+        words += [f"and {self.rule[0]!r}: {self.rule[1]}"] if self.rule else []
+        return " ".join(filter(None, words))
+
+    def tied_to(self, found: ConceptSet) -> "Edit":
+        """Note the regions, if the edit would mean something else among others."""
+        named = [found.concepts[find_concept(found.concepts, name)] for name in self.names]
+        numbered = self.region is not None or any(concept.unnamed for concept in named)
+        return replace(self, numbering=key(found.regions)) if numbered else self
 
 
 def apply_edit(
     found: ConceptSet,
     edit: Edit,
-    dataset: Dataset,
-    features: Tensor,
+    features: FeatureSet,
     learn: Callable[[Edit], ConceptSet],
+    learner: Learner,
 ) -> ConceptSet:
     """Return the edited concepts. `learn` makes the one concept that an edit adds."""
+    if edit.numbering and edit.numbering != key(found.regions):
+        raise McbmError("Its numbers are those of another fit's regions.")
+    if edit.action == "teach":
+        return teach(found, edit.new or "", edit.answers, learner)
+    if edit.region is not None:
+        return _region_named(found, edit.region, edit.new or "")
+    if edit.rule:
+        return _ruled(found, edit.names[0], *edit.rule, features.dataset.classes)
+    changed = _changed(found, edit, features, learn)
+    return _answers_follow(
+        changed, {edit.names[0]: edit.new or ""} if edit.action == "rename" else {}, edit.names
+    )
+
+
+def _answers_follow(
+    found: ConceptSet, renamed: dict[str, str], gone: Sequence[str] = ()
+) -> ConceptSet:
+    """Move answers to their concept's new name. Those of a concept that is gone are kept."""
+    old = {
+        name: replace(own, dropped=own.dropped or name in map(fold, gone))
+        for name, own in found.taught.items()
+    }
+    moved = {
+        fold(new): replace(found.taught[fold(name)], name=new)
+        for name, new in renamed.items()
+        if old.pop(fold(name), None)
+    }
+    for name, own in moved.items():
+        earlier = old[name].answers if name in old else {}
+        old[name] = replace(own, answers=earlier | own.answers)
+    return replace(found, taught=old)
+
+
+def _region_named(found: ConceptSet, region: int, name: str) -> ConceptSet:
+    names = list(found.region_names)
+    if not 0 <= region < len(names):
+        known = f"They run from 1 to {len(names)}." if names else "The run is not grounded."
+        raise McbmError(f"There is no region {region + 1}. {known}")
+    if not 0 < len(name) <= MAX_NAME_LENGTH:
+        raise McbmError(f"A region's name must have 1 to {MAX_NAME_LENGTH} characters.")
+    names[region], renamed = name, {}
+    own = [concept for concept in found.concepts if concept.region == region and concept.look]
+    taken = {fold(concept.name) for concept in found.concepts if concept not in own}
+    for concept in own:
+        options = (f"{concept.look} {name}{f', {n}' * (n > 1)}" for n in itertools.count(1))
+        renamed[concept.name] = next(option for option in options if fold(option) not in taken)
+        taken.add(fold(renamed[concept.name]))
+    concepts = [replace(c, name=renamed.get(c.name, c.name)) for c in found.concepts]
+    return _answers_follow(replace(found, concepts=concepts, region_names=names), renamed)
+
+
+def _ruled(found: ConceptSet, name: str, label: str, rule: str, classes: list[str]) -> ConceptSet:
+    if rule not in RULES:
+        raise McbmError(f"There is no rule {rule!r}. Choose from {', '.join(RULES)}.")
+    if not (
+        alike := [c for c in classes if c == label]
+        or [c for c in classes if fold(c) == fold(label)]
+    ):
+        raise McbmError(f"There is no class {label!r}.{nearest(label, classes)}")
+    concepts, k = list(found.concepts), find_concept(found.concepts, name)
+    rules = concepts[k].rules | {alike[0]: rule}
+    concepts[k] = replace(concepts[k], rules={c: own for c, own in rules.items() if own != "free"})
+    return replace(found, concepts=concepts)
+
+
+def under_rules(found: ConceptSet, classes: list[str]) -> Layer:
+    """Return the layer with the user's rules in its costs, where they outrank the annotator's."""
+    if not any(concept.rules for concept in found.concepts):
+        return found.layer
+    costs = found.layer.with_costs(len(classes)).costs
+    assert costs is not None
+    costs = costs.clone()
+    for k, concept in enumerate(found.concepts):
+        for label, rule in concept.rules.items():
+            allowed = torch.tensor([rule == "for", rule == "against"])
+            costs[k, :, classes.index(label)] = torch.where(allowed, 1, torch.inf)
+    return replace(found.layer, costs=costs)
+
+
+def _changed(
+    found: ConceptSet, edit: Edit, features: FeatureSet, learn: Callable[[Edit], ConceptSet]
+) -> ConceptSet:
+    """Rename, drop, merge or add."""
     chosen = list(dict.fromkeys(find_concept(found.concepts, name) for name in edit.names))
     others = [k for k in range(len(found.concepts)) if k not in chosen]
-    rest, train = [found.concepts[k] for k in others], features[dataset.train]
+    rest, train, dataset = [found.concepts[k] for k in others], features.train, features.dataset
     if edit.new is not None:
-        _check_name(edit.new, rest, dataset.classes)
+        check_name(edit.new, rest, dataset.classes)
     if edit.action == "add":
-        return _with(found, learn(edit))
+        return _with(found, learn(edit), train)
     first = found.concepts[chosen[0]]
-    # The evidence was for the old name.
-    named = replace(first, name=edit.new or first.name, evidence=None, edited=True)
+    # The evidence was for the old name, unless it is from the user's answers.
+    answered = edit.action == "rename" and fold(first.name) in found.taught
+    evidence = first.evidence if answered else None
+    named = replace(first, name=edit.new or first.name, evidence=evidence, edited=True)
     if edit.new:
         named = replace(named, look=None, unnamed=False)
     if edit.action == "rename":
@@ -71,14 +179,15 @@ def apply_edit(
     members = [found.concepts[k] for k in chosen]
     doubts = [concept.evidence for concept in members if concept.weak and not edit.new]
     latents = [latent for concept in members for latent in concept.latents]
-    named = replace(named, latents=latents, evidence=doubts[0] if doubts else None)
+    rules = {c: rule for concept in reversed(members) for c, rule in concept.rules.items()}
+    named = replace(named, rules=rules, latents=latents, evidence=doubts[0] if doubts else None)
     if len({concept.region for concept in members}) > 1:
         named = replace(named, region=None, look=None)
     merged = found.layer.take(chosen).averaged().standardised(train)
     return replace(found, concepts=[*rest, named], layer=Layer.joined([layer, merged]))
 
 
-def _check_name(name: str, others: list[Concept], classes: list[str]) -> None:
+def check_name(name: str, others: list[Concept], classes: list[str]) -> None:
     if not 0 < len(name) <= MAX_NAME_LENGTH:
         raise McbmError(f"A concept's name must have 1 to {MAX_NAME_LENGTH} characters.")
     if any(fold(name) == fold(concept.name) for concept in others):
@@ -87,7 +196,15 @@ def _check_name(name: str, others: list[Concept], classes: list[str]) -> None:
         raise McbmError(f"{name!r} is a class name, which explains nothing. Say what is seen.")
 
 
-def _with(found: ConceptSet, added: ConceptSet) -> ConceptSet:
+def _with(found: ConceptSet, added: ConceptSet, train: Tensor) -> ConceptSet:
+    sample = train[maths.sample_rows(len(train), maths.CHUNK)]
+    likeness = torch.cosine_similarity(found.layer(sample), added.layer(sample), dim=0)
+    if likeness.max() > _NEAR_COPY:
+        new, old = added.concepts[0].name, found.concepts[int(likeness.argmax())].name
+        progress.warn(
+            f"{new!r} is a near copy of {old!r} "
+            f"(correlation {likeness.max():.2f}), so it adds little. Undo it, or merge the two."
+        )
     concept = replace(added.concepts[0], column=None, edited=True)
     if added.scorer is not None and found.scorer is not None:
         concept = replace(concept, column=found.held_out.concepts)

@@ -25,6 +25,7 @@ from mcbm.store.stages import stage
 _LUCKY = 0.95  # the quantile of random words that a name must beat
 _GRID = (12, 13)  # photos where a concept is high, and low
 _FEWEST_PAIRS = 10
+_ALL_CLASS = 0.95
 
 
 def within_class(values: Tensor, labels: Tensor) -> Tensor:
@@ -48,12 +49,23 @@ def concordance(values: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
     return 0.5 + (a.T @ b).clamp(-1, 1).asin() / math.pi
 
 
+def by_people(auc: float | None, within_class_auc: float | None) -> Evidence:
+    """People's labels count within classes, unless they never differ within one."""
+    within = within_class_auc is not None
+    return Evidence(within_class_auc if within else auc, None, True, within, True)
+
+
 def _against_random_words(
     values: Tensor, named: Tensor, random: Tensor, labels: Tensor, independent: bool
 ) -> list[Evidence]:
     own = concordance(values, named, labels).diag().tolist()
     lucky = concordance(values, random, labels).quantile(_LUCKY, dim=1).tolist()
-    return [Evidence(a, b, independent, True) for a, b in zip(own, lucky, strict=True)]
+    # If the judge sees no difference within classes, the name cannot be told from the class.
+    fixed = (class_shares(named, labels) > _ALL_CLASS).tolist()
+    figures = (
+        (None, None) if same else pair for same, *pair in zip(fixed, own, lucky, strict=True)
+    )
+    return [Evidence(auc, chance, independent, True) for auc, chance in figures]
 
 
 @stage("evidence", version=1)
@@ -97,15 +109,20 @@ def ask_judge(
 ) -> list[Evidence]:
     """Ask about one grid a concept: its highest photos, and the lowest of the same classes.
 
-    A table is asked about all its photos.
+    A table is asked about all its photos, or about validation photos if the layer learned from it.
     """
     assert judge is not None
     values, labels = concept_values(layer, seen.vectors), seen.dataset.labels
     if judge.concepts is not None:
-        rows = torch.arange(len(labels))
+        rows = torch.arange(0 if independent else seen.dataset.n_train, len(labels))
+        values, labels = values[rows], labels[rows]
+        if not independent:  # They are too few to compare within classes.
+            labels = torch.arange(len(rows))
         answers = judge.answer([Question(name, rows, rows[:0]) for name in names])
-        aucs = [maths.auc_within(values[:, k], own, labels) for k, own in enumerate(answers)]
-        return [Evidence(auc, None, independent, True) for auc in aucs]
+        return [
+            by_people(*(maths.auc_within(column, own, groups) for groups in (0 * labels, labels)))
+            for column, own in zip(values.T, answers, strict=True)
+        ]
     samples = []
     for column in values.T:
         order = column.argsort(descending=True, stable=True)

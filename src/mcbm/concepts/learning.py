@@ -17,6 +17,8 @@ from mcbm.features.feature_set import FeatureSet
 from mcbm.model.layer import Layer, Targets, calibrated, described, fit_logits
 from mcbm.store.stages import stage
 
+_LATENTS_SUMMED = 5
+
 
 @dataclass(frozen=True)
 class Annotated:
@@ -129,3 +131,19 @@ def derangement(count: int, seed: int) -> Tensor:
     """Return a random order in which nothing keeps its place."""
     order = torch.randperm(count, generator=maths.generator(seed))
     return order.roll(1)[order.argsort()]
+
+
+def latent_aucs(latents: Latents, known: Labels) -> list[float]:
+    """Say how well the black box knows each concept: the ROC-AUC of its few best latents' sum."""
+    aucs = []
+    for _, rows, present in known.answers():
+        some = maths.sample_rows(len(rows), maths.CHUNK)
+        codes, flags = latents.codes.of_rows(rows[some]), present[some, None] > 0
+        if flags.all() or not flags.any():
+            aucs.append(0.5)
+            continue
+        leads = maths.auc(codes, flags) - 0.5
+        best = leads.abs().topk(min(_LATENTS_SUMMED, len(leads))).indices
+        total = maths.standardise(codes[:, best]) @ leads[best]
+        aucs.append(float(maths.auc(total[:, None], flags)))
+    return aucs

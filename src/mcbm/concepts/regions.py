@@ -9,15 +9,17 @@ from mcbm import maths, progress
 from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
 from mcbm.annotators.embedding.presence import vocabulary_fits
 from mcbm.annotators.roles import Namer, RegionExamples
+from mcbm.concepts.concept_set import Exemplars
 from mcbm.concepts.sampling import stratified
 from mcbm.data.dataset import Dataset
-from mcbm.discovery.regions import find_clusters, masks_of, united
+from mcbm.discovery.regions import find_clusters, masks_of, typical_photos, united
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import Regions
 from mcbm.store.stages import stage
 
 _REGION_PHOTOS = 512
 _FIT_PHOTOS = 256
+_EXAMPLES = 5
 _NARROW = 8  # clusters. Those of a wider region are also kept as regions of their own.
 
 
@@ -32,6 +34,7 @@ class Clusters:
 class NamedRegions:
     regions: Regions
     names: list[str | None]
+    examples: list[Exemplars]
     unanswered: dict[str, int]
 
 
@@ -65,7 +68,7 @@ def region_examples(seen: FeatureSet, clusters: Clusters) -> RegionExamples:
     )
 
 
-@stage("regions", version=1)
+@stage("regions", version=2)
 def name_regions(seen: FeatureSet, clusters: Clusters, namer: Namer | None) -> NamedRegions:
     """Clusters with one name become one region. The others, and the whole subject, get numbers."""
     shown = region_examples(seen, clusters)
@@ -77,6 +80,10 @@ def name_regions(seen: FeatureSet, clusters: Clusters, namer: Namer | None) -> N
         2 * len({*group} & {*subject}) > len(subject) for group in named.values()
     ):
         numbered.insert(0, subject)
-    regions = united(clusters.regions, [*named.values(), *numbered], seen.cells(shown.rows))
+    cells = seen.cells(shown.rows)
+    regions, examples = united(clusters.regions, [*named.values(), *numbered], cells), []
+    for masks in masks_of(regions, cells).unbind(1):
+        picks = typical_photos(masks, _EXAMPLES)
+        examples.append(Exemplars(shown.rows[picks].tolist(), masks[picks]))
     unanswered = namer.take_unanswered() if namer else {}
-    return NamedRegions(regions, [*named, *[None] * len(numbered)], unanswered)
+    return NamedRegions(regions, [*named, *[None] * len(numbered)], examples, unanswered)

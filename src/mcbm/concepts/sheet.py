@@ -4,50 +4,73 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from mcbm import maths, progress
 from mcbm.annotators.llm import pictures
 from mcbm.concepts.sampling import plan_questions
 from mcbm.config import QuestionSettings
-from mcbm.data.dataset import Dataset
+from mcbm.data.photos import Photos
 from mcbm.data.tables import write_row
 from mcbm.discovery.codes import Codes
 from mcbm.discovery.sae import Sae
 from mcbm.errors import McbmError
-from mcbm.model.bottleneck import Concept
+from mcbm.features.feature_set import FeatureSet
+from mcbm.model.bottleneck import Bottleneck, Concept
 from mcbm.store.files import atomic
+from mcbm.store.lessons import Answers
+
+_GRID = QuestionSettings.grid
+_FEWEST = 15  # questions a concept
 
 
-def write_sheet(
-    out: Path,
-    concepts: Sequence[Concept],
-    sae: Sae,
-    features: Tensor,
-    dataset: Dataset,
-    samples: int,
-) -> Path:
+def by_latents(
+    concepts: Sequence[Concept], sae: Sae, features: FeatureSet, samples: int
+) -> dict[str, list[int]]:
+    """Choose each concept's photos as for a language model."""
+    if samples < 1:
+        raise McbmError("A sheet needs --samples of 1 or more.")
+    dataset, names = features.dataset, [concept.name for concept in concepts]
+    codes = Codes.of(sae, features.pooled, torch.device("cpu"))
+    units = codes.grouped([concept.latents for concept in concepts], dataset.train)
+    settings = QuestionSettings(samples=samples)
+    plans = zip(*plan_questions(names, units, features.pooled, dataset, settings, 0), strict=True)
+    return {train.concept: [*train.rows.tolist(), *test.rows.tolist()] for train, test in plans}
+
+
+def shared_out(parts: Bottleneck, questions: int) -> dict[str, int]:
+    """Share a budget of questions among the concepts that the head uses most."""
+    if questions < 1:
+        raise McbmError("A sheet needs --questions of 1 or more.")
+    order = parts.head().weight.abs().sum(1).argsort(descending=True, stable=True).tolist()
+    chosen = order[: max(1, questions // _FEWEST)]
+    each, spare = divmod(questions, len(chosen))
+    return {parts.concepts[k].name: each + (place < spare) for place, k in enumerate(chosen)}
+
+
+def write_sheet(out: Path, asked: dict[str, list[int]], listed: Photos) -> Path:
     """Write sheet.csv, and beside it the numbered grids that its rows point to."""
     if out.exists():
         raise McbmError(f"{out} exists, and may hold people's answers. Give a new folder.")
-    if samples < 1:
-        raise McbmError("A sheet needs --samples of 1 or more.")
-    codes = Codes.of(sae, features, torch.device("cpu"))
-    units = codes.grouped([concept.latents for concept in concepts], dataset.train)
-    settings = QuestionSettings(samples=samples)
-    names = [concept.name for concept in concepts]
-    plans = list(zip(*plan_questions(names, units, features, dataset, settings, 0), strict=True))
     with atomic(out) as partial:
         partial.mkdir()
         with (partial / "sheet.csv").open("w", encoding="utf-8-sig", newline="") as file:
             write_row(file, ["concept", "page", "cell", "present", "image"])
-            for k, (train, test) in enumerate(progress.track(plans, "Drawing pages", len(plans))):
-                photos = dataset.photos.take([*train.rows.tolist(), *test.rows.tolist()])
-                for number, part in enumerate(maths.chunks(len(photos), settings.grid**2), start=1):
+            for k, name in enumerate(progress.track(asked, "Drawing pages", len(asked))):
+                photos = listed.take(asked[name])
+                for number, part in enumerate(maths.chunks(len(photos), _GRID**2), start=1):
                     page, rows = f"concept-{k + 1:04d}-{number}.jpg", range(len(photos))[part]
-                    pictures.grid([photos.open(r) for r in rows], settings.grid).save(
-                        partial / page
-                    )
+                    pictures.grid([photos.open(r) for r in rows], _GRID).save(partial / page)
                     for cell, row in enumerate(rows, start=1):
-                        write_row(file, [train.concept, page, cell, "", photos.paths[row]])
+                        write_row(file, [name, page, cell, "", photos.paths[row]])
     return out / "sheet.csv"
+
+
+def write_answers(out: Path, answers: dict[str, Answers], paths: dict[str, str]) -> None:
+    """Write taught answers as a table of the sheet's form. "Cannot tell" is left blank."""
+    with atomic(out) as partial, partial.open("w", encoding="utf-8-sig", newline="") as file:
+        write_row(file, ["image", "concept", "present"])
+        for name, own in answers.items():
+            for digest, present in own.items():
+                write_row(
+                    file, [paths.get(digest, digest), name, "" if present is None else int(present)]
+                )

@@ -31,8 +31,8 @@ _REGIONS_PER_LATENT = 3
 _LATENT_PHOTOS = 8192
 _NAMED_FROM = 0.25  # the look's chance on the latent's top photos
 _CITED_FROM = 0.25  # the look's chance on the photos of a class that it would be cited for
-_ABSENCE_COST, _UNNAMED_COST = 1.5, 2.0
-_LATENT_SHARES = (0, 0.78, 0.9)  # at a lean of 0, 0.5 and 1
+ABSENCE_COST, _UNNAMED_COST = 1.5, 2.0
+_LATENT_SHARES = (0, 0.72, 0.9)  # at a lean of 0, 0.5 and 1
 _KEPT_AT_NCC, _KEPT_LATENTS = [5.0, 7.0], 48
 
 
@@ -191,7 +191,7 @@ def head_costs(
     citing = torch.where(allowed, best / true.clamp_min(1e-6), torch.inf)
     unnamed = 1.0 if true.isnan().all() else _UNNAMED_COST
     citing = citing.masked_fill(true.isnan(), unnamed)
-    against = torch.where(true.isnan(), unnamed, 1) * _ABSENCE_COST
+    against = torch.where(true.isnan(), unnamed, 1) * ABSENCE_COST
     return torch.stack([citing.T, against.T], dim=1)
 
 

@@ -39,7 +39,7 @@ class Photos:
     def open(self, row: int) -> Image.Image:
         """Decode a photo, making sure that it still is the one that was listed."""
         path = Path(self.paths[row])
-        if not path.is_file() or _digest(path) != self.digests[row]:
+        if not path.is_file() or digest_of(path) != self.digests[row]:
             raise UnreadableImageError(
                 f"{path} has moved or changed since it was listed. Put it back, or run "
                 "`mcbm fit` again on the photos as they are now."
@@ -47,7 +47,7 @@ class Photos:
         return open_image(path)
 
 
-def _digest(path: Path) -> str:
+def digest_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
@@ -87,4 +87,4 @@ def _check(path: Path) -> str | UnreadableImageError:
         open_image(path, at_least=32)
     except UnreadableImageError as error:
         return error
-    return _digest(path)
+    return digest_of(path)

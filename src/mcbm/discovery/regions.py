@@ -49,6 +49,13 @@ def masks_of(regions: Regions, cells: Tensor) -> Tensor:
     return torch.cat([pool.masks(part) for part in cells.split(64)]).unflatten(2, cells.shape[1:3])
 
 
+def typical_photos(masks: Tensor, count: int) -> Tensor:
+    """Choose from masks (N, H, W) that show a region well. The very largest are odd ones."""
+    areas, order = masks.mean((1, 2)).sort(descending=True, stable=True)
+    order = order[visibility(areas[:, None]) > 0.5]
+    return order[len(order) // 8 :][:count]
+
+
 def find_clusters(cells: Tensor, last_channels: int, seed: int) -> tuple[Regions, int]:
     """Return one region per cluster, and how many of the first are on the photos' subject.
 

@@ -34,5 +34,6 @@ class Saliency:
 def heat(maps: Tensor, centre: Tensor, direction: Tensor) -> Tensor:
     """Return (N, H, W) between 0 and 1, for maps (N, H, W, channels). A quarter is lit at most."""
     cells = (maps.float() - centre.float()) @ direction.float()
-    cells = (cells - cells.flatten(1).quantile(0.75, dim=1).relu()[:, None, None]).relu()
+    ordered = cells.flatten(1).sort().values
+    cells = (cells - ordered[:, (3 * ordered.shape[1] - 1) // 4, None, None].relu()).relu()
     return cells / cells.amax((1, 2), keepdim=True).clamp_min(1e-12)

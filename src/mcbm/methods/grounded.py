@@ -93,6 +93,7 @@ def learn(
         lens=saliency,
         regions=named.regions,
         region_names=named.names,
+        region_examples=named.examples,
         exemplars=cached(top_photos)(features.seen, result.layer, saliency),
         unanswered=dict(lost + Counter(result.unanswered)),
     )

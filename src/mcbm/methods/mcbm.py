@@ -252,4 +252,7 @@ def from_answers(
         by,
         annotated.labels.within(features.dataset.test),
         unanswered=annotated.unanswered,
+        learned=dict(zip(groups, learning.latent_aucs(latents, known), strict=True))
+        if labeller.concepts
+        else {},
     )

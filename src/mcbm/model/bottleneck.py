@@ -28,17 +28,19 @@ class Evidence:
     """False if the judge also named or labelled: then this is consistency, not proof."""
     within_class: bool = False
     """Whether only photos of one class were compared, so that a class detector scores 0.5."""
+    by_people: bool = False
+    """Whether the judge is a person, whose answers or table give the ROC-AUC."""
 
     @property
     def score(self) -> float | None:
-        floor = _FLOOR if self.within_class else _ACROSS_CLASSES_FLOOR
+        floor = _FLOOR if self.within_class or self.by_people else _ACROSS_CLASSES_FLOOR
         return None if self.auc is None else self.auc - max(self.random_auc or 0, floor)
 
     @property
     def weak(self) -> bool:
         if self.score is None or self.auc is None:
             return False
-        if self.within_class:
+        if self.within_class or self.by_people:
             return self.score < 0
         return self.score < _ACROSS_CLASSES_WEAK and self.auc < _CLEARLY_SEEN
 
@@ -59,6 +61,8 @@ class Concept:
     """No true name was found, so it has a neutral one."""
     class_share: float | None = None
     """The share of its variance, on training photos, that the class alone explains."""
+    rules: dict[str, str] = field(default_factory=dict)
+    """By class: "for", "against" or "never"."""
 
     @property
     def weak(self) -> bool:

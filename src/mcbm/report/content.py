@@ -1,7 +1,7 @@
 """What reports and figures are made from."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -26,6 +26,8 @@ class ReportContent:
     aucs: list[float | None]
     metrics: dict[str, Any]
     settings: dict[str, Any]
+    edited_exemplars: dict[int, Exemplars] = field(default_factory=dict)
+    """By concept, for those that an edit has made or changed."""
 
     @cached_property
     def predicted(self) -> Tensor:
@@ -46,8 +48,17 @@ class ReportContent:
         return (rows + self.dataset.test.start).tolist()
 
     def exemplars(self, concept: int) -> Exemplars:
+        if (own := self.edited_exemplars.get(concept)) is not None:
+            return own
         column, known = self.parts.concepts[concept].column, self.fitted.exemplars
         return known[column] if column is not None and column < len(known) else Exemplars([], None)
+
+
+def describe_regions(parts: Bottleneck) -> list[dict[str, Any]]:
+    return [
+        {"id": r + 1, "name": name, "concepts": [c.name for c in parts.concepts if c.region == r]}
+        for r, name in enumerate(parts.region_names)
+    ]
 
 
 def describe_concepts(parts: Bottleneck, aucs: list[float | None]) -> list[dict[str, Any]]:
@@ -68,6 +79,8 @@ def describe_concepts(parts: Bottleneck, aucs: list[float | None]) -> list[dict[
                 "name_auc": evidence and evidence.auc,
                 "random_word_auc": evidence and evidence.random_auc,
                 "evidence": evidence and ("independent" if evidence.independent else "consistency"),
+                "by_people": bool(evidence and evidence.by_people),
+                "rules": concept.rules,
                 "auc": auc,
                 "latents": concept.latents,
                 "edited": concept.edited,

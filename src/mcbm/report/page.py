@@ -11,7 +11,7 @@ import torch
 
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.discovery.tuning import Discovery
-from mcbm.report.content import ReportContent, describe_concepts
+from mcbm.report.content import ReportContent, describe_concepts, describe_regions
 from mcbm.report.thumbnails import shade, thumbnails
 
 _MOST_PREDICTIONS = 1500
@@ -34,6 +34,18 @@ def render_page(content: ReportContent, view: Preprocess, run: Path) -> str:
         "classes": parts.classes,
         "concepts": _concepts(content, photo),
         "grounded": parts.regions is not None,
+        "regions": [
+            region
+            | {
+                "photos": [
+                    (photo(row), shade(mask)) for row, mask in zip(own.rows, own.heat, strict=True)
+                ]
+            }
+            for region, own in zip(
+                describe_regions(parts), content.fitted.region_examples, strict=True
+            )
+            if own.heat is not None
+        ],
         "head": {
             "weights": [
                 [(k, float(w[k])) for k in w.nonzero()[:, 0].tolist()] for w in head.weight.T

@@ -1,6 +1,7 @@
 """Learning a concept that a user adds, from a phrase or from example photos."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -34,6 +35,14 @@ def image_text_model(settings: Settings) -> str:
     return model if kind == "siglip" else SIGLIP
 
 
+def vocabulary_of(fitted: Fitted) -> Vocabulary:
+    """Format 1 kept only the file's path, so there the file is read again if it still exists."""
+    file = Path(fitted.settings["vocabulary"] or "")
+    return fitted.vocabulary or load_vocabulary(
+        fitted.settings["domain"], file if file.is_file() else None
+    )
+
+
 def learn_added(
     run: Folder,
     fitted: Fitted,
@@ -41,15 +50,14 @@ def learn_added(
     settings: Settings,
     cached: Stages,
     edit: Edit,
+    region_names: list[str | None],
 ) -> ConceptSet:
     name, rectify = edit.new or "", fitted.draft.layer.floor is not None
-    region_names = fitted.draft.region_names
     if edit.examples:
         photos = Photos.of([run.path / EXAMPLES / file for file in edit.examples])
         return cached(_from_examples)(features.seen, name, photos, rectify)
     model, precision = image_text_model(settings), Compute(precision=settings.precision)
-    file = settings.vocabulary if settings.vocabulary and settings.vocabulary.is_file() else None
-    vocabulary = fitted.vocabulary or load_vocabulary(settings.domain, file)
+    vocabulary = vocabulary_of(fitted)
     return cached(_from_phrase)(features, name, model, precision, vocabulary, rectify, region_names)
 
 

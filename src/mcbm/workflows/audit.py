@@ -19,7 +19,7 @@ def run_audit(data: str | Path, labels: Path, settings: AuditSettings) -> dict[s
     """Answers are kept in the cache, so that the same audit is never paid for twice."""
     name = describe(settings.annotator)
     dataset = load_dataset(data, settings, settings.seed)
-    people = TableAnnotator(labels, dataset.photos, dataset.n_train)
+    people = TableAnnotator(labels, dataset)
     folder = Folder(cache_folder("audits", key(name, settings.base_url, people)), "audit")
     with folder.writing():
         vocabulary = load_vocabulary(settings.domain)

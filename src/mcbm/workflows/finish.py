@@ -1,61 +1,59 @@
 """From a fit to a finished model: the edits, the sparse heads and the metrics."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any
 
-from mcbm import maths, options, progress
-from mcbm.concepts.concept_set import ConceptSet
-from mcbm.concepts.editing import Edit, apply_edit
-from mcbm.concepts.evidence import class_shares
+from mcbm import maths, progress
+from mcbm.concepts.concept_set import ConceptSet, Exemplars
+from mcbm.concepts.editing import under_rules
+from mcbm.concepts.evidence import by_people, class_shares
+from mcbm.concepts.exemplars import top_photos
 from mcbm.concepts.regions import training_sample
-from mcbm.config import LEVELS, Settings
+from mcbm.concepts.taught import warn_of_one_sided
+from mcbm.config import LEVELS
 from mcbm.discovery.tuning import Discovery
-from mcbm.errors import McbmError
+from mcbm.errors import NO_FIT, McbmError
 from mcbm.evaluation import metrics
 from mcbm.evaluation.cautions import cautions
+from mcbm.evaluation.check import TRACKED, PeoplesLabels, held_out_figures
 from mcbm.features.feature_set import FeatureSet, kept_rows
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.heads import LevelHead, concept_values, learn_heads
 from mcbm.model.layer import Layer, patterns
 from mcbm.report.content import ReportContent
+from mcbm.store import records
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages
-from mcbm.workflows.add import learn_added
+from mcbm.workflows.edit import Editor
 from mcbm.workflows.saved import Fitted, Saved, fitted_name
 
+PEOPLE_FILE = "people.safetensors"
 
-def finish(
-    run: Folder,
-    fitted: Fitted,
-    features: FeatureSet,
-    cached: Stages,
-    edits: Sequence[Edit],
-    new: Edit | None = None,
-) -> tuple[Saved, ReportContent]:
-    """Replay the `edits`, apply the `new` one, fit the heads and measure the model."""
-    dataset, settings = fitted.dataset, options.resolve(Settings, fitted.settings)
+
+def finish(editor: Editor) -> tuple[Saved, ReportContent]:
+    """Fit the heads to the edited concepts, and measure the model."""
+    fitted, features, cached, settings = (
+        editor.fitted,
+        editor.features,
+        editor.cached,
+        editor.settings,
+    )
+    found, dataset = editor.concepts, fitted.dataset
+    found = _with_peoples_evidence(found, features, editor.run)
     keep, truth = kept_rows(dataset.n_train, fitted.replicate), dataset.labels[dataset.test]
-    learn = partial(learn_added, run, fitted, features, settings, cached)
 
     def heads_for(layer: Layer, levels: Sequence[float]) -> list[LevelHead]:
         wanted = [float(level) for level in levels]
         return cached(learn_heads)(features.seen, layer, wanted, settings.head, keep)
 
     with progress.collect_warnings() as warnings:
-        found = fitted.draft
-        for edit in edits:
-            try:
-                found = apply_edit(found, edit, dataset, features.vectors, learn)
-            except McbmError as error:  # It is kept, since it may apply to another fit.
-                progress.warn(f"The edit `{edit}` is not applied to this fit. {error}")
-        if new is not None:
-            found, edits = apply_edit(found, new, dataset, features.vectors, learn), [*edits, new]
-
-        heads = heads_for(found.layer, LEVELS)
+        warn_of_one_sided(found)
+        ruled = under_rules(found, dataset.classes)
+        heads = heads_for(ruled, LEVELS)
         if settings.ncc not in LEVELS:
-            heads = sorted([*heads, *heads_for(found.layer, [settings.ncc])], key=lambda h: h.level)
+            heads = sorted([*heads, *heads_for(ruled, [settings.ncc])], key=lambda h: h.level)
         rows = training_sample(dataset, max(maths.CHUNK, 8 * len(dataset.classes)))
         shares = class_shares(found.layer(features.vectors[rows]), dataset.labels[rows]).tolist()
         parts = Bottleneck(
@@ -92,26 +90,57 @@ def finish(
             "controls": controls,
             "sae": found.discovery and _sae_figures(found.discovery),
             "unanswered": found.unanswered,
+            "learned_by_black_box": {name: auc >= TRACKED for name, auc in found.learned.items()},
         }
         for caution in cautions(parts, figures):
             progress.warn(caution)
-    figures |= {"edits": list(map(str, edits)), "warnings": [*fitted.warnings, *warnings]}
-    saved = Saved(parts, fitted.backbone, fitted_name(fitted), list(edits), aucs, figures)
-    return saved, report_content(saved, fitted, features, found)
+    warnings = list(dict.fromkeys([*fitted.warnings, *editor.warnings, *warnings]))
+    if not any(concept.unnamed for concept in found.concepts) and found.taught:
+        warnings = [warning for warning in warnings if warning != NO_FIT]
+    figures |= {"edits": list(map(str, editor.edits)), "warnings": warnings}
+    answers = {taught.name: taught.answers for taught in found.taught.values()}
+    saved = Saved(parts, fitted.backbone, fitted_name(fitted), editor.edits, aucs, figures, answers)
+    return saved, report_content(saved, fitted, features, cached)
+
+
+def _with_peoples_evidence(found: ConceptSet, features: FeatureSet, run: Folder) -> ConceptSet:
+    """A concept that has the name of an attribute in the last checked table is judged by it."""
+    if not (run.path / PEOPLE_FILE).exists():
+        return found
+    people, concepts = records.load(run.path / PEOPLE_FILE, PeoplesLabels), list(found.concepts)
+    labels, named = people.of(features.dataset), people.named(concepts)
+    values = concept_values(found.layer.take(list(named)), features.vectors)
+    for own, (k, attribute) in zip(values.T, named.items(), strict=True):
+        figures = held_out_figures(own, labels[:, attribute], features.dataset)
+        if figures["auc"] is not None:
+            evidence = by_people(figures["auc"], figures["within_class_auc"])
+            concepts[k] = replace(concepts[k], evidence=evidence)
+    return replace(found, concepts=concepts)
 
 
 def report_content(
-    saved: Saved, fitted: Fitted, features: FeatureSet, concepts: ConceptSet
+    saved: Saved, fitted: Fitted, features: FeatureSet, cached: Stages
 ) -> ReportContent:
+    parts, shown = saved.parts, dict[int, Exemplars]()
+    if parts.regions:
+        # A rename keeps the concept's latents and its column, and so its pictures.
+        fitted_as = {(c.column, *c.latents) for c in fitted.draft.concepts}
+        new = [k for k, c in enumerate(parts.concepts) if (c.column, *c.latents) not in fitted_as]
+        with suppress(McbmError):  # Maps need the backbone, and the photos or their cached cells.
+            found = (
+                cached(top_photos)(features.seen, parts.layer.take(new), parts.lens) if new else []
+            )
+            shown = dict(zip(new, found, strict=True))
     return ReportContent(
-        saved.parts,
-        concepts,
+        parts,
+        fitted.draft,
         fitted.dataset,
         concept_values(saved.parts.layer, features.test),
         fitted.black_box_test,
         saved.aucs,
         saved.metrics,
         fitted.settings,
+        shown,
     )
 
 

@@ -24,6 +24,7 @@ from mcbm.store.records import DamagedError
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages
 from mcbm.workflows import saved as stored
+from mcbm.workflows.edit import Editor
 from mcbm.workflows.finish import finish
 from mcbm.workflows.prepare import Prepared, is_grounded
 
@@ -75,7 +76,7 @@ def fit(
         replicate,
         annotators.vocabulary,
     )
-    saved, content = finish(run, fitted, own, cached, edits)
+    saved, content = finish(Editor(run, fitted, own, cached, edits))
     page = None if replicate else render_page(content, backbone.spec.preprocess, run.path)
     stored.publish(run, saved, fitted, page)
     return Model(backbone, saved.parts, saved.metrics)
@@ -123,5 +124,7 @@ def _earlier_edits(run: Folder) -> list[Edit]:
     try:
         return stored.read_saved(run).edits if (run.path / stored.MODEL_FILE).exists() else []
     except DamagedError:
-        progress.warn(f"The model in {run.path} was damaged. Any concept edits must be made again.")
+        progress.warn(
+            f"The model in {run.path} was damaged. Edits but for answers must be made again."
+        )
         return []

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from mcbm.features.extract import FeatureIds
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.store import records
 from mcbm.store.files import atomic, remove, together
+from mcbm.store.lessons import Answers
 from mcbm.store.run import Folder, marker_text
 
 MODEL_FILE = "model.safetensors"
@@ -59,6 +60,8 @@ class Saved:
     edits: list[Edit]
     aucs: list[float | None]
     metrics: dict[str, Any]
+    answers: dict[str, Answers] = field(default_factory=dict)
+    """What was taught, under the names that the concepts have now."""
 
 
 def fitted_name(fitted: Fitted) -> str:

@@ -13,7 +13,7 @@ from mcbm.annotators.roles import Annotator, Cost, Examples, Proposal, Question,
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.data.photos import Photos
 from mcbm.data.text import fold
-from mcbm.features.regions import visibility
+from mcbm.discovery.regions import typical_photos
 from mcbm.maths import chunks
 from mcbm.store.records import key
 
@@ -52,12 +52,9 @@ class ChatAnnotator(Annotator):
         return self.client.cost(self._region_requests(shown).values())
 
     def _region_requests(self, shown: RegionExamples) -> dict[int, prompts.Request]:
-        """Show each cluster in photos where it has a usual size, since the largest are odd ones."""
         requests = {}
         for cluster, masks in enumerate(shown.masks.unbind(1)):
-            areas, order = masks.mean((1, 2)).sort(descending=True, stable=True)
-            order = order[visibility(areas[:, None]) > 0.5]
-            if len(order := order[len(order) // 8 :][:_REGION_PHOTOS]) > 1:
+            if len(order := typical_photos(masks, _REGION_PHOTOS)) > 1:
                 photos = self.photos.take(shown.rows[order].tolist())
                 requests[cluster] = prompts.region_request(
                     photos, masks[order], cluster, self.view, self.domain

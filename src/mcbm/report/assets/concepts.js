@@ -1,11 +1,14 @@
 function conceptCard(concept) {
   const figures = [
     concept.name_score != null &&
-      `Name score ${signed(concept.name_score)} (name ${fixed(concept.name_auc)}, random word ${fixed(concept.random_word_auc)})`,
+      `Name score ${signed(concept.name_score)} (${concept.by_people
+        ? `${fixed(concept.name_auc)} against people's labels`
+        : `name ${fixed(concept.name_auc)}, random word ${fixed(concept.random_word_auc)}`})`,
     concept.weak && concept.name_score == null && "No true name was found",
     concept.region != null && `Reads ${concept.region_name ?? `region ${concept.region}`}`,
     concept.class_share != null && `The class alone explains ${Math.round(100 * concept.class_share)}% of it`,
     concept.auc != null && `Held-out AUC ${fixed(concept.auc)}`,
+    ...Object.entries(concept.rules).map(([name, rule]) => `Rule for ${name}: ${rule}`),
     concept.edited && "Edited",
   ];
   const strip = (caption, photos) => photos.length > 0 && el("figure", {}, el("div", { class: "strip" }, photos), el("figcaption", {}, caption));
@@ -37,7 +40,7 @@ function concepts() {
     list.set(found.sort((a, b) => rank(a) - rank(b) || a.name.localeCompare(b.name)));
   }
   update();
-  const kind = data.concepts.find((c) => c.evidence)?.evidence;
+  const kind = data.concepts.some((c) => c.evidence === "consistency") ? "consistency" : data.concepts.find((c) => c.evidence)?.evidence;
   const judged = {
     consistency: "The model that named or labelled is also the judge, so this is consistency, not proof.",
     independent: "An independent annotator is the judge.",

@@ -1,4 +1,4 @@
-const views = new Map(Object.entries({ overview, concepts, classes, predictions, discovery }));
+const views = new Map(Object.entries({ overview, concepts, regions, classes, predictions, discovery }));
 const built = new Map(); // A view is built when first opened, and keeps its state.
 
 function route() {

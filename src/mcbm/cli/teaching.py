@@ -1,0 +1,53 @@
+"""The results of teaching, rules and checks, as they appear on stdout."""
+
+from mcbm.cli.printing import Figures, change, number, table
+from mcbm.errors import some
+
+
+def regions(found: list[Figures]) -> None:
+    if not found:
+        print("This run has no regions. Fit it with --grounding on.")
+        return
+    rows = [(str(r["id"]), r["name"] or "", some(map(repr, r["concepts"]), 3)) for r in found]
+    table([("Id", "Name", "Concepts"), *rows])
+
+
+def taught(result: Figures) -> None:
+    place = f", in region {result['region']}" if result["region"] else ""
+    print(f"{result['name']}: {result['present']} present and {result['absent']} absent{place}.")
+    print(
+        f"Cross-validated ROC-AUC {number(result['auc'])}; "
+        f"within a class {number(result['within_class_auc'])}."
+    )
+    print("More answers no longer help.\n" if result["enough"] else "More answers would help.\n")
+    change({when: result[when] for when in ("before", "after")})
+
+
+def rule(figures: dict[str, Figures]) -> None:
+    change(figures)
+    measure = figures["after"]["main_measure"]
+    cost = 100 * (figures["before"][measure] - figures["after"][measure])
+    verb = "gains" if cost < 0 else "costs"
+    print(f"\nThe rule {verb} {abs(cost):.1f} points of {measure.replace('_', ' ')}.")
+
+
+def checked(result: Figures) -> None:
+    print(
+        f"Matched on {result['matched_on']:,} training photos, and scored on "
+        f"{result['scored_on']:,} held-out ones.\n"
+    )
+    rows = [
+        (
+            c["name"],
+            c["attribute"] or "",
+            c["matched_by"] or "",
+            number(c["auc"]),
+            number(c["within_class_auc"]),
+        )
+        for c in sorted(
+            result["concepts"], key=lambda c: (c["matched_by"] != "name", -(c["auc"] or 0))
+        )
+    ]
+    table([("Concept", "Attribute", "Matched by", "AUC", "Within class"), *rows])
+    if result["missing"]:
+        print(f"\nNo concept tracks: {'; '.join(result['missing'])}.")

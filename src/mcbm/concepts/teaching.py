@@ -1,0 +1,206 @@
+"""Learning a concept from a few answers, by Gaussian process regression on region features.
+
+Each region has a linear kernel. The answers' marginal likelihood says how much each counts, which
+is how a concept finds its region, and the result is again a sum of linear probes.
+"""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mcbm import maths
+from mcbm.concepts import probes
+from mcbm.concepts.concept_set import Quality
+from mcbm.concepts.evidence import class_shares
+from mcbm.concepts.regions import training_sample
+from mcbm.features.feature_set import FeatureSet
+from mcbm.model.layer import Layer, Probes, described
+from mcbm.store.lessons import Answers
+
+NOISE = 0.3
+_POOL = 1500
+_MOST_WEIGHED, _MOST_ANSWERS = 400, 4096
+_PRIOR_SHARE = 0.25  # of the regions' weights, whatever the answers say
+_KEPT_WEIGHT = 0.9
+_BASE_SLOPE, _BASE_VARIANCE = 0.2, 0.02  # of the answer, per deviation of a discovered concept
+_INSIDE = 0.6  # of the weight, for a region to count as the concept's own
+_PAGE, _SETTLED = 15, 0.985
+
+
+class Posterior(NamedTuple):
+    weights: Tensor
+    """(regions,) how much each region counts."""
+    linear: Tensor
+    """(regions, F), on the standardised features."""
+    offset: float
+    slope: float
+    """On the discovered concept's value."""
+    left_out: Tensor
+    """Each answer, as the others predict it."""
+
+
+class Learner:
+    """What all taught concepts of a feature set share. Only training and validation rows count."""
+
+    def __init__(self, features: FeatureSet) -> None:
+        self.seen, dataset = features.seen, features.dataset
+        self.test_digests = set(dataset.photos.digests[dataset.test])
+        digests = enumerate(self.seen.dataset.photos.digests)
+        self.row_of = {d: row for row, d in reversed(list(digests)) if d not in self.test_digests}
+
+    @cached_property
+    def order(self) -> Tensor:
+        """The training rows that may be asked about, with the classes in turn."""
+        rows = training_sample(self.seen.dataset, self.seen.dataset.n_train)
+        return rows[torch.isin(rows, torch.tensor(list(self.row_of.values())))]
+
+    @property
+    def pool(self) -> Tensor:
+        return self.order[:_POOL]
+
+    def _raw(self, rows: Tensor) -> Tensor:
+        if self.seen.regions is None:
+            return probes.inputs(self.seen, rows, None)[None]
+        return self.seen.by_region(rows).transpose(0, 1)
+
+    @cached_property
+    def _standard(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The pool's features (regions, P, F), their mean and scale, and each region's prior.
+
+        The prior favours regions that are usually in sight, and that differ between classes.
+        """
+        x, labels = self._raw(self.pool), self.seen.dataset.labels[self.pool]
+        mean, variance = x.mean(1, keepdim=True), x.var(1, correction=0)
+        total = variance.sum(1).clamp_min(1e-9)
+        telling = (torch.stack([class_shares(own, labels) for own in x]) * variance).sum(1) / total
+        prior, scale = mean[:, 0, 0] ** 2 * (telling + 1e-3) + 1e-9, total.sqrt()[:, None, None]
+        return ((x - mean) / scale).contiguous(), mean, scale, prior / prior.sum()
+
+    def _inputs(self, rows: Tensor) -> Tensor:
+        _, mean, scale, _ = self._standard
+        return (self._raw(rows) - mean) / scale
+
+    def prior(self, region: int | None) -> Tensor:
+        prior = self._standard[3]
+        return prior if region is None else torch.eye(len(prior))[region]
+
+    def kernel(self, rows: Tensor, weights: Tensor) -> Tensor:
+        """Return the prior covariance of a concept among some rows."""
+        x = _side_by_side(self._inputs(rows), _heaviest(weights))
+        return x @ x.T + 1
+
+    def known(self, answers: Answers) -> tuple[Tensor, Tensor]:
+        """Return the rows that have a yes or a no, in the order given, and 1 or 0 for each."""
+        pairs = [
+            (self.row_of[d], a) for d, a in answers.items() if a is not None and d in self.row_of
+        ]
+        rows, present = torch.tensor(pairs[-_MOST_ANSWERS:], dtype=torch.long).view(-1, 2).T
+        return rows, present.float()
+
+    def posterior(
+        self, rows: Tensor, present: Tensor, base: Layer | None, region: int | None
+    ) -> Posterior:
+        """`base` is the discovered concept that the answers correct; `region` holds it in place."""
+        x, n = self._inputs(rows), len(rows)
+        z = torch.zeros(n) if base is None else base(self.seen.vectors[rows])[:, 0]
+        target = present - _BASE_SLOPE * z
+        mean = float(target.mean()) if 0 < present.sum() < n else 0.5
+        target, weights = target - mean, self.prior(region)
+        if region is None and len(weights) > 1 and 0 < present.sum() < n:
+            weights = _weigh(x[:, -_MOST_WEIGHED:], target[-_MOST_WEIGHED:], weights)
+        weights = _heaviest(weights)
+        both = _side_by_side(x, weights)
+        covariance = both @ both.T + 1 + _BASE_VARIANCE * z.outer(z) + NOISE * torch.eye(n)
+        precision = torch.linalg.inv(covariance.double()).float()
+        alpha = precision @ target
+        return Posterior(
+            weights,
+            weights[:, None] * (alpha @ x),
+            mean + float(alpha.sum()),
+            _BASE_SLOPE + _BASE_VARIANCE * float(alpha @ z),
+            present - alpha / precision.diag(),
+        )
+
+    def on_pool(self, found: Posterior, base: Layer | None) -> Tensor:
+        """Return the predicted answer, from about 0 to 1, for each photo of the pool."""
+        values = torch.einsum("rnf,rf->n", self._standard[0], found.linear) + found.offset
+        return (
+            values
+            if base is None
+            else values + found.slope * base(self.seen.vectors[self.pool])[:, 0]
+        )
+
+    def learn(
+        self, answers: Answers, base: Layer | None, region: int | None
+    ) -> tuple[Layer, int | None, Quality]:
+        """Return the concept as a layer, the region that it lives in, and how good it is."""
+        rows, present = self.known(answers)
+        found, seen = self.posterior(rows, present, base, region), self.seen
+        values, enough = self.on_pool(found, base), False
+        if len(rows) >= 2 * _PAGE and 3 <= present.sum() <= len(rows) - 3:
+            earlier = self.on_pool(
+                self.posterior(rows[:-_PAGE], present[:-_PAGE], base, region), base
+            )
+            enough = bool(torch.stack([values, earlier]).corrcoef()[0, 1] > _SETTLED)
+        labels = seen.dataset.labels[rows]
+        aucs = (maths.auc_within(found.left_out, present, own) for own in (0 * labels, labels))
+        auc, within = aucs
+        quality = Quality(
+            len(rows), int(present.sum()), int((1 - present).sum()), auc, within, enough
+        )
+        layer = self._layer(found, min(float(values.mean()), 0.0))
+        if base is not None:
+            layer = layer.minus(base, torch.tensor([[-found.slope]]))
+        layer = described(
+            layer.standardised(seen.train), seen.vectors[rows], lambda r: present[r, None]
+        )
+        return layer, self._home(found.weights) if region is None else region, quality
+
+    def _layer(self, found: Posterior, absent: float) -> Layer:
+        _, mean, scale, _ = self._standard
+        weight = found.linear / scale[:, 0]
+        bias = found.offset - float((weight * mean[:, 0]).sum())
+        if self.seen.regions is None:
+            weight[0, 0] += bias
+            return probes.layer_of(self.seen, None, weight)
+        # With all its regions out of sight, the concept is absent.
+        weight[int((found.weights * mean[:, 0, 0] ** 8).argmax()), 0] += max(bias - absent, 0)
+        used = found.weights.nonzero()[:, 0]
+        own = Probes(0 * used, used, weight[used], used < 0, torch.ones(len(used)))
+        layer = probes.layer_of(self.seen, 0, weight[:1])
+        return replace(layer, bias=torch.tensor([min(bias, absent)]), probes=own)
+
+    def _home(self, weights: Tensor) -> int | None:
+        """Return the smallest region that holds most of the weight; else the heaviest."""
+        if self.seen.regions is None:
+            return None
+        members = self.seen.regions.members
+        holds = (members @ members.T == members.sum(1)).float() @ weights > _INSIDE
+        sizes = members.sum(1).masked_fill(~holds, torch.inf)
+        return int(sizes.argmin() if holds.any() else weights.argmax())
+
+
+def _weigh(x: Tensor, target: Tensor, prior: Tensor) -> Tensor:
+    """Weigh regions by the marginal likelihood of a kernel that is half theirs."""
+    kernels, n = (x @ x.mT).double(), len(target)
+    shared = (prior[:, None, None] * kernels).sum(0)
+    root = torch.linalg.cholesky((kernels + shared) / 2 + 1 + NOISE * torch.eye(n))
+    misfit = torch.cholesky_solve(target.double()[:, None], root)[..., 0] @ target.double()
+    likelihood = -n / 2 * misfit.clamp_min(1e-9).log() - root.diagonal(dim1=1, dim2=2).log().sum(1)
+    return torch.lerp((likelihood + prior.log()).softmax(0).float(), prior, _PRIOR_SHARE)
+
+
+def _side_by_side(x: Tensor, weights: Tensor) -> Tensor:
+    """Return rows whose dot products are the weighted sum of the regions' kernels."""
+    used = weights > 0
+    return (x[used] * weights[used, None, None].sqrt()).transpose(0, 1).flatten(1)
+
+
+def _heaviest(weights: Tensor) -> Tensor:
+    """Drop the lightest regions, which would only blur the map."""
+    sizes, order = weights.sort(descending=True, stable=True)
+    kept = weights.index_fill(0, order[sizes.cumsum(0) - sizes >= _KEPT_WEIGHT], 0)
+    return kept / kept.sum()

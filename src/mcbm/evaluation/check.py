@@ -1,0 +1,87 @@
+"""A model's concepts against people's labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mcbm import maths
+from mcbm.data.attributes import attribute_key
+from mcbm.data.dataset import Dataset
+from mcbm.model.bottleneck import Concept
+
+TRACKED = 0.75  # ROC-AUC on training photos
+_MOST_ROWS = 4 * maths.CHUNK
+
+
+@dataclass(frozen=True)
+class PeoplesLabels:
+    """Kept by the photos' content, so that they outlast a refit."""
+
+    attributes: list[str]
+    digests: list[str]
+    labels: Tensor
+    """(photos, attributes): 1, 0, or -1 where not annotated."""
+
+    def of(self, dataset: Dataset) -> Tensor:
+        place = {digest: row for row, digest in enumerate(self.digests)}
+        padded = torch.cat([self.labels, torch.full_like(self.labels[:1], -1)])
+        return padded[[place.get(digest, -1) for digest in dataset.photos.digests]]
+
+    def named(self, concepts: Sequence[Concept]) -> dict[int, int]:
+        """Return the attribute of each concept that has an attribute's name."""
+        column = {attribute_key(name): a for a, name in enumerate(self.attributes)}
+        keys = (attribute_key(concept.name) for concept in concepts)
+        return {k: column[key] for k, key in enumerate(keys) if key in column}
+
+
+def _training_aucs(values: Tensor, labels: Tensor) -> Tensor:
+    """Return the ROC-AUC (K, A) of values (N, K) for labels (N, A); 0 where there is none."""
+    aucs = torch.zeros(values.shape[1], labels.shape[1])
+    for a, column in enumerate(labels.T):
+        rows = (column >= 0).nonzero()[:, 0]
+        if len(rows := rows[maths.sample_rows(len(rows), _MOST_ROWS)]):
+            aucs[:, a] = maths.auc(values[rows], column[rows, None] > 0).nan_to_num(0)
+    return aucs
+
+
+def held_out_figures(values: Tensor, labels: Tensor, dataset: Dataset) -> dict[str, Any]:
+    """Score one concept's values against one attribute, on validation and test photos."""
+    rows = slice(dataset.n_train, None)
+    present, classes = (
+        labels[rows].float().masked_fill(labels[rows] < 0, torch.nan),
+        dataset.labels[rows],
+    )
+    return {
+        "auc": maths.auc_within(values[rows], present, 0 * classes),
+        "within_class_auc": maths.auc_within(values[rows], present, classes),
+        "photos": int(present.isfinite().sum()),
+    }
+
+
+def check(
+    concepts: Sequence[Concept], values: Tensor, dataset: Dataset, people: PeoplesLabels
+) -> dict[str, Any]:
+    """Match each concept to an attribute on training photos, and score it on the others."""
+    labels, named = people.of(dataset), people.named(concepts)
+    aucs, rows = _training_aucs(values[dataset.train], labels[dataset.train]), []
+    tracked = aucs.amax(0) >= TRACKED
+    for k, concept in enumerate(concepts):
+        if k not in named and not aucs[k].any():
+            nothing = ("attribute", "matched_by", "auc", "within_class_auc")
+            rows.append({"name": concept.name, **dict.fromkeys(nothing), "photos": 0})
+            continue
+        a = named.get(k, int(aucs[k].argmax()))
+        figures = held_out_figures(values[:, k], labels[:, a], dataset)
+        tracked[a] |= k in named and (figures["auc"] or 0) >= TRACKED
+        match = {"attribute": people.attributes[a], "matched_by": "name" if k in named else "data"}
+        rows.append({"name": concept.name, **match, **figures})
+    labelled = (labels >= 0).any(1)
+    return {
+        "concepts": rows,
+        "missing": [name for name, ok in zip(people.attributes, tracked, strict=True) if not ok],
+        "matched_on": int(labelled[dataset.train].sum()),
+        "scored_on": int(labelled[dataset.n_train :].sum()),
+    }

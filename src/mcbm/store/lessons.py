@@ -1,0 +1,54 @@
+"""The answers that a user has taught, stored as they arrive. Nothing here is ever deleted."""
+
+import json
+import sqlite3
+from contextlib import closing
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+from mcbm.errors import McbmError, brief
+
+FILE = "taught.sqlite"
+
+Answers = dict[str, bool | None]
+"""By the hash of the photo's content. None is "cannot tell"."""
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """One call of `teach`."""
+
+    id: str
+    concept: str
+    answers: Answers
+    paths: dict[str, str]
+    """Where each photo was."""
+    undone: bool = False
+
+
+def read_lessons(run: Path) -> list[Lesson]:
+    rows = _run(run, "SELECT * FROM lessons ORDER BY rowid") if (run / FILE).exists() else []
+    return [Lesson(*(json.loads(str(value)) for value in row)) for row in rows]
+
+
+def add_lesson(run: Path, lesson: Lesson) -> None:
+    _run(run, "INSERT INTO lessons VALUES (?, ?, ?, ?, 0)", *map(json.dumps, astuple(lesson)[:4]))
+
+
+def undo_lesson(run: Path, lesson: str) -> None:
+    _run(run, "UPDATE lessons SET undone = 1 WHERE id = ?", json.dumps(lesson))
+
+
+def _run(run: Path, statement: str, *values: str) -> list[tuple]:
+    try:
+        with closing(sqlite3.connect(run / FILE, timeout=60)) as database, database:
+            database.execute(
+                "CREATE TABLE IF NOT EXISTS lessons"
+                " (id TEXT PRIMARY KEY, concept TEXT, answers TEXT, paths TEXT, undone INTEGER)"
+            )
+            return database.execute(statement, values).fetchall()
+    except sqlite3.DatabaseError as error:
+        raise McbmError(
+            f"{run / FILE} cannot be used: {brief(error)}. It holds your answers, so it is left as "
+            "it is. Free disk space or restore the file."
+        ) from error
