@@ -7,7 +7,7 @@ import os
 import tempfile
 from pathlib import Path
 
-NAMES = ("fitting", "head", "sae", "predict", "scale", "report", "adaptive")
+NAMES = ("fitting", "head", "sae", "predict", "scale", "report", "adaptive", "teaching")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument(

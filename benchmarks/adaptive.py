@@ -20,7 +20,9 @@ GRID = 25
 
 def run(cub, work, split="test"):
     table = cub / "human_attributes.csv"
-    settings = Settings(annotator=f"table:{table if table.exists() else cub}", device="cpu")
+    settings = Settings(
+        annotator=f"table:{table if table.exists() else cub}", device="cpu", grounding="off"
+    )
     with prepare(cub, settings, Folder(work / "adaptive")) as (features, box, _, annotators):
         seen, rows = features.seen, getattr(features.dataset, split)
         people, sae = annotators(settings.annotator), discover(seen, box, settings.sae, 0).sae

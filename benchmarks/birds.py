@@ -1,4 +1,4 @@
-"""The default fit to the bird photos, from which several benchmarks take real inputs."""
+"""The paper's method fitted to the bird photos, from which several benchmarks take real inputs."""
 
 import mcbm
 from mcbm.store import records
@@ -10,6 +10,6 @@ def default_run(cub, work):
     """Return the run's folder, its `Fitted` and its features."""
     run = work / "birds"
     if not (run / "model.safetensors").exists():
-        mcbm.fit(cub, out=run, domain="bird species", device="cpu")
+        mcbm.fit(cub, out=run, domain="bird species", device="cpu", grounding="off")
     fitted = records.load(run / read_saved(Folder(run)).fitted, Fitted)
     return run, fitted, fitted.features.read(fitted.dataset.photos)

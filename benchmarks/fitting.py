@@ -33,7 +33,7 @@ def run(cub, work):
         return photo / BATCH, timed(lambda: siglip.text_model(tokens))[0] / BATCH
 
     def fit(out):
-        command = ["fit", cub, "--out", work / out, "--device", "cpu"]
+        command = ["fit", cub, "--out", work / out, "--device", "cpu", "--grounding", "off"]
         environment = os.environ | {"MCBM_CACHE": str(cache)}
         call = [sys.executable, "-m", "mcbm", *command]
         return timed(lambda: subprocess.run(call, env=environment, check=True, stdout=2))[0]

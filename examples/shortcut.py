@@ -12,7 +12,7 @@ from random import Random
 from statistics import mean
 
 from PIL import Image, ImageDraw, ImageFont
-from sklearn.metrics import roc_auc_score
+from scipy.stats import mannwhitneyu
 
 import mcbm
 
@@ -52,11 +52,10 @@ def examine(title: str, work: Path) -> dict[str, float]:
     folders = sorted((work / "marked").iterdir())
     marked = model.predict(folders)
     clean = model.predict(work / "photos" / "test" / folder.name for folder in folders)
-    flags = [True] * len(marked) + [False] * len(clean)
-    aucs = {
-        name: roc_auc_score(flags, [p.concepts[name] for p in marked + clean])
-        for name in model.concepts
-    }
+    aucs = {}
+    for name in model.concepts:
+        values = ([p.concepts[name] for p in found] for found in (marked, clean))
+        aucs[name] = mannwhitneyu(*values).statistic / (len(marked) * len(clean))
     accuracy = mean(p.label == Path(p.image).parent.name for p in marked)
     worst = max(aucs, key=lambda name: abs(aucs[name] - 0.5))
     print(
@@ -78,7 +77,7 @@ def main() -> None:
     victim = options.victim or max(path.name for path in photos.iterdir() if path.is_dir())
 
     plant(photos, work, victim, options.share)
-    mcbm.fit(work / "photos", out=work / "run", backbone=options.backbone)
+    mcbm.fit(work / "photos", out=work / "run", backbone=options.backbone, grounding="off")
     run = mcbm.Run(work / "run")
     while run.evaluate()["edits"]:  # from an earlier call of this script
         run.undo()

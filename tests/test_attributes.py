@@ -22,10 +22,10 @@ def read(tmp_path, *cells, name="x"):
     [
         (("Yes", "n", "", "TRUE", "0,0", "N/A"), {"x": [1, 0, None, 1, 0, None]}),
         (
-            ("Round", "round ", "oval", ""),
+            ("Round.", "ｒｏｕｎｄ ", "oval", "#N/A"),
             {"x: oval": [0, 0, 1, None], "x: round": [1, 1, 0, None]},
         ),
-        (("0", "1", "1", "2.0"), {"x: 1 or more": [0, 1, 1, 1], "x: 2": [0, 0, 0, 1]}),
+        (("0", "1", "1.0E+00", "2.0"), {"x: 1 or more": [0, 1, 1, 1], "x: 2": [0, 0, 0, 1]}),
         (("severe", "none", "Mild"), {"x: mild or more": [1, 0, 1], "x: severe": [1, 0, 0]}),
         (
             ("yes", "no", "partly"),

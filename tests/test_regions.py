@@ -125,7 +125,7 @@ def test_ridge_and_its_leave_one_out_predictions_are_scikit_learns(seed):
     x, y = torch.randn(2, 30, 6, generator=maths.generator(seed), dtype=torch.float64)
     weight, left_out = probes.ridge(x, y, 2.0)
     scaled = (x * torch.tensor([10, 1, 1, 1, 1, 1])).numpy()  # The first has 1% of the penalty.
-    oracle = Ridge(2.0, fit_intercept=False)
+    oracle = Ridge(2.0 * probes._RIDGE, fit_intercept=False)
     np.testing.assert_allclose(x @ weight.T, oracle.fit(scaled, y).predict(scaled), atol=1e-8)
     np.testing.assert_allclose(
         left_out[0], oracle.fit(scaled[1:], y[1:]).predict(scaled[:1])[0], atol=1e-8
@@ -178,6 +178,7 @@ def test_a_phrase_is_present_and_a_vocabulary_fits_only_if_they_beat_random_word
     clip, vocabulary = KnownWords(), load_vocabulary(None)
     shown = ["white petals", "a beak", "a nucleus", "granules"]
     photos = clip.texts([f"a photo of something with {text}." for text in shown])
+    photos[0] = (photos[0] + clip.texts(["a photo of something with petals."])[0]) / 2**0.5
     found = presence(clip, photos, vocabulary.lookup(["white petals", "red petals", "a bottle"]))
     chances = found.there * found.which
     assert chances[0, 0] > 0.99 and chances[:, 1:].max() < 0.3

@@ -25,12 +25,13 @@ def inputs(features: FeatureSet, rows: Tensor, region: int | None) -> Tensor:
     return torch.cat([torch.ones(len(rows), 1), (features.pooled[rows] - mean) / scale], dim=1)
 
 
-def ridge(x: Tensor, y: Tensor, strength: float = _RIDGE) -> tuple[Tensor, Tensor]:
+def ridge(x: Tensor, y: Tensor, strength: float = 1.0) -> tuple[Tensor, Tensor]:
     """Regress y (N, K) on x (N, F); return the weight (K, F) and the leave-one-out predictions.
 
-    The first feature stands for the intercept, and is hardly penalised.
+    The first feature stands for the intercept, and is hardly penalised. `strength` scales the
+    penalty.
     """
-    gram = x.T @ x
+    gram, strength = x.T @ x, strength * _RIDGE
     gram.diagonal().add_(strength)
     gram[0, 0] -= 0.99 * strength
     solved = torch.linalg.inv(gram.double()).to(x.dtype) @ x.T
@@ -128,5 +129,5 @@ def learn_in_regions(
         chosen.append(everywhere[int(quality[k].argmax())] if given[k] is None else given[k])
         some = maths.sample_rows(len(rows), _MOST_ROWS)
         x = inputs(seen, rows[some], chosen[-1])
-        parts.append(layer_of(seen, chosen[-1], ridge(x, present[some, None], _RIDGE / 2)[0]))
+        parts.append(layer_of(seen, chosen[-1], ridge(x, present[some, None], 0.5)[0]))
     return Layer.joined(parts), chosen

@@ -27,7 +27,7 @@ from mcbm.model.layer import Layer, described
 from mcbm.store.stages import stage
 
 _TOP_PHOTOS = 20
-_REGIONS_PER_LATENT = 3
+_REGIONS_PER_LATENT = 6
 _LATENT_PHOTOS = 8192
 _NAMED_FROM = 0.25  # the look's chance on the latent's top photos
 _CITED_FROM = 0.25  # the look's chance on the photos of a class that it would be cited for
@@ -63,7 +63,7 @@ def place_latents(latents: Latents, seen: FeatureSet) -> list[int]:
     return region_quality(latents, seen)[:-1].argmax(0).tolist()
 
 
-@stage("names", version=1)
+@stage("names", version=2)
 def name_variants(latents: Latents, scorer: LookScorer, class_names: ClassNames) -> list[Variant]:
     """Give each latent the looks that are both usual and raised on its top photos.
 

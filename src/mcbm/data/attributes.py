@@ -1,6 +1,7 @@
 """Tables of attributes as experts keep them, read as yes-or-no labels."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -12,7 +13,7 @@ from mcbm.data.tables import IMAGE_COLUMNS, Table, read_table, truth
 from mcbm.data.text import fold, read_text
 from mcbm.errors import McbmError, some
 
-_UNKNOWN = ("", "-1", "?", "-", "na", "n/a", "nan", "unknown")
+_UNKNOWN = ("", "-1", "?", "-", "na", "n/a", "#n/a", "nan", "unknown")
 _MOST_VALUES = 12
 _GRADES = (
     ("none", "absent", "no", "minimal", "mild", "moderate", "marked", "severe"),
@@ -75,7 +76,11 @@ def attribute_key(name: str) -> tuple[str, ...]:
 
 
 def _value(cell: str) -> str:
-    return re.sub(r"(?<=\d)[.,]0+$", "", cell.casefold())
+    """Return one spelling for "Round." and "round", and for "2,0" and "2e+00"."""
+    text = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", cell))).casefold()
+    if re.fullmatch(r"\d\.?\d*e[-+]\d\d", text):
+        text = f"{float(text):f}"
+    return re.sub(r"(?<=\d)[.,]0+$|(?<=[^\W\d])\.$", "", text)
 
 
 def _yes_or_no(name: str) -> _Reader:
@@ -100,7 +105,7 @@ def _reader(name: str, values: Counter[str], classes: Sequence[str]) -> _Reader 
         return "the split"
     if len(values) == 1:
         return "one value only"
-    if len(values) > _MOST_VALUES or 2 * len(values) > values.total():
+    if len(values) > _MOST_VALUES or 2 < len(values) == values.total():
         return "too many different values"
     scales = [[str(number) for number in numbers]] * steps + [list(scale) for scale in _GRADES]
     scale = next((own for own in scales if {*values} <= {*own}), None)

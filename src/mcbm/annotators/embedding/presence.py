@@ -11,7 +11,13 @@ import torch
 from torch import Tensor
 
 from mcbm.annotators.embedding.clip import Clip
-from mcbm.annotators.embedding.vocabulary import RANDOM_WORDS, Phrase, Vocabulary, random_words
+from mcbm.annotators.embedding.vocabulary import (
+    ANYTHING,
+    RANDOM_WORDS,
+    Phrase,
+    Vocabulary,
+    random_words,
+)
 
 _PRESENT, _DOUBT = 2.7, 0.3  # in deviations of the random words' scores
 _SIBLING_DOUBT = 0.5
@@ -57,7 +63,9 @@ def presence(clip: Clip, embeddings: Tensor, phrases: Sequence[Phrase]) -> Prese
         words = phrase.siblings or [phrase.word]
         return tuple(Phrase(word, phrase.thing, kind=phrase.kind) for word in words)
 
-    groups = list(dict.fromkeys(map(siblings, phrases)))
+    # "Pink dots" matches anything pink, so the thing must also be there without its colour.
+    things = {p: (Phrase(p.thing),) for p in phrases if p.colour and p.thing not in ANYTHING}
+    groups = list(dict.fromkeys([*map(siblings, phrases), *things.values()]))
     leads = _leads(clip, embeddings, [phrase for group in groups for phrase in group])[0]
     leads = leads if can_tell(clip, embeddings) else leads + 3 * _PRESENT  # Only siblings compete.
     scores = dict(zip(groups, leads.split(list(map(len, groups)), dim=1), strict=True))
@@ -65,7 +73,9 @@ def presence(clip: Clip, embeddings: Tensor, phrases: Sequence[Phrase]) -> Prese
     for k, phrase in enumerate(phrases):
         group = scores[siblings(phrase)]
         own, best = group[:, (phrase.siblings or [phrase.word]).index(phrase.word)], group.amax(1)
-        found.there[:, k] = there = ((best - _PRESENT) / _DOUBT).sigmoid()
+        there = ((best - _PRESENT) / _DOUBT).sigmoid()
+        bare = scores[things[phrase]][:, 0] if phrase in things else best
+        found.there[:, k] = there.minimum(((bare - _PRESENT) / _DOUBT).sigmoid())
         sure = ((own - _PRESENT) / _DOUBT).sigmoid() / there.clamp_min(1e-9)
         found.which[:, k] = sure * ((own - best) / _SIBLING_DOUBT).exp()
         found.contrast[:, k] = own - group.mean(1) * (group.shape[1] > 1)

@@ -48,7 +48,7 @@ function concepts() {
   return [
     el("div", { class: "toolbar" }, field("Find a concept or class", search), field("Sort by", order)),
     note(kind
-      ? `The name score is the figure for the name less that for a lucky random word, or less a fixed floor if that is higher. Each figure is how often the concept and a judge put two photos in the same order. ${judged[kind]}`
+      ? `The name score says how much better a concept agrees with its name than with a lucky random word. Above zero is good. ${judged[kind]}`
       : "These names were not checked, so go by the pictures.",
       " Held-out AUC compares the concept with the annotator's labels of test photos."),
     list.node,
