@@ -105,7 +105,7 @@ def embedded(monkeypatch):
 def real_photos():
     folder = os.environ.get("MCBM_TEST_DATA")
     if not folder:
-        pytest.skip("MCBM_TEST_DATA does not name a folder with cub50, flowers and isic2018")
+        pytest.skip("MCBM_TEST_DATA does not name a folder with blood, cub50, flowers and isic2018")
     return Path(folder)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import mcbm
-from mcbm.model.layer import ConceptLayer, Layer
+from mcbm.model.layer import ConceptLayer, Layer, Probes
 
 
 @pytest.fixture
@@ -47,7 +47,9 @@ def test_hooks_reach_predict_and_explain(model, photo):
 
 
 @pytest.mark.parametrize(("dtype", "slack"), [(torch.float64, 1e-4), (torch.bfloat16, 0.1)])
-def test_to_converts_every_weight(dtype, slack, model, photo):
+@pytest.mark.parametrize("kind", ["fitted", "grounded"])
+def test_to_converts_every_weight(dtype, slack, kind, request, pair_photos):
+    model, photo = mcbm.load(request.getfixturevalue(kind)), min(pair_photos.rglob("*.png"))
     expected = model.explain(photo)
     model.to(dtype)
     assert {t.dtype for t in model.state_dict().values() if t.is_floating_point()} == {dtype}
@@ -56,8 +58,10 @@ def test_to_converts_every_weight(dtype, slack, model, photo):
 
 
 def test_the_concept_layer_reads_region_features_after_pooled_ones():
-    one = torch.ones(2)
-    weight = torch.tensor([[1.0, 1, 0, 0, 0, 0], [0, 0, 0, 0, 1, 2]])
-    layer = ConceptLayer(Layer(weight, 0 * one, one, -one, one))
-    regions = torch.tensor([[[9.0, 9], [3, 4]]])
-    assert layer(torch.tensor([[1.0, 2]]), regions).tolist() == [[3, 11]]
+    one, second = torch.ones(2), torch.tensor([1])
+    probes = Probes(second, second, torch.tensor([[1.0, 2]]), second < 0, torch.ones(1))
+    weight = torch.tensor([[1.0, 1], [0, 0]])
+    layer = ConceptLayer(Layer(weight, 0 * one, one, -one, one, probes=probes))
+    pooled, regions = torch.tensor([[1.0, 2]]), torch.tensor([[[9.0, 9], [3, 4]]])
+    assert layer(pooled, regions).tolist() == [[3, 11]]
+    assert layer(torch.cat([pooled, regions.flatten(1)], dim=1)).tolist() == [[3, 11]]

@@ -28,6 +28,7 @@ from mcbm.backbones.preprocess import Preprocess
 from mcbm.config import SIGLIP, BackboneSettings, LlmSettings, Settings
 from mcbm.data import drawn
 from mcbm.data.dataset import load_dataset
+from mcbm.errors import NO_FIT
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -89,9 +90,21 @@ def test_real_photos_get_names_that_fit(few_flowers, tmp_path):
     (tmp_path / "phrases.txt").write_text("white petals\nyellow petals\na vehicle\na keyboard")
     mcbm.fit(few_flowers, out=tmp_path / "run", vocabulary=tmp_path / "phrases.txt", controls=False)
     run = mcbm.Run(tmp_path / "run")
-    weights = {concept["name"]: concept["classes"] for concept in run.concepts()}
-    assert run.evaluate()["accuracy"] > 0.7
-    assert weights["yellow petals"]["sunflowers"] > 0 < weights["white petals"]["daisy"]
+    assert run.evaluate()["accuracy"] > 0.7 and NO_FIT not in run.evaluate()["warnings"]
+    for label, name in (("sunflowers", "yellow petals"), ("daisy", "white petals")):
+        first = max(run.concepts(), key=lambda concept: concept["classes"].get(label, 0))
+        assert first["name"].startswith(name)
+
+
+def test_a_vocabulary_of_other_things_does_not_fit_blood_cells(real_photos, tmp_path):
+    for name in ("basophil", "monocyte"):
+        (tmp_path / "cells" / name).mkdir(parents=True)
+        for photo in sorted((real_photos / "blood/photos/train" / name).iterdir())[:10]:
+            shutil.copy(photo, tmp_path / "cells" / name)
+    (tmp_path / "phrases.txt").write_text("blue petals\na barcode\na logo")
+    model = mcbm.fit(tmp_path / "cells", out=tmp_path / "run", vocabulary=tmp_path / "phrases.txt")
+    assert model.metrics["warnings"][0] == NO_FIT
+    assert all(name.startswith("pattern") for name in model.concepts)
 
 
 @pytest.fixture
@@ -122,6 +135,7 @@ def test_a_whole_fit_against_a_real_server(few_flowers, real_server, tmp_path):
         few_flowers,
         out=tmp_path / "run",
         max_concepts=2,
+        grounding="off",
         questions={"grid": 1, "references": 0, "samples": 6},
         llm={"concurrency": 1, "max_tokens": 24},
         **real_server,

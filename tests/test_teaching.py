@@ -71,6 +71,10 @@ def test_the_posterior_is_scikit_learns_gaussian_process(fitted):
     present = (features.dataset.labels[rows] == 1).float()
     pool = features.vectors[learner.pool].double()
     x = ((features.vectors - pool.mean(0)) / pool.var(0, correction=0).sum().sqrt()).numpy()
+    labels = features.dataset.labels[learner.pool].numpy()
+    means = np.stack([x[learner.pool][labels == label].mean(0) for label in set(labels)])
+    axes = np.linalg.svd(means)[2][: len(means) - 1]
+    x = x @ (np.eye(x.shape[1]) + axes.T @ axes / 2)
 
     def oracle(used, at):
         process = GaussianProcessRegressor(DotProduct(1), alpha=teaching.NOISE, optimizer=None)

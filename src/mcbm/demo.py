@@ -22,7 +22,8 @@ def demo(out: Path, device: str) -> tuple[dict[str, Any], dict[str, str | None]]
     with Folder(out).writing():
         if not pictures.exists():
             drawn.draw_set(pictures)
-    model = fit(pictures, out=out, device=device, ncc=2)  # Two concepts tell any class.
+    # Two concepts tell any class. They are true of whole pictures, so none is tied to a region.
+    model = fit(pictures, out=out, device=device, ncc=2, grounding="off")
     predictions = model.predict(pictures / "test")
     truth = [drawn.CLASSES[Path(p.image or "").parent.name] for p in predictions]
     values = torch.tensor([list(p.concepts.values()) for p in predictions])

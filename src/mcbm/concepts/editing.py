@@ -12,10 +12,11 @@ from mcbm import maths, progress
 from mcbm.annotators.embedding.vocabulary import MAX_NAME_LENGTH
 from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.concept_set import ConceptSet
+from mcbm.concepts.rules import with_rule
 from mcbm.concepts.taught import teach
 from mcbm.concepts.teaching import Learner
 from mcbm.data.text import fold
-from mcbm.errors import McbmError, nearest
+from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.bottleneck import Concept, find_concept
 from mcbm.model.layer import ConceptLayer, Layer
@@ -24,7 +25,6 @@ from mcbm.store.records import key
 
 _STRAY = 0.1  # of a class
 _NEAR_COPY = 0.9  # correlation on training photos
-RULES = ("for", "against", "never", "free")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Edit:
     lesson: str | None = None
     """The id under which those answers are stored."""
     rule: tuple[str, str] | None = None
-    """A class, and one of `RULES`."""
+    """A class, and one of `rules.RULES`."""
     region: int | None = None
     numbering: str | None = None
     """If it names a region or a concept by a number: the regions that the number belongs to."""
@@ -75,11 +75,9 @@ def apply_edit(
     if edit.region is not None:
         return _region_named(found, edit.region, edit.new or "")
     if edit.rule:
-        return _ruled(found, edit.names[0], *edit.rule, features.dataset.classes)
-    changed = _changed(found, edit, features, learn)
-    return _answers_follow(
-        changed, {edit.names[0]: edit.new or ""} if edit.action == "rename" else {}, edit.names
-    )
+        return with_rule(found, edit.names[0], *edit.rule, features.dataset.classes)
+    renamed = {edit.names[0]: edit.new or ""} if edit.action == "rename" else {}
+    return _answers_follow(_changed(found, edit, features, learn), renamed, edit.names)
 
 
 def _answers_follow(
@@ -117,34 +115,6 @@ def _region_named(found: ConceptSet, region: int, name: str) -> ConceptSet:
         taken.add(fold(renamed[concept.name]))
     concepts = [replace(c, name=renamed.get(c.name, c.name)) for c in found.concepts]
     return _answers_follow(replace(found, concepts=concepts, region_names=names), renamed)
-
-
-def _ruled(found: ConceptSet, name: str, label: str, rule: str, classes: list[str]) -> ConceptSet:
-    if rule not in RULES:
-        raise McbmError(f"There is no rule {rule!r}. Choose from {', '.join(RULES)}.")
-    if not (
-        alike := [c for c in classes if c == label]
-        or [c for c in classes if fold(c) == fold(label)]
-    ):
-        raise McbmError(f"There is no class {label!r}.{nearest(label, classes)}")
-    concepts, k = list(found.concepts), find_concept(found.concepts, name)
-    rules = concepts[k].rules | {alike[0]: rule}
-    concepts[k] = replace(concepts[k], rules={c: own for c, own in rules.items() if own != "free"})
-    return replace(found, concepts=concepts)
-
-
-def under_rules(found: ConceptSet, classes: list[str]) -> Layer:
-    """Return the layer with the user's rules in its costs, where they outrank the annotator's."""
-    if not any(concept.rules for concept in found.concepts):
-        return found.layer
-    costs = found.layer.with_costs(len(classes)).costs
-    assert costs is not None
-    costs = costs.clone()
-    for k, concept in enumerate(found.concepts):
-        for label, rule in concept.rules.items():
-            allowed = torch.tensor([rule == "for", rule == "against"])
-            costs[k, :, classes.index(label)] = torch.where(allowed, 1, torch.inf)
-    return replace(found.layer, costs=costs)
 
 
 def _changed(

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mcbm import maths
 from mcbm.concepts import probes
@@ -28,6 +29,8 @@ _KEPT_WEIGHT = 0.9
 _BASE_SLOPE, _BASE_VARIANCE = 0.2, 0.02  # of the answer, per deviation of a discovered concept
 _INSIDE = 0.6  # of the weight, for a region to count as the concept's own
 _PAGE, _SETTLED = 15, 0.985
+_CLASS_AXES, _STRETCH = 32, 0.5
+_TEMPERATURE = 2  # of the marginal likelihood, which so few answers make too sure of itself
 
 
 class Posterior(NamedTuple):
@@ -40,6 +43,17 @@ class Posterior(NamedTuple):
     """On the discovered concept's value."""
     left_out: Tensor
     """Each answer, as the others predict it."""
+
+
+class _Standard(NamedTuple):
+    pool: Tensor
+    """(regions, P, F), the pool's standardised and stretched features."""
+    mean: Tensor
+    scale: Tensor
+    axes: Tensor
+    """(regions, A, F), along which the classes differ, as most of what an expert looks for does."""
+    prior: Tensor
+    """Favours regions that are usually in sight, and that differ between classes."""
 
 
 class Learner:
@@ -67,24 +81,25 @@ class Learner:
         return self.seen.by_region(rows).transpose(0, 1)
 
     @cached_property
-    def _standard(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The pool's features (regions, P, F), their mean and scale, and each region's prior.
-
-        The prior favours regions that are usually in sight, and that differ between classes.
-        """
+    def _standard(self) -> _Standard:
         x, labels = self._raw(self.pool), self.seen.dataset.labels[self.pool]
         mean, variance = x.mean(1, keepdim=True), x.var(1, correction=0)
         total = variance.sum(1).clamp_min(1e-9)
         telling = (torch.stack([class_shares(own, labels) for own in x]) * variance).sum(1) / total
         prior, scale = mean[:, 0, 0] ** 2 * (telling + 1e-3) + 1e-9, total.sqrt()[:, None, None]
-        return ((x - mean) / scale).contiguous(), mean, scale, prior / prior.sum()
+        x = (x - mean) / scale
+        members = functional.one_hot(labels.unique(return_inverse=True)[1]).float()
+        class_means = (members / members.sum(0)).T @ x
+        _, sizes, axes = torch.linalg.svd(class_means, full_matrices=False)
+        axes = (axes * (sizes > 1e-5)[..., None])[:, : min(members.shape[1] - 1, _CLASS_AXES)]
+        return _Standard(_stretched(x, axes).contiguous(), mean, scale, axes, prior / prior.sum())
 
     def _inputs(self, rows: Tensor) -> Tensor:
-        _, mean, scale, _ = self._standard
-        return (self._raw(rows) - mean) / scale
+        own = self._standard
+        return _stretched((self._raw(rows) - own.mean) / own.scale, own.axes)
 
     def prior(self, region: int | None) -> Tensor:
-        prior = self._standard[3]
+        prior = self._standard.prior
         return prior if region is None else torch.eye(len(prior))[region]
 
     def kernel(self, rows: Tensor, weights: Tensor) -> Tensor:
@@ -126,7 +141,7 @@ class Learner:
 
     def on_pool(self, found: Posterior, base: Layer | None) -> Tensor:
         """Return the predicted answer, from about 0 to 1, for each photo of the pool."""
-        values = torch.einsum("rnf,rf->n", self._standard[0], found.linear) + found.offset
+        values = torch.einsum("rnf,rf->n", self._standard.pool, found.linear) + found.offset
         return (
             values
             if base is None
@@ -160,8 +175,8 @@ class Learner:
         return layer, self._home(found.weights) if region is None else region, quality
 
     def _layer(self, found: Posterior, absent: float) -> Layer:
-        _, mean, scale, _ = self._standard
-        weight = found.linear / scale[:, 0]
+        _, mean, scale, axes, _ = self._standard
+        weight = _stretched(found.linear[:, None], axes)[:, 0] / scale[:, 0]
         bias = found.offset - float((weight * mean[:, 0]).sum())
         if self.seen.regions is None:
             weight[0, 0] += bias
@@ -190,7 +205,13 @@ def _weigh(x: Tensor, target: Tensor, prior: Tensor) -> Tensor:
     root = torch.linalg.cholesky((kernels + shared) / 2 + 1 + NOISE * torch.eye(n))
     misfit = torch.cholesky_solve(target.double()[:, None], root)[..., 0] @ target.double()
     likelihood = -n / 2 * misfit.clamp_min(1e-9).log() - root.diagonal(dim1=1, dim2=2).log().sum(1)
-    return torch.lerp((likelihood + prior.log()).softmax(0).float(), prior, _PRIOR_SHARE)
+    weights = (likelihood / _TEMPERATURE + prior.log()).softmax(0).float()
+    return torch.lerp(weights, prior, _PRIOR_SHARE)
+
+
+def _stretched(x: Tensor, axes: Tensor) -> Tensor:
+    """Lengthen (regions, N, F) along some axes, so that fewer answers are needed for those."""
+    return x + _STRETCH * (x @ axes.mT) @ axes
 
 
 def _side_by_side(x: Tensor, weights: Tensor) -> Tensor:

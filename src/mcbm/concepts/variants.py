@@ -33,7 +33,7 @@ _NAMED_FROM = 0.25  # the look's chance on the latent's top photos
 _CITED_FROM = 0.25  # the look's chance on the photos of a class that it would be cited for
 ABSENCE_COST, _UNNAMED_COST = 1.5, 2.0
 _LATENT_SHARES = (0, 0.72, 0.9)  # at a lean of 0, 0.5 and 1
-_KEPT_AT_NCC, _KEPT_LATENTS = [5.0, 7.0], 48
+_KEPT_AT_NCC, _KEPT_LATENTS, _FEW = [5.0, 7.0], 48, 100
 
 
 @dataclass(frozen=True)
@@ -103,15 +103,19 @@ def variants_of(groups: Groups, places: list[int], scorer: LookScorer) -> list[V
     return variants
 
 
-def merged(variants: Sequence[Variant], sae: Sae, black_box: BlackBox) -> list[Variant]:
+def merged(
+    variants: Sequence[Variant], sae: Sae, black_box: BlackBox, lean: float
+) -> list[Variant]:
     """Merge the latents that have one name and region, and that the black box reads alike.
 
     An SAE splits a common thing into many rare latents, and five of those cannot cover a class.
+    At a `lean` of 0 latents have no share in a named concept, so its variants would be equal.
     """
     favoured = (sae.decoder @ black_box.weight.T).argmax(1).tolist()
     groups: dict[tuple[Phrase | None, int | None, int], list[int]] = {}
     for variant in variants:
-        alike = variant.phrase, variant.region, favoured[variant.latents[0]]
+        label = favoured[variant.latents[0]] if lean or not variant.phrase else 0
+        alike = variant.phrase, variant.region, label
         groups.setdefault(alike, []).extend(variant.latents)
     return [Variant(latents, region, phrase) for (phrase, region, _), latents in groups.items()]
 
@@ -195,15 +199,22 @@ def head_costs(
     return torch.stack([citing.T, against.T], dim=1)
 
 
-@stage("chosen", version=1)
+@stage("chosen", version=2)
 def useful_variants(
     seen: FeatureSet, variants: list[Variant], layer: Layer, balance: bool | None
 ) -> list[int]:
-    """Keep what a sparse head uses, and one variant of each of the most influential latents."""
+    """Keep what a sparse head uses, and one variant of each of the most influential latents.
+
+    While that is few, one variant of every other name is kept too.
+    """
     heads = learn_heads(seen, layer, _KEPT_AT_NCC, HeadSettings(balance=balance), None)
     used = {int(k) for head in heads for k in head.weight.any(1).nonzero()}
     first = {v.latents[0]: k for k, v in reversed(list(enumerate(variants)))}
-    return sorted(used | {k for latent, k in first.items() if latent < _KEPT_LATENTS})
+    used |= {k for latent, k in first.items() if latent < _KEPT_LATENTS}
+    for k, variant in enumerate(variants):
+        if len(used) < _FEW and all(variants[j].phrase != variant.phrase for j in used):
+            used.add(k)
+    return sorted(used)
 
 
 def shuffled(variants: list[Variant], seed: int) -> list[Variant]:

@@ -55,7 +55,8 @@ class RegionPool(nn.Module):
 
     def tokens(self, cells: Tensor) -> Tensor:
         """Return (N, cells, E)."""
-        return (cells.flatten(1, 2)[..., : -len(COLOURS)] - self.mean) @ self.projection.float()
+        centred = cells.flatten(1, 2)[..., : -len(COLOURS)] - self.mean.float()
+        return centred @ self.projection.float()
 
     def masks(self, cells: Tensor) -> Tensor:
         """Return how far each cell belongs to each region: (N, R, cells)."""
@@ -69,7 +70,7 @@ class RegionPool(nn.Module):
         tokens, colours = self.tokens(cells), cells.flatten(1, 2)[..., -len(COLOURS) :]
         masks = self._masks(tokens)
         weights = masks / masks.sum(2, keepdim=True).clamp_min(1e-9)
-        token, colour = weights @ tokens - self.typical, weights @ colours
+        token, colour = weights @ tokens - self.typical.float(), weights @ colours
         norm = token.square().sum(2, keepdim=True).clamp_min(1e-12).sqrt()
         root = colour.clamp_min(1e-6).sqrt() / _COLOUR_WEIGHT
         return visibility(masks)[..., None], weights, token, colour, norm, root
@@ -84,7 +85,7 @@ class RegionPool(nn.Module):
         pooled, ones = self._pooled(cells), torch.ones_like(tokens[..., :1])
         for region in regions:
             visible, weights, _, _, norm, root = (x[:, region, None] for x in pooled)
-            own = [ones, (tokens - self.typical[region]) / norm, colours / root]
+            own = [ones, (tokens - self.typical[region].float()) / norm, colours / root]
             yield visible * weights.mT * torch.cat(own, dim=2)
 
 

@@ -41,10 +41,8 @@ def learn(
 
     # 1. The black box's latents
     discovery = cached(discover)(features.seen, black_box, settings.sae, settings.seed)
-    discovery, saliency = (
-        discovery.first(settings.max_concepts),
-        cached(fit_saliency)(features.seen),
-    )
+    discovery = discovery.first(settings.max_concepts)
+    saliency = cached(fit_saliency)(features.seen)
     latents = Latents(discovery.sae, features.seen, saliency, settings.seed)
 
     # 2. Where: regions and their names
@@ -71,7 +69,7 @@ def learn(
         found = cached(variants.name_variants)(latents, scorer, class_names)
         groups = _first_names(found)
     if roles.labeller.embedder or not (groups or roles.labeller.concepts):
-        found = variants.merged(found, discovery.sae, black_box)
+        found = variants.merged(found, discovery.sae, black_box, settings.lean)
         scorer = scorer if any(variant.phrase for variant in found) else None
         result = _from_scores(
             features, latents, found, scorer, named, roles, settings, cached, keep
@@ -109,11 +107,8 @@ def estimate(
     """Until latents are named, each counts as a concept."""
     seen, roles = features.seen, annotators.roles(settings)
     class_names = ClassNames(seen.dataset.classes, annotators.vocabulary.texts)
-    sae = (
-        cached(discover)(seen, black_box, settings.sae, settings.seed)
-        .first(settings.max_concepts)
-        .sae
-    )
+    discovery = cached(discover)(seen, black_box, settings.sae, settings.seed)
+    sae = discovery.first(settings.max_concepts).sae
     latents = Latents(sae, seen, cached(fit_saliency)(seen), settings.seed)
     clusters, groups = cached(regions.cluster_cells)(seen, settings.seed), None
     cost = roles.namer.region_naming_cost(regions.region_examples(seen, clusters))

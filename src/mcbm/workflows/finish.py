@@ -7,10 +7,10 @@ from typing import Any
 
 from mcbm import maths, progress
 from mcbm.concepts.concept_set import ConceptSet, Exemplars
-from mcbm.concepts.editing import under_rules
 from mcbm.concepts.evidence import by_people, class_shares
 from mcbm.concepts.exemplars import top_photos
 from mcbm.concepts.regions import training_sample
+from mcbm.concepts.rules import under_rules
 from mcbm.concepts.taught import warn_of_one_sided
 from mcbm.config import LEVELS
 from mcbm.discovery.tuning import Discovery
