@@ -28,6 +28,10 @@ class ReportContent:
     settings: dict[str, Any]
     edited_exemplars: dict[int, Exemplars] = field(default_factory=dict)
     """By concept, for those that an edit has made or changed."""
+    excluded: frozenset[int] = frozenset()
+    """The rows of the data set that the user has excluded. They count nowhere."""
+    findings: dict[str, Any] | None = None
+    """What `Run.findings(pictures=True)` returns."""
 
     @cached_property
     def predicted(self) -> Tensor:
