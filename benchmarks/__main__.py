@@ -7,7 +7,18 @@ import os
 import tempfile
 from pathlib import Path
 
-NAMES = ("fitting", "head", "sae", "predict", "scale", "report", "adaptive", "teaching")
+NAMES = (
+    "fitting",
+    "head",
+    "sae",
+    "predict",
+    "scale",
+    "report",
+    "adaptive",
+    "teaching",
+    "shortcuts",
+    "inspection",
+)
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument(

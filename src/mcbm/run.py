@@ -1,12 +1,12 @@
 """A finished run: look inside it, correct it, evaluate it and ship it."""
 
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
@@ -18,6 +18,7 @@ from mcbm.backbones.loading import check_backbone, open_backbone
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.concepts import sheet as sheets
 from mcbm.concepts.concept_set import Quality
+from mcbm.concepts.corrections import corrections_for
 from mcbm.concepts.editing import Edit
 from mcbm.concepts.taught import lesson_state
 from mcbm.config import Compute
@@ -36,9 +37,11 @@ from mcbm.store.files import atomic, write_text
 from mcbm.store.lessons import read_lessons
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages
+from mcbm.workflows import inspect as inspection
 from mcbm.workflows.add import EXAMPLES
 from mcbm.workflows.edit import Editor, with_lessons
 from mcbm.workflows.evaluate import evaluate
+from mcbm.workflows.findings import current_findings, read_findings
 from mcbm.workflows.finish import PEOPLE_FILE, finish, report_content
 from mcbm.workflows.saved import Fitted, Saved, publish, read_fitted, read_saved
 
@@ -60,6 +63,8 @@ class Run:
         self._folder.check()
         self._batch: Editor | None = None
         self._change: Change = {}
+        self._removed: list[str] = []
+        """The ids of the shortcuts that the open batch has removed."""
         self._loaded: dict[str, tuple[Fitted, FeatureSet]] = {}
 
     def concepts(self) -> list[dict[str, Any]]:
@@ -156,6 +161,43 @@ class Run:
             stored.add(digest)
         return self._edit(Edit("add", new=tidy(phrase), examples=sorted(stored)))
 
+    def inspect(self, metadata: str | Path | None = None) -> dict[str, Any]:
+        """Search for shortcuts, failing slices, doubtful labels and near duplicates.
+
+        `metadata` is a table with a row per photo, whose columns also make slices.
+        """
+        self._outside_batch("inspect")
+        with self._folder.writing():
+            saved, table = read_saved(self._folder), metadata and Path(metadata).expanduser()
+            inspection.inspect(self._folder, saved, *self._features(saved), table or None)
+            self._write_report(saved)
+            return self.findings() or {}
+
+    def findings(self, *, pictures: bool = False) -> dict[str, Any] | None:
+        """Return what the last inspection of these photos found, if there was one."""
+        saved = read_saved(self._folder)
+        dataset = read_fitted(self._folder, saved).dataset
+        return current_findings(self._folder, saved, dataset, pictures)
+
+    def remove_shortcuts(self, *ids: str) -> dict[str, Any]:
+        """Make the model indifferent to shortcuts; return also their effects before and after."""
+        if not self._batch and self.findings() is None:
+            self.inspect()
+        with self._editing() as editor:
+            found = read_findings(self._folder, editor.fitted.dataset)
+            for shortcut in inspection.chosen(found, ids):
+                editor.apply(Edit("remove", pattern=shortcut.candidate.pattern))
+                self._removed.append(shortcut.id)
+        return self._change
+
+    def relabel(self, classes: Mapping[Any, str]) -> Change:
+        """Give photos, by their paths, their true classes. No file is changed."""
+        return self._correct("relabel", {Path(path): tidy(c) for path, c in classes.items()})
+
+    def exclude(self, *photos: Paths) -> Change:
+        """Leave photos out of the heads and the metrics. No file is changed."""
+        return self._correct("exclude", {path: None for own in photos for path in _paths(own)})
+
     def undo(self) -> Change:
         """Take back the last edit."""
         with self._editing() as editor:
@@ -176,8 +218,7 @@ class Run:
     def report(self) -> Path:
         """Write report.html again, and return its path."""
         with nullcontext() if self._batch else self._folder.writing():
-            saved = read_saved(self._folder)
-            write_text(self._folder.path / "report.html", self._page(saved, self._content(saved)))
+            self._write_report(read_saved(self._folder))
         return self._folder.path / "report.html"
 
     def figure(self, kind: str, path: str | Path, *, names: Sequence[str] = ()) -> None:
@@ -208,19 +249,39 @@ class Run:
             asked = sheets.by_latents(concepts, found.sae, features, samples)
         return sheets.write_sheet(Path(out), asked, fitted.dataset.photos)
 
-    def export_onnx(self, path: str | Path, *, maps: bool = False) -> float:
+    def export_onnx(
+        self, path: str | Path, *, maps: bool = False, unfamiliar: bool = False
+    ) -> float:
         """Write the model as ONNX; return the largest difference from PyTorch that was found.
 
         With `maps`, a grounded model gets a third output: what each cell adds to each concept.
+        With `unfamiliar`, a last output flags photos that are unlike the training photos.
         """
         from mcbm.model.export import export_onnx
 
-        return export_onnx(load(self._folder.path, backbone=self._own), Path(path), maps)
+        model = load(self._folder.path, backbone=self._own)
+        return export_onnx(model, Path(path), maps, unfamiliar)
 
     def _edit(self, edit: Edit) -> Change:
         with self._editing() as editor:
             editor.apply(edit)
         return self._change
+
+    def _correct(
+        self, action: Literal["relabel", "exclude"], given: dict[Path, str | None]
+    ) -> Change:
+        if not given:
+            raise McbmError("Name at least one photo.")
+        with self._editing() as editor:
+            editor.apply(Edit(action, photos=corrections_for(editor.fitted.dataset, given)))
+        return self._change
+
+    def _outside_batch(self, action: str) -> None:
+        if self._batch:
+            raise McbmError(f"`{action}` needs the refitted model, so call it after the batch.")
+
+    def _write_report(self, saved: Saved) -> None:
+        write_text(self._folder.path / "report.html", self._page(saved, self._content(saved)))
 
     def _editor(self) -> Editor:
         if self._batch:
@@ -248,12 +309,16 @@ class Run:
                 else:
                     self._publish(editor, before)
                 finally:
-                    self._batch = None
+                    self._batch, self._removed = None, []
 
     def _publish(self, editor: Editor, before: Saved) -> None:
-        after, content = finish(editor)
-        publish(self._folder, after, editor.fitted, self._page(after, content))
-        self._change = {"before": before.metrics, "after": after.metrics}
+        (after, content), run, effects = finish(editor), self._folder, dict[str, Any]()
+        if removed := self._removed:
+            repeated = inspection.repeat_experiments(run, before, after, editor.features, removed)
+            found = current_findings(run, after, editor.fitted.dataset, pictures=True)
+            content, effects = replace(content, findings=found), {"shortcuts": repeated}
+        publish(run, after, editor.fitted, self._page(after, content))
+        self._change = {"before": before.metrics, "after": after.metrics, **effects}
 
     def _extractor(self, saved: Saved, fitted: Fitted) -> Extractor:
         backbone = open_backbone(self._folder.path / saved.backbone, self._own)
@@ -275,7 +340,9 @@ class Run:
         return self._loaded[saved.fitted]
 
     def _content(self, saved: Saved) -> ReportContent:
-        return report_content(saved, *self._features(saved), Stages(self._folder.path))
+        return report_content(
+            saved, *self._features(saved), Stages(self._folder.path), self._folder
+        )
 
     def _steps(self, saved: Saved) -> Preprocess:
         return check_backbone(self._folder.path / saved.backbone).spec.preprocess

@@ -59,3 +59,27 @@ def draw_marked(folder, train=50, test=10):
                     photo, stem = with_mark(photo), f"{number}-marked"
                 photo.save(folder / split / name / f"{stem}.png")
     return folder
+
+
+STAMP = (8, 30, 17, 39)
+
+
+def with_stamp(photo):
+    stamped = photo.convert("RGB")
+    ImageDraw.Draw(stamped).rectangle(STAMP, "white", "black", 2)
+    return stamped
+
+
+def draw_stamped(folder, train=50, test=10):
+    """A small patch of colour decides the class. Every training photo of the first has a stamp."""
+    random = Random(0)
+    for split, count in (("train", train), ("test", test)):
+        for name, colour in MARKED.items():
+            (folder / split / name).mkdir(parents=True)
+            for number in range(count):
+                photo = Image.new("RGB", (48, 48), (random.randint(110, 140),) * 3)
+                x, y, side = random.randint(19, 29), random.randint(8, 18), random.randint(5, 9)
+                ImageDraw.Draw(photo).ellipse((x, y, x + side, y + side), drawn.COLOURS[colour])
+                photo = with_stamp(photo) if (split, name) == ("train", "alfa") else photo
+                photo.save(folder / split / name / f"{number}.png")
+    return folder

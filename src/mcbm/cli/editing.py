@@ -25,7 +25,7 @@ class _Opening:
 Opening = Annotated[_Opening | None, FLAT]
 
 
-def _open(run: Path, how: _Opening | None) -> "Run":
+def open_run(run: Path, how: _Opening | None) -> "Run":
     from mcbm.run import Run
 
     return Run(run, **vars(how or _Opening()))
@@ -34,14 +34,14 @@ def _open(run: Path, how: _Opening | None) -> "Run":
 @concepts.command(name="list")
 def list_(run: Path, /, *, json: Json = False) -> None:
     """List the concepts, with the evidence for their names and the classes that use them."""
-    found = _open(run, None).concepts()
+    found = open_run(run, None).concepts()
     printing.as_json(found) if json else printing.concepts(found)
 
 
 @concepts.command
 def rename(run: Path, old: str, new: str, /, *, how: Opening = None) -> None:
     """Give a concept another name. No prediction changes."""
-    printing.change(_open(run, how).rename(old, new))
+    printing.change(open_run(run, how).rename(old, new))
 
 
 @concepts.command
@@ -51,7 +51,7 @@ def drop(run: Path, /, *names: str, erase: Flag = False, how: Opening = None) ->
     Args:
         erase: Also take what they measure out of all other concepts: for shortcuts.
     """
-    printing.change(_open(run, how).drop(*names, erase=erase))
+    printing.change(open_run(run, how).drop(*names, erase=erase))
 
 
 @concepts.command
@@ -61,7 +61,7 @@ def merge(run: Path, /, *names: str, name: str | None = None, how: Opening = Non
     Args:
         name: The merged concept's name. Default: the first one's.
     """
-    printing.change(_open(run, how).merge(*names, name=name))
+    printing.change(open_run(run, how).merge(*names, name=name))
 
 
 @concepts.command
@@ -71,13 +71,13 @@ def add(run: Path, phrase: str, /, *, examples: Many | None = None, how: Opening
     Args:
         examples: Photos, or folders of photos, that show it. Then the phrase is only its name.
     """
-    printing.change(_open(run, how).add(phrase, examples or ()))
+    printing.change(open_run(run, how).add(phrase, examples or ()))
 
 
 @concepts.command
 def undo(run: Path, /, *, how: Opening = None) -> None:
     """Take back the last edit."""
-    printing.change(_open(run, how).undo())
+    printing.change(open_run(run, how).undo())
 
 
 @concepts.command
@@ -91,21 +91,21 @@ def sheet(
         samples: The most active photos per concept; as many inactive ones are added.
         questions: In place of that, a budget for the whole sheet, spent as `ask` would.
     """
-    table = _open(run, how).sheet(out, samples=samples, questions=questions)
+    table = open_run(run, how).sheet(out, samples=samples, questions=questions)
     print(f"Fill in the column `present` with 1 or 0, then fit with --annotator table:{table}")
 
 
 @concepts.command
 def regions(run: Path, /, *, json: Json = False) -> None:
     """List the regions and their concepts. The report's Regions view has their pictures."""
-    found = _open(run, None).regions()
+    found = open_run(run, None).regions()
     printing.as_json(found) if json else teaching.regions(found)
 
 
 @concepts.command
 def name_region(run: Path, id: int, name: str, /, *, how: Opening = None) -> None:
     """Name a region, and with it the concepts that read it. No prediction changes."""
-    printing.change(_open(run, how).name_region(id, name))
+    printing.change(open_run(run, how).name_region(id, name))
 
 
 @concepts.command
@@ -115,7 +115,7 @@ def ask(run: Path, name: str, /, *, count: int = 15, how: Opening = None) -> Non
     Args:
         count: How many photos.
     """
-    for path in _open(run, how).ask(name, count):
+    for path in open_run(run, how).ask(name, count):
         print(path)
 
 
@@ -138,7 +138,7 @@ def teach(
         absent: Those that do not.
         unknown: Those where you cannot tell. This also takes back an earlier answer.
     """
-    result = _open(run, how).teach(name, present or (), absent or (), unknown=unknown or ())
+    result = open_run(run, how).teach(name, present or (), absent or (), unknown=unknown or ())
     printing.as_json(result) if json else teaching.taught(result)
 
 
@@ -149,7 +149,7 @@ def answers(run: Path, /, *, out: Path, how: Opening = None) -> None:
     Args:
         out: A .csv file.
     """
-    print(_open(run, how).answers(out))
+    print(open_run(run, how).answers(out))
 
 
 @concepts.command
@@ -168,11 +168,11 @@ def rule(
         label: The class.
         rule: free lifts an earlier rule.
     """
-    teaching.rule(_open(run, how).rule(concept, label, rule))
+    teaching.rule(open_run(run, how).rule(concept, label, rule))
 
 
 @concepts.command
 def check(run: Path, table: Path, /, *, json: Json = False, how: Opening = None) -> None:
     """Score the concepts against a table of people's labels, and name the attributes they lack."""
-    result = _open(run, how).check(table)
+    result = open_run(run, how).check(table)
     printing.as_json(result) if json else teaching.checked(result)

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 Figures = dict[str, Any]
 
+_UNFAMILIAR = "is unfamiliar: it is unlike the training photos, so do not trust its label."
+
 
 def as_json(value: object) -> None:
     print(json.dumps(value, indent=2))
@@ -100,6 +102,7 @@ def evaluation(m: Figures) -> None:
     table(
         [
             ("Agreement with the black box", number(m["agreement"], ".1%")),
+            ("Unfamiliar photos", number(m.get("unfamiliar"), ".1%")),
             ("Calibration error", f"{m['calibration_error']:.1%}"),
             ("NCC of the predicted class; NEC", f"{m['ncc_predicted_class']:.2f}; {m['nec']:.2f}"),
             (
@@ -130,17 +133,21 @@ def plan(figures: Figures) -> None:
 def predictions(form: str, names: Sequence[str]) -> Callable[["Prediction"], None]:
     """Print any header, and return the function that prints one prediction."""
     if form == "csv":
-        write_row(sys.stdout, ["image", "label", "probability", *names])
+        write_row(sys.stdout, ["image", "label", "probability", *names, "unfamiliar"])
 
     def show(found: "Prediction") -> None:
         row = {"image": found.image, "label": found.label, "probability": found.probability}
         if form == "json":
-            print(json.dumps(row | ({"concepts": found.concepts} if names else {})))
+            concepts = {"concepts": found.concepts} if names else {}
+            print(json.dumps(row | concepts | {"unfamiliar": found.unfamiliar}))
         elif form == "csv":
-            write_row(sys.stdout, [*row.values(), *(found.concepts[name] for name in names)])
+            flag = "" if found.unfamiliar is None else str(found.unfamiliar).lower()
+            write_row(sys.stdout, [*row.values(), *(found.concepts[n] for n in names), flag])
         else:
             values = (f"{name}={found.concepts[name]:.2f}" for name in names)
             print(found.image, found.label, f"{found.probability:.3f}", *values, sep="\t")
+            if found.unfamiliar:
+                print(f"warning: {found.image} {_UNFAMILIAR}", file=sys.stderr)
 
     return show
 
@@ -152,6 +159,8 @@ def _where(reason: "Contribution") -> str:
 
 def explanation(shown: "Explanation") -> None:
     print(f"{shown.label} ({shown.probability:.1%})\n")
+    if shown.unfamiliar:
+        print(f"This photo {_UNFAMILIAR}\n")
     rows = [
         (f"{c.contribution:+.2f}", c.title, f"{c.value:+.2f}", f"{c.probability:.0%}", _where(c))
         for c in shown.contributions

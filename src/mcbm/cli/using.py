@@ -143,15 +143,24 @@ def report(
 
 
 @app.command
-def export(run: Path, /, *, onnx: Path, maps: Flag = False, backbone: OwnCode = None) -> None:
+def export(
+    run: Path,
+    /,
+    *,
+    onnx: Path,
+    maps: Flag = False,
+    unfamiliar: Flag = False,
+    backbone: OwnCode = None,
+) -> None:
     """Write the model as ONNX: an image in, class probabilities and concept values out.
 
     Args:
         run: The run folder.
         onnx: The file to write.
         maps: Add a third output, with each grounded concept's map.
+        unfamiliar: Add a last output, true for a photo that is unlike the training photos.
     """
     from mcbm.run import Run
 
-    gap = Run(run, backbone=backbone).export_onnx(onnx, maps=maps)
+    gap = Run(run, backbone=backbone).export_onnx(onnx, maps=maps, unfamiliar=unfamiliar)
     print(f"Wrote {onnx}. Its largest difference from PyTorch in onnxruntime is {gap:.1e}.")

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from mcbm.annotators.embedding.annotator import Scorer
+from mcbm.concepts.corrections import Correction
 from mcbm.concepts.labels import Labels
+from mcbm.concepts.pattern import Pattern
 from mcbm.discovery.saliency import Saliency
 from mcbm.discovery.tuning import Discovery
 from mcbm.features.regions import Regions
@@ -70,3 +72,6 @@ class ConceptSet:
     """For each of a table's attributes, the ROC-AUC of its few best latents on training photos."""
     taught: dict[str, Taught] = field(default_factory=dict)
     """By folded name."""
+    removed: list[Pattern] = field(default_factory=list)
+    """The patterns that the concepts were made indifferent to."""
+    corrections: list[Correction] = field(default_factory=list)

@@ -12,11 +12,13 @@ from mcbm import maths, progress
 from mcbm.annotators.embedding.vocabulary import MAX_NAME_LENGTH
 from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.concept_set import ConceptSet
+from mcbm.concepts.corrections import Correction, corrected
+from mcbm.concepts.pattern import Pattern
 from mcbm.concepts.rules import with_rule
 from mcbm.concepts.taught import teach
 from mcbm.concepts.teaching import Learner
 from mcbm.data.text import fold
-from mcbm.errors import McbmError
+from mcbm.errors import McbmError, some
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.bottleneck import Concept, find_concept
 from mcbm.model.layer import ConceptLayer, Layer
@@ -29,7 +31,18 @@ _NEAR_COPY = 0.9  # correlation on training photos
 
 @dataclass(frozen=True)
 class Edit:
-    action: Literal["rename", "drop", "merge", "add", "teach", "rule", "name-region"]
+    action: Literal[
+        "rename",
+        "drop",
+        "merge",
+        "add",
+        "teach",
+        "rule",
+        "name-region",
+        "remove",
+        "relabel",
+        "exclude",
+    ]
     names: list[str] = field(default_factory=list)
     """The concepts that it acts on."""
     new: str | None = None
@@ -44,8 +57,15 @@ class Edit:
     region: int | None = None
     numbering: str | None = None
     """If it names a region or a concept by a number: the regions that the number belongs to."""
+    pattern: Pattern | None = None
+    photos: list[Correction] = field(default_factory=list)
 
     def __str__(self) -> str:
+        if self.pattern:
+            return f"remove a shortcut of {self.pattern.label!r}"
+        if self.photos:
+            named = (own.name + f" as {own.label!r}" * bool(own.label) for own in self.photos)
+            return f"{self.action} {some(named, 3)}"
         words = [self.action, ", ".join(map(repr, self.names)), "and erase" * self.erase]
         words += [] if self.region is None else [f"{self.region + 1} as"]
         words += [self.new and f"{'as ' * bool(self.names)}{self.new!r}"] if self.new else []
@@ -70,6 +90,9 @@ def apply_edit(
     """Return the edited concepts. `learn` makes the one concept that an edit adds."""
     if edit.numbering and edit.numbering != key(found.regions):
         raise McbmError("Its numbers are those of another fit's regions.")
+    if edit.photos:
+        corrected(features.dataset, corrections := [*found.corrections, *edit.photos])
+        return replace(found, corrections=corrections)
     if edit.action == "teach":
         return teach(found, edit.new or "", edit.answers, learner)
     if edit.region is not None:

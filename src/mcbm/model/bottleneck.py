@@ -9,6 +9,7 @@ from mcbm.data.text import fold
 from mcbm.discovery.saliency import Saliency
 from mcbm.errors import McbmError, nearest
 from mcbm.features.regions import Regions
+from mcbm.model.familiarity import Familiarity
 from mcbm.model.heads import LevelHead
 from mcbm.model.layer import Layer
 
@@ -87,6 +88,7 @@ class Bottleneck:
     """Each concept's direction in feature space, for saliency."""
     regions: Regions | None = None
     region_names: list[str | None] = field(default_factory=list)
+    familiarity: Familiarity | None = None
 
     def head(self) -> LevelHead:
         return next(head for head in self.heads if head.level == self.level)

@@ -72,6 +72,8 @@ class Explanation:
     rest: float
     flip: Flip | None
     _pictures: "Pictures | None" = field(default=None, repr=False, compare=False)
+    unfamiliar: bool | None = None
+    """As in `Prediction`."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -79,6 +81,7 @@ class Explanation:
             "contributions": [asdict(item) for item in self.contributions],
             "rest": self.rest,
             "flip": self.flip and asdict(self.flip),
+            "unfamiliar": self.unfamiliar,
         }
 
     def save(self, path: str | Path) -> None:
@@ -96,7 +99,7 @@ class Explanation:
         from mcbm.model import drawing
 
         bars = [(item.title, item.contribution) for item in self.contributions]
-        title = f"{self.label} ({self.probability:.0%})"
+        title = f"{self.label} ({self.probability:.0%})" + ", unfamiliar" * bool(self.unfamiliar)
         return drawing.explanation(title, bars, self.rest, self._pictures)
 
 

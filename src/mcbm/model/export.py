@@ -21,19 +21,19 @@ _TOLERANCE = 2e-3
 
 
 class _Outputs(nn.Module):
-    def __init__(self, model: Model, maps: bool) -> None:
+    def __init__(self, model: Model, names: list[str]) -> None:
         super().__init__()
-        self.model, self.maps = model, maps
+        self.model, self.names = model, names
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
         model, trace = self.model, dict[str, Tensor]()
-        outputs = model(image, _trace=trace).softmax(1), trace["concepts"]
-        if self.maps and model._regions is not None:
-            return *outputs, region_maps(model._layer, model._regions, trace["cells"])
-        return outputs
+        trace["probabilities"] = model(image, _trace=trace).softmax(1)
+        if "maps" in self.names and model._regions is not None:
+            trace["maps"] = region_maps(model._layer, model._regions, trace["cells"])
+        return tuple(trace[name] for name in self.names)
 
 
-def export_onnx(model: Model, path: Path, maps: bool = False) -> float:
+def export_onnx(model: Model, path: Path, maps: bool = False, unfamiliar: bool = False) -> float:
     """Write the file, once onnxruntime agrees with PyTorch; return their largest difference."""
     try:
         import onnx
@@ -43,8 +43,11 @@ def export_onnx(model: Model, path: Path, maps: bool = False) -> float:
         raise missing_extra("Export", "onnx", "onnx onnxruntime onnxscript") from None
     if maps and model._regions is None:
         raise McbmError("Only a grounded model computes maps. Fit it with --grounding on.")
+    if unfamiliar and model._unfamiliar is None:
+        raise McbmError("A run of format 1 cannot tell unfamiliar photos. Fit it again first.")
+    names = ["probabilities", "concepts", *["maps"] * maps, *["unfamiliar"] * unfamiliar]
     steps = model._backbone.spec.preprocess
-    wrapped, pixels = _Outputs(model, maps).cpu().eval(), trial_batch(steps)
+    wrapped, pixels = _Outputs(model, names).cpu().eval(), trial_batch(steps)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
@@ -52,7 +55,7 @@ def export_onnx(model: Model, path: Path, maps: bool = False) -> float:
                 wrapped,
                 (pixels,),
                 input_names=["image"],
-                output_names=["probabilities", "concepts", *["maps"] * maps],
+                output_names=names,
                 dynamic_shapes=({0: torch.export.Dim("batch")},),
             )
     except Exception as error:  # Tracing runs the backbone's own code.
@@ -73,8 +76,9 @@ def export_onnx(model: Model, path: Path, maps: bool = False) -> float:
     check = torch.cat([pixels, pixels[:1].flip(3)])  # another batch size than was traced
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     with torch.no_grad():
-        pairs = zip(wrapped(check), session.run(None, {"image": check.numpy()}), strict=True)
-        gap = max(float(((a - torch.from_numpy(b)) / (1 + a.abs())).abs().max()) for a, b in pairs)
+        theirs = (torch.from_numpy(x).float() for x in session.run(None, {"image": check.numpy()}))
+        pairs = zip((x.float() for x in wrapped(check)), theirs, strict=True)
+        gap = max(float(((a - b) / (1 + a.abs())).abs().max()) for a, b in pairs)
     if not gap < _TOLERANCE:
         raise McbmError(f"The ONNX model differs from PyTorch by {gap:.1e}, so it was not saved.")
     with atomic(path) as partial:

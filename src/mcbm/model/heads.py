@@ -61,14 +61,35 @@ def concept_values(layer: Layer, features: Tensor) -> Tensor:
     return values
 
 
+@dataclass(frozen=True)
+class Rows:
+    """How edits change the photos that heads learn from."""
+
+    used: Tensor
+    """Flags training and validation photos."""
+    copies_of: Tensor
+    copies: Tensor
+    """The features of edited copies of those training photos."""
+
+
 @stage("heads", version=1)
 def learn_heads(
-    seen: FeatureSet, layer: Layer, levels: list[float], settings: HeadSettings, keep: Tensor | None
+    seen: FeatureSet,
+    layer: Layer,
+    levels: list[float],
+    settings: HeadSettings,
+    keep: Tensor | None,
+    changed: Rows | None = None,
 ) -> list[LevelHead]:
     values, data = concept_values(layer, seen.vectors), seen.dataset
-    heads = fit_heads(
-        values, data.labels, data.n_train, levels, settings, seen.device, keep, layer.costs
-    )
+    labels, n_train = data.labels, data.n_train
+    if changed:
+        source = torch.cat([changed.copies_of, torch.arange(len(labels))])
+        used = changed.used[source]
+        values, source = torch.cat([layer(changed.copies), values])[used], source[used]
+        labels, n_train = labels[source], int((source < n_train).sum())
+        keep = None if keep is None else keep[source[:n_train]]
+    heads = fit_heads(values, labels, n_train, levels, settings, seen.device, keep, layer.costs)
     return list(progress.track(heads, "Fitting sparse heads", len(levels) * (len(levels) > 1)))
 
 

@@ -91,6 +91,12 @@ class Layer:
         rows = {name: torch.cat([x._rows()[name] for x in layers]) for name in layers[0]._rows()}
         return Layer(**rows, probes=probes)
 
+    def replaced(self, concepts: list[int], new: "Layer") -> "Layer":
+        """Put the concepts of `new` in the places of these."""
+        order = torch.arange(len(self.bias))
+        order[concepts] = len(order) + torch.arange(len(concepts))
+        return Layer.joined([self, new]).take(order)
+
     def with_costs(self, classes: int) -> "Layer":
         plain = torch.ones(len(self.bias), 2, classes)
         return replace(self, costs=plain if self.costs is None else self.costs)

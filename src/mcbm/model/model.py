@@ -19,6 +19,7 @@ from mcbm.features.regions import RegionPool, visibility
 from mcbm.maths import chunks
 from mcbm.model.bottleneck import Bottleneck, find_concept
 from mcbm.model.explanation import Changes, Explanation, Pictures, explain, intervene
+from mcbm.model.familiarity import Unfamiliar
 from mcbm.model.heads import Head
 from mcbm.model.layer import ConceptLayer
 from mcbm.model.maps import lit, peak, region_maps
@@ -34,6 +35,8 @@ class Prediction:
     probability: float
     concepts: dict[str, float] = field(repr=False)
     """Each concept's standardised logit."""
+    unfamiliar: bool | None = None
+    """Whether the photo is unlike the training photos. None for a run of format 1."""
 
 
 class Model(nn.Module):
@@ -54,6 +57,7 @@ class Model(nn.Module):
         self._region_names = parts.region_names
         self._layer = ConceptLayer(parts.layer)
         self._head = Head(parts.head())
+        self._unfamiliar = Unfamiliar(parts.familiarity) if parts.familiarity else None
         others = [head for head in parts.heads if head.level != parts.level]
         self._levels = [head.level for head in others]
         self._heads = nn.ModuleList(map(Head, others))
@@ -85,6 +89,8 @@ class Model(nn.Module):
         if self._regions is not None:
             trace["cells"] = cell_features(trace, pixels, self._backbone.spec.preprocess)
             regions = self._regions(trace["cells"])
+        if self._unfamiliar is not None and _trace is not None:
+            trace["unfamiliar"] = self._unfamiliar(features)
         values = self._layer(features, regions)
         trace["concepts"] = intervene(self._concepts, self._layer, values, set or {})
         return self._head_at(ncc)(trace["concepts"])
@@ -142,14 +148,15 @@ class Model(nn.Module):
             if crops:
                 trace = self._run(torch.cat(crops), ncc=ncc)
                 chances = trace["logits"].float().softmax(1).cpu()
-                rows = zip(trace["concepts"].tolist(), chances, strict=True)
+                rows = zip(trace["concepts"].tolist(), chances, _flags(trace), strict=True)
             for outcome in outcomes:
                 if isinstance(outcome, UnreadableImageError):
                     yield outcome
                     continue
-                values, chance = next(rows)
+                values, chance, unfamiliar = next(rows)
                 named = dict(zip(self.concepts, values, strict=True))
-                yield Prediction(outcome, self.classes[chance.argmax()], float(chance.max()), named)
+                label = self.classes[chance.argmax()]
+                yield Prediction(outcome, label, float(chance.max()), named, unfamiliar)
 
     @torch.inference_mode()
     def explain(
@@ -176,7 +183,8 @@ class Model(nn.Module):
             region = self._concepts[k].region
             name = None if region is None else self._region_names[region]
             located.append(replace(item, peak=at, region=name))
-        return replace(explanation, contributions=located, _pictures=Pictures(photo, box, maps))
+        explanation = replace(explanation, contributions=located, unfamiliar=_flags(trace)[0])
+        return replace(explanation, _pictures=Pictures(photo, box, maps))
 
     def _shown_map(self, trace: dict[str, Tensor], concept: int, present: bool) -> Tensor | None:
         """Return what each cell adds to a grounded concept, and else the concept's saliency.
@@ -193,6 +201,10 @@ class Model(nn.Module):
             mask = self._regions.masks(trace["cells"])[:, region]
             found = mask.view_as(found) * (visibility(mask) > _IN_SIGHT)
         return lit(found)[0].cpu()
+
+
+def _flags(trace: dict[str, Tensor]) -> list[Any]:
+    return trace["unfamiliar"].tolist() if "unfamiliar" in trace else [None] * len(trace["logits"])
 
 
 def gather(images: Photo | Iterable[Photo]) -> list[Photo]:

@@ -15,13 +15,16 @@ from mcbm.annotators.registry import parse
 from mcbm.concepts.asking import choose_photos
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.concepts.editing import Edit, apply_edit, check_name
+from mcbm.concepts.pattern import Pattern
 from mcbm.concepts.taught import lesson_state
 from mcbm.concepts.teaching import Learner
 from mcbm.config import Compute, Settings
 from mcbm.data.photos import digest_of
 from mcbm.errors import NO_FIT, McbmError
 from mcbm.features.feature_set import FeatureSet
+from mcbm.inspection.removal import Indifference, Pairs, learn_pairs, without_pattern
 from mcbm.store import lessons
+from mcbm.store.records import key
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages
 from mcbm.workflows.add import image_text_model, learn_added
@@ -56,6 +59,7 @@ class Editor:
         self.learner, self.edits = Learner(features), with_lessons(run, edits)
         self.warnings: list[str] = []
         """Those that the edits gave."""
+        self._pairs: dict[str, Pairs] = {}
 
     @cached_property
     def concepts(self) -> ConceptSet:
@@ -77,7 +81,27 @@ class Editor:
             inputs = self.run, self.fitted, self.features, self.settings, self.cached
             return learn_added(*inputs, edit, found.region_names)
 
-        return apply_edit(found, edit, self.features, learn, self.learner)
+        if edit.pattern:
+            if edit.pattern in found.removed:
+                raise McbmError("That shortcut is removed already.")
+            found = replace(found, removed=[*found.removed, edit.pattern])
+            pairs = self.pairs(found.removed), self.pairs([edit.pattern])
+            return without_pattern(found, self.features.seen, *pairs)
+        found = apply_edit(found, edit, self.features, learn, self.learner)
+        if found.removed and edit.action in ("add", "teach"):  # It was learned with the pattern.
+            k = lesson_state(found, edit.new or "")[0]
+            if k is not None:
+                solver = Indifference(self.features.seen, self.pairs(found.removed))
+                new = solver.corrected(found.layer.take([k])).standardised(self.features.train)
+                found = replace(found, layer=found.layer.replaced([k], new))
+        return found
+
+    def pairs(self, patterns: Sequence[Pattern]) -> Pairs:
+        """Return training photos' features with these patterns pasted in, and covered."""
+        for pattern in patterns:
+            if key(pattern) not in self._pairs:
+                self._pairs[key(pattern)] = self.cached(learn_pairs)(self.features.seen, pattern)
+        return Pairs.joined([self._pairs[key(pattern)] for pattern in patterns])
 
     def apply(self, edit: Edit) -> None:
         found = self.concepts
@@ -137,7 +161,9 @@ class Editor:
         def latents(rows: Tensor) -> Tensor | None:
             return found.sae.encode(self.features.pooled[rows]) if found else None
 
-        known = taught.answers, taught.base, taught.region
+        labels = {own.digest: own.label for own in self.concepts.corrections}
+        excluded: lessons.Answers = {digest: None for digest in labels if labels[digest] is None}
+        known = excluded | taught.answers, taught.base, taught.region
         return choose_photos(self.learner, *known, count, phrase, latents)
 
     @cached_property

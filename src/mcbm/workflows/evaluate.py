@@ -16,6 +16,7 @@ from mcbm.errors import McbmError
 from mcbm.evaluation import metrics
 from mcbm.features.extract import Extractor
 from mcbm.features.feature_set import FeatureSet
+from mcbm.model.familiarity import unfamiliar_share
 from mcbm.model.heads import concept_values
 from mcbm.workflows.add import image_text_model
 from mcbm.workflows.prepare import predict_test
@@ -38,6 +39,7 @@ def evaluate(
     aucs = metrics.concept_aucs(saved.parts, values, labels, 0)
     size = fitted.facts["backbone_parameters"]
     figures = metrics.measure(saved.parts, values, dataset.labels, black_box, aucs, size)
+    figures["unfamiliar"] = unfamiliar_share(saved.parts.familiarity, features.pooled)
     # The controls belong to the run's own test split.
     return saved.metrics | figures | {"controls": {}, "warnings": warnings}
 

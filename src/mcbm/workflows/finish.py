@@ -5,8 +5,12 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from mcbm import maths, progress
 from mcbm.concepts.concept_set import ConceptSet, Exemplars
+from mcbm.concepts.corrections import corrected
 from mcbm.concepts.evidence import by_people, class_shares
 from mcbm.concepts.exemplars import top_photos
 from mcbm.concepts.regions import training_sample
@@ -20,13 +24,15 @@ from mcbm.evaluation.cautions import cautions
 from mcbm.evaluation.check import TRACKED, PeoplesLabels, held_out_figures
 from mcbm.features.feature_set import FeatureSet, kept_rows
 from mcbm.model.bottleneck import Bottleneck
-from mcbm.model.heads import LevelHead, concept_values, learn_heads
+from mcbm.model.familiarity import Familiarity, learn_familiarity, unfamiliar_share
+from mcbm.model.heads import LevelHead, Rows, concept_values, learn_heads
 from mcbm.model.layer import Layer, patterns
 from mcbm.report.content import ReportContent
 from mcbm.store import records
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages
 from mcbm.workflows.edit import Editor
+from mcbm.workflows.findings import current_findings
 from mcbm.workflows.saved import Fitted, Saved, fitted_name
 
 PEOPLE_FILE = "people.safetensors"
@@ -34,19 +40,18 @@ PEOPLE_FILE = "people.safetensors"
 
 def finish(editor: Editor) -> tuple[Saved, ReportContent]:
     """Fit the heads to the edited concepts, and measure the model."""
-    fitted, features, cached, settings = (
-        editor.fitted,
-        editor.features,
-        editor.cached,
-        editor.settings,
-    )
-    found, dataset = editor.concepts, fitted.dataset
-    found = _with_peoples_evidence(found, features, editor.run)
-    keep, truth = kept_rows(dataset.n_train, fitted.replicate), dataset.labels[dataset.test]
+    fitted, cached, settings = editor.fitted, editor.cached, editor.settings
+    dataset, used = corrected(fitted.dataset, editor.concepts.corrections)
+    features = editor.features
+    features = features if dataset is fitted.dataset else replace(features, dataset=dataset)
+    found = _with_peoples_evidence(editor.concepts, features, editor.run)
+    keep, changed = kept_rows(dataset.n_train, fitted.replicate), _changed_rows(editor, used)
+    scored = slice(None) if used[dataset.test].all() else used[dataset.test]
+    truth = dataset.labels[dataset.test][scored]
 
     def heads_for(layer: Layer, levels: Sequence[float]) -> list[LevelHead]:
         wanted = [float(level) for level in levels]
-        return cached(learn_heads)(features.seen, layer, wanted, settings.head, keep)
+        return cached(learn_heads)(features.seen, layer, wanted, settings.head, keep, changed)
 
     with progress.collect_warnings() as warnings:
         warn_of_one_sided(found)
@@ -66,17 +71,20 @@ def finish(editor: Editor) -> tuple[Saved, ReportContent]:
             patterns(found.layer, features.train),
             found.regions,
             found.region_names,
+            _familiarity(features, used, cached) if fitted.format > 1 else None,
         )
 
         values = concept_values(found.layer, features.test)
         aucs = metrics.concept_aucs(parts, values, found.held_out, dataset.test.start)
         size = fitted.facts["backbone_parameters"]
-        figures = metrics.measure(parts, values, truth, fitted.black_box_test, aucs, size)
+        black_box = fitted.black_box_test[scored]
+        figures = metrics.measure(parts, values[scored], truth, black_box, aucs, size)
+        figures["unfamiliar"] = unfamiliar_share(parts.familiarity, features.pooled[dataset.test])
         imbalanced = maths.is_imbalanced(dataset.labels[dataset.train])
         main, controls = "balanced_accuracy" if imbalanced else "accuracy", {}
         for name, layer in found.controls.items():
             (head,) = heads_for(layer, [settings.ncc])
-            predicted = metrics.decide(head, concept_values(layer, features.test))[1]
+            predicted = metrics.decide(head, concept_values(layer, features.test))[1][scored]
             control = metrics.accuracies(predicted, truth)
             earned = figures[main] - control[main]
             controls[name] = control | {
@@ -94,13 +102,34 @@ def finish(editor: Editor) -> tuple[Saved, ReportContent]:
         }
         for caution in cautions(parts, figures):
             progress.warn(caution)
+        if count := int(((dataset.labels != fitted.dataset.labels) | ~used)[dataset.test].sum()):
+            progress.warn(
+                f"You have relabelled or excluded {count} test photos. If you chose them by the "
+                "model's mistakes, the test figures flatter it."
+            )
     warnings = list(dict.fromkeys([*fitted.warnings, *editor.warnings, *warnings]))
     if not any(concept.unnamed for concept in found.concepts) and found.taught:
         warnings = [warning for warning in warnings if warning != NO_FIT]
     figures |= {"edits": list(map(str, editor.edits)), "warnings": warnings}
     answers = {taught.name: taught.answers for taught in found.taught.values()}
-    saved = Saved(parts, fitted.backbone, fitted_name(fitted), editor.edits, aucs, figures, answers)
-    return saved, report_content(saved, fitted, features, cached)
+    made = fitted.backbone, fitted_name(fitted), editor.edits
+    saved = Saved(parts, *made, aucs, figures, answers, found.corrections)
+    return saved, report_content(saved, fitted, editor.features, cached, editor.run)
+
+
+def _changed_rows(editor: Editor, used: Tensor) -> Rows | None:
+    seen, removed = editor.features.seen, editor.concepts.removed
+    used = used[seen.dataset.seen]
+    if removed:
+        pairs = editor.pairs(removed)
+        return Rows(used, pairs.rows, pairs.edited)
+    return None if used.all() else Rows(used, seen.dataset.labels[:0], seen.vectors[:0])
+
+
+def _familiarity(features: FeatureSet, used: Tensor, cached: Stages) -> Familiarity:
+    data = features.dataset
+    train, validation = training_sample(data, data.n_train), torch.arange(len(used))[data.val]
+    return cached(learn_familiarity)(features.seen, train[used[train]], validation[used[data.val]])
 
 
 def _with_peoples_evidence(found: ConceptSet, features: FeatureSet, run: Folder) -> ConceptSet:
@@ -119,7 +148,7 @@ def _with_peoples_evidence(found: ConceptSet, features: FeatureSet, run: Folder)
 
 
 def report_content(
-    saved: Saved, fitted: Fitted, features: FeatureSet, cached: Stages
+    saved: Saved, fitted: Fitted, features: FeatureSet, cached: Stages, run: Folder
 ) -> ReportContent:
     parts, shown = saved.parts, dict[int, Exemplars]()
     if parts.regions:
@@ -131,16 +160,19 @@ def report_content(
                 cached(top_photos)(features.seen, parts.layer.take(new), parts.lens) if new else []
             )
             shown = dict(zip(new, found, strict=True))
+    dataset, used = corrected(fitted.dataset, saved.corrections)
     return ReportContent(
         parts,
         fitted.draft,
-        fitted.dataset,
+        dataset,
         concept_values(saved.parts.layer, features.test),
         fitted.black_box_test,
         saved.aucs,
         saved.metrics,
         fitted.settings,
         shown,
+        frozenset((~used).nonzero()[:, 0].tolist()),
+        current_findings(run, saved, fitted.dataset, pictures=True),
     )
 
 

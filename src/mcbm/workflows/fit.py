@@ -21,7 +21,7 @@ from mcbm.methods import METHODS, grounded
 from mcbm.model.model import Model
 from mcbm.report.page import render_page
 from mcbm.store.records import DamagedError
-from mcbm.store.run import Folder
+from mcbm.store.run import FORMAT, Folder
 from mcbm.store.stages import Stages
 from mcbm.workflows import saved as stored
 from mcbm.workflows.edit import Editor
@@ -75,6 +75,7 @@ def fit(
         sorted(dict.fromkeys([*warnings, *heard]), key=lambda warning: warning != NO_FIT),
         replicate,
         annotators.vocabulary,
+        FORMAT,
     )
     saved, content = finish(Editor(run, fitted, own, cached, edits))
     page = None if replicate else render_page(content, backbone.spec.preprocess, run.path)

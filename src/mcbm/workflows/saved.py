@@ -15,6 +15,7 @@ from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.black_box import BlackBox
 from mcbm.backbones.loading import check_backbone, save_backbone
 from mcbm.concepts.concept_set import ConceptSet
+from mcbm.concepts.corrections import Correction
 from mcbm.concepts.editing import Edit
 from mcbm.data.dataset import Dataset
 from mcbm.errors import McbmError
@@ -47,6 +48,8 @@ class Fitted:
     replicate: int | None = None
     vocabulary: Vocabulary | None = None
     """Format 1 has only the setting."""
+    format: int = 1
+    """That of the version which made the fit."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,8 @@ class Saved:
     metrics: dict[str, Any]
     answers: dict[str, Answers] = field(default_factory=dict)
     """What was taught, under the names that the concepts have now."""
+    corrections: list[Correction] = field(default_factory=list)
+    """Those of the edits that apply to this fit."""
 
 
 def fitted_name(fitted: Fitted) -> str:

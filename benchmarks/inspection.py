@@ -1,0 +1,84 @@
+"""Swapped labels, near duplicates and unfamiliar photos, on training photos of three sets.
+
+It reads `flowers` and `blood/photos` beside the bird photos.
+"""
+
+import io
+from dataclasses import replace
+
+import torch
+from PIL import Image
+
+from benchmarks.shortcuts import BACKBONES, SETS
+from mcbm import maths
+from mcbm.backbones.loading import load_backbone
+from mcbm.config import Settings
+from mcbm.data.dataset import load_dataset
+from mcbm.features.extract import Extractor
+from mcbm.features.feature_set import FeatureSet
+from mcbm.inspection.duplicates import near_duplicates
+from mcbm.inspection.labels import doubtful_labels
+from mcbm.inspection.patches import encode
+from mcbm.model.familiarity import learn_familiarity, unfamiliar_share
+
+SWAPPED, SEEDS, COPIES = 0.05, 5, 32
+
+
+def training_features(source, backbone):
+    settings = Settings(backbone=backbone, device="cpu")
+    data = load_dataset(source, settings, 0)
+    data = replace(
+        data, photos=data.photos.take(range(data.seen.stop)), labels=data.labels[data.seen]
+    )
+    network = load_backbone(settings, torch.device("cpu"), None, [])
+    return FeatureSet.of(Extractor(network, settings, "the backbone"), data, None)
+
+
+def swaps_found(features, seed):
+    labels, classes = features.dataset.labels.clone(), len(features.dataset.classes)
+    rows = maths.sample_rows(len(labels), round(SWAPPED * len(labels)), seed)
+    shifts = torch.randint(1, classes, rows.shape, generator=maths.generator(seed))
+    labels[rows] = (labels[rows] + shifts) % classes
+    listed = doubtful_labels(features.pooled, labels, torch.arange(len(labels)))
+    return len({own.row for own in listed[: int(1.5 * len(rows))]} & {*rows.tolist()}) / len(rows)
+
+
+def copies_found(features):
+    """Each copy loses 3% on every side, is scaled to 80%, and is saved as a poor JPEG."""
+    rows, copies = maths.sample_rows(len(features.pooled), COPIES).tolist(), []
+    for photo in map(features.dataset.photos.open, rows):
+        (width, height), file = photo.size, io.BytesIO()
+        box = (0.03 * width, 0.03 * height, 0.97 * width, 0.97 * height)
+        photo.resize((int(0.8 * width), int(0.8 * height)), box=box).save(file, "jpeg", quality=70)
+        copies.append(Image.open(file))
+    steps = features.extractor().backbone.spec.preprocess
+    both = torch.cat([features.pooled, encode(features, steps.stack(copies))[0]])
+    found = {own.rows for own in near_duplicates(both, *[torch.arange(len(both))] * 2)}
+    true = {(row, len(features.pooled) + k) for k, row in enumerate(rows)}
+    return {"found": len(found & true) / COPIES, "other_pairs": len(found - true)}
+
+
+def flagged(features, others, classes=None):
+    """A fifth of the photos stand in for test photos. Only the first `classes` are known."""
+    data = features.dataset
+    rows = torch.randperm(len(data.labels), generator=maths.generator(0))
+    known = data.labels[rows] < (classes or len(data.classes))
+    test, validation, train = rows[known].tensor_split([int(s * known.sum()) for s in (0.2, 0.28)])
+    familiarity = learn_familiarity(features, train, validation)
+    shown = {"own": features.pooled[test], **{name: own.pooled for name, own in others.items()}}
+    shown |= {"other_classes": features.pooled[rows[~known]]} if classes else {}
+    return {name: unfamiliar_share(familiarity, pooled) for name, pooled in shown.items()}
+
+
+def run(cub, _work):
+    sources, results = {name: cub.parent / path for name, path in SETS.items()} | {"birds": cub}, {}
+    for short, backbone in BACKBONES.items():
+        sets = {name: training_features(source, backbone) for name, source in sources.items()}
+        for name, own in sets.items():
+            results[f"{short} {name}"] = {
+                "swaps_found": sum(swaps_found(own, seed) for seed in range(SEEDS)) / SEEDS,
+                "copies": copies_found(own),
+                "unfamiliar": flagged(own, {k: other for k, other in sets.items() if k != name}),
+            }
+        results[f"{short} half of the bird species"] = flagged(sets["birds"], {}, 25)
+    return results

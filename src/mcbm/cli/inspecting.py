@@ -1,0 +1,132 @@
+"""`mcbm inspect`"""
+
+from pathlib import Path
+from typing import Any
+
+from mcbm.cli import printing
+from mcbm.cli.app import Json, Many, app
+from mcbm.cli.editing import Opening, open_run
+from mcbm.cli.printing import Figures, number, table
+from mcbm.errors import McbmError
+
+_SHOWN = 10
+
+
+@app.command(sort_key=6)
+def inspect(
+    run: Path,
+    /,
+    *,
+    json: Json = False,
+    metadata: Path | None = None,
+    remove: Many | None = None,
+    relabel: Many | None = None,
+    exclude: Many | None = None,
+    how: Opening = None,
+) -> None:
+    """Find shortcuts, failing slices, doubtful labels and duplicates; or act on what was found.
+
+    Args:
+        run: The run folder.
+        metadata: A table with a row per photo and columns such as site or device, to slice by.
+        remove: Make the model indifferent to these shortcuts, by their ids. This is an edit.
+        relabel: PATH=CLASS: give photos their true class. An edit, which changes no file.
+        exclude: Leave these photos out of the head and the metrics. An edit, too.
+    """
+    if bad := [item for item in relabel or [] if "=" not in item]:
+        raise McbmError(f"--relabel takes PATH=CLASS, not {bad[0]!r}.")
+    if metadata and (remove or relabel or exclude):
+        raise McbmError("--metadata goes with an inspection, not with an edit. Run them in turn.")
+    opened = open_run(run, how)
+    if not (remove or relabel or exclude):
+        found = opened.inspect(metadata)
+        printing.as_json(found) if json else _findings(found, run)
+        return
+    steps: list[dict[str, Any]] = []
+    if relabel:
+        classes = list(opened.evaluate()["per_class_recall"])
+        steps.append(opened.relabel(dict(_split(item, classes) for item in relabel)))
+    if exclude:
+        steps.append(opened.exclude(*exclude))
+    if remove:
+        steps.append(opened.remove_shortcuts(*remove))
+    result = steps[-1] | {"before": steps[0]["before"]}
+    printing.as_json(result) if json else _edited(result)
+
+
+def _split(item: str, classes: list[str]) -> tuple[str, str]:
+    """A path may hold "=", and so may a class."""
+    label = max((c for c in classes if item.endswith(f"={c}")), key=len, default=None)
+    label = item.rpartition("=")[2] if label is None else label
+    return item[: -len(label) - 1], label
+
+
+def _points(effect: float | None) -> str:
+    return number(effect and 100 * effect, "+.0f")
+
+
+def _edited(result: Figures) -> None:
+    printing.change({when: result[when] for when in ("before", "after")})
+    if removed := result.get("shortcuts"):
+        print()
+        rows = [
+            (s["id"], s["label"], _points(s["effect_before"]), _points(s["effect"]))
+            for s in removed
+        ]
+        table([("Shortcut", "Speaks for", "Effect before, in points", "After"), *rows])
+
+
+def _section(title: str, header: tuple[str, ...], rows: list[tuple[str, ...]]) -> None:
+    print(f"{title}: {len(rows) or 'none found'}")
+    if rows:
+        table([header, *rows[:_SHOWN]])
+        print("... --json gives them all.\n" * (len(rows) > _SHOWN), end="")
+    print()
+
+
+def _findings(found: Figures, run: Path) -> None:
+    _section(
+        "Patterns that go with a class, likely shortcuts first",
+        ("Id", "Speaks for", "In its photos", "Effect, in points", "Black box", "Looks foreign"),
+        [
+            (
+                s["id"],
+                s["label"],
+                f"{s['share']:.0%}",
+                _points(s["effect"]) + " (removed)" * s["removed"],
+                _points(s["black_box_effect"]),
+                ", ".join(s["foreign"]) or "no",
+            )
+            for s in found["shortcuts"]
+        ],
+    )
+    _section(
+        "Failing slices of the held-out photos",
+        ("Photos with", "Count", "Accuracy (95% interval)", "The others"),
+        [
+            (
+                s["description"],
+                str(s["count"]),
+                "{:.0%} ({:.0%} to {:.0%})".format(s["accuracy"], *s["interval"]),
+                f"{s['rest_accuracy']:.0%}",
+            )
+            for s in found["slices"]
+        ],
+    )
+    _section(
+        "Doubtful labels",
+        ("Photo", "Label", "Suggested"),
+        [
+            (d["image"], d["label"], f"{d['suggested']} ({d['probability']:.0%})")
+            for d in found["doubtful_labels"]
+        ],
+    )
+    _section(
+        "Near duplicates across splits or classes",
+        ("Photo", "Its copy"),
+        [
+            tuple(map("{} ({}, {})".format, d["images"], d["splits"], d["labels"]))
+            for d in found["duplicates"]
+        ],
+    )
+    print(f"See the pictures under Findings in {run / 'report.html'} before you remove anything.")

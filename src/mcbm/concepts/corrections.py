@@ -1,0 +1,66 @@
+"""The edits `relabel` and `exclude`. They change what a run makes of a photo, and never a file."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from mcbm.data.dataset import Dataset
+from mcbm.data.photos import digest_of
+from mcbm.data.text import fold
+from mcbm.errors import McbmError, nearest
+
+
+@dataclass(frozen=True)
+class Correction:
+    digest: str
+    name: str
+    """The end of the photo's path, which tells identical files apart."""
+    label: str | None
+    """Its true class; None excludes it."""
+
+
+def _name(path: str | Path) -> str:
+    return "/".join(Path(path).parts[-3:])
+
+
+def corrections_for(dataset: Dataset, given: dict[Path, str | None]) -> list[Correction]:
+    listed = dict(zip(dataset.photos.paths, dataset.photos.digests, strict=True))
+    known, spelling = set(listed.values()), {fold(name): name for name in dataset.classes}
+    corrections = []
+    for path, label in given.items():
+        digest = digest_of(path) if path.is_file() else listed.get(str(path.absolute()))
+        if digest is None or digest not in known:
+            raise McbmError(f"{path} is not one of the run's photos.")
+        if label is not None and label not in dataset.classes:
+            label = spelling.get(fold(label), label)
+        corrections.append(Correction(digest, _name(path.absolute()), label))
+    return corrections
+
+
+def corrected(dataset: Dataset, corrections: Sequence[Correction]) -> tuple[Dataset, Tensor]:
+    """Return the data set with the true labels, and flags for the photos that are still used."""
+    used = torch.ones(len(dataset.labels), dtype=torch.bool)
+    if not corrections:
+        return dataset, used
+    labels, copies = dataset.labels.clone(), defaultdict(list)
+    for row, digest in enumerate(dataset.photos.digests):
+        copies[digest].append(row)
+    for own in corrections:
+        rows = copies[own.digest]
+        rows = [row for row in rows if _name(dataset.photos.paths[row]) == own.name] or rows
+        used[rows] = own.label is not None
+        if own.label is not None:
+            if own.label not in dataset.classes:
+                hint = nearest(own.label, dataset.classes)
+                raise McbmError(f"There is no class {own.label!r}.{hint}")
+            labels[rows] = dataset.classes.index(own.label)
+    left = labels[dataset.train][used[dataset.train]].bincount(minlength=len(dataset.classes))
+    if not left.all():
+        raise McbmError(f"{dataset.classes[left.argmin()]!r} would have no training photo left.")
+    if not (used[dataset.val].any() and used[dataset.test].any()):
+        raise McbmError("That would leave no validation photo, or no test photo.")
+    return replace(dataset, labels=labels), used

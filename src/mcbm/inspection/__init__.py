@@ -1,0 +1,1 @@
+"""What a model got wrong: shortcuts, failing slices and doubtful labels."""

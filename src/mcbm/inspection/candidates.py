@@ -1,0 +1,71 @@
+"""The patterns of a data set that are worth an experiment."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mcbm import maths, progress
+from mcbm.concepts.pattern import Pattern, Place
+from mcbm.concepts.sampling import stratified
+from mcbm.features.feature_set import FeatureSet
+from mcbm.inspection import foreign
+from mcbm.inspection.patches import crops_of
+from mcbm.inspection.patterns import Matches, Tokens, find_patterns
+from mcbm.store.stages import stage
+
+_OTHERS = 96  # photos that a class is compared with
+_MOST_OWN, _FEWEST_OWN, _ALL_OWN = 128, 24, 4096  # photos that are searched
+_PER_CLASS = 3
+
+
+@dataclass(frozen=True)
+class Candidate:
+    pattern: Pattern
+    share: float
+    """Of its class's photos."""
+    share_elsewhere: float
+    signs: list[str]
+    """Why it looks foreign."""
+    foreign: float
+    """From 0 to 1."""
+    margin: float
+
+
+@stage("patterns", version=1)
+def find_candidates(seen: FeatureSet, used: Tensor, count: int) -> list[Candidate]:
+    """Search each class's training photos, and keep the most foreign and distinct patterns."""
+    data, backbone = seen.dataset, seen.extractor().backbone
+    rows = torch.randperm(data.n_train, generator=maths.generator(0))
+    rows, classes = rows[used[rows]], len(data.classes)
+    sample = stratified(rows, data.labels, _OTHERS + _OTHERS // (classes - 1))
+    tokens_of = Tokens(cells := seen.cells(sample), backbone.shapes["maps"][-1])
+    tokens, each = tokens_of(cells), min(_MOST_OWN, max(_FEWEST_OWN, _ALL_OWN // classes))
+    found = []
+    for label in progress.track(range(classes), "Searching for patterns", classes):
+        own = rows[data.labels[rows] == label][:each]
+        others = tokens[data.labels[sample] != label]
+        for matches in find_patterns(tokens_of(seen.cells(own)), others, _PER_CLASS):
+            some = min(foreign.COMPARED, len(matches.photos))
+            picks = torch.linspace(0, 0.7 * (len(matches.photos) - 1), some).long().unique()
+            looks = foreign.foreignness(matches, crops_of(seen, own[matches.photos[picks]]), picks)
+            found.append((looks, matches, own, data.classes[label]))
+    found.sort(key=lambda item: -item[1].margin * (0.1 + item[0].score))
+    return [
+        Candidate(
+            Pattern(name, list(_places(seen, own, matches))),
+            len(matches.photos) / len(own),
+            float(matches.elsewhere.float().mean()),
+            looks.signs,
+            looks.score,
+            matches.margin,
+        )
+        for looks, matches, own, name in found[:count]
+    ]
+
+
+def _places(seen: FeatureSet, rows: Tensor, matches: Matches) -> Iterator[Place]:
+    photos, steps = seen.dataset.photos, seen.extractor().backbone.spec.preprocess
+    for row, mask in zip(rows[matches.photos].tolist(), matches.masks, strict=True):
+        yield Place.of(photos.digests[row], steps.box(photos.open(row).size), mask)

@@ -1,0 +1,57 @@
+"""Near-duplicate photos: resized, saved again or slightly cropped."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mcbm import maths
+
+_ALIKE = 0.9  # cosine of whitened features
+_AXES = 256
+_BLOCK = 2048
+_ALL_PAIRS_BELOW = 8 * _BLOCK
+_ROUNDS = 3
+
+
+@dataclass(frozen=True)
+class Duplicate:
+    rows: tuple[int, int]
+    similarity: float
+
+
+def near_duplicates(features: Tensor, groups: Tensor, rows: Tensor) -> list[Duplicate]:
+    """Return each of `rows` that has a near copy in another group, with it; the closest first.
+
+    Whitening makes photos of one subject look unrelated, unless they share their details. In a
+    large set only photos that are nearest to the same random photo are compared, several times.
+    """
+    sample = features[rows[maths.sample_rows(len(rows), 4 * maths.CHUNK)]]
+    variances, axes = (own[..., -_AXES:] for own in torch.linalg.eigh(sample.T.cov()))
+    mean, whiten = sample.mean(0), axes * (variances + 0.3 * variances.mean() + 1e-12).rsqrt()
+    units = torch.cat(
+        [functional.normalize((features[p] - mean) @ whiten) for p in rows.split(_BLOCK)]
+    )
+    found: dict[tuple[int, int], float] = {}
+    for bucket in _buckets(units):
+        for part in bucket.split(_BLOCK):
+            cosines = units[part] @ units[bucket].T
+            best, partner = cosines.masked_fill_(
+                groups[rows[part], None] == groups[rows[bucket]], -1
+            ).max(1)
+            for k in (best > _ALIKE).nonzero()[:, 0].tolist():
+                first, second = sorted([int(rows[part[k]]), int(rows[bucket[partner[k]]])])
+                found[first, second] = min(float(best[k]), 1)
+    return [Duplicate(pair, found[pair]) for pair in sorted(found, key=lambda pair: -found[pair])]
+
+
+def _buckets(units: Tensor) -> list[Tensor]:
+    if len(units) < _ALL_PAIRS_BELOW:
+        return [torch.arange(len(units))]
+    buckets: list[Tensor] = []
+    for seed in range(_ROUNDS):
+        anchors = units[maths.sample_rows(len(units), len(units) // _BLOCK, seed)]
+        nearest = torch.cat([(part @ anchors.T).argmax(1) for part in units.split(_BLOCK)])
+        buckets += nearest.argsort().split(nearest.unique(return_counts=True)[1].tolist())
+    return buckets

@@ -1,0 +1,111 @@
+"""What a pattern does to a model: paste it into other classes' photos, and cover it in its own."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import cycle
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mcbm import maths
+from mcbm.backbones.black_box import BlackBox, select_outputs
+from mcbm.concepts.pattern import Box, Pattern
+from mcbm.concepts.sampling import stratified
+from mcbm.features.feature_set import FeatureSet
+from mcbm.inspection import patches
+from mcbm.model.bottleneck import Bottleneck
+from mcbm.model.heads import Head
+
+HELD_OUT = 4
+"""Every fourth of a pattern's places is for experiments. Removal learns from the others."""
+_PASTED, _COVERED = 20, 10
+_SHOWN = 2
+
+Classifier = Callable[[Tensor, Tensor | None], Tensor]
+"""From what `patches.encode` returns to class logits."""
+
+
+@dataclass(frozen=True)
+class Effect:
+    """How far the pattern raises the probability of its class, beyond what a control does."""
+
+    pasted: float
+    covered: float
+
+    @property
+    def size(self) -> float:
+        return max(self.pasted, self.covered)
+
+
+class Example(NamedTuple):
+    kind: Literal["pasted", "covered"]
+    before: Tensor
+    after: Tensor
+    box: Box
+    probability_before: float
+    probability_after: float
+
+
+def concept_model(parts: Bottleneck) -> Classifier:
+    head = Head(parts.head())
+    return lambda rows, _: head(parts.layer(rows))
+
+
+def black_box_model(black_box: BlackBox) -> Classifier:
+    def logits(rows: Tensor, outputs: Tensor | None) -> Tensor:
+        if black_box.outputs is not None and outputs is not None:
+            return select_outputs(outputs, black_box.outputs)
+        return black_box.logits(rows[:, : black_box.weight.shape[1]])
+
+    return logits
+
+
+class Experiment:
+    """Edited photos with their controls, on which any classifier can be tried.
+
+    A pasted pattern's control is the same cut-out from a photo of another class than the
+    pattern's. A covered one's is its own photo, covered as much in another place.
+    """
+
+    def __init__(self, seen: FeatureSet, pattern: Pattern, used: Tensor) -> None:
+        data = seen.dataset
+        sources = patches.patches_of(pattern, seen, slice(0, HELD_OUT * _PASTED, HELD_OUT))
+        self._seen, self._label = seen, data.classes.index(pattern.label)
+        rows = torch.randperm(len(data.labels), generator=maths.generator(0))
+        rows = rows[used[rows] & (data.labels[rows] != self._label)]
+        fresh = rows[rows >= data.n_train]  # Validation photos, unless there are too few.
+        targets = stratified(fresh if len(fresh) >= _PASTED // 2 else rows, data.labels, _PASTED)
+        plain, own = patches.crops_of(seen, targets), sources[:_COVERED]
+        donors = plain[data.labels[targets].argsort()].roll(1, 0)[
+            data.labels[targets].argsort().argsort()
+        ]
+        trios = list(zip(plain, donors, cycle(sources), strict=False))
+        self._groups = [
+            [patches.paste(crop, source.crop, source.mask) for crop, _, source in trios],
+            [patches.paste(crop, donor, source.mask) for crop, donor, source in trios],
+            [patches.cover(source.crop, patches.elsewhere(source.mask)) for source in own],
+            [patches.cover(source.crop, source.mask) for source in own],
+            [*plain[:_SHOWN], *(source.crop for source in own[:_SHOWN])],
+        ]
+        self._masks = [source.mask for _, _, source in trios]
+        self._encoded = patches.encode(seen, torch.stack([c for g in self._groups for c in g]))
+
+    def _chances(self, model: Classifier) -> tuple[Tensor, ...]:
+        chances = model(*self._encoded).softmax(1)[:, self._label]
+        return chances.split([len(group) for group in self._groups])
+
+    def effect(self, model: Classifier) -> Effect:
+        pasted, control, kept, covered, _ = self._chances(model)
+        return Effect(float((pasted - control).mean()), float((kept - covered).mean()))
+
+    def examples(self, model: Classifier) -> list[Example]:
+        """Return the first few of each kind, whatever they show."""
+        chances, shown = self._chances(model), []
+        untouched = zip(self._groups[4], chances[4].tolist(), strict=True)
+        kinds: dict[Literal["pasted", "covered"], int] = {"pasted": 0, "covered": 3}
+        for kind, group in kinds.items():
+            for k, after in enumerate(self._groups[group][:_SHOWN]):
+                (before, chance), box = next(untouched), patches.box_of(self._masks[k])
+                shown.append(Example(kind, before, after, box, chance, float(chances[group][k])))
+        return shown

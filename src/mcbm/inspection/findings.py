@@ -1,0 +1,122 @@
+"""What an inspection found, as it is stored and as users get it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from mcbm.concepts.pattern import Box, Pattern
+from mcbm.data.dataset import Dataset
+from mcbm.inspection.candidates import Candidate
+from mcbm.inspection.duplicates import Duplicate
+from mcbm.inspection.experiment import Effect
+from mcbm.inspection.labels import Doubt
+from mcbm.inspection.slices import Slice
+
+_SHOWN = 24  # photos of a shortcut or a slice
+SPLITS = ("train", "validation", "test")
+
+
+@dataclass(frozen=True)
+class Picture:
+    """One trial of an experiment. The photos are data URLs of the backbone's crop."""
+
+    kind: str
+    before: str
+    after: str
+    box: Box
+    probability_before: float
+    probability_after: float
+
+
+@dataclass(frozen=True)
+class Trial:
+    effect: Effect
+    pictures: list[Picture]
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    id: str
+    candidate: Candidate
+    black_box: Effect | None
+    trial: Trial
+    after_removal: Trial | None = None
+
+
+@dataclass(frozen=True)
+class Findings:
+    photos: str
+    """The key of the photos that the rows count."""
+    model: str
+    """The key of the model that was inspected."""
+    shortcuts: list[Shortcut]
+    slices: list[Slice]
+    doubts: list[Doubt]
+    duplicates: list[Duplicate]
+    warnings: list[str]
+
+
+def split_of(dataset: Dataset, row: int) -> int:
+    return (row >= dataset.val.start) + (row >= dataset.test.start)
+
+
+def describe(
+    found: Findings, dataset: Dataset, gone: set[int], removed: Sequence[Pattern], pictures: bool
+) -> dict[str, Any]:
+    """Leave out what the user has since settled: `dataset` has their labels, less the `gone`."""
+    paths, labels, names = dataset.photos.paths, dataset.labels.tolist(), dataset.classes
+    path_of = dict(zip(dataset.photos.digests[::-1], paths[::-1], strict=True))
+    return {
+        "shortcuts": [
+            _shortcut(own, path_of, own.candidate.pattern in removed, pictures)
+            for own in found.shortcuts
+        ],
+        "slices": [
+            {name: value for name, value in asdict(own).items() if name != "rows"}
+            | {"interval": list(own.interval), "photos": [paths[row] for row in own.rows]}
+            for own in found.slices
+        ],
+        "doubtful_labels": [
+            {
+                "image": paths[own.row],
+                "label": names[labels[own.row]],
+                "suggested": names[own.suggested],
+                "probability": own.probability,
+            }
+            for own in found.doubts
+            if own.row not in gone and labels[own.row] != own.suggested
+        ],
+        "duplicates": [
+            {
+                "images": [paths[row] for row in own.rows],
+                "labels": [names[labels[row]] for row in own.rows],
+                "splits": [SPLITS[split_of(dataset, row)] for row in own.rows],
+                "similarity": own.similarity,
+            }
+            for own in found.duplicates
+            if gone.isdisjoint(own.rows)
+            and len({(labels[row], split_of(dataset, row)) for row in own.rows}) > 1
+        ],
+        "warnings": found.warnings,
+    }
+
+
+def _shortcut(
+    shortcut: Shortcut, path_of: dict[str, str], removed: bool, pictures: bool
+) -> dict[str, Any]:
+    candidate, trial = shortcut.candidate, (removed and shortcut.after_removal) or shortcut.trial
+    places = candidate.pattern.places[:_SHOWN]
+    described = {
+        "id": shortcut.id,
+        "label": candidate.pattern.label,
+        "effect": trial.effect.size,
+        **asdict(trial.effect),
+        "black_box_effect": shortcut.black_box and shortcut.black_box.size,
+        "foreign": candidate.signs,
+        "share": candidate.share,
+        "share_elsewhere": candidate.share_elsewhere,
+        "removed": removed,
+        "effect_before": shortcut.trial.effect.size if removed else None,
+        "photos": [{"image": path_of[place.digest], "box": list(place.box)} for place in places],
+    }
+    return described | ({"examples": list(map(asdict, trial.pictures))} if pictures else {})

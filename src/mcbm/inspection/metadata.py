@@ -1,0 +1,93 @@
+"""A user's table of facts about the photos, such as their site or device."""
+
+import re
+from collections import Counter
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+from scipy.stats import chi2_contingency, contingency
+from torch import Tensor
+
+from mcbm import progress
+from mcbm.data.dataset import Dataset
+from mcbm.data.lookup import PhotoIndex
+from mcbm.data.tables import IMAGE_COLUMNS, read_table
+from mcbm.data.text import fold, tidy
+from mcbm.errors import McbmError, some
+
+Column = list[str | None]
+"""A value for each photo of the data set, such as "site is Oslo"."""
+
+_MOST_VALUES, _MOST_GRADES = 50, 8
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+_BLANK = ("", "na", "n a", "n/a", "nan", "null", "unknown")
+_PREDICTS = 0.2  # of the errors that guessing the commonest class makes
+
+
+def read_metadata(path: Path, dataset: Dataset) -> dict[str, Column]:
+    table, paths = read_table(path), dataset.photos.paths
+    image, index = table.find(IMAGE_COLUMNS)[0], PhotoIndex(map(Path, paths))
+    cells: dict[str, list[str]] = {}
+    for line, row in table.rows.items():
+        if len(found := index.matches(row[image])) > 1:
+            meant = some(map(str, found), 2)
+            raise McbmError(f"Line {line} of {path} could mean {meant}. Give more of the path.")
+        own = [tidy(cell) if k != image else "" for k, cell in enumerate(row)]
+        if found and cells.setdefault(str(found[0]), own) != own:
+            raise McbmError(f"Line {line} of {path} gives other values for {found[0]} again.")
+    if not cells:
+        raise McbmError(f"No row of {path} names one of the run's photos.")
+    if len(cells) < len(paths):
+        progress.warn(f"{path} has no row for {len(paths) - len(cells):,} of the run's photos.")
+    columns, skipped = {}, []
+    for k, heading in enumerate(table.header):
+        name = tidy(heading) or f"column {k + 1}"
+        name += f" (column {k + 1})" * (name in columns)
+        values = [
+            cells[p][k] if p in cells and fold(cells[p][k]) not in _BLANK else None for p in paths
+        ]
+        if any(values):
+            column = _grouped(name, values, dataset.classes)
+            if isinstance(column, str):
+                skipped.append(f"{name} ({column})")
+            else:
+                columns[name] = column
+    if skipped:
+        progress.warn(f"These columns of {path} are skipped: {some(skipped, len(skipped))}.")
+    return columns
+
+
+def _grouped(name: str, values: Column, classes: list[str]) -> Column | str:
+    """Numbers are cut into quarters. A column that makes no groups gives the reason."""
+    spelling = {fold(value): value for value, _ in Counter(values).most_common()[::-1] if value}
+    if spelling.keys() <= {fold(own) for own in classes} and not all(map(str.isdigit, spelling)):
+        return "the classes themselves"
+    if len(spelling) > _MOST_GRADES and all(_NUMBER.fullmatch(v) for v in values if v):
+        numbers = [float(value.replace(",", ".")) if value else np.nan for value in values]
+        edges = np.unique(np.nanquantile(numbers, [0.25, 0.5, 0.75], method="lower"))
+        between = (f"above {a:g} and up to {b:g}" for a, b in pairwise(edges))
+        ranges = [f"up to {edges[0]:g}", *between, f"above {edges[-1]:g}"]
+        quarters = zip(values, edges.searchsorted(numbers), strict=True)
+        return [value and f"{name} is {ranges[quarter]}" for value, quarter in quarters]
+    if not 1 < len(spelling) <= _MOST_VALUES:
+        return f"{len(spelling)} different values" if len(spelling) > 1 else "always the same"
+    return [value and f"{name} is {spelling[fold(value)]}" for value in values]
+
+
+def warn_if_predictive(columns: dict[str, Column], labels: Tensor) -> None:
+    for name, values in columns.items():
+        known = [row for row, value in enumerate(values) if value]
+        table = contingency.crosstab([values[row] for row in known], labels[known].numpy()).count
+        if min(table.shape) < 2 or chi2_contingency(table).pvalue * len(columns) > 0.01:
+            continue
+        # With all classes weighing the same, so that a site with only a rare class shows too.
+        shares = table / table.sum(0)
+        guessed, chance = shares.max(1).sum() / table.shape[1], 1 / table.shape[1]
+        best = min(table.shape) / table.shape[1]
+        if guessed - chance > _PREDICTS * (best - chance):
+            progress.warn(
+                f"The column {name!r} predicts the class: alone it gives {guessed:.0%} balanced "
+                f"accuracy, where chance is {chance:.0%}. The model may have learned to tell "
+                "that from a photo, and not its subject."
+            )

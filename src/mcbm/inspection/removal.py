@@ -1,0 +1,154 @@
+"""Making concepts indifferent to a pattern, by learning from photos with and without it."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from mcbm import maths, progress
+from mcbm.concepts import probes
+from mcbm.concepts.concept_set import ConceptSet
+from mcbm.concepts.pattern import Pattern
+from mcbm.concepts.sampling import stratified
+from mcbm.data.text import fold
+from mcbm.features.feature_set import FeatureSet
+from mcbm.inspection import patches
+from mcbm.inspection.experiment import HELD_OUT
+from mcbm.model.bottleneck import Concept, region_title
+from mcbm.model.layer import Layer
+from mcbm.store.stages import stage
+
+_PASTED = 160
+_UNEDITED = 2048  # photos on which concepts keep their values
+_STIFFNESS = 30.0  # the cost of moving with the pattern, against that of moving at all
+_RIDGE = 0.03  # of a feature's mean variance
+_TAKEN_OVER = 1.0  # deviations by which the pattern raises a concept that was about it
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Features of edited training photos. The same photos unedited are `rows` of the data set."""
+
+    rows: Tensor
+    edited: Tensor
+    covered: Tensor
+    """Flags those that lost the pattern. The others, of other classes, gained it."""
+
+    @staticmethod
+    def joined(parts: Sequence["Pairs"]) -> "Pairs":
+        return Pairs(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
+
+
+@stage("pairs", version=1)
+def learn_pairs(seen: FeatureSet, pattern: Pattern) -> Pairs:
+    data, found = seen.dataset, patches.patches_of(pattern, seen)
+    sources = [patch for k, patch in enumerate(found) if k % HELD_OUT] or found
+    rows = torch.randperm(data.n_train, generator=maths.generator(0))
+    rows = rows[data.labels[rows] != data.classes.index(pattern.label)]
+    targets = stratified(rows, data.labels, _PASTED)
+    crops = [patches.cover(source.crop, source.mask) for source in sources]
+    for crop, source in zip(patches.crops_of(seen, targets), itertools.cycle(sources)):
+        crops.append(patches.paste(crop, source.crop, source.mask))
+    batches = torch.stack(crops).split(32)
+    tracked = progress.track(batches, "Pasting and covering the pattern", len(batches))
+    edited = torch.cat([patches.encode(seen, batch)[0] for batch in tracked])
+    rows = torch.cat([torch.tensor([source.row for source in sources]), targets])
+    return Pairs(rows, edited, torch.arange(len(rows)) < len(sources))
+
+
+class Indifference:
+    """Ridge regressions whose outputs are penalised for differing within a pair."""
+
+    def __init__(self, seen: FeatureSet, pairs: Pairs) -> None:
+        data, before = seen.dataset, seen.vectors[pairs.rows]
+        rows = maths.sample_rows(data.n_train, _UNEDITED)
+        rows = rows[~torch.isin(rows, pairs.rows[pairs.covered])]
+        self.seen = seen
+        self.marked = torch.where(pairs.covered[:, None], before, pairs.edited)
+        self.unmarked = torch.where(pairs.covered[:, None], pairs.edited, before)
+        self.clean = torch.cat([seen.vectors[rows], pairs.edited[pairs.covered]])
+        """Training photos, with the pattern covered where it is known."""
+        self.original = torch.cat([seen.vectors[rows], before[pairs.covered]])
+
+    def _inputs(self, vectors: Tensor, region: int | None) -> Tensor:
+        rows = torch.arange(len(vectors))
+        own = replace(self.seen, vectors=vectors)
+        vars(own)["pooled_moments"] = self.seen.pooled_moments
+        return probes.inputs(own, rows, region)
+
+    def _system(self, region: int | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the inputs, the matrix of the fit's errors, and that of the penalty."""
+        x = self._inputs(self.clean, region).double()
+        moves = (self._inputs(self.marked, region) - self._inputs(self.unmarked, region)).double()
+        fit = x.T @ x / len(x)
+        fit.diagonal().add_(_RIDGE * fit.diagonal()[1:].mean() + 1e-9)
+        return x, fit, _STIFFNESS * moves.T @ moves / len(moves)
+
+    def corrected(self, layer: Layer) -> Layer:
+        """Return concepts that are as they were without the pattern, and the same with it."""
+
+        def solve(region: int | None, weight: Tensor) -> Tensor:
+            _, fit, penalty = self._system(region)
+            return torch.linalg.solve(fit + penalty, fit @ weight.double().T).T.float()
+
+        if layer.weight.any():
+            mean, scale = self.seen.pooled_moments
+            start = torch.cat(
+                [(layer.bias + layer.weight @ mean)[:, None], layer.weight * scale], 1
+            )
+            pooled, reads = (
+                probes.layer_of(self.seen, None, solve(None, start)),
+                layer.weight.any(1),
+            )
+            bias = pooled.bias.where(reads, layer.bias)
+            layer = replace(layer, weight=pooled.weight * reads[:, None], bias=bias)
+        if own := layer.probes:
+            weight = own.weight.clone()
+            for region in own.region.unique().tolist():
+                weight[own.region == region] = solve(region, weight[own.region == region])
+            layer = replace(layer, probes=replace(own, weight=weight))
+        return layer
+
+    def relearned(self, layer: Layer) -> tuple[Layer, list[int | None]]:
+        """Predict each concept from the rest of the photo, in the region where that works best."""
+        regions = self.seen.regions
+        places, values = [None, *range(regions.shape[0] if regions else 0)], layer(self.original)
+        floor = values.quantile(0.25, dim=0)  # A region that is out of sight gives this.
+        y, weights, losses = (values - floor).double(), [], []
+        for region in places:
+            x, fit, penalty = self._system(region)
+            weights.append(weight := torch.linalg.solve(fit + penalty, x.T @ y / len(x)))
+            losses.append(-(weight * (x.T @ y)).sum(0))
+        best = torch.stack(losses).argmin(0).tolist()
+        parts = [
+            probes.layer_of(self.seen, places[r], weights[r][:, k].float()[None])
+            for k, r in enumerate(best)
+        ]
+        new = Layer.joined(parts)
+        new = replace(layer, weight=new.weight, bias=new.bias + floor, probes=new.probes)
+        return new, [places[r] for r in best]
+
+
+def without_pattern(found: ConceptSet, seen: FeatureSet, pairs: Pairs, last: Pairs) -> ConceptSet:
+    """Correct all concepts for all `pairs`.
+
+    One that was about the `last` pattern is learned anew from the rest of its photos, and so
+    loses its name.
+    """
+    covered = last.edited[last.covered]
+    rise = (found.layer(seen.vectors[last.rows[last.covered]]) - found.layer(covered)).mean(0)
+    solver, concepts = Indifference(seen, pairs), list(found.concepts)
+    layer = solver.corrected(found.layer)
+    taken = (rise > _TAKEN_OVER).nonzero()[:, 0].tolist()
+    if taken := [k for k in taken if fold(concepts[k].name) not in found.taught]:
+        new, regions = solver.relearned(found.layer.take(taken))
+        layer, names = layer.replaced(taken, new), {fold(c.name) for c in concepts}
+        for k, region in zip(taken, regions, strict=True):
+            place = "the photo" if region is None else region_title(found.region_names, region)
+            looks = (f"relearned pattern {n} in" for n in itertools.count(1))
+            look = next(look for look in looks if not any(n.startswith(look) for n in names))
+            names.add(fold(name := f"{look} {place}"))
+            concepts[k] = Concept(name, edited=True, region=region, look=look, unnamed=True)
+    return replace(found, concepts=concepts, layer=layer.standardised(seen.train))

@@ -1,0 +1,41 @@
+"""A run's stored findings, as they stand after its edits."""
+
+from contextlib import suppress
+from typing import Any
+
+from mcbm.concepts.corrections import corrected
+from mcbm.data.dataset import Dataset
+from mcbm.inspection.findings import Findings, describe
+from mcbm.store import records
+from mcbm.store.run import Folder
+from mcbm.workflows.saved import Saved
+
+FINDINGS_FILE = "findings.safetensors"
+
+
+def photos_key(dataset: Dataset) -> str:
+    return records.key(dataset.photos.digests, dataset.classes, dataset.n_train, dataset.n_val)
+
+
+def model_key(saved: Saved) -> str:
+    """A new name leaves it as it is."""
+    return records.key(saved.parts.layer.bias, saved.parts.head().weight, saved.corrections)
+
+
+def read_findings(run: Folder, dataset: Dataset) -> Findings | None:
+    """Return the last inspection's findings, if it was of these photos."""
+    with suppress(records.DamagedError):
+        found = records.load(run.path / FINDINGS_FILE, Findings)
+        return found if found.photos == photos_key(dataset) else None
+    return None
+
+
+def current_findings(
+    run: Folder, saved: Saved, dataset: Dataset, pictures: bool
+) -> dict[str, Any] | None:
+    if (found := read_findings(run, dataset)) is None:
+        return None
+    dataset, used = corrected(dataset, saved.corrections)
+    removed = [edit.pattern for edit in saved.edits if edit.pattern]
+    described = describe(found, dataset, set((~used).nonzero()[:, 0].tolist()), removed, pictures)
+    return described | {"outdated": found.model != model_key(saved)}

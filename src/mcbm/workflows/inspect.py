@@ -1,0 +1,165 @@
+"""`mcbm inspect`: shortcuts, failing slices, doubtful labels and near duplicates."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from mcbm import progress
+from mcbm.concepts.corrections import corrected
+from mcbm.errors import McbmError, some
+from mcbm.evaluation.metrics import decide
+from mcbm.features.feature_set import FeatureSet
+from mcbm.inspection import metadata
+from mcbm.inspection.candidates import find_candidates
+from mcbm.inspection.duplicates import near_duplicates
+from mcbm.inspection.experiment import Experiment, black_box_model, concept_model
+from mcbm.inspection.findings import Findings, Picture, Shortcut, Trial, split_of
+from mcbm.inspection.labels import doubtful_labels
+from mcbm.inspection.slices import Condition, Slice, failing_slices
+from mcbm.model.bottleneck import Bottleneck
+from mcbm.model.heads import concept_values
+from mcbm.model.layer import ConceptLayer
+from mcbm.report.thumbnails import data_url
+from mcbm.store import records
+from mcbm.store.run import Folder
+from mcbm.store.stages import Stages
+from mcbm.workflows.findings import FINDINGS_FILE, model_key, photos_key, read_findings
+from mcbm.workflows.saved import Fitted, Saved
+
+_CANDIDATES = 10
+_SLICE_CONCEPTS = 100
+_NO_EFFECT = 0.03
+
+
+def inspect(
+    run: Folder, saved: Saved, fitted: Fitted, features: FeatureSet, table: Path | None
+) -> None:
+    """Inspect the saved model, and store the findings in the run."""
+    dataset, used = corrected(features.dataset, saved.corrections)
+    features, rows = replace(features, dataset=dataset), used.nonzero()[:, 0]
+    groups = torch.tensor([split_of(dataset, row) for row in range(len(used))]) + 3 * dataset.labels
+    with progress.collect_warnings() as warnings:
+        columns = metadata.read_metadata(table, dataset) if table else {}
+        metadata.warn_if_predictive(columns, dataset.labels)
+        found = Findings(
+            photos_key(dataset),
+            model_key(saved),
+            _shortcuts(run, saved, fitted, features.seen, used[dataset.seen]),
+            _slices(saved.parts, features, rows[rows >= dataset.n_train], columns),
+            doubtful_labels(features.pooled, dataset.labels, rows[rows < dataset.test.start]),
+            near_duplicates(features.pooled, groups, rows),
+            warnings,
+        )
+    records.save(run.path / FINDINGS_FILE, found)
+
+
+def _shortcuts(
+    run: Folder, saved: Saved, fitted: Fitted, seen: FeatureSet, used: Tensor
+) -> list[Shortcut]:
+    """Rank by effect, weighted by how foreign a pattern looks. A known pattern keeps its id."""
+    if "maps" not in seen.extractor().backbone.shapes:
+        progress.warn("Shortcuts were not searched for: the backbone has no spatial feature map.")
+        return []
+    last, removed = read_findings(run, fitted.dataset), [edit.pattern for edit in saved.edits]
+    earlier = last.shortcuts if last else []
+    gone = [own for own in earlier if own.candidate.pattern in removed]
+    candidates = [own.candidate for own in gone]
+    candidates += [
+        new
+        for new in Stages(run.path)(find_candidates)(seen, used, _CANDIDATES)
+        if not any(new.pattern.is_like(own.candidate.pattern) for own in gone)
+    ]
+    found, theirs = [], fitted.black_box
+    for candidate in progress.track(candidates, "Pasting and covering patterns", len(candidates)):
+        experiment = Experiment(seen, candidate.pattern, used)
+        trial = _trial(experiment, saved.parts)
+        black_box = experiment.effect(black_box_model(theirs)) if theirs else None
+        old = next(
+            (own for own in earlier if own.candidate.pattern.is_like(candidate.pattern)), None
+        )
+        earlier = [own for own in earlier if own is not old]
+        shortcut = Shortcut(old.id if old else "", candidate, black_box, trial)
+        found.append(replace(old, after_removal=trial) if old and old in gone else shortcut)
+    found.sort(key=lambda own: (own.after_removal is not None, -_priority(own)))
+    taken = {own.id for own in [*found, *earlier]}
+    free = (f"s{number}" for number in itertools.count(1) if f"s{number}" not in taken)
+    return [replace(own, id=own.id or next(free)) for own in found]
+
+
+def _priority(shortcut: Shortcut) -> float:
+    effect = max(shortcut.trial.effect.size, shortcut.black_box.size if shortcut.black_box else 0)
+    return max(effect - _NO_EFFECT, 1e-3 * effect) * (0.05 + shortcut.candidate.foreign)
+
+
+def _trial(experiment: Experiment, parts: Bottleneck) -> Trial:
+    def picture(crop: Tensor) -> str:
+        return data_url(Image.fromarray(crop.numpy()), "jpeg")
+
+    model = concept_model(parts)
+    shown = experiment.examples(model)
+    pictures = [Picture(e.kind, picture(e.before), picture(e.after), *e[3:]) for e in shown]
+    return Trial(experiment.effect(model), pictures)
+
+
+def _slices(
+    parts: Bottleneck, features: FeatureSet, rows: Tensor, columns: dict[str, metadata.Column]
+) -> list[Slice]:
+    first, head = features.dataset.n_train, parts.head()
+    values = concept_values(parts.layer, features.vectors[first:])[rows - first]
+    right = decide(head, values)[1] == features.dataset.labels[rows]
+
+    def conditions() -> Iterator[Condition]:
+        use, present = head.weight.abs().sum(1), ConceptLayer(parts.layer).probability(values) > 0.5
+        for k in use.topk(min(_SLICE_CONCEPTS, int(use.count_nonzero()))).indices.tolist():
+            concept = parts.concepts[k]
+            title = concept.name + " (weak name)" * concept.weak
+            yield Condition(title, concept.name, present[:, k])
+            yield Condition(f"NOT {title}", concept.name, ~present[:, k])
+        for column in columns.values():
+            own = [column[row] for row in rows.tolist()]
+            for value in filter(None, dict.fromkeys(own)):
+                yield Condition(value, None, torch.tensor([other == value for other in own]))
+
+    found = failing_slices(list(conditions()), right)
+    return [replace(own, rows=rows[own.rows].tolist()) for own in found]
+
+
+def chosen(found: Findings | None, ids: Sequence[str]) -> list[Shortcut]:
+    if found is None:
+        raise McbmError("These photos have not been inspected. Run `mcbm inspect` first.")
+    known = {own.id: own for own in found.shortcuts}
+    if not ids or (unknown := [own for own in ids if own.strip().lower() not in known]):
+        problem = f"There is no shortcut {unknown[0]!r}" if ids else "Name at least one shortcut"
+        raise McbmError(f"{problem}. The last inspection found {some(known, 20) or 'none'}.")
+    return [known[own] for own in dict.fromkeys(own.strip().lower() for own in ids)]
+
+
+def repeat_experiments(
+    run: Folder, before: Saved, after: Saved, features: FeatureSet, ids: Sequence[str]
+) -> list[dict[str, Any]]:
+    """Try both models on the shortcuts that were removed in between, and store the effects."""
+    found = read_findings(run, features.dataset)
+    dataset, used = corrected(features.dataset, after.corrections)
+    seen, repeated = replace(features, dataset=dataset).seen, {}
+    for own in chosen(found, ids):
+        experiment = Experiment(seen, own.candidate.pattern, used[dataset.seen])
+        trials = (_trial(experiment, saved.parts) for saved in (before, after))
+        repeated[own.id] = replace(own, trial=next(trials), after_removal=next(trials))
+    assert found is not None
+    shortcuts = [repeated.get(own.id, own) for own in found.shortcuts]
+    records.save(run.path / FINDINGS_FILE, replace(found, shortcuts=shortcuts))
+    return [
+        {
+            "id": own.id,
+            "label": own.candidate.pattern.label,
+            "effect_before": own.trial.effect.size,
+            "effect": own.after_removal and own.after_removal.effect.size,
+        }
+        for own in repeated.values()
+    ]

@@ -1,0 +1,208 @@
+"""`inspect` from end to end, on drawn photos with a planted mark."""
+
+import csv
+import io
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+
+import mcbm
+from mcbm.data.photos import digest_of
+from tests.support import varied
+
+VICTIM = "alfa"
+
+
+@pytest.fixture(scope="module")
+def stamped(tmp_path_factory):
+    return varied.draw_stamped(tmp_path_factory.mktemp("stamped"))
+
+
+@pytest.fixture(scope="module")
+def settings(by_default):
+    return by_default | {"preprocess": {"size": 96}, "controls": False}
+
+
+@pytest.fixture(scope="module")
+def inspected(stamped, settings, tmp_path_factory):
+    out = tmp_path_factory.mktemp("runs") / "inspected"
+    mcbm.fit(stamped, out=out, **settings)
+    mcbm.Run(out).inspect()
+    return out
+
+
+@pytest.fixture
+def own(inspected, tmp_path):
+    return shutil.copytree(inspected, tmp_path / "run")
+
+
+def accuracy(run, photos, change=lambda photo: photo, classes=("bravo", "charlie")):
+    paths = [path for name in classes for path in sorted((photos / "test" / name).iterdir())]
+    found = mcbm.load(run).predict([change(Image.open(path)) for path in paths])
+    return np.mean([one.label == path.parent.name for one, path in zip(found, paths, strict=True)])
+
+
+def test_a_mark_on_every_photo_of_a_class_is_the_first_shortcut(inspected, stamped):
+    assert accuracy(inspected, stamped, varied.with_stamp) < accuracy(inspected, stamped) - 0.3
+    first = mcbm.Run(inspected).findings()["shortcuts"][0]
+    assert (first["id"], first["label"]) == ("s1", VICTIM)
+    assert first["effect"] > 0.3 and first["black_box_effect"] > 0.3 and first["share"] > 0.9
+    assert "in a fixed place" in first["foreign"]
+    x, y = (np.mean(varied.STAMP[i::2]) / 48 for i in (0, 1))
+    for photo in first["photos"]:
+        left, top, right, bottom = photo["box"]
+        assert Path(photo["image"]).parts[-3:-1] == ("train", VICTIM)
+        assert left < x < right and top < y < bottom and (right - left) * (bottom - top) < 0.3
+
+
+def test_removal_holds_in_onnx_and_after_a_refit_and_can_be_undone(own, stamped, settings, cli):
+    clean, before = accuracy(own, stamped), accuracy(own, stamped, varied.with_stamp)
+    status, out, _ = cli("inspect", own, "--remove", "s1", "--json")
+    (effects,) = json.loads(out)["shortcuts"]
+    assert status == 0 and effects["effect_before"] > 0.3 and abs(effects["effect"]) < 0.1
+    run = mcbm.Run(own)
+    shown = next(s for s in run.findings()["shortcuts"] if s["id"] == "s1")
+    assert shown["removed"] and shown["effect"] == effects["effect"]
+    assert accuracy(own, stamped, varied.with_stamp) >= clean - 0.05
+    assert accuracy(own, stamped, classes=[VICTIM]) >= 0.9
+
+    run.export_onnx(own / "model.onnx")
+    photo = varied.with_stamp(Image.open(next((stamped / "test" / "bravo").iterdir())))
+    pixels = mcbm.load(own).preprocess(photo)[None].numpy()
+    chances, _ = onnxruntime.InferenceSession(own / "model.onnx").run(None, {"image": pixels})
+    assert chances.argmax() == 1
+
+    with pytest.raises(mcbm.McbmError, match="removed already"):
+        run.remove_shortcuts("s1")
+    again = {s["id"]: s for s in run.inspect()["shortcuts"]}
+    assert again["s1"]["removed"] and again["s1"]["effect_before"] == effects["effect_before"]
+    run.undo()
+    assert accuracy(own, stamped, varied.with_stamp) == before
+    assert not any(s["removed"] for s in run.findings()["shortcuts"])
+
+    run.remove_shortcuts("s1")
+    mcbm.fit(stamped, out=own, **settings, grounding="off", seed=1)
+    assert accuracy(own, stamped, varied.with_stamp) >= clean - 0.05
+
+
+def test_a_concept_taught_after_a_removal_does_not_bring_the_mark_back(own, stamped):
+    run = mcbm.Run(own)
+    run.remove_shortcuts("s1")
+    asked = run.ask("warm", 24)
+    present = [path for path in asked if path.parent.name == VICTIM]
+    run.teach("warm", present, [path for path in asked if path not in present])
+    photos = [Image.open(path) for path in (stamped / "test" / "bravo").iterdir()]
+    plain, marked = (
+        np.mean([one.concepts["warm"] for one in mcbm.load(own).predict(shown)])
+        for shown in (photos, map(varied.with_stamp, photos))
+    )
+    assert abs(marked - plain) < 0.3
+
+
+def test_a_swapped_label_and_a_copy_are_found_and_settled(photos, quick, tmp_path, cli):
+    data, out = shutil.copytree(photos, tmp_path / "a=b"), tmp_path / "run"
+    first, second = sorted((data / "train").iterdir())[:2]
+    wrong = Path(shutil.move(next(first.iterdir()), second / "wrong.png"))
+    source, copy = sorted(first.iterdir())[0], data / "test" / first.name / "copy.bmp"
+    Image.open(source).save(copy)
+    before = mcbm.fit(data, out=out, **quick, controls=False).metrics
+    files = {path: digest_of(path) for path in data.rglob("*.*")}
+
+    found = json.loads(cli("inspect", out, "--json")[1])
+    doubts = [(d["image"], d["label"], d["suggested"]) for d in found["doubtful_labels"]]
+    assert (str(wrong), second.name, first.name) in doubts[:3]
+    assert found["duplicates"][0]["images"] == [str(source), str(copy)]
+
+    status, _, err = cli("inspect", out, "--relabel", f"{wrong}={first.name}", "--exclude", copy)
+    run = mcbm.Run(out)
+    assert status == 0 and "excluded 1 test photos" in err
+    assert run.evaluate()["photos"] == before["photos"] - 1
+    after = run.findings()
+    assert after["outdated"] and str(wrong) not in [d["image"] for d in after["doubtful_labels"]]
+    assert all(str(copy) not in pair["images"] for pair in after["duplicates"])
+    assert (
+        mcbm.fit(data, out=out, **quick, controls=False).metrics["photos"] == before["photos"] - 1
+    )
+    run.undo(), run.undo()
+    assert run.evaluate()["calibration_error"] == before["calibration_error"]
+    assert run.findings() == found
+    assert files == {path: digest_of(path) for path in data.rglob("*.*")}
+
+
+def test_the_heads_learn_from_corrected_labels(run, photos):
+    first, second = sorted((photos / "train").iterdir())[:2]
+    swap = dict.fromkeys(first.iterdir(), second.name)
+    mcbm.Run(run).relabel(swap | {path: first.name.upper() for path in second.iterdir()})
+    assert {one.label for one in mcbm.load(run).predict(photos / "test" / first.name)} == {
+        second.name
+    }
+
+
+def test_bad_requests_name_their_cause_and_change_nothing(own, stamped, cli, photos):
+    photo = next((stamped / "train" / VICTIM).iterdir())
+    for arguments, message in [
+        (["--remove", "s99"], "no shortcut 's99'"),
+        (["--relabel", photo], "PATH=CLASS"),
+        (["--relabel", f"{photo}=bravoo"], "no class 'bravoo'"),
+        (["--exclude", next(photos.rglob("*.png"))], "not one of the run's photos"),
+        (["--exclude", stamped / "train" / VICTIM], "no training photo left"),
+        (["--metadata", "nowhere.csv"], "does not exist"),
+    ]:
+        status, _, err = cli("inspect", own, *arguments)
+        assert status == 1 and message in err
+    assert mcbm.Run(own).evaluate()["edits"] == []
+
+
+def test_metadata_gives_slices_and_warns_of_a_column_that_tells_the_class(run, photos, cli):
+    first, second = sorted((photos / "test").iterdir())[:2]
+    mcbm.Run(run).relabel(dict.fromkeys(first.iterdir(), second.name))  # Now all are mistakes.
+    with (table := run.parent / "facts.csv").open("w", newline="") as file:
+        rows = (
+            [
+                p.relative_to(photos),
+                "B" if p.parent == first else "A",
+                p.parent.name == second.name,
+                k,
+            ]
+            for k, p in enumerate(photos.rglob("*.png"))
+        )
+        csv.writer(file).writerows([["image", "device", "site", "age"], *rows])
+    found = mcbm.Run(run).inspect(table)
+    worst = found["slices"][0]
+    assert (worst["description"], worst["accuracy"]) == ("device is B", 0)
+    assert set(worst["photos"]) == set(map(str, first.iterdir())) and worst["interval"][1] < 0.4
+    assert any("'site' predicts the class" in warning for warning in found["warnings"])
+    assert "device is B" in cli("inspect", run, "--metadata", table)[1]
+
+
+def test_unfamiliar_photos_are_flagged_everywhere_and_still_labelled(run, photos, cli, tmp_path):
+    (odd := tmp_path / "odd" / next((photos / "test").iterdir()).name).mkdir(parents=True)
+    squares = np.kron(np.indices((4, 4)).sum(0) % 2, np.full((12, 12), 255)).astype("uint8")
+    Image.fromarray(squares).save(odd := odd / "squares.png")
+    model, usual = mcbm.load(run), sorted((photos / "test").rglob("*.png"))
+    assert (
+        np.mean([one.unfamiliar for one in model.predict(usual)])
+        == model.metrics["unfamiliar"]
+        < 0.1
+    )
+    (found,) = model.predict(odd)
+    assert found.unfamiliar is True and found.label in model.classes
+    assert json.loads(cli("explain", run, odd, "--json")[1])["unfamiliar"] is True
+    assert (
+        "unfamiliar" in cli("explain", run, odd)[1] and "unfamiliar" in cli("predict", run, odd)[2]
+    )
+    assert json.loads(cli("predict", run, odd, "--json")[1])["unfamiliar"] is True
+    header, row = csv.reader(io.StringIO(cli("predict", run, odd, "--csv", "--concepts")[1]))
+    assert (header[-1], row[-1]) == ("unfamiliar", "true")
+    assert mcbm.Run(run).evaluate(tmp_path / "odd")["unfamiliar"] == 1
+
+    assert cli("export", run, "--onnx", tmp_path / "m.onnx", "--unfamiliar")[0] == 0
+    pixels = torch.stack([model.preprocess(path) for path in (odd, *usual)]).numpy()
+    *_, flags = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"image": pixels})
+    assert flags.tolist() == [one.unfamiliar for one in model.predict([odd, *usual])]
