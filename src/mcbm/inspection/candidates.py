@@ -18,6 +18,7 @@ from mcbm.store.stages import stage
 _OTHERS = 96  # photos that a class is compared with
 _MOST_OWN, _FEWEST_OWN, _ALL_OWN = 128, 24, 4096  # photos that are searched
 _PER_CLASS = 3
+_TRUE_FEATURE = 0.05  # the weight of a pattern that does not look foreign
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,8 @@ class Candidate:
     share_elsewhere: float
     signs: list[str]
     """Why it looks foreign."""
-    foreign: float
-    """From 0 to 1."""
-    margin: float
+    weight: float
+    """How foreign it looks, times how well it sets its class apart."""
 
 
 @stage("patterns", version=1)
@@ -45,23 +45,25 @@ def find_candidates(seen: FeatureSet, used: Tensor, count: int) -> list[Candidat
     found = []
     for label in progress.track(range(classes), "Searching for patterns", classes):
         own = rows[data.labels[rows] == label][:each]
-        others = tokens[data.labels[sample] != label]
-        for matches in find_patterns(tokens_of(seen.cells(own)), others, _PER_CLASS):
+        others = data.labels[sample] != label
+        unlike = crops_of(seen, sample[others][: foreign.COMPARED])
+        for matches in find_patterns(tokens_of(seen.cells(own)), tokens[others], _PER_CLASS):
             some = min(foreign.COMPARED, len(matches.photos))
             picks = torch.linspace(0, 0.7 * (len(matches.photos) - 1), some).long().unique()
-            looks = foreign.foreignness(matches, crops_of(seen, own[matches.photos[picks]]), picks)
-            found.append((looks, matches, own, data.classes[label]))
-    found.sort(key=lambda item: -item[1].margin * (0.1 + item[0].score))
+            crops = crops_of(seen, own[matches.photos[picks]])
+            looks = foreign.foreignness(matches, crops, picks, unlike)
+            weight = matches.margin * (_TRUE_FEATURE + looks.score)
+            found.append((weight, looks, matches, own, data.classes[label]))
+    found.sort(key=lambda item: -item[0])
     return [
         Candidate(
             Pattern(name, list(_places(seen, own, matches))),
             len(matches.photos) / len(own),
             float(matches.elsewhere.float().mean()),
             looks.signs,
-            looks.score,
-            matches.margin,
+            weight,
         )
-        for looks, matches, own, name in found[:count]
+        for weight, looks, matches, own, name in found[:count]
     ]
 
 

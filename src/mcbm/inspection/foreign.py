@@ -11,13 +11,13 @@ from mcbm.inspection.patterns import Matches
 COMPARED = 8  # photos
 _SIDE = 160  # pixels, at which photos are compared
 _TEMPLATE, _SEARCH = 10, 26  # pixels each way from the peak
-_IDENTICAL = 0.65
+_IDENTICAL = 0.17
 _MIDDLE = 0.3  # of the side, from the centre
 
 
 class Foreignness(NamedTuple):
     likeness: float
-    """The correlation of its fine detail from photo to photo."""
+    """The correlation of its fine detail from photo to photo, less that with other classes."""
     fixed: bool
     outside: bool
 
@@ -34,29 +34,37 @@ class Foreignness(NamedTuple):
     @property
     def score(self) -> float:
         """From 0 to 1."""
-        identical = torch.tensor((self.likeness - _IDENTICAL) / 0.04).sigmoid()
+        identical = torch.tensor((self.likeness - _IDENTICAL) / 0.03).sigmoid()
         return max(float(identical), 0.15 * self.outside + 0.45 * (self.outside and self.fixed))
 
 
-def foreignness(found: Matches, crops: Tensor, picks: Tensor) -> Foreignness:
-    """`crops` (N, H, W, 3) are the photos `found.photos[picks]`."""
+def foreignness(found: Matches, crops: Tensor, picks: Tensor, others: Tensor) -> Foreignness:
+    """`crops` (N, H, W, 3) are the photos `found.photos[picks]`; `others` are of other classes."""
     points = (found.peaks + 0.5) / torch.tensor(found.masks.shape[1:])
     outside = ((points - 0.5).abs().amax(1) > _MIDDLE).float().mean() > 0.7
-    return Foreignness(_likeness(crops, points[picks]), found.fixed, bool(outside))
+    return Foreignness(_likeness(crops, others, points[picks]), found.fixed, bool(outside))
 
 
-def _likeness(crops: Tensor, points: Tensor) -> float:
-    """Match each photo's detail at its point against the others', near theirs."""
+def _likeness(crops: Tensor, others: Tensor, points: Tensor) -> float:
+    """Match each photo's detail at its point against every other photo's, near its own."""
+    own, theirs = _details(crops, points), _details(others, points)
+    inner = slice(_SEARCH - _TEMPLATE, _SEARCH + _TEMPLATE)
+    templates = own[..., inner, inner]
+    units = functional.normalize(templates.flatten(1)).view_as(templates)
+
+    def best(areas: Tensor) -> Tensor:
+        energy = functional.conv2d(areas.square(), torch.ones_like(templates[:1])).clamp_min(1e-6)
+        return (functional.conv2d(areas, units) / energy.sqrt()).amax((2, 3))
+
+    among = best(own)[~torch.eye(len(own), dtype=torch.bool)]
+    return float(among.median() - best(theirs).median())
+
+
+def _details(crops: Tensor, points: Tensor) -> Tensor:
     pixels = functional.interpolate(
         crops.permute(0, 3, 1, 2).float(), (_SIDE, _SIDE), mode="bilinear", antialias=True
     )
     detail = pixels - functional.avg_pool2d(pixels, 5, 1, 2, count_include_pad=False)
     padded, side = functional.pad(detail, (_SEARCH,) * 4), 2 * _SEARCH
-    corners = zip(padded, (points * _SIDE).long().tolist(), strict=True)
-    areas = torch.stack([photo[:, y : y + side, x : x + side] for photo, (y, x) in corners])
-    inner = slice(_SEARCH - _TEMPLATE, _SEARCH + _TEMPLATE)
-    templates = areas[..., inner, inner]
-    units = functional.normalize(templates.flatten(1)).view_as(templates)
-    energy = functional.conv2d(areas.square(), torch.ones_like(templates[:1])).clamp_min(1e-6)
-    best = (functional.conv2d(areas, units) / energy.sqrt()).amax((2, 3))
-    return float(best[~torch.eye(len(best), dtype=torch.bool)].median())
+    corners = zip(padded, (points * _SIDE).long().tolist(), strict=False)
+    return torch.stack([photo[:, y : y + side, x : x + side] for photo, (y, x) in corners])

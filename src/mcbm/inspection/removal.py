@@ -1,6 +1,7 @@
 """Making concepts indifferent to a pattern, by learning from photos with and without it."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -49,7 +50,8 @@ def learn_pairs(seen: FeatureSet, pattern: Pattern) -> Pairs:
     rows = rows[data.labels[rows] != data.classes.index(pattern.label)]
     targets = stratified(rows, data.labels, _PASTED)
     crops = [patches.cover(source.crop, source.mask) for source in sources]
-    for crop, source in zip(patches.crops_of(seen, targets), itertools.cycle(sources)):
+    clearest = sources[: math.ceil(len(sources) / 2)]  # They carry the least of the subject.
+    for crop, source in zip(patches.crops_of(seen, targets), itertools.cycle(clearest)):
         crops.append(patches.paste(crop, source.crop, source.mask))
     batches = torch.stack(crops).split(32)
     tracked = progress.track(batches, "Pasting and covering the pattern", len(batches))

@@ -32,7 +32,7 @@ from mcbm.store.stages import Stages
 from mcbm.workflows.findings import FINDINGS_FILE, model_key, photos_key, read_findings
 from mcbm.workflows.saved import Fitted, Saved
 
-_CANDIDATES = 10
+_CANDIDATES = 8
 _SLICE_CONCEPTS = 100
 _NO_EFFECT = 0.03
 
@@ -94,7 +94,7 @@ def _shortcuts(
 
 def _priority(shortcut: Shortcut) -> float:
     effect = max(shortcut.trial.effect.size, shortcut.black_box.size if shortcut.black_box else 0)
-    return max(effect - _NO_EFFECT, 1e-3 * effect) * (0.05 + shortcut.candidate.foreign)
+    return max(effect - _NO_EFFECT, 1e-3 * effect) * shortcut.candidate.weight
 
 
 def _trial(experiment: Experiment, parts: Bottleneck) -> Trial:
