@@ -16,9 +16,8 @@ from mcbm.config import Settings
 from mcbm.data.dataset import load_dataset
 from mcbm.features.extract import Extractor
 from mcbm.features.feature_set import FeatureSet
-from mcbm.inspection.duplicates import near_duplicates
+from mcbm.inspection.duplicates import miniature, miniatures, near_duplicates
 from mcbm.inspection.labels import doubtful_labels
-from mcbm.inspection.patches import encode
 from mcbm.model.familiarity import learn_familiarity, unfamiliar_share
 
 SWAPPED, SEEDS, COPIES = 0.05, 5, 32
@@ -51,8 +50,7 @@ def copies_found(features):
         box = (0.03 * width, 0.03 * height, 0.97 * width, 0.97 * height)
         photo.resize((int(0.8 * width), int(0.8 * height)), box=box).save(file, "jpeg", quality=70)
         copies.append(Image.open(file))
-    steps = features.extractor().backbone.spec.preprocess
-    both = torch.cat([features.pooled, encode(features, steps.stack(copies))[0]])
+    both = torch.cat([miniatures(features.dataset.photos), torch.stack([*map(miniature, copies)])])
     found = {own.rows for own in near_duplicates(both, *[torch.arange(len(both))] * 2)}
     true = {(row, len(features.pooled) + k) for k, row in enumerate(rows)}
     return {"found": len(found & true) / COPIES, "other_pairs": len(found - true)}
@@ -77,8 +75,7 @@ def run(cub, _work):
         for name, own in sets.items():
             results[f"{short} {name}"] = {
                 "swaps_found": sum(swaps_found(own, seed) for seed in range(SEEDS)) / SEEDS,
-                "copies": copies_found(own),
                 "unfamiliar": flagged(own, {k: other for k, other in sets.items() if k != name}),
             }
         results[f"{short} half of the bird species"] = flagged(sets["birds"], {}, 25)
-    return results
+    return results | {f"copies of {name}": copies_found(own) for name, own in sets.items()}

@@ -1,15 +1,20 @@
 """Near-duplicate photos: resized, saved again or slightly cropped."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from mcbm import maths
+from mcbm import maths, progress
+from mcbm.data.photos import Photos
+from mcbm.store.cache import VectorCache, scratch
 
-_ALIKE = 0.9  # cosine of whitened features
-_AXES = 256
+_SIDE = 12  # pixels
+_ALIKE = 0.75  # cosine of whitened miniatures
 _BLOCK = 2048
 _ALL_PAIRS_BELOW = 8 * _BLOCK
 _ROUNDS = 3
@@ -21,6 +26,23 @@ class Duplicate:
     similarity: float
 
 
+def miniature(photo: Image.Image) -> Tensor:
+    """Return a few pixels of the photo, whatever its brightness and contrast."""
+    pixels = torch.tensor(np.asarray(photo.resize((_SIDE, _SIDE), Image.Resampling.BOX))).float()
+    return functional.normalize((pixels - pixels.mean()).flatten(), dim=0)
+
+
+def miniatures(photos: Photos) -> Tensor:
+    out, cache = scratch(len(photos), 3 * _SIDE**2), VectorCache("pixels", f"side-{_SIDE}")
+    missing = cache.read(photos.digests, out)
+    with ThreadPoolExecutor(4) as pool, progress.bar("Comparing photos", len(missing)) as advance:
+        for rows in (missing[part] for part in maths.chunks(len(missing), _BLOCK)):
+            out[rows] = torch.stack(list(pool.map(lambda row: miniature(photos.open(row)), rows)))
+            cache.add(photos.take(rows).digests, out[rows])
+            advance(len(rows))
+    return out
+
+
 def near_duplicates(features: Tensor, groups: Tensor, rows: Tensor) -> list[Duplicate]:
     """Return each of `rows` that has a near copy in another group, with it; the closest first.
 
@@ -28,8 +50,8 @@ def near_duplicates(features: Tensor, groups: Tensor, rows: Tensor) -> list[Dupl
     large set only photos that are nearest to the same random photo are compared, several times.
     """
     sample = features[rows[maths.sample_rows(len(rows), 4 * maths.CHUNK)]]
-    variances, axes = (own[..., -_AXES:] for own in torch.linalg.eigh(sample.T.cov()))
-    mean, whiten = sample.mean(0), axes * (variances + 0.3 * variances.mean() + 1e-12).rsqrt()
+    variances, axes = torch.linalg.eigh(sample.T.cov())
+    mean, whiten = sample.mean(0), axes * (variances + variances.mean() + 1e-12).rsqrt()
     units = torch.cat(
         [functional.normalize((features[p] - mean) @ whiten) for p in rows.split(_BLOCK)]
     )

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mcbm import maths
 from mcbm.model.heads import fit_temperature
+from mcbm.store.cache import scratch
 
 _RIDGES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)  # of the features' mean variance
 
@@ -50,6 +52,9 @@ class LeftOut:
 
 def doubtful_labels(features: Tensor, labels: Tensor, rows: Tensor) -> list[Doubt]:
     """Return those of `rows` that score higher for another class, the clearest first."""
+    raw, features = features, scratch(*features.shape)
+    for block in maths.chunks(len(raw)):  # A root tames the few large features of a ReLU network.
+        features[block] = functional.normalize(raw[block].sign() * raw[block].abs().sqrt())
     left_out, sample = LeftOut(features, labels, rows), rows[maths.sample_rows(len(rows), 8192)]
     ridge = max(_RIDGES, key=lambda r: int((left_out(sample, r).argmax(1) == labels[sample]).sum()))
     temperature, found = fit_temperature(left_out(sample, ridge), labels[sample]), []

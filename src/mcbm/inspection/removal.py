@@ -23,8 +23,8 @@ from mcbm.store.stages import stage
 
 _PASTED = 160
 _UNEDITED = 2048  # photos on which concepts keep their values
-_STIFFNESS = 30.0  # the cost of moving with the pattern, against that of moving at all
-_RIDGE = 0.03  # of a feature's mean variance
+_STIFFNESS = 100.0  # the cost of moving with the pattern, against that of moving at all
+_RIDGE = 2.0  # of a feature's mean variance
 _TAKEN_OVER = 1.0  # deviations by which the pattern raises a concept that was about it
 
 

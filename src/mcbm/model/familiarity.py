@@ -15,9 +15,8 @@ _FALSE_ALARMS = 0.02
 
 @dataclass(frozen=True)
 class Familiarity:
-    centre: Tensor
     typical: Tensor
-    """(at most 2,048, D): training photos' features, centred and of unit length."""
+    """(at most 2,048, D): training photos' features, of unit length."""
     threshold: float
     """A photo whose cosine to the nearest of those is lower is unfamiliar."""
 
@@ -25,17 +24,15 @@ class Familiarity:
 class Unfamiliar(nn.Module):
     """Maps pooled features (N, D) to flags (N,)."""
 
-    centre: Tensor
     typical: Tensor
 
     def __init__(self, known: Familiarity) -> None:
         super().__init__()
-        self.register_buffer("centre", known.centre)
         self.register_buffer("typical", known.typical.float())
         self.threshold = known.threshold
 
     def cosines(self, features: Tensor) -> Tensor:
-        return functional.normalize(features.to(self.centre.dtype) - self.centre) @ self.typical.T
+        return functional.normalize(features.to(self.typical.dtype)) @ self.typical.T
 
     def forward(self, features: Tensor) -> Tensor:
         return self.cosines(features).amax(1) < self.threshold
@@ -49,13 +46,12 @@ def learn_familiarity(seen: FeatureSet, rows: Tensor, validation: Tensor) -> Fam
     photos give among themselves.
     """
     kept = seen.pooled[rows[:_MOST_KEPT]]
-    centre = 0 * kept.mean(0)
-    typical = functional.normalize(kept - centre).half()
-    module = Unfamiliar(Familiarity(centre, typical, 0))
+    typical = functional.normalize(kept).half()
+    module = Unfamiliar(Familiarity(typical, 0))
     held = module.cosines(seen.pooled[validation[maths.sample_rows(len(validation), maths.CHUNK)]])
     among = module.cosines(kept).fill_diagonal_(-1)
     threshold = min(float(x.amax(1).quantile(_FALSE_ALARMS)) for x in (held, among))
-    return Familiarity(centre, typical, threshold)
+    return Familiarity(typical, threshold)
 
 
 def unfamiliar_share(known: Familiarity | None, pooled: Tensor) -> float | None:

@@ -17,7 +17,7 @@ from mcbm.evaluation.metrics import decide
 from mcbm.features.feature_set import FeatureSet
 from mcbm.inspection import metadata
 from mcbm.inspection.candidates import find_candidates
-from mcbm.inspection.duplicates import near_duplicates
+from mcbm.inspection.duplicates import miniatures, near_duplicates
 from mcbm.inspection.experiment import Experiment, black_box_model, concept_model
 from mcbm.inspection.findings import Findings, Picture, Shortcut, Trial, split_of
 from mcbm.inspection.labels import doubtful_labels
@@ -53,7 +53,7 @@ def inspect(
             _shortcuts(run, saved, fitted, features.seen, used[dataset.seen]),
             _slices(saved.parts, features, rows[rows >= dataset.n_train], columns),
             doubtful_labels(features.pooled, dataset.labels, rows[rows < dataset.test.start]),
-            near_duplicates(features.pooled, groups, rows),
+            near_duplicates(miniatures(dataset.photos), groups, rows),
             warnings,
         )
     records.save(run.path / FINDINGS_FILE, found)
