@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 CHUNK = 4096
+_RESIDENT_BELOW = {"cpu": 2**27, "cuda": 2**31, "mps": 2**30}  # bytes
 
 
 def chunks(n: int, size: int = CHUNK) -> Iterator[slice]:
@@ -146,12 +147,19 @@ class Whitener:
         stretch = (curvature * self.variances + ridge).rsqrt()
         basis, lift = stretch[:, None] * self.axes, curvature**-0.5
 
+        def centred(rows: slice) -> Tensor:
+            return features[rows].to(device, torch.float32) - self.mean
+
+        # As many rows as fit stay on the device; the rest is read again on every pass.
+        room = _RESIDENT_BELOW.get(device.type, 0) // (4 * len(self.mean))
+        resident = {rows.start: centred(rows) for rows in chunks(n) if rows.stop <= room}
+
         def objective(point: Tensor) -> tuple[Tensor, Tensor]:
             weight, bias = point[:, :-1] @ basis, point[:, -1] * lift
             value = torch.zeros((), device=device)
             slope, offset = torch.zeros_like(weight), torch.zeros_like(bias)
             for rows in chunks(n):
-                x = features[rows].to(device, torch.float32) - self.mean
+                x = resident[rows.start] if rows.start in resident else centred(rows)
                 part, gradient = loss(rows, torch.addmm(bias, x, weight.T))
                 value += part
                 slope.addmm_(gradient.T, x)

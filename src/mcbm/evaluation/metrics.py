@@ -1,12 +1,11 @@
 """A model's figures on labelled photos."""
 
 import math
-from statistics import fmean
+from statistics import NormalDist, fmean
 from typing import Any
 
 import numpy as np
 import torch
-from scipy.stats import binomtest
 from torch import Tensor
 
 from mcbm import maths
@@ -16,7 +15,7 @@ from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.heads import Head, LevelHead
 
 _BINS = 10
-_RESAMPLES = 2000
+_Z = NormalDist().inv_cdf(0.975)
 
 
 def decide(head: LevelHead, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,18 +33,30 @@ def recalls(predicted: Tensor, truth: Tensor) -> dict[int, tuple[int, int]]:
 
 
 def accuracies(predicted: Tensor, truth: Tensor) -> dict[str, Any]:
-    """Return both accuracies with 95% intervals: Wilson's, and a bootstrap within classes."""
+    """Return both accuracies with 95% Wilson intervals.
+
+    Balanced accuracy counts as a proportion of fewer photos: Kish's effective number for its
+    weights, or fewer still where the small classes are the uncertain ones (Korn and Graubard).
+    """
     hits, totals = np.array(list(recalls(predicted, truth).values())).T
-    wilson = binomtest(int(hits.sum()), len(truth)).proportion_ci(method="wilson")
-    draws = np.random.default_rng(0).binomial(totals, hits / totals, (_RESAMPLES, len(totals)))
+    shares, accuracy = hits / totals, float(hits.sum() / len(truth))
+    balanced = float(shares.mean())
+    effective = len(totals) ** 2 / (1 / totals).sum()
+    if variance := (shares * (1 - shares) / np.maximum(totals - 1, 1)).sum() / len(totals) ** 2:
+        effective = min(effective, balanced * (1 - balanced) / variance)
     return {
-        "accuracy": float(hits.sum() / len(truth)),
-        "accuracy_interval": [float(wilson.low), float(wilson.high)],
-        "balanced_accuracy": float((hits / totals).mean()),
-        "balanced_accuracy_interval": np.quantile(
-            (draws / totals).mean(1), [0.025, 0.975]
-        ).tolist(),
+        "accuracy": accuracy,
+        "accuracy_interval": _wilson(accuracy, len(truth)),
+        "balanced_accuracy": balanced,
+        "balanced_accuracy_interval": _wilson(balanced, float(effective)),
     }
+
+
+def _wilson(share: float, photos: float) -> list[float]:
+    pull = _Z**2 / photos
+    centre, half = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    low, high = ((centre + sign * half) / (1 + pull) for sign in (-1, 1))
+    return [min(max(low, 0.0), share), max(min(high, 1.0), share)]
 
 
 def calibration_error(confidence: Tensor, right: Tensor) -> float:

@@ -28,6 +28,8 @@ def ncc(x: Tensor | ArrayLike, weight: Tensor | ArrayLike, tau: float = 0.95) ->
     width = int(weight.count_nonzero(0).max())
     if not width:
         return 0.0
+    # Half precision is too coarse to sum in, and NumPy cannot sort bfloat16.
+    weight = weight.to(torch.promote_types(weight.dtype, torch.float32))
     sizes, columns = weight.T.abs().topk(width)
     total = torch.zeros((), dtype=torch.long, device=weight.device)
     for rows in chunks(len(x), max(1, _BLOCK // sizes.numel())):

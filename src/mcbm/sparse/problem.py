@@ -44,6 +44,8 @@ class Problem:
     ) -> None:
         self.x = torch.as_tensor(x).detach()
         self.device = device or self.x.device
+        if self.device.type == "mps":  # It has neither float64 nor the sparse products.
+            self.device = torch.device("cpu")
         self.dtype = torch.float64 if self.x.dtype == torch.float64 else torch.float32
         self.y = torch.as_tensor(y).to(self.device, torch.long)
         if self.x.ndim != 2 or self.y.shape != self.x.shape[:1] or not self.x.numel():

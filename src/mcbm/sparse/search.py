@@ -11,7 +11,7 @@ from torch import Tensor
 from mcbm.errors import McbmError
 from mcbm.sparse.measures import ncc, nec
 from mcbm.sparse.problem import Problem
-from mcbm.sparse.solver import Head, solve_from
+from mcbm.sparse.solver import Head, beside_input, solve_from
 
 _CLOSE = 0.985  # of the target: near enough to stop refining
 _REACHED = 0.9
@@ -34,7 +34,8 @@ def fit_to_ncc(
     sample_weight: Tensor | ArrayLike | None = None,
 ) -> Head:
     """Return the head whose NCC is closest to `target` without passing it."""
-    return next(fit_path(Problem(x, y, sample_weight), [target], tau, alpha))
+    problem = Problem(x, y, sample_weight)
+    return beside_input(next(fit_path(problem, [target], tau, alpha)), problem)
 
 
 def fit_to_nec(
@@ -46,7 +47,8 @@ def fit_to_nec(
     sample_weight: Tensor | ArrayLike | None = None,
 ) -> Head:
     """Return the head whose NEC is closest to `target` without passing it."""
-    return next(fit_path(Problem(x, y, sample_weight), [target], None, alpha))
+    problem = Problem(x, y, sample_weight)
+    return beside_input(next(fit_path(problem, [target], None, alpha)), problem)
 
 
 def _worth_going_on(path: list[_Point], target: float) -> bool:

@@ -9,7 +9,7 @@ small problem that is slow to converge gets that. The device is read once a roun
 The L1 penalty of each weight can be scaled, separately for each sign: see `Problem.costs`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -38,6 +38,12 @@ class Head:
     """The largest violation of the optimality conditions."""
     reached: bool = True
     """False if a search could not come close to its target."""
+
+
+def beside_input(head: Head, problem: Problem) -> Head:
+    """Move a head to the device of x, which need not be the one that it was solved on."""
+    device = problem.x.device
+    return replace(head, weight=head.weight.to(device), bias=head.bias.to(device))
 
 
 class _L1(NamedTuple):
@@ -69,7 +75,8 @@ def solve(
     x is (N, K) and y holds class numbers. It has converged when no optimality condition is
     violated by more than `tol * lam`, or by more than the precision of x allows to tell.
     """
-    return solve_from(Problem(x, y, sample_weight), None, lam, alpha, tol, max_rounds)
+    problem = Problem(x, y, sample_weight)
+    return beside_input(solve_from(problem, None, lam, alpha, tol, max_rounds), problem)
 
 
 def solve_from(
