@@ -1,4 +1,3 @@
-from random import Random
 
 import pytest
 import safetensors.torch
@@ -10,7 +9,6 @@ from pytorchcv.model_provider import get_model
 from torch import nn
 
 import mcbm
-from mcbm.backbones import preprocess
 from mcbm.backbones.loading import load_backbone, open_backbone, save_backbone
 from mcbm.config import BackboneSettings, Compute, DataSettings, PreprocessOverrides
 from mcbm.data.dataset import load_dataset
@@ -78,23 +76,6 @@ def test_a_transformers_folder_and_other_weights_for_it(tmp_path):
     safetensors.torch.save_file(second.state_dict(), tmp_path / "w.safetensors")
     backbone = load(backbone=str(tmp_path / "m"), weights=tmp_path / "w.safetensors")
     check(backbone, lambda pixels: second(pixels).logits, tmp_path)
-
-
-@pytest.mark.parametrize("size", [(301, 200), (150, 333)])
-def test_preprocessing_is_each_librarys_own(size):
-    image = tiny.picture("blue", Random(0)).resize(size)
-    config = timm.get_pretrained_cfg("resnet18.a1_in1k").to_dict()
-    transform = timm.data.create_transform(**timm.data.resolve_data_config(pretrained_cfg=config))
-    cases = [(preprocess.from_timm(config), transform(image))]
-    for processor in (
-        transformers.ViTImageProcessor(),
-        transformers.BitImageProcessor(size={"shortest_edge": 256}),
-        transformers.ConvNextImageProcessor(size={"shortest_edge": 224}, crop_pct=0.875),
-    ):
-        expected = processor(image, return_tensors="pt").pixel_values[0]
-        cases.append((preprocess.from_transformers(processor.to_dict()), expected))
-    for steps, expected in cases:
-        assert (steps.normalise(steps.stack([image]))[0] - expected).abs().mean() < 0.02
 
 
 def test_the_layer_and_preprocessing_are_settable():

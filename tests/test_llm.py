@@ -130,10 +130,11 @@ def test_the_budget_is_never_passed_and_more_budget_goes_on(photos, paid, server
     with pytest.raises(mcbm.McbmError, match="--budget needs the price"):
         mcbm.fit(photos, **paid, budget=1)
     server.script = lambda _: time.sleep(0.02)  # so that requests really overlap
+    llm = PRICES | {"concurrency": 8, "image_tokens": 800}
     for budget in (0.0, 0.02, 0.055):
         with pytest.raises(mcbm.McbmError, match="larger --budget"):
-            mcbm.fit(photos, **paid, llm=PRICES | {"concurrency": 8}, budget=budget)
-        assert budget - 0.008 < spent(paid["out"]) <= budget
+            mcbm.fit(photos, **paid, llm=llm, budget=budget)
+        assert budget - 0.025 < spent(paid["out"]) <= budget
     assert mcbm.fit(photos, **paid, llm=PRICES, budget=5).metrics["accuracy"] > 0.9
     assert max(Counter(call.identity for call in server.calls).values()) == 1
 

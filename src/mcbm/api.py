@@ -1,5 +1,6 @@
 """`mcbm.fit`, `mcbm.estimate` and `mcbm.load`."""
 
+from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ from mcbm import options, progress
 from mcbm.backbones.devices import pick_device
 from mcbm.backbones.loading import open_backbone
 from mcbm.config import Settings
+from mcbm.data.layouts import Data
 from mcbm.model.model import Model
 from mcbm.store.run import Folder
 from mcbm.workflows import fit as fitting
@@ -17,7 +19,7 @@ from mcbm.workflows.saved import read_saved
 
 
 def fit(
-    data: str | Path,
+    data: Data,
     *,
     out: str | Path,
     backbone: nn.Module | str | Path | None = None,
@@ -27,17 +29,23 @@ def fit(
 ) -> Model:
     """Fit a concept bottleneck model to labelled photos, and save the run in `out`.
 
+    `data` and `test` are each a path or a hub id, a torch data set of (photo, label), or a
+    Hugging Face Dataset or DatasetDict.
     `settings` are the flags of `mcbm fit`; a dotted flag is a dict, as in `sae={"width": 256}`.
     Fitting to the same `out` again resumes, and redoes only what a changed setting affects.
     """
+    test = _test_in_memory(settings)
     resolved, module = _resolve(backbone, settings, config, preset, Folder(out))
     folder = Folder(out)
-    with progress.collect_warnings() as warnings, prepare(data, resolved, folder, module) as ready:
+    with (
+        progress.collect_warnings() as warnings,
+        prepare(data, resolved, folder, module, test=test) as ready,
+    ):
         return fitting.fit(ready, resolved, folder, warnings).cpu()
 
 
 def estimate(
-    data: str | Path,
+    data: Data,
     *,
     out: str | Path,
     backbone: nn.Module | str | Path | None = None,
@@ -49,8 +57,9 @@ def estimate(
 
     The free stages that this takes are kept in `out`, and the fit goes on from them.
     """
+    test = _test_in_memory(settings)
     resolved, module = _resolve(backbone, settings, config, preset, Folder(out))
-    with prepare(data, resolved, Folder(out), module, will_send=False) as ready:
+    with prepare(data, resolved, Folder(out), module, will_send=False, test=test) as ready:
         return fitting.estimate(ready, resolved, Folder(out))
 
 
@@ -69,6 +78,11 @@ def load(
     saved = read_saved(Folder(run))
     opened = open_backbone(Path(run, saved.backbone), backbone).to(pick_device(device))
     return Model(opened.at_precision(precision), saved.parts, saved.metrics)
+
+
+def _test_in_memory(settings: dict[str, Any]) -> Data:
+    """Take such a test set out of the settings, which are saved with the run."""
+    return None if isinstance(settings.get("test"), str | PathLike) else settings.pop("test", None)
 
 
 def _resolve(

@@ -101,7 +101,8 @@ class LlmSettings:
     output_price: NonNegative | None = None
     """USD per million output tokens."""
     image_tokens: Count = 765
-    """Tokens per picture, for estimates until the server has reported real use."""
+    """Tokens per picture, until the server has reported real use. Left as it is, a known model
+    gets its own figure, and for any other it is a guess."""
     max_tokens: Count = 256
     """The longest reply, hidden reasoning included."""
     temperature: NonNegative | None = None
@@ -141,7 +142,8 @@ class Compute:
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """auto embeds training photos in bfloat16 where that is faster and the features hold."""
+    """auto embeds training photos in bfloat16 where that is faster and changes at most 1% of
+    the decisions on a sample of them."""
     ray: str | None = None
     """Embed photos on Ray: a cluster's address, or "local"."""
 
@@ -161,6 +163,9 @@ class DataSettings(ReadingSettings):
     """A second data set to test on."""
     seed: Annotated[int, Ge(0), Le(2**31)] = 0
     """The same seed gives the same splits and the same model."""
+    bit_depth: Annotated[int, Ge(1), Le(32)] | None = None
+    """How many bits a 16-bit or float photo really has, such as 12. If not given, an existing run
+    keeps its own, and a new one takes the least that holds the training photos."""
 
 
 @dataclass(frozen=True, kw_only=True)

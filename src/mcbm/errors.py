@@ -8,6 +8,10 @@ NO_FIT = (
     "random word. Teach your own concepts (`mcbm concepts ask` and `teach`), or give a table of "
     "labels (--annotator table:FILE), a language model (--namer) or a fitting --domain."
 )
+MULTI_LABEL = (
+    "looks multi-label, which mcbm does not do: a photo has one class. Keep one label a photo, "
+    "fit each label as a yes-or-no task, or make a combination a class, named as 'a and b'."
+)
 
 
 class McbmError(Exception):

@@ -104,13 +104,16 @@ class Annotators:
 
     @cached_property
     def _budget(self) -> Budget:
-        return Budget(AnswerStore(self._answers), self.settings.budget)
+        store = AnswerStore(self._answers)
+        if not self.will_send:  # An estimate goes on from the names that the last round found.
+            store.round = max(0, store.round - 1)
+        return Budget(store, self.settings.budget)
 
     def _build(self, kind: str, argument: str) -> Annotator:
         settings, photos, n_train = self.settings, self.dataset.photos, self.dataset.n_train
         if kind == "siglip":
             return EmbeddingAnnotator(
-                Clip(argument, self.compute), photos, n_train, self.vocabulary
+                Clip(argument, self.compute, photos.bits), photos, n_train, self.vocabulary
             )
         if kind == "table":
             return TableAnnotator(Path(argument).expanduser(), self.dataset)

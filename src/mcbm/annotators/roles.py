@@ -68,6 +68,8 @@ class Cost:
     output_tokens: int = 0
     usd: float = 0
     """NaN if a price is not known."""
+    guessed_calls: int = 0
+    """Those whose tokens for pictures or for reasoning are not known."""
 
     def __add__(self, other: "Cost") -> "Cost":
         return Cost(*(a + b for a, b in zip(astuple(self), astuple(other), strict=True)))

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from mcbm.backbones.calling import pool
 from mcbm.backbones.devices import has_fast_bfloat16
 from mcbm.backbones.preprocess import Preprocess
-from mcbm.backbones.taps import Taps, as_map, call, find_finer, listening, pool
+from mcbm.backbones.taps import Taps, as_map, call, find_finer, listening
 from mcbm.maths import generator
 from mcbm.store.records import key
 
@@ -57,6 +58,8 @@ class Backbone(nn.Module):
         self.spec = spec
         # A user's own code may call .view(), which needs the ordinary layout.
         self._channels_last = spec.library not in ("factory", "module", "pytorchcv")
+        self.most_photos: int | None = None
+        """The batch size to keep to, once the device's memory has run out."""
 
     @property
     def device(self) -> torch.device:
@@ -66,9 +69,10 @@ class Backbone(nn.Module):
     def head(self) -> Head | None:
         if self.new_head or self.spec.taps.head is None:
             return self.new_head
-        module: Any = self.net.get_submodule(self.spec.taps.head)
-        weight = module.weight.detach().flatten(1).cpu()
-        return weight, torch.zeros(len(weight)) if module.bias is None else module.bias.cpu()
+        layers: list[Any] = [self.net.get_submodule(name) for name in self.spec.taps.heads]
+        weight = torch.cat([layer.weight.detach().flatten(1).cpu() for layer in layers], dim=1)
+        biases = (layer.bias.cpu() for layer in layers if layer.bias is not None)
+        return weight / len(layers), sum(biases, torch.zeros(len(weight))) / len(layers)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -84,13 +88,20 @@ class Backbone(nn.Module):
     @cached_property
     def reference(self) -> Reference:
         """What it computes for two fixed inputs. Loading may swap in an earlier, equal record."""
-        on_cpu = self if self.device.type == "cpu" else copy.deepcopy(self).cpu()
         pixels = trial_batch(self.spec.preprocess)
         pixels[1] += torch.rand(pixels.shape[1:], generator=generator(1)) - 0.5
         with torch.no_grad(), torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
-            rows = {name: value.flatten(1) for name, value in on_cpu.encode(pixels).items()}
+            encoded = self._encode_exactly(pixels)
+        rows = {name: value.flatten(1).cpu() for name, value in encoded.items()}
         return {name: x[:, :: 1 + x.shape[1] // 2048].float().clone() for name, x in rows.items()}
+
+    def _encode_exactly(self, pixels: Tensor) -> dict[str, Tensor]:
+        """Run on the CPU, which rounds most alike everywhere, unless the code needs its device."""
+        if self.device.type != "cpu":
+            with suppress(RuntimeError, ValueError, AssertionError):
+                return copy.deepcopy(self).cpu().encode(pixels)
+        return self.encode(pixels.to(self.device))
 
     def matches(self, earlier: Reference) -> bool:
         """Say whether it computes what was recorded, but for another machine's rounding."""
@@ -118,7 +129,7 @@ class Backbone(nn.Module):
         if (side := self.shapes.get("maps", (_FINE,))[0]) >= _FINE:
             return None
         pixels = trial_batch(self.spec.preprocess).to(next(self.parameters(), torch.empty(0)))
-        return find_finer(self.net, pixels, self.spec.taps, side)
+        return find_finer(self.net, self.spec.preprocess.for_network(pixels), self.spec.taps, side)
 
     def forward(
         self, pixels: Tensor, trace: dict[str, Tensor] | None = None, finer: str | None = None
@@ -136,17 +147,19 @@ class Backbone(nn.Module):
         heard: dict[str, Tensor] = {}
 
         def hear(role: str, given: Tensor, output: Tensor) -> None:
-            heard[role] = given if role == "head" else output.clone()
+            heard[role] = given if role in heads else output.clone()
 
-        roles = {"layer": taps.layer, "head": taps.head, "maps": taps.spatial, "finer": finer}
+        heads = {f"head {name}": name for name in taps.heads}
+        roles = {"layer": taps.layer, "maps": taps.spatial, "finer": finer, **heads}
         modules = {role: self.net.get_submodule(name) for role, name in roles.items() if name}
-        pixels = pixels.to(next(self.parameters(), pixels).dtype)
+        pixels = self.spec.preprocess.for_network(pixels).to(next(self.parameters(), pixels).dtype)
         with listening(modules, hear):
-            output = call(self.net, pixels if self._channels_last else pixels.contiguous())
-        features = heard.get("head", heard.get("layer", output))
-        result = {"features": pool(features, taps.channels_last and features.shape[1] > 1)}
-        if taps.layer and not taps.head and output.ndim == 2:
-            result["outputs"] = output
+            output = call(self.net, pixels if self._channels_last else pixels.contiguous(), taps)
+        parts = [heard[role] for role in heads] or [heard.get("layer", output)]
+        pooled = [pool(part, taps.channels_last and part.shape[1] > 1) for part in parts]
+        result = {"features": torch.cat(pooled, dim=1) if len(pooled) > 1 else pooled[0]}
+        if taps.other_head or (taps.layer and not taps.head and output.ndim == 2):
+            result["outputs"] = pool(output)
         height, width = self.spec.preprocess.size
         for role in ("maps", "finer"):
             maps = (
@@ -161,7 +174,10 @@ class Backbone(nn.Module):
         return self.encode(self.spec.preprocess.normalise(crops.to(self.device)), self.finer)
 
     def at_precision(self, precision: str) -> "Backbone":
-        """Return this backbone, or a bfloat16 copy if asked for or if that is faster and holds."""
+        """Return this backbone, or a bfloat16 copy if asked for or if that is faster and runs.
+
+        Whether an automatic copy decides the same is for `Extractor.settle_precision` to find.
+        """
         worth = sum(p.numel() for p in self.parameters()) > _WORTH_BFLOAT16
         automatic = precision == "auto" and worth and has_fast_bfloat16(self.device)
         if precision != "bfloat16" and not automatic:

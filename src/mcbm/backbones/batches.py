@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from mcbm.backbones.backbone import Backbone
+from mcbm.backbones.devices import is_out_of_memory
 from mcbm.data.photos import Photos
+from mcbm.errors import McbmError
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -21,6 +23,26 @@ B = TypeVar("B")
 
 def batch_size(device: torch.device) -> int:
     return 16 if device.type == "cpu" else 128
+
+
+def within_memory(
+    backbone: Backbone, work: Callable[[Tensor], dict[str, Tensor]], crops: Tensor
+) -> dict[str, Tensor]:
+    """Return `work(crops)`. When memory runs out, this and later batches are done in halves."""
+    while True:
+        size = min(backbone.most_photos or len(crops), len(crops))
+        try:
+            parts = [work(part) for part in crops.split(size)]
+            return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
+            if size == 1:
+                raise McbmError(
+                    f"The device {backbone.device} has too little memory for even one photo. Free "
+                    "some, or try --precision bfloat16 or another --device."
+                ) from None
+            backbone.most_photos = size // 2
 
 
 def ahead(work: Callable[[A], B], items: Iterable[A], device: torch.device) -> Iterator[B]:

@@ -28,7 +28,13 @@ class BlackBox:
         return torch.cat([self.logits(features[r]).argmax(1) for r in maths.chunks(len(features))])
 
     def predict_outputs(self, outputs: Tensor) -> Tensor:
-        return select_outputs(outputs, self.outputs or []).argmax(1)
+        return decide(outputs, self.outputs or [])
+
+
+def decide(outputs: Tensor, order: list[int]) -> Tensor:
+    """Return the classes that a network's outputs choose. A single one may be a probability."""
+    probability = outputs.shape[1] == 1 and bool(((outputs >= 0) & (outputs <= 1)).all())
+    return select_outputs(outputs - 0.5 * probability, order).argmax(1)
 
 
 def select_outputs(values: Tensor, order: list[int]) -> Tensor:

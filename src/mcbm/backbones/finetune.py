@@ -15,10 +15,11 @@ from mcbm import maths, progress
 from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.batches import ahead, batch_size, decode_batch
 from mcbm.backbones.black_box import BlackBox
-from mcbm.backbones.devices import has_fast_bfloat16
+from mcbm.backbones.devices import has_fast_bfloat16, is_out_of_memory
 from mcbm.backbones.taps import named_layers
 from mcbm.config import FinetuneSettings
 from mcbm.data.dataset import Dataset
+from mcbm.errors import McbmError
 from mcbm.store import records
 
 State = dict[str, Tensor]
@@ -104,7 +105,16 @@ class Trainer:
         )
         state = self._resume(file, inputs)
         while len(state.scores) <= settings.epochs and state.stalled < settings.patience:
-            self._epoch(len(state.scores))
+            try:
+                self._epoch(len(state.scores))
+            except RuntimeError as error:
+                if not is_out_of_memory(error):
+                    raise
+                raise McbmError(
+                    f"The device {self.device} has too little memory to train on "
+                    f"{settings.batch_size} photos at a time. Lower --batch-size, or train fewer "
+                    "layers with --train-from."
+                ) from None
             scores, last = [*state.scores, self.score(self.dataset.val)], self._weights()
             moments = self.optimiser.state_dict()["state"]
             optimiser = [moments.get(i, {}) for i, _ in enumerate(self.model.parameters())]
@@ -172,9 +182,9 @@ class Trainer:
                 6, generator=maths.generator(seed * 1_000_003 % 2**40 + row)
             ).tolist()
             image = self.dataset.photos.open(row)
-            side = min(image.size) * (0.65 + 0.35 * draws[0])
+            whole, share = not steps.resize or steps.square, 0.65 + 0.35 * draws[0]
             width, height = (
-                min(side * s ** (draws[1] - 0.5), n)
+                min((n if whole else min(image.size)) * share * s ** (draws[1] - 0.5), n)
                 for s, n in zip((1.3, 1 / 1.3), image.size, strict=True)
             )
             left, top = draws[2] * (image.width - width), draws[3] * (image.height - height)
@@ -191,7 +201,7 @@ class Trainer:
         rows, labels = range(len(self.dataset.labels))[split], self.dataset.labels[split]
         parts = (
             self.dataset.photos.take(rows[p])
-            for p in maths.chunks(len(rows), batch_size(self.device))
+            for p in maths.chunks(len(rows), min(batch_size(self.device), self.settings.batch_size))
         )
         crops = ahead(lambda part: decode_batch(self.backbone, part), parts, self.device)
         predicted = torch.cat([self._logits(batch).argmax(1) for batch in crops]).cpu()

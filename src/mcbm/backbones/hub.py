@@ -1,17 +1,26 @@
 """Models on the Hugging Face hub, or in a folder of that form."""
 
 import json
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+from PIL import Image
 from torch import nn
 
-from mcbm.backbones import preprocess
+from mcbm import progress
+from mcbm.backbones import preprocess, processors
 from mcbm.backbones.backbone import Spec
-from mcbm.backbones.weights import State, mismatch
+from mcbm.backbones.calling import convention_of
+from mcbm.backbones.checkpoints import State, unwrapped
+from mcbm.backbones.weights import mismatch
 from mcbm.errors import McbmError, brief, some
+
+Transform = Callable[[Image.Image], Any]
+"""A library's own steps, from a photo to a batch of one: a tensor, or keyword arguments."""
 
 
 @contextmanager
@@ -57,17 +66,9 @@ def transformers_net(source: str, state: State | None = None) -> nn.Module:
     """Load the vision part of a model, with its classifier if it has one."""
     with quiet_transformers() as transformers:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        classifies = any("ForImageClassification" in name for name in config.architectures or [])
         if state is not None:
-            heads = [v for k, v in state.items() if k.startswith("classifier") and v.ndim == 2]
-            if classifies := bool(heads):  # The checkpoint's label names are not the user's.
-                config.id2label = {i: f"LABEL_{i}" for i in range(len(heads[-1]))}
-                config.label2id = None
-        auto = (
-            transformers.AutoModelForImageClassification if classifies else transformers.AutoModel
-        )
-        kind = auto._model_mapping[type(config)]  # The auto class itself takes no state dict.
-        net, found = (kind[0] if isinstance(kind, tuple) else kind).from_pretrained(
+            state = unwrapped(state, _weight_names(transformers, config), "--weights")
+        net, found = _model_class(transformers, config, state).from_pretrained(
             source if state is None else None,
             config=config,
             state_dict=state,
@@ -79,18 +80,71 @@ def transformers_net(source: str, state: State | None = None) -> nn.Module:
         net.pooler = None
     if missing := {name for name in missing if not name.startswith("pooler")}:
         raise mismatch("--weights" if state else source, f"it lacks {some(sorted(missing), 3)}")
+    unused = [name for name in found["unexpected_keys"] if state and name.endswith("weight")]
+    if unused:
+        progress.warn(
+            f"{type(net).__name__} has no place for {some(sorted(unused), 3)} of --weights. If "
+            "that is your head, give your model as --backbone package.module:factory."
+        )
     if hasattr(net, "text_model"):
         net.text_model = None
     return net
 
 
-def transformers_spec(source: str, net: Any) -> Spec:
+def _classes(auto: Any, config: Any) -> tuple[Any, ...]:
+    """Return what an auto class would choose from. It takes no state dict itself."""
+    found = auto._model_mapping.get(type(config), ())
+    return found if isinstance(found, tuple) else (found,)
+
+
+def _weight_names(transformers: Any, config: Any) -> set[str]:
+    autos = (transformers.AutoModel, transformers.AutoModelForImageClassification)
+    with torch.device("meta"):
+        nets = [kind(config) for auto in autos for kind in _classes(auto, config)]
+    return {name for net in nets for name in net.state_dict()}
+
+
+def _model_class(transformers: Any, config: Any, state: State | None) -> Any:
+    stated = " ".join(config.architectures or [])
+    classifies, distilled = "ForImageClassification" in stated, "WithTeacher" in stated
+    if state is not None:
+        heads = {k: v for k, v in state.items() if "classifier" in k.split(".")[0] and v.ndim == 2}
+        classifies, distilled = bool(heads), any("distill" in name for name in heads)
+        if heads:  # The checkpoint's label names are not the user's.
+            config.id2label = {i: f"LABEL_{i}" for i in range(len([*heads.values()][-1]))}
+            config.label2id = None
+    auto = transformers.AutoModelForImageClassification if classifies else transformers.AutoModel
+    kinds = _classes(auto, config)
+    if not kinds:
+        raise ValueError(f"transformers has no {auto.__name__} for {config.model_type}.")
+    return max(kinds, key=lambda kind: ("WithTeacher" in kind.__name__) == distilled)
+
+
+def transformers_spec(source: str, net: Any) -> tuple[Spec, Transform]:
     with quiet_transformers() as transformers:
         processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+    grey, naflex = getattr(net.config, "num_channels", 3) == 1, convention_of(net) == "patches"
+    side = math.isqrt(processor.max_num_patches) if naflex else 0
+
+    def transform(photo: Image.Image) -> Any:
+        if naflex:  # Batches need one shape, so it gets the square that a square photo gives.
+            photo = photo.resize((side * processor.patch_size,) * 2, processor.resample)
+        return dict(processor(photo.convert("L") if grey else photo, return_tensors="pt"))
+
+    def pixels(photo: Image.Image) -> torch.Tensor:
+        values = transform(photo)["pixel_values"][0]
+        if naflex:
+            patches = values[: side**2].view(side, side, *[processor.patch_size] * 2, 3)
+            return patches.permute(4, 0, 2, 1, 3).flatten(3).flatten(1, 2)
+        return values
+
+    config = processor.to_dict()
     labels = [name for _, name in sorted((net.config.id2label or {}).items())]
-    return Spec(
+    wrapped = getattr(net, "timm_model", None) and config["data_config"]
+    spec = Spec(
         "transformers",
         type(net).__name__,
-        preprocess.from_transformers(processor.to_dict()),
+        preprocess.from_timm(wrapped) if wrapped else processors.measure(pixels, config),
         classes=None if not labels or labels[0] == "LABEL_0" else labels,
     )
+    return spec, transform

@@ -4,13 +4,14 @@ from pathlib import Path
 
 import torch
 from scipy.optimize import linear_sum_assignment
+from scipy.stats import binom
 from torch import Tensor
 
 from mcbm import maths, progress
 from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.black_box import BlackBox, select_outputs
 from mcbm.data.text import fold, read_lines
-from mcbm.errors import McbmError, nearest
+from mcbm.errors import McbmError, nearest, some
 
 
 def head_order(backbone: Backbone, classes: list[str], file: Path | None) -> list[int] | None:
@@ -34,7 +35,14 @@ def head_order(backbone: Backbone, classes: list[str], file: Path | None) -> lis
         return order
     if width == len(classes):
         return list(range(width))
-    if not width and backbone.shapes["features"] == (len(classes),):
+    if width:
+        progress.warn(
+            f"The backbone's own head is not used: it tells {width} classes apart, and the data "
+            f"has {len(classes)}. The black box is a new linear probe. If the head has these "
+            "classes among its own, list all of those with --classes FILE. If a probe is what "
+            "you want, pass --probe."
+        )
+    elif backbone.shapes["features"] == (len(classes),):
         progress.warn(
             "The backbone's output has one value per class, but no linear head was found, so it "
             "is taken as the features. Name the real feature layer with --layer."
@@ -46,8 +54,8 @@ def own_black_box(head: tuple[Tensor, Tensor], order: list[int]) -> BlackBox:
     return BlackBox(select_outputs(head[0].T, order).T, select_outputs(head[1], order), True)
 
 
-def check_above_chance(predicted: Tensor, labels: Tensor) -> None:
-    """Stop if the model's own head seems to mean other classes than the data set does."""
+def check_order(predicted: Tensor, labels: Tensor, classes: list[str]) -> None:
+    """Stop if the model's own head seems to mean other classes; warn if some of its outputs do."""
     weight = maths.class_weights(labels)
     score, chance = float(((predicted == labels) * weight).mean()), 1 / len(labels.unique())
     # A head that is right under another order of classes is wrong under this one.
@@ -62,4 +70,15 @@ def check_above_chance(predicted: Tensor, labels: Tensor) -> None:
             f"{chance:.0%} and the best order of its outputs gives {reordered:.0%}. Its classes "
             "are probably in another order: list them with --classes FILE. Otherwise check "
             "--weights and --preprocess, or pass --probe to fit a new head."
+        )
+    # A sign test: confusion between two classes goes both ways, and leaves their own hits ahead.
+    best = torch.from_numpy(columns)[labels]
+    gained, lost = (int(((predicted == own) & (best != labels)).sum()) for own in (best, labels))
+    if binom.sf(gained - 1, gained + lost, 0.5) < 0.005:
+        moved = labels[(predicted == best) & (best != labels)].unique().tolist()
+        pairs = (f"{classes[own]} as {classes[columns[own]]}" for own in moved)
+        progress.warn(
+            f"The backbone's own head seems partly out of order: it reads {some(pairs)}. It scores "
+            f"{score:.0%} on the training photos, and {reordered:.0%} in the best order. List its "
+            "classes with --classes FILE, or check the labels."
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,6 +10,9 @@ from PIL import Image
 
 from mcbm.config import PreprocessOverrides
 from mcbm.errors import McbmError
+from mcbm.fields import added
+
+_LUMA = (0.299, 0.587, 0.114)
 
 
 @dataclass(frozen=True)
@@ -23,9 +26,16 @@ class Preprocess:
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     interpolation: str = "bilinear"
+    square: bool = added(False)
+    """Whether both sides, and not only the short one, are brought to `resize`."""
+    network_takes: Literal["RGB", "BGR", "grey"] = added("RGB")
+    """Pixels are RGB everywhere else, and `for_network` converts them at the last moment."""
+    bit_depth: int | None = added(None)
+    """The depth at which photos of more than 8 bits are read."""
 
     def overridden(self, overrides: PreprocessOverrides) -> "Preprocess":
         changes: dict[str, Any] = {k: v for k, v in asdict(overrides).items() if v is not None}
+        changes |= {"square": False} if "resize" in changes else {}
         if size := overrides.size:
             changes["size"] = (size, size)
             changes.setdefault("resize", round(self.resize * size / min(self.size)))
@@ -52,6 +62,8 @@ class Preprocess:
         (height, width), short = self.size, min(photo_width, photo_height)
         full_width = max(width, self.resize * photo_width // short)
         full_height = max(height, self.resize * photo_height // short)
+        if self.square:
+            full_width, full_height = max(width, self.resize), max(height, self.resize)
         left, top = round((full_width - width) / 2), round((full_height - height) / 2)
         return (
             left * photo_width / full_width,
@@ -69,35 +81,29 @@ class Preprocess:
         mean, std = torch.tensor([self.mean, self.std], device=crops.device) * 255
         return ((crops - mean) / std).permute(0, 3, 1, 2)
 
+    def for_network(self, pixels: torch.Tensor) -> torch.Tensor:
+        """Give normalised RGB pixels the channels that the network takes."""
+        if self.network_takes == "grey":
+            shares = pixels.new_tensor(_LUMA) * pixels.new_tensor(self.std)
+            return (pixels * (shares / shares.sum())[:, None, None]).sum(1, keepdim=True)
+        return pixels.flip(1) if self.network_takes == "BGR" else pixels
+
+
+def per_colour(values: Sequence[float]) -> tuple[float, ...]:
+    """Repeat a grey model's one mean or deviation."""
+    return tuple(values) * (3 if len(values) == 1 else 1)
+
 
 def from_timm(config: dict[str, Any]) -> Preprocess:
     size = tuple(config.get("input_size", (3, 224, 224))[1:])
     kept = config.get("crop_pct") or 0.875
     squash = config.get("crop_mode") == "squash"
+    resize = int(min(size) / min(kept, 1))
     return Preprocess(
         size,
-        0 if squash else int(min(size) / min(kept, 1)),
-        tuple(config.get("mean", Preprocess.mean)),
-        tuple(config.get("std", Preprocess.std)),
+        0 if squash and resize == min(size) else resize,
+        per_colour(config.get("mean", Preprocess.mean)),
+        per_colour(config.get("std", Preprocess.std)),
         config.get("interpolation", "bicubic"),
-    )
-
-
-def from_transformers(config: dict[str, Any]) -> Preprocess:
-    """Read the settings of an image processor."""
-    size, crop = config.get("size") or {}, config.get("crop_size") or {}
-    short = size.get("shortest_edge")
-    if config.get("do_center_crop") and crop:
-        shape, resize = (crop["height"], crop["width"]), short or size["height"]
-    elif short:  # ConvNeXt's processor, also used for ResNets, crops only below 384.
-        shape, resize = (short, short), int(short / config.get("crop_pct", 1)) if short < 384 else 0
-    else:
-        shape, resize = (size.get("height", 224), size.get("width", 224)), 0
-    plain = not config.get("do_normalize", bool(config.get("image_mean")))
-    return Preprocess(
-        shape,
-        resize,
-        (0.0,) * 3 if plain else tuple(config["image_mean"]),
-        (1.0,) * 3 if plain else tuple(config["image_std"]),
-        Image.Resampling(int(config.get("resample", 2))).name.lower(),
+        square=squash and resize > min(size),
     )

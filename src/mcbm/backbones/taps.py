@@ -9,14 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from mcbm.backbones.calling import Convention, convention_of, main_value, pool, run, value_at
+from mcbm.backbones.head_search import FoundHead, Trace, find_head
 from mcbm.errors import McbmError, brief, nearest
+from mcbm.fields import added
 
-_OUTPUT_NAMES = ("logits", "image_embeds", "pooler_output", "last_hidden_state")
+
+class ForwardError(McbmError):
+    """The network does not take these pixels."""
 
 
 @dataclass(frozen=True)
 class Taps:
-    """Module names. With neither `layer` nor `head`, the network's output is the features."""
+    """Module names. Without `layer` or a head, the network's output is the features."""
 
     layer: str | None = None
     """Its output is the features."""
@@ -25,17 +30,22 @@ class Taps:
     spatial: str | None = None
     """Its output is the feature map that saliency is drawn from."""
     channels_last: bool = False
+    second_head: str | None = added(None)
+    """A linear layer that is averaged with `head`. Its input follows that one's in the features."""
+    other_head: str | None = added(None)
+    """A head that is not linear in its pooled input, which is the features all the same."""
+    output: str | None = added(None)
+    """Where the logits are in what the network returns, if they are not its main value."""
+    convention: Convention = added("plain")
+
+    @property
+    def heads(self) -> list[str]:
+        """The modules whose inputs are the features."""
+        return [name for name in (self.head, self.second_head, self.other_head) if name]
 
 
-def _tensor(output: Any) -> Any:
-    if isinstance(output, Mapping):
-        named = (output[name] for name in _OUTPUT_NAMES if output.get(name) is not None)
-        return next(named, next(iter(output.values()), None))
-    return output[0] if isinstance(output, tuple | list) and output else output
-
-
-def call(net: nn.Module, pixels: Tensor) -> Tensor:
-    return _tensor(getattr(net, "get_image_features", net)(pixels))
+def call(net: nn.Module, pixels: Tensor, taps: Taps) -> Tensor:
+    return value_at(run(net, pixels, taps.convention), taps.output)
 
 
 def as_map(value: Tensor, aspect: float, channels_last: bool) -> Tensor | None:
@@ -49,12 +59,6 @@ def as_map(value: Tensor, aspect: float, channels_last: bool) -> Tensor | None:
     return value[:, -height * width :].unflatten(1, (height, -1))
 
 
-def pool(value: Tensor, channels_last: bool = False) -> Tensor:
-    if value.ndim == 4:
-        return value.mean((1, 2) if channels_last and value.shape[-1] > 1 else (2, 3))
-    return value.mean(1) if value.ndim == 3 and value.shape[2] > 1 else value.flatten(1)
-
-
 @contextmanager
 def listening(
     modules: Mapping[str, nn.Module], hear: Callable[[str, Any, Any], None]
@@ -64,7 +68,7 @@ def listening(
         for name, module in modules.items():
 
             def hook(_: nn.Module, inputs: Any, output: Any, name: str = name) -> None:
-                hear(name, _tensor(inputs), _tensor(output))
+                hear(name, main_value(inputs), main_value(output))
 
             stack.callback(module.register_forward_hook(hook).remove)
         yield
@@ -79,10 +83,10 @@ def named_layers(net: nn.Module, wanted: str | None) -> dict[str, nn.Module]:
 
 
 @torch.no_grad()
-def find_taps(net: nn.Module, pixels: Tensor, layer: str | None, embeds: bool) -> Taps:
-    """Watch one forward pass. If the network `embeds`, its last linear layer is no head."""
-    modules = named_layers(net, layer)
-    trace: list[tuple[str, Any, Tensor]] = []
+def find_taps(net: nn.Module, pixels: Tensor, layer: str | None, classes: int | None) -> Taps:
+    """Watch one forward pass. The number of `classes` tells a head from other last layers."""
+    modules, convention = named_layers(net, layer), convention_of(net)
+    trace: Trace = []
 
     def hear(name: str, given: Any, output: Any) -> None:
         if isinstance(output, Tensor) and output.is_floating_point() and output.ndim > 1:
@@ -90,26 +94,43 @@ def find_taps(net: nn.Module, pixels: Tensor, layer: str | None, embeds: bool) -
 
     try:
         with listening(modules, hear):
-            output = call(net, pixels)
-        features = pool(output)
+            output = run(net, pixels, convention)
     except Exception as error:  # The user's own code may raise anything.
-        raise McbmError(
-            f"The backbone fails on a batch of shape {tuple(pixels.shape)}: {brief(error)}. It "
-            "must map such a batch to a tensor. If it needs another size, set --preprocess.size."
+        raise ForwardError(
+            f"The backbone fails on a batch of shape {tuple(pixels.shape)}: {brief(error)}. If it "
+            "needs another size, set --preprocess.size."
         ) from error
 
+    embeds = hasattr(net, "get_image_features")  # Its last linear layer is no head.
+    found = FoundHead(None) if embeds else find_head(net, trace, output, len(pixels), classes)
+    _check_output(output, found.place, pixels)
     names = [name for name, _, _ in trace]
     if layer is not None and layer not in names:
         raise McbmError(f"The layer {layer!r} gives no features in a forward pass. Pick another.")
-    head, head_input = (None, None) if embeds else _find_head(modules, trace, features)
-    last = layer or head
-    seen = trace[: len(names) - names[::-1].index(last)] if last else trace
-    spatial, channels_last = _find_spatial(seen, len(pixels))
-    if layer is not None and head_input is not None:
-        features = pool(seen[-1][2], channels_last)
-        same = features.shape == head_input.shape and features.allclose(head_input, atol=1e-4)
-        head = head if same else None
-    return Taps(layer, head, spatial, channels_last)
+    if last := layer or next(iter(found.layers), None):
+        trace = trace[: len(names) - names[::-1].index(last) - (layer is None)]
+    spatial, channels_last = _find_spatial(trace, len(pixels))
+    if layer is not None and found.features is not None:
+        features = pool(trace[-1][2], channels_last)
+        same = features.shape == found.features.shape
+        if not (same and found.linear and features.allclose(found.features, atol=1e-4)):
+            found = FoundHead(found.place)
+    head, second = (*found.layers, None, None)[:2] if found.linear else (None, None)
+    other = found.layers[0] if found.layers and not found.linear else None
+    return Taps(layer, head, spatial, channels_last, second, other, found.place, convention)
+
+
+def _check_output(output: Any, place: str | None, pixels: Tensor) -> None:
+    if place is None and not isinstance(main := main_value(output), Tensor):
+        raise McbmError(
+            f"The backbone returns a {type(main).__name__}, in which no logits or features were "
+            "found. Wrap it in a module that returns them as a tensor."
+        )
+    if (rows := len(value_at(output, place))) != len(pixels):
+        raise ForwardError(
+            f"The backbone returns {rows} rows for a batch of shape {tuple(pixels.shape)}, and "
+            "must return one a photo. If it needs another size, set --preprocess.size."
+        )
 
 
 @torch.no_grad()
@@ -124,7 +145,7 @@ def find_finer(net: nn.Module, pixels: Tensor, taps: Taps, side: int) -> str | N
         heights.setdefault(name, []).append(0 if found is None else found.shape[1])
 
     with listening(named_layers(net, None), hear):
-        call(net, pixels)
+        call(net, pixels, taps)
     fitting = [
         n for n, own in heights.items() if len(own) == 1 and 2 * side - 1 <= own[0] <= 3 * side
     ]
@@ -148,7 +169,7 @@ def _find_head(
     return None, None
 
 
-def _find_spatial(trace: list[tuple[str, Any, Tensor]], batch: int) -> tuple[str | None, bool]:
+def _find_spatial(trace: Trace, batch: int) -> tuple[str | None, bool]:
     for name, _, value in reversed(trace):
         # Of (a, b, c), the two sides of a map are the neighbours that are equal.
         last = value.ndim == 4 and value.shape[1] == value.shape[2] != value.shape[3]

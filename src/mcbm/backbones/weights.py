@@ -1,50 +1,17 @@
-"""Reading a user's weights without running their code."""
+"""Putting a user's weights into a network, whose head they may have changed."""
 
-from collections.abc import Mapping
-from pathlib import Path
+from typing import Any
 
-import safetensors.torch
-import torch
-from torch import nn
+from torch import Tensor, nn
 
+from mcbm.backbones.checkpoints import State, unwrapped
 from mcbm.errors import McbmError, brief, some
-
-State = dict[str, torch.Tensor]
-
-
-def read_weights(path: Path) -> State:
-    if not path.is_file():
-        raise McbmError(f"The weights file {path} does not exist. Check --weights.")
-    try:
-        if path.suffix == ".safetensors":
-            return safetensors.torch.load_file(path)
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # Unpickling a damaged file raises almost any type.
-        raise McbmError(
-            f"{path} is damaged, or holds more than weights ({type(error).__name__}). Whole "
-            "pickled models are refused, because they can run code: save model.state_dict()."
-        ) from error
-    for wrapper in ("state_dict", "model_state_dict", "model"):
-        if isinstance(state, Mapping) and isinstance(state.get(wrapper), Mapping):
-            state = state[wrapper]
-    if not isinstance(state, Mapping) or not all(map(torch.is_tensor, state.values())):
-        raise McbmError(f"{path} is not a state dict. Save it with model.state_dict().")
-    return dict(state)
 
 
 def apply_weights(net: nn.Module, state: State, origin: object) -> None:
-    """Load `state`. The head is resized to fit it, or removed if it has none."""
-    own = net.state_dict()
-    for prefix in ("module.", "_orig_mod.", "model."):
-        if own.keys().isdisjoint(state):
-            state = {name.removeprefix(prefix): value for name, value in state.items()}
-    linear = [(name, m) for name, m in net.named_modules() if name and isinstance(m, nn.Linear)]
-    for name, head in linear[-1:]:
-        weight = state.get(f"{name}.weight")
-        if weight is None:
-            net.set_submodule(name, nn.Identity())
-        elif len(weight) != head.out_features:
-            net.set_submodule(name, nn.Linear(head.in_features, len(weight), head.bias is not None))
+    """Load `state`. Heads are added, resized or removed to fit it, and the input may be grey."""
+    state = unwrapped(state, net.state_dict().keys(), origin)
+    _refit_layers(net, state)
     try:
         outcome = net.load_state_dict(state, strict=False)
     except RuntimeError as error:
@@ -53,6 +20,40 @@ def apply_weights(net: nn.Module, state: State, origin: object) -> None:
         raise mismatch(origin, f"it lacks {some(outcome.missing_keys, 3)}")
     if outcome.unexpected_keys:
         raise mismatch(origin, f"it also has {some(outcome.unexpected_keys, 3)}")
+
+
+def _refit_layers(net: nn.Module, state: State) -> None:
+    modules = {name: module for name, module in net.named_modules() if name}
+    layers: dict[str, Any] = {
+        name: module
+        for name, module in modules.items()
+        if isinstance(module, nn.Linear | nn.Conv2d)
+    }
+    names = [name for name in layers if isinstance(layers[name], nn.Linear)] or list(layers)
+    # Distilled and auxiliary heads are as wide as the last one.
+    widths = {len(layers[name].weight) for name in (*names[-1:], *list(layers)[-1:])}
+    for name, module in modules.items():
+        weight, biased = state.get(f"{name}.weight"), f"{name}.bias" in state
+        if weight is None:
+            last = name in names[-2:] and isinstance(module, nn.Linear)
+            if last and len(layers[name].weight) == len(layers[names[-1]].weight):
+                net.set_submodule(name, nn.Identity())
+        elif isinstance(module, nn.Identity) and weight.shape[2:] in ((), (1, 1)):
+            if weight.ndim > 1:  # The library's model ships without a head.
+                net.set_submodule(name, _layer_for(weight, biased))
+        elif name in layers and weight.shape != (own := layers[name].weight.shape):
+            head = weight.shape[1:] == own[1:] and own[0] in widths
+            grey = name == next(iter(layers)) and weight.shape == (own[0], 1, *own[2:])
+            if head or (grey and type(module) is nn.Conv2d):
+                net.set_submodule(name, _layer_for(weight, biased, module))
+
+
+def _layer_for(weight: Tensor, bias: bool, like: Any = None) -> nn.Module:
+    outputs, inputs, *kernel = weight.shape
+    if not kernel:
+        return nn.Linear(inputs, outputs, bias)
+    steps = {name: getattr(like, name) for name in ("stride", "padding", "dilation") if like}
+    return nn.Conv2d(inputs, outputs, (kernel[0], kernel[1]), bias=bias, **steps)
 
 
 def mismatch(origin: object, detail: str) -> McbmError:

@@ -1,45 +1,59 @@
 """Building a network from the name that a user gives."""
 
 import importlib
+import math
 import re
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from mcbm.backbones import hub, preprocess
 from mcbm.backbones.backbone import Spec
-from mcbm.backbones.weights import State, apply_weights
+from mcbm.backbones.checkpoints import State
+from mcbm.backbones.weights import apply_weights
 from mcbm.errors import McbmError, brief, missing_extra, nearest
 
 _FORMS = "a hub id, a folder, timm:NAME, torchvision:NAME, pytorchcv:NAME or package.module:factory"
+# What pytorchcv's models of CIFAR and SVHN were trained with. They see the whole photo.
+_CIFAR: dict[str, Any] = {
+    "resize": 0,
+    "mean": (0.4914, 0.4822, 0.4465),
+    "std": (0.2023, 0.1994, 0.2010),
+}
+_INCEPTIONS = {"googlenet": "aux1.", "inception_v3": "AuxLogits."}  # with their auxiliary heads
 
 
-def build(source: str, state: State | None) -> tuple[nn.Module, Spec]:
+class Built(NamedTuple):
+    net: nn.Module
+    spec: Spec
+    transform: hub.Transform | None = None
+    """None if the model's library does not say how to prepare a photo."""
+
+
+def build(source: str, state: State | None) -> Built:
     """Return the network, with `state` or else its published weights."""
     library, name = _identify(source)
     with hub.fetching(source):
         if library == "hub" and "architecture" not in (config := hub.read_config(name)):
             net = hub.transformers_net(name, state)
-            return net, hub.transformers_spec(name, net)
+            return Built(net, *hub.transformers_spec(name, net))
         if library == "hub":
             prefix = "local-dir" if Path(name).is_dir() else "hf-hub"
-            net, spec = _timm(f"{prefix}:{name}", state is None, config.get("model_args", {}))
+            built = _timm(f"{prefix}:{name}", state is None, config.get("model_args") or {})
         elif library == "timm":
-            net, spec = _timm(name, state is None, {})
+            built = _timm(name, state is None, {})
         elif library == "torchvision":
-            net, spec = _torchvision(name, state is None)
+            built = _torchvision(name, state)
         elif library == "pytorchcv":
             net = _pytorchcv(name, state is None)
-            side = getattr(net, "in_size", (224, 224))
-            spec = Spec("pytorchcv", name, preprocess.Preprocess(side, round(side[0] / 0.875)))
+            built = Built(net, Spec("pytorchcv", name, _pytorchcv_steps(name, net)))
         else:
-            net = call_factory(name)
-            spec = own_spec(net, name)
+            built = own(call_factory(name), name)
     if state is not None:
-        apply_weights(net, state, "--weights")
-    return net, spec
+        apply_weights(built.net, state, "--weights")
+    return built
 
 
 def rebuild(spec: Spec) -> nn.Module:
@@ -55,17 +69,23 @@ def rebuild(spec: Spec) -> nn.Module:
     if spec.library == "torchvision":
         import torchvision
 
-        return torchvision.models.get_model(spec.architecture, weights=None, **spec.arguments)
+        quick = {"init_weights": False} if spec.architecture in _INCEPTIONS else {}
+        arguments = spec.arguments | quick
+        return torchvision.models.get_model(spec.architecture, weights=None, **arguments)
     return _pytorchcv(spec.architecture, pretrained=False)
 
 
-def own_spec(net: nn.Module, factory: str | None = None) -> Spec:
+def own(net: nn.Module, factory: str | None = None) -> Built:
     """Describe a user's own network. One built with timm or transformers knows its input."""
-    steps = preprocess.from_timm(getattr(net, "pretrained_cfg", {"interpolation": "bilinear"}))
+    config = getattr(net, "pretrained_cfg", None)
+    steps = preprocess.from_timm({"interpolation": "bilinear"} if config is None else config)
+    transform = _timm_transform(config) if config else None
     if origin := getattr(net, "name_or_path", None):
         with hub.fetching(origin):
-            steps = hub.transformers_spec(origin, net).preprocess
-    return Spec("factory" if factory else "module", factory or type(net).__name__, steps)
+            described, transform = hub.transformers_spec(origin, net)
+        steps = described.preprocess
+    spec = Spec("factory" if factory else "module", factory or type(net).__name__, steps)
+    return Built(net, spec, transform)
 
 
 def call_factory(name: str) -> nn.Module:
@@ -112,7 +132,15 @@ def _identify(source: str) -> tuple[str, str]:
     )
 
 
-def _timm(name: str, pretrained: bool, arguments: dict[str, Any]) -> tuple[nn.Module, Spec]:
+def _timm_transform(config: dict[str, Any]) -> hub.Transform:
+    from timm import data
+
+    resolved = data.resolve_data_config(pretrained_cfg=config)
+    steps, mode = data.create_transform(**resolved), "L" if len(resolved["mean"]) == 1 else "RGB"
+    return lambda photo: steps(photo.convert(mode))[None]
+
+
+def _timm(name: str, pretrained: bool, arguments: dict[str, Any]) -> Built:
     import timm
 
     net = timm.create_model(name, pretrained=pretrained)
@@ -120,10 +148,11 @@ def _timm(name: str, pretrained: bool, arguments: dict[str, Any]) -> tuple[nn.Mo
     shape = {k: config[k] for k in ("input_size", "fixed_input_size") if k in config}
     arguments = {**arguments, "num_classes": net.num_classes, "pretrained_cfg_overlay": shape}
     steps = preprocess.from_timm(config)
-    return net, Spec("timm", config["architecture"], steps, arguments, config.get("label_names"))
+    spec = Spec("timm", config["architecture"], steps, arguments, config.get("label_names"))
+    return Built(net, spec, _timm_transform(config))
 
 
-def _torchvision(name: str, pretrained: bool) -> tuple[nn.Module, Spec]:
+def _torchvision(name: str, state: State | None) -> Built:
     from torchvision import models
 
     name, _, version = name.partition(".")
@@ -131,7 +160,12 @@ def _torchvision(name: str, pretrained: bool) -> tuple[nn.Module, Spec]:
         raise McbmError(f"torchvision has no backbone {name!r}.{nearest(name, known)}")
     published = {weights.name: weights for weights in models.get_model_weights(name)}
     weights = published[version] if version else next(iter(published.values()))  # V1, as the paper
-    net = models.get_model(name, weights=weights if pretrained else None)
+    options = {}
+    if state is not None and name in _INCEPTIONS:
+        # torchvision turns transform_input on with its own weights, which fine-tuning starts from.
+        auxiliary = any(_INCEPTIONS[name] in key for key in state)
+        options = {"transform_input": True, "aux_logits": auxiliary, "init_weights": False}
+    net = models.get_model(name, weights=weights if state is None else None, **options)
     steps = weights.transforms()
     arguments = {k: getattr(net, k) for k in ("transform_input", "aux_logits") if hasattr(net, k)}
     described = preprocess.Preprocess(
@@ -141,7 +175,21 @@ def _torchvision(name: str, pretrained: bool) -> tuple[nn.Module, Spec]:
         tuple(steps.std),
         steps.interpolation.value,
     )
-    return net, Spec("torchvision", name, described, arguments)
+    spec = Spec("torchvision", name, described, arguments)
+    return Built(net, spec, lambda photo: steps(photo)[None])
+
+
+def _pytorchcv_steps(name: str, net: nn.Module) -> preprocess.Preprocess:
+    from pytorchcv.models.common import model_store
+
+    size = getattr(net, "in_size", (224, 224))
+    if re.search(r"_(cifar10|cifar100|svhn)$", name):
+        return preprocess.Preprocess(size, **_CIFAR)
+    header, *rows = model_store.load_csv(model_store.get_model_metainfos_file_path())
+    kept = next((row[header.index("img_scale")] for row in rows if row[0] == name), "NA")
+    return preprocess.Preprocess(
+        size, math.ceil(size[0] / (0.875 if kept == "NA" else float(kept)))
+    )
 
 
 def _pytorchcv(name: str, pretrained: bool) -> nn.Module:

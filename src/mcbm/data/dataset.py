@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from mcbm import progress
 from mcbm.config import DataSettings
-from mcbm.data.layouts import read_layout
+from mcbm.data.layouts import Data, read_layout
 from mcbm.data.listing import Entry, Listing
 from mcbm.data.photos import Photos, check_photos
 from mcbm.data.splits import assign_splits
@@ -48,13 +48,14 @@ class Dataset:
         return slice(self.n_train + self.n_val, len(self.labels))
 
 
-def load_dataset(source: str | Path, settings: DataSettings, seed: int) -> Dataset:
-    listing = read_layout(source, settings.columns, settings.images)
-    entries = listing.entries
-    if settings.test is not None:
+def load_dataset(data: Data, settings: DataSettings, seed: int, test: Data = None) -> Dataset:
+    """`test` is a data set in memory, which the settings cannot hold."""
+    listing, source = read_layout(data, settings.columns, settings.images), _title(data)
+    entries, test = listing.entries, settings.test if test is None else test
+    if test is not None:
         if any(entry.split == "test" for entry in entries):
-            progress.warn(f"The test split of {source} is left out in favour of {settings.test}.")
-        extra = held_out_part(read_layout(settings.test, settings.columns, settings.images))
+            progress.warn(f"The test split of {source} is left out in favour of {_title(test)}.")
+        extra = held_out_part(read_layout(test, settings.columns, settings.images))
         entries = [entry for entry in entries if entry.split != "test"]
         entries += [entry._replace(split="test") for entry in extra]
     entries, digests = readable(entries, settings.skip_unreadable)
@@ -76,7 +77,11 @@ def load_dataset(source: str | Path, settings: DataSettings, seed: int) -> Datas
             "needed, and about 20 photos a class make a useful start."
         )
     _warn_of_thin_classes(entries, classes)
-    return assemble(entries, digests, classes, counts["train"], counts["val"])
+    return assemble(entries, digests, classes, counts["train"], counts["val"], settings.bit_depth)
+
+
+def _title(data: Data) -> str:
+    return str(data) if isinstance(data, str | Path) else f"this {type(data).__name__}"
 
 
 def held_out_part(listing: Listing) -> list[Entry]:
@@ -109,11 +114,20 @@ def match_classes(entries: list[Entry], classes: Sequence[str]) -> list[Entry]:
 
 
 def assemble(
-    entries: list[Entry], digests: dict[Path, str], classes: list[str], n_train: int, n_val: int
+    entries: list[Entry],
+    digests: dict[Path, str],
+    classes: list[str],
+    n_train: int,
+    n_val: int,
+    bits: int | None = None,
 ) -> Dataset:
+    """Without `bits`, deep photos get the least depth that holds all that are not test photos."""
     number = {name: i for i, name in enumerate(classes)}
     photos = Photos([str(e.path) for e in entries], [digests[e.path] for e in entries])
     labels = torch.tensor([number[entry.label] for entry in entries])
+    used = photos.bits_used()
+    if any(used):
+        photos = replace(photos, bits=bits or max(used[: n_train + n_val], default=0) or max(used))
     return Dataset(photos, labels, classes, n_train, n_val)
 
 

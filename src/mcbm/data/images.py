@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw, ImageFile, ImageOps
 
+from mcbm.data import depth
 from mcbm.errors import McbmError, brief
 
 try:
@@ -59,18 +61,49 @@ def find_images(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator
             yield Path(entry.path)
 
 
-def open_image(photo: Photo, at_least: int = 1024) -> Image.Image:
-    """Decode a photo by its content. A large JPEG is decoded reduced, to `at_least` a side."""
-    if isinstance(photo, Image.Image):
-        return _to_rgb(photo)
+def open_image(photo: Photo, at_least: int = 1024, bits: int | None = None) -> Image.Image:
+    """Decode a photo by its content. A large JPEG is decoded reduced, to `at_least` a side.
+
+    A photo of more than 8 bits is read as having `bits`.
+    """
+    with _opened(photo) as image:
+        # With no depth chosen, 16-bit colour is left to Pillow, which takes the high byte.
+        if (bits or len(image.getbands()) == 1) and (values := _deep(image)) is not None:
+            return depth.to_8_bits(values, bits, image.mode).convert("RGB")
+        if image is photo:
+            return _to_rgb(ImageOps.exif_transpose(image))
+        image.draft(None, (at_least, at_least))
+        ImageOps.exif_transpose(image, in_place=True)
+        return _to_rgb(image)
+
+
+def bits_used(photo: Photo) -> int | None:
+    """Return the least depth that holds a deep photo's values; None for an ordinary photo."""
+    with _opened(photo) as image:
+        values = _deep(image)
+    return None if values is None else depth.depth_holding(float(values.max()))
+
+
+def _deep(image: Image.Image) -> np.ndarray | None:
+    file = getattr(image, "filename", "")
+    return depth.deep_values(image, (lambda: _open(file)) if file else None)
+
+
+def _open(path: str | Path) -> ImageFile.ImageFile:
     Image.init()
+    return Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN])
+
+
+@contextmanager
+def _opened(photo: Photo) -> Iterator[Image.Image]:
+    if isinstance(photo, Image.Image):
+        yield photo
+        return
     try:
-        with Image.open(photo, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+        with _open(photo) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            image.draft(None, (at_least, at_least))
-            image.load()
-            return _to_rgb(image)
+            yield image
     except Exception as error:  # Decoders raise almost any type on a damaged file.
         raise UnreadableImageError(f"{photo}: {_cause(Path(photo), error)}") from error
 
@@ -80,6 +113,8 @@ def _cause(path: Path, error: Exception) -> str:
         return "the file does not exist"
     if isinstance(error, Image.DecompressionBombError):
         return f"it is over the limit of {MAX_PIXELS // 10**6} megapixels; scale it down"
+    if isinstance(error, MemoryError):
+        return "there is not enough memory to decode it; scale it down, or allow more memory"
     if not isinstance(error, Image.UnidentifiedImageError):
         return brief(error)
     if not path.stat().st_size:
@@ -90,21 +125,9 @@ def _cause(path: Path, error: Exception) -> str:
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    image = ImageOps.exif_transpose(image)
-    if image.mode == "F" or image.mode.startswith("I"):
-        image = _to_8_bits(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Scale deep greyscale, which Pillow's own conversion would clip to white."""
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    top = float(values.max())
-    ranges = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (65535,))
-    white = next((limit for limit in ranges if top <= limit), top)
-    return Image.fromarray(np.rint(values.clip(0) * (255 / white)).astype(np.uint8))
 
 
 def spotlight(image: Image.Image, heat: np.ndarray) -> Image.Image:

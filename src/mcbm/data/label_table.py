@@ -1,5 +1,7 @@
 """A table of photos and their labels as a data set."""
 
+import filecmp
+import re
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from mcbm.data.listing import Entry, Listing, split_named
 from mcbm.data.lookup import PhotoIndex
 from mcbm.data.tables import IMAGE_COLUMNS, Table, read_table, truth
 from mcbm.data.text import fold
-from mcbm.errors import McbmError, some
+from mcbm.errors import MULTI_LABEL, McbmError, some
 
 _LABEL = (
     *("label", "labels", "class", "class name", "category"),
@@ -18,6 +20,8 @@ _LABEL = (
 )
 _SPLIT = ("split", "set", "subset", "partition")
 _GROUP = ("group", "group id", "patient id", "lesion id")
+_LISTS = re.compile(r"[;,|\[\]{}()'\"]")
+_JOINS = re.compile(r"[\s+&/]")
 
 
 def read_label_table(path: Path, columns: Columns, root: Path | None = None) -> Listing:
@@ -31,6 +35,7 @@ def read_label_table(path: Path, columns: Columns, root: Path | None = None) -> 
         order, labels = _one_hot(table, {image, split, group})
     else:
         order, labels = [], _label_column(table, label, columns.match_case)
+        _check_one_label_each(table, labels)
 
     entries: dict[Path, Entry] = {}
     for line, photo in _photos(table, image, (root or path.parent).absolute()).items():
@@ -71,6 +76,27 @@ def _label_column(table: Table, column: int, match_case: bool) -> dict[int, str]
     return {line: usual[row[column].casefold()] for line, row in table.rows.items()}
 
 
+def _check_one_label_each(table: Table, labels: dict[int, str]) -> None:
+    """Stop at a cell that lists classes. With spaces it may be a name, as "red pepper" is."""
+    lines = {label: line for line, label in reversed(labels.items())}
+
+    def parts(label: str, separator: re.Pattern[str]) -> set[str]:
+        return {fold(part) for part in separator.split(label)} - {""}
+
+    def listing(separator: re.Pattern[str]) -> str | None:
+        split = {label: parts(label, separator) for label in sorted(lines, key=lines.__getitem__)}
+        alone = {part for own in split.values() if len(own) == 1 for part in own}
+        return next((label for label, own in split.items() if len(own) > 1 and own <= alone), None)
+
+    if label := listing(_LISTS):
+        raise table.error(lines[label], f"{label!r} lists classes, so the table {MULTI_LABEL}")
+    if label := listing(_JOINS):
+        progress.warn(
+            f"Labels such as {label!r} are read as classes of their own. If they list classes, "
+            f"{table.path} {MULTI_LABEL}"
+        )
+
+
 def _one_hot(table: Table, taken: set[int | None]) -> tuple[list[str], dict[int, str]]:
     def is_flag(column: int) -> bool:
         filled = [truth(row[column]) for row in table.rows.values() if row[column]]
@@ -91,7 +117,8 @@ def _one_hot(table: Table, taken: set[int | None]) -> tuple[list[str], dict[int,
             raise table.error(
                 line,
                 f"{len(marked)} one-hot columns are set ({some(marked) or 'none'}), and a photo "
-                "needs exactly one. Correct the row, or name a label column with --columns.label.",
+                "needs exactly one: mcbm does not do multi-label tasks. Correct the row, or name "
+                "a label column with --columns.label.",
             )
         labels[line] = marked[0]
     return [table.header[i] for i in columns], labels
@@ -109,7 +136,7 @@ def _photos(table: Table, column: int, root: Path) -> dict[int, Path]:
         if not photos[line].is_file():
             index = index or PhotoIndex(find_images(root), root)
             found = index.matches(row[column])
-            if len(found) > 1:
+            if not all(_is_copy(found[0], other) for other in found[1:]):
                 raise table.error(line, f"{row[column]} could be {some(found)}. Give more of it.")
             # A photo that is not found stays listed, to be named with the unreadable ones.
             photos[line] = found[0] if found else photos[line]
@@ -119,3 +146,10 @@ def _photos(table: Table, column: int, root: Path) -> dict[int, Path]:
             f"{root}. Give their folder with --images, or their column with --columns.image."
         )
     return photos
+
+
+def _is_copy(a: Path, b: Path) -> bool:
+    """Kaggle's HAM10000 has each folder twice, in two letter cases."""
+    if str(a).casefold() == str(b).casefold():
+        return a.stat().st_size == b.stat().st_size
+    return filecmp.cmp(a, b, shallow=False)

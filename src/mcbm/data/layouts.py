@@ -1,12 +1,14 @@
 """Recognising how a data set is laid out."""
 
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from mcbm import progress
 from mcbm.config import Columns
-from mcbm.data import imagenet, parquet, tables
+from mcbm.data import imagenet, memory, parquet, tables
 from mcbm.data.images import SUFFIXES, find_images, is_clutter, subfolders
 from mcbm.data.label_table import read_label_table
 from mcbm.data.listing import Entry, Listing, split_named
@@ -15,9 +17,14 @@ from mcbm.errors import McbmError, some
 
 HUB_PREFIX = "hf:"
 
+Data = str | Path | Any
+"""A path or a hub id; a torch or Hugging Face data set; or a dict of those, by split."""
 
-def read_layout(source: str | Path, columns: Columns, images: Path | None = None) -> Listing:
-    """List the labelled photos of a folder, a table or a data set on the hub."""
+
+def read_layout(source: Data, columns: Columns, images: Path | None = None) -> Listing:
+    """List the labelled photos of a folder, a table, a data set on the hub, or one in memory."""
+    if not isinstance(source, str | os.PathLike):
+        return memory.read(source, columns)
     path = Path(source).expanduser().absolute()
     if not path.exists() and (name := _hub_id(str(source))):
         path = parquet.download(name)
@@ -26,7 +33,7 @@ def read_layout(source: str | Path, columns: Columns, images: Path | None = None
     if files := parquet.image_files(path):
         return parquet.read(files, path, columns)
     if path.is_file():
-        if path.suffix.lower() not in tables.SUFFIXES:
+        if path.suffix and path.suffix.lower() not in tables.SUFFIXES:
             raise McbmError(
                 f"{source} is neither a folder nor a table ({some(tables.SUFFIXES, 9)})."
             )
@@ -97,8 +104,9 @@ def _isic(folder: Path) -> Listing | None:
 
 
 def _ham10000(folder: Path, columns: Columns) -> Listing | None:
-    table = folder / "HAM10000_metadata.csv"
-    return read_label_table(table, replace(columns, image="image_id")) if table.exists() else None
+    names = (f"HAM10000_metadata{suffix}" for suffix in (".csv", ".tab", ""))
+    table = next((folder / name for name in names if (folder / name).is_file()), None)
+    return read_label_table(table, replace(columns, image="image_id")) if table else None
 
 
 def _class_folders(root: Path) -> Listing:

@@ -15,17 +15,21 @@ import pyarrow.parquet as pq
 from mcbm import progress
 from mcbm.config import Columns
 from mcbm.data.images import SUFFIXES, is_clutter
-from mcbm.data.listing import Entry, Listing, split_named
-from mcbm.errors import McbmError, brief, some
-from mcbm.store.files import cache_folder, stamp
+from mcbm.data.listing import Entry, Listing, choose_splits, split_within
+from mcbm.errors import MULTI_LABEL, McbmError, brief, some
+from mcbm.store.files import cache_folder, cache_photo, stamp
 from mcbm.store.records import key
 
 
 def download(name: str) -> Path:
+    """Fetch "owner/name", or only its folder "owner/name/config"."""
     from huggingface_hub import snapshot_download
 
+    repository, folder = "/".join(name.split("/")[:2]), "/".join(name.split("/")[2:])
+    wanted = f"{folder}/*.parquet" if folder else "*.parquet"
     try:
-        return Path(snapshot_download(name, repo_type="dataset", allow_patterns="*.parquet"))
+        found = snapshot_download(repository, repo_type="dataset", allow_patterns=wanted)
+        return Path(found, folder)
     except Exception as error:  # The client raises its own, its transport's and the system's.
         raise McbmError(
             f"The data set {name} does not exist here, and could not be downloaded from the "
@@ -50,6 +54,8 @@ def image_files(path: Path) -> list[Path]:
     """Return the parquet files at or just below `path` that hold photos."""
     nearby = [path] if path.is_file() else [*path.glob("*.parquet"), *path.glob("*/*.parquet")]
     nearby = nearby or [*path.glob("data/*/*.parquet"), *path.glob("default/*/*.parquet")]
+    if not nearby and any(path.glob("*/train/*.parquet")):
+        nearby = list(path.glob("*/*/*.parquet"))
     files = []
     for file in sorted(nearby):
         if file.suffix == ".parquet" and not is_clutter(file.name):
@@ -58,12 +64,38 @@ def image_files(path: Path) -> list[Path]:
     return files
 
 
+def _place(file: Path, root: Path) -> tuple[str, str]:
+    """Return the config and the split that the hub's ways of naming files give to this one."""
+    folders = list(file.relative_to(root).parts[:-1])
+    name = re.sub(r"-\d+-of-\d+.*", "", file.stem)
+    sharded = name != file.stem and name != "data"
+    if folders and (split_within(folders[-1]) or not (sharded or split_within(name))):
+        name = folders.pop()
+    return "/".join(folders), name if file != root else ""
+
+
+def _splits(files: list[Path], root: Path) -> dict[Path, str | None]:
+    """Return the files to read, which are those of one config, with the split of each."""
+    places = {file: _place(file, root) for file in files}
+    configs = sorted({config for config, name in places.values() if split_within(name)})
+    if len(configs) > 1:
+        usual = [config for config in configs if config in ("", "data", "default")]
+        if len(usual) != 1:
+            raise McbmError(
+                f"{root} has several configs: {some(configs, 10)}. Add one to its path or id, as "
+                f"in DATA/{configs[-1]}."
+            )
+        progress.warn(f"Only the default config of {root} is read, of {some(configs, 10)}.")
+        places = {file: place for file, place in places.items() if place[0] == usual[0]}
+    chosen = choose_splits((name for _, name in places.values()), root)
+    return {file: chosen[name] for file, (_, name) in places.items() if name in chosen}
+
+
 def read(files: list[Path], root: Path, columns: Columns) -> Listing:
     entries: list[Entry] = []
     order: list[str] = []
-    for file in progress.track(files, "Unpacking parquet files", len(files)):
-        words = re.split(r"[\W_]+", str(file.relative_to(root)))
-        split = next(filter(None, map(split_named, words)), None)
+    splits = _splits(files, root)
+    for file, split in progress.track(splits.items(), "Unpacking parquet files", len(splits)):
         with _reading(file):
             table = pq.ParquetFile(file)
             label, order = _label_column(file, table.schema_arrow, columns.label)
@@ -98,11 +130,10 @@ def _unpack(
     for number, row in enumerate(rows):
         if row[label] in (None, -1):  # the hub's marks for an unlabelled photo
             continue
+        if isinstance(row[label], list):
+            raise McbmError(f"The column {label!r} of {file} holds lists, so it {MULTI_LABEL}")
         content, name = row[image]["bytes"], row[image].get("path") or ""
         suffix = Path(name).suffix.lower()
         photo = folder / f"{file.stem}-{number:07d}{suffix if suffix in SUFFIXES else '.jpg'}"
-        if content is None:
-            photo = file.parent / name
-        elif not photo.exists() or photo.read_bytes() != content:
-            photo.write_bytes(content)
+        photo = file.parent / name if content is None else cache_photo(photo, content)
         yield photo, row[label], str(row[columns.group]) if columns.group else None

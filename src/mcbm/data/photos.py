@@ -5,13 +5,15 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from PIL import Image
 
 from mcbm import progress
-from mcbm.data.images import UnreadableImageError, open_image
+from mcbm.data.images import UnreadableImageError, bits_used, open_image
 from mcbm.errors import McbmError
+from mcbm.fields import added
 from mcbm.store import index
 from mcbm.store.files import cache_folder, stamp
 from mcbm.store.records import key
@@ -23,6 +25,8 @@ _CHUNK = 2048
 class Photos:
     paths: list[str]
     digests: list[str]
+    bits: int | None = added(None)
+    """The depth at which those of more than 8 bits are read."""
 
     @classmethod
     def of(cls, paths: Sequence[Path]) -> "Photos":
@@ -34,7 +38,27 @@ class Photos:
 
     def take(self, rows: Iterable[int]) -> "Photos":
         rows = [int(row) for row in rows]
-        return Photos([self.paths[row] for row in rows], [self.digests[row] for row in rows])
+        paths, digests = [self.paths[row] for row in rows], [self.digests[row] for row in rows]
+        return Photos(paths, digests, self.bits)
+
+    @property
+    def ids(self) -> list[str]:
+        """What their pixels are cached under. One file has other pixels at another depth."""
+        return [f"{own}-{self.bits}" for own in self.digests] if self.bits else self.digests
+
+    def bits_used(self) -> list[int]:
+        """Return the least depth that holds each photo's values; 0 for an ordinary photo."""
+        known = cache_folder() / "depths.sqlite"
+        found = index.look_up(known, self.digests)
+        new = {d: path for d, path in zip(self.digests, self.paths, strict=True) if d not in found}
+        with ThreadPoolExecutor(4) as pool:
+            waiting = iter(new)
+            while digests := list(islice(waiting, _CHUNK)):
+                depths = pool.map(bits_used, (new[digest] for digest in digests))
+                read = {d: str(bits or 0) for d, bits in zip(digests, depths, strict=True)}
+                index.insert(known, read)
+                found |= read
+        return [int(found[digest]) for digest in self.digests]
 
     def open(self, row: int) -> Image.Image:
         """Decode a photo, making sure that it still is the one that was listed."""
@@ -44,7 +68,7 @@ class Photos:
                 f"{path} has moved or changed since it was listed. Put it back, or run "
                 "`mcbm fit` again on the photos as they are now."
             )
-        return open_image(path)
+        return open_image(path, bits=self.bits)
 
 
 def digest_of(path: Path) -> str:

@@ -13,7 +13,7 @@ from typing import Any, TextIO
 from mcbm.data.text import MAX_TEXT_BYTES, check_size, fold, read_text, tidy
 from mcbm.errors import McbmError, brief, nearest, some
 
-SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".parquet")
+SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xlsm", ".xls", ".parquet")
 MAX_CELLS = 100_000_000
 IMAGE_COLUMNS = (
     *("image", "image path", "path", "file path", "filepath", "file name", "filename", "file"),

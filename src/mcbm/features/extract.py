@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import torch
@@ -11,10 +11,13 @@ from torch.nn import functional
 
 from mcbm import progress
 from mcbm.backbones.backbone import Backbone, trial_batch
-from mcbm.backbones.batches import ahead, batch_size, decode_batch
+from mcbm.backbones.batches import ahead, batch_size, decode_batch, within_memory
 from mcbm.config import Compute
+from mcbm.data.dataset import Dataset
 from mcbm.data.photos import Photos
+from mcbm.data.scale import warn_of_other_depth
 from mcbm.errors import McbmError
+from mcbm.features import precision
 from mcbm.features.cells import cell_features
 from mcbm.features.regions import RegionPool, Regions
 from mcbm.maths import chunks
@@ -34,6 +37,12 @@ def encode_batch(
     backbone: Backbone, crops: Tensor, channels: Sequence[str], regions: Regions | None = None
 ) -> Encoded:
     """Return the channels in the form in which they are cached."""
+    return within_memory(backbone, partial(_encode_part, backbone, channels, regions), crops)
+
+
+def _encode_part(
+    backbone: Backbone, channels: Sequence[str], regions: Regions | None, crops: Tensor
+) -> Encoded:
     encoded, steps = backbone.encode_crops(crops), backbone.spec.preprocess
     if regions or "cells" in channels:
         encoded["cells"] = cell_features(encoded, steps.normalise(crops.to(backbone.device)), steps)
@@ -79,9 +88,7 @@ class FeatureIds:
             (self.rest, slice(self.border, None)),
         ):
             for name, columns in sides.items():
-                if name and VectorCache(encoder, name).read(
-                    photos.digests[rows], out[rows, columns]
-                ):
+                if name and VectorCache(encoder, name).read(photos.ids[rows], out[rows, columns]):
                     return None
         return out
 
@@ -89,10 +96,14 @@ class FeatureIds:
 class Extractor:
     """Gives a backbone's view of any photos as memory-mapped tensors."""
 
-    def __init__(self, backbone: Backbone, compute: Compute, name: str) -> None:
+    def __init__(
+        self, backbone: Backbone, compute: Compute, name: str, any_depth: bool = False
+    ) -> None:
+        """Photos are read at the backbone's bit depth, or with `any_depth` at their own."""
         self.backbone = backbone
         self.compute = compute
         self.name = name
+        self._any_depth, self._settled = any_depth, False
         self._along = [name for name in backbone.shapes if name != "maps"]
         """What every pass caches, so that asking for it later costs no second pass."""
 
@@ -117,6 +128,21 @@ class Extractor:
     def fast(self) -> Backbone:
         return self.backbone.at_precision(self.compute.precision)
 
+    def settle_precision(self, dataset: Dataset) -> None:
+        """Give up an automatic bfloat16 if it changes decisions on some of the training photos."""
+        automatic = self.compute.precision == "auto" and dataset.n_train > 0
+        if self._settled or not automatic or self.fast is self.backbone:
+            return
+        rows = precision.trial_rows(dataset.labels[dataset.train])
+        photos, self._settled = dataset.photos.take(rows.tolist()), True
+        exact, rough = self(photos, exact_from=0), self(photos)
+        changed = precision.changed_share(exact, rough, dataset.labels[rows])
+        if changed > precision.MOST_CHANGED:
+            progress.say(
+                f"bfloat16 changes {changed:.0%} of decisions, so {self.name} uses float32."
+            )
+            self.fast = self.backbone
+
     def ids(self, photos: Photos, exact_from: int | None) -> FeatureIds:
         border = (
             len(photos) if exact_from is None or self.compute.precision != "auto" else exact_from
@@ -131,6 +157,8 @@ class Extractor:
 
         The channel is "features", "outputs", "maps", "cells", or regions to pool features in.
         """
+        if not self._any_depth:
+            photos = self._at_own_depth(photos)
         if isinstance(channel, Regions):
             out = scratch(len(photos), *channel.shape)
         elif channel == "maps":
@@ -146,6 +174,12 @@ class Extractor:
             self._fill(self.backbone, rest, channel, out[border:])
         return out
 
+    def _at_own_depth(self, photos: Photos) -> Photos:
+        bits = self.backbone.spec.preprocess.bit_depth
+        if photos.bits != bits:
+            warn_of_other_depth(zip(photos.paths, photos.bits_used(), strict=True), bits)
+        return replace(photos, bits=bits)
+
     def _pool_cached(
         self, backbone: Backbone, photos: Photos, rows: list[int], regions: Regions, out: Tensor
     ) -> list[int]:
@@ -153,19 +187,19 @@ class Extractor:
         pool, left = RegionPool(regions), []
         for part in chunks(len(rows), 256):
             own, cells = rows[part], torch.empty(len(rows[part]), *self._cell_shape)
-            missing = VectorCache(backbone.identity, "cells").read(photos.take(own).digests, cells)
+            missing = VectorCache(backbone.identity, "cells").read(photos.take(own).ids, cells)
             left += [own[i] for i in missing]
             if found := sorted(set(range(len(own))).difference(missing)):
                 done = [own[i] for i in found]
                 out[done] = torch.cat([pool(cells[i, None]) for i in found])
                 cache = VectorCache(backbone.identity, channel_of(regions))
-                cache.add(photos.take(done).digests, out[done])
+                cache.add(photos.take(done).ids, out[done])
         return left
 
     def _fill(self, backbone: Backbone, photos: Photos, wanted: str | Regions, out: Tensor) -> None:
         regions = wanted if isinstance(wanted, Regions) else None
         channel = wanted if isinstance(wanted, str) else channel_of(wanted)
-        rows = VectorCache(backbone.identity, channel).read(photos.digests, out)
+        rows = VectorCache(backbone.identity, channel).read(photos.ids, out)
         if regions and rows:
             rows = self._pool_cached(backbone, photos, rows, regions, out)
         if not rows:
@@ -187,7 +221,7 @@ class Extractor:
                     values = torch.cat([part[name] for part in parts])
                     if not values.isfinite().all():
                         raise McbmError(f"{self.name} gives NaN or infinity. Check its weights.")
-                    VectorCache(backbone.identity, name).add(members.digests, values)
+                    VectorCache(backbone.identity, name).add(members.ids, values)
                 out[rows[shard]] = values
         next(results, None)  # lets the workers end
 

@@ -29,6 +29,7 @@ class FeatureSet:
     @classmethod
     def of(cls, extract: Extractor, dataset: Dataset, exact_from: int | None) -> "FeatureSet":
         """Rows from `exact_from` on get the precision of `predict`."""
+        extract.settle_precision(dataset)
         vectors = extract(dataset.photos, exact_from=exact_from)
         ids = extract.ids(dataset.photos, exact_from)
         return cls(dataset, vectors, ids, extract.backbone.device, lambda: extract)
@@ -47,9 +48,7 @@ class FeatureSet:
         data, ids = self.dataset, self.ids
         exact = (ids.rest, ids.border) if ids.border < len(data.photos) else None
         encoders = (ids.first, exact) if ids.first != ids.rest else (ids.first, None)
-        return key(
-            encoders, ids.regions, data.photos.digests, data.labels, data.n_train, data.n_val
-        )
+        return key(encoders, ids.regions, data.photos.ids, data.labels, data.n_train, data.n_val)
 
     @cached_property
     def seen(self) -> "FeatureSet":

@@ -18,17 +18,17 @@ Encode = Callable[[Backbone, Photos], dict[str, Tensor]]
 
 
 class _Worker:
-    def __init__(self, shared: Any, encode: Encode, threads: int) -> None:
+    def __init__(self, shared: Any, encode: Encode, threads: int, bits: int | None) -> None:
         import ray
 
         torch.set_num_threads(threads)
         self.backbone = ray.get(shared).to("cuda" if ray.get_gpu_ids() else "cpu")
-        self.encode = encode
+        self.encode, self.bits = encode, bits
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         results = []
         for paths, digests in zip(batch["paths"], batch["digests"], strict=True):
-            photos = Photos([str(path) for path in paths], [str(digest) for digest in digests])
+            photos = Photos(list(map(str, paths)), list(map(str, digests)), self.bits)
             encoded = self.encode(self.backbone, photos)
             results.append(safetensors.torch.save({k: v.contiguous() for k, v in encoded.items()}))
         return {"number": batch["number"], "result": np.array(results, dtype=object)}
@@ -80,7 +80,7 @@ def _run(
         _Worker,
         batch_size=1,
         compute=ray.data.ActorPoolStrategy(size=gpus or max(1, (cpus - 1) // threads)),
-        fn_constructor_args=(shared, encode, threads),
+        fn_constructor_args=(shared, encode, threads, batches[0].bits),
         num_cpus=1 if gpus else threads,
         num_gpus=min(gpus, 1),
     )

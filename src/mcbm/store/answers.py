@@ -2,10 +2,13 @@
 
 import sqlite3
 import threading
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from mcbm.errors import McbmError, brief
+
+SERVER_FAULTS = ("timed out", "server error", "too long", "filtered")
+"""Faults that are not the model's own answer. They are billed, but never final."""
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,14 @@ class Answer:
     input_tokens: int = 0
     output_tokens: int = 0
     usd: float = 0.0
+    cache_writes: int = 0
+    """How many of the input tokens cost extra. Only `usd` keeps that."""
+
+    @property
+    def from_model(self) -> bool:
+        # The first release stored an error with status 200, and a filter's, as an empty reply.
+        empty = self.fault in ("malformed", "refused") and not (self.text or self.input_tokens)
+        return self.fault not in SERVER_FAULTS and not empty
 
 
 class AnswerStore:
@@ -29,13 +40,25 @@ class AnswerStore:
             "CREATE TABLE IF NOT EXISTS answers (request TEXT PRIMARY KEY, text TEXT, fault TEXT,"
             " input_tokens INTEGER, output_tokens INTEGER, usd REAL, billed INTEGER)"
         )
+        faults = self._run(
+            "SELECT DISTINCT SUBSTR(text, 1, 1), fault, input_tokens > 0 FROM answers"
+            " WHERE fault != ''"
+        )
+        failed = not all(Answer(*row).from_model for row in faults)
+        self.round: int = max(self._run("PRAGMA user_version")[0][0], int(failed))
+        """Rises after each command that left questions to be asked again."""
+
+    def leave_open(self) -> None:
+        """Note that a question was given up for a fault of the server's."""
+        self._run(f"PRAGMA user_version = {self.round + 1}")
 
     def get(self, request: str) -> Answer | None:
         rows = self._run("SELECT * FROM answers WHERE request = ?", request)
         return Answer(*rows[0][1:-1]) if rows else None
 
     def put(self, request: str, answer: Answer, billed: bool = True) -> None:
-        values = (request, *astuple(answer), billed)
+        tokens = answer.input_tokens, answer.output_tokens
+        values = (request, answer.text, answer.fault, *tokens, answer.usd, billed)
         self._run("INSERT INTO answers VALUES (?, ?, ?, ?, ?, ?, ?)", *values)
 
     def totals(self) -> dict[str, float]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from mcbm.store import index, records
-from mcbm.store.files import cache_folder
+from mcbm.store.files import cache_errors, cache_folder, caching_in
 
 
 def scratch(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -19,7 +19,7 @@ def scratch(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     size = math.prod(shape) * dtype.itemsize
     if not size:
         return torch.zeros(shape, dtype=dtype)
-    with tempfile.TemporaryFile(dir=cache_folder()) as file:
+    with cache_errors(), tempfile.TemporaryFile(dir=cache_folder()) as file:
         # Really writing the file makes a full disk an error now, not a bus error later.
         block = bytes(min(size, 1 << 24))
         for start in range(0, size, len(block)):
@@ -44,8 +44,10 @@ class VectorCache:
         """From each id, and from each shard's own name, to the shard's name."""
 
     def add(self, ids: Sequence[str], values: torch.Tensor) -> None:
-        records.save(self.folder / f"{records.key(ids)}.safetensors", _Shard(list(ids), values))
-        self._note(f"{records.key(ids)}.safetensors", ids)
+        name = f"{records.key(ids)}.safetensors"
+        with caching_in(self.folder):
+            records.save(self.folder / name, _Shard(list(ids), values))
+        self._note(name, ids)
 
     def _note(self, shard: str, ids: Sequence[str]) -> None:
         index.insert(self._index, dict.fromkeys([shard, *ids], shard))

@@ -1,22 +1,74 @@
 """Writing that either completes or leaves the old file."""
 
+import errno
 import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import filelock
 import platformdirs
 
+from mcbm.errors import McbmError
+
 PARTIAL = ".partial-"
+_WRITER = ".lock"
+
+
+class CacheError(McbmError, OSError):
+    """The cache cannot be written to."""
+
+
+def _cache_root() -> Path:
+    return Path(os.environ.get("MCBM_CACHE") or platformdirs.user_cache_dir("mcbm")).expanduser()
 
 
 def cache_folder(*parts: str) -> Path:
-    root = os.environ.get("MCBM_CACHE") or platformdirs.user_cache_dir("mcbm")
-    folder = Path(root).expanduser().joinpath(*parts)
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = _cache_root().joinpath(*parts)
+    with cache_errors():
+        folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+@contextmanager
+def cache_errors() -> Iterator[None]:
+    """Name the cache in an error of writing to it. It is often on another disk than the run."""
+    try:
+        yield
+    except CacheError:
+        raise
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        raise CacheError(
+            f"The cache {_cache_root()} {'is full' if full else 'cannot be written to'} "
+            f"({error.strerror}). {'Free space on its disk' if full else 'Check its permissions'}, "
+            "or set MCBM_CACHE to another folder. The same command goes on from here."
+        ) from error
+
+
+@contextmanager
+def caching_in(folder: Path) -> Iterator[None]:
+    """Write to a folder of the cache, which `sweep_cache` meanwhile leaves alone."""
+    with cache_errors(), filelock.FileLock(folder / _WRITER):
+        yield
+
+
+def sweep_cache() -> None:
+    """Remove the unfinished files that killed processes left."""
+    folders = ("vectors/*/*", "references/*")
+    for partial in [p for own in folders for p in _cache_root().glob(f"{own}/{PARTIAL}*")]:
+        with suppress(OSError), filelock.FileLock(partial.parent / _WRITER, blocking=False):
+            remove(partial)
+
+
+def cache_photo(path: Path, content: bytes) -> Path:
+    """Keep a photo that has no file of its own. One that a kill cut short is written again."""
+    with cache_errors():
+        if not path.exists() or path.read_bytes() != content:
+            path.write_bytes(content)
+    return path
 
 
 @contextmanager

@@ -14,6 +14,7 @@ import safetensors.torch
 import torch
 
 from mcbm.errors import McbmError, brief
+from mcbm.fields import is_stored
 from mcbm.store.files import atomic
 
 T = TypeVar("T")
@@ -93,7 +94,11 @@ def _flatten(value: object, tensors: dict[str, torch.Tensor]) -> object:
         tensors[name] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
         return {_TENSOR: name}
     if dataclasses.is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        value = {
+            field.name: getattr(value, field.name)
+            for field in dataclasses.fields(value)
+            if is_stored(field, getattr(value, field.name))
+        }
     if isinstance(value, dict):
         return {name: _flatten(item, tensors) for name, item in value.items()}
     if isinstance(value, list | tuple):

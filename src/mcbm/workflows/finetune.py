@@ -8,20 +8,19 @@ from mcbm import maths, progress
 from mcbm.backbones.black_box import fit_probe
 from mcbm.backbones.devices import pick_device
 from mcbm.backbones.finetune import Trainer, layers_before
-from mcbm.backbones.loading import SPEC_FILE, load_backbone, save_backbone
+from mcbm.backbones.loading import SPEC_FILE, save_backbone
 from mcbm.config import Compute, FinetuneSettings, Settings
-from mcbm.data.dataset import load_dataset
 from mcbm.features.extract import Extractor
 from mcbm.store.files import atomic, write_text
 from mcbm.store.run import Folder
+from mcbm.workflows.inputs import load_inputs
 
 
 def finetune(data: str | Path, out: Path, settings: FinetuneSettings) -> dict[str, Any]:
     folder = Folder(out, "finetune")
     folder.check_writable()
     device = pick_device(settings.device)
-    dataset = load_dataset(data, settings, settings.seed)
-    backbone = load_backbone(settings, device)
+    dataset, backbone = load_inputs(data, settings, folder, device)
     layers_before(backbone.net, settings.train_from)  # Refuse a wrong name before the slow part.
     with folder.writing():
         seen = dataset.photos.take(range(dataset.seen.stop))

@@ -114,7 +114,7 @@ def _stages_of(run: Folder, features: FeatureSet, settings: Settings) -> Stages:
             and earlier.draft.discovery
             and earlier.backbone in stored.backbone_names(features.extractor().backbone)
             and all(earlier.settings[name] == given[name] for name in _SAE_INPUTS)
-            and (old.photos.digests[old.seen], old.n_train) == (new.photos.digests, new.n_train)
+            and (old.photos.ids[old.seen], old.n_train) == (new.photos.ids, new.n_train)
             and torch.equal(old.labels[old.seen], new.labels)
         ):
             cached.given[discover] = earlier.draft.discovery

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -12,17 +11,18 @@ from mcbm import maths, progress
 from mcbm.annotators.embedding.vocabulary import Vocabulary, load_vocabulary
 from mcbm.annotators.registry import Annotators, parse
 from mcbm.backbones.backbone import Backbone
-from mcbm.backbones.black_box import BlackBox, fit_probe, select_outputs
+from mcbm.backbones.black_box import BlackBox, decide, fit_probe
 from mcbm.backbones.devices import pick_device
-from mcbm.backbones.loading import load_backbone, saved_references
-from mcbm.backbones.own_head import check_above_chance, head_order, own_black_box
+from mcbm.backbones.own_head import check_order, head_order, own_black_box
 from mcbm.config import Settings
-from mcbm.data.dataset import Dataset, load_dataset
+from mcbm.data.dataset import Dataset
+from mcbm.data.layouts import Data
 from mcbm.errors import McbmError
 from mcbm.features.extract import Extractor
 from mcbm.features.feature_set import FeatureSet
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages, stage
+from mcbm.workflows.inputs import load_inputs
 
 _EARLY_CHECK = 1024  # photos on which a large set's own head is tried before all are embedded
 
@@ -53,11 +53,12 @@ def is_grounded(backbone: Backbone, settings: Settings) -> bool:
 
 @contextmanager
 def prepare(
-    data: str | Path,
+    data: Data,
     settings: Settings,
     folder: Folder,
     module: nn.Module | None = None,
     will_send: bool = True,
+    test: Data = None,
 ) -> Iterator[Prepared]:
     """Check all that can be checked, cheapest first; then lock the folder and embed the photos."""
     folder.check_writable()
@@ -65,8 +66,7 @@ def prepare(
     for text in roles:
         parse(text)
     vocabulary, device = vocabulary_for(settings), pick_device(settings.device)
-    dataset = load_dataset(data, settings, settings.seed)
-    backbone = load_backbone(settings, device, module, saved_references(folder.path))
+    dataset, backbone = load_inputs(data, settings, folder, device, module, test)
     order = None if settings.probe else head_order(backbone, dataset.classes, settings.classes)
     grounded = is_grounded(backbone, settings)
     with folder.writing():
@@ -80,6 +80,7 @@ def prepare(
         extract.keep_maps_if_small(len(dataset.photos))
         if grounded:
             extract.keep_cells(len(dataset.photos))
+        extract.settle_precision(dataset)
         own = own_black_box(backbone.head, order) if backbone.head and order else None
         if order is not None:
             _check_own_head(extract, dataset, own, order)
@@ -107,8 +108,8 @@ def _check_own_head(
     rows = maths.sample_rows(dataset.n_train, _EARLY_CHECK if large else dataset.n_train)
     photos = dataset.photos.take(rows.tolist())
     features = extract(photos)  # This caches the outputs too.
-    logits = own.logits(features) if own else select_outputs(extract(photos, "outputs"), order)
-    check_above_chance(logits.argmax(1), dataset.labels[rows])
+    predicted = own.predict(features) if own else decide(extract(photos, "outputs"), order)
+    check_order(predicted, dataset.labels[rows], dataset.classes)
 
 
 @stage("probe", version=1)

@@ -73,7 +73,7 @@ class EmbeddingAnnotator(Annotator):
 
     @cached_property
     def cache_key(self) -> str:
-        return key(self.clip.identity, self.vocabulary, self.photos.digests[: self.n_train])
+        return key(self.clip.identity, self.vocabulary, self.photos.ids[: self.n_train])
 
     @cached_property
     def embeddings(self) -> Tensor:

@@ -12,7 +12,7 @@ from mcbm import progress
 from mcbm.annotators.embedding.vocabulary import Phrase, Vocabulary
 from mcbm.backbones import hub
 from mcbm.backbones.devices import has_fast_bfloat16, pick_device
-from mcbm.backbones.loading import load_backbone
+from mcbm.backbones.loading import Purpose, load_backbone
 from mcbm.config import BackboneSettings, Compute
 from mcbm.data.photos import Photos
 from mcbm.errors import McbmError
@@ -25,13 +25,15 @@ _BATCH = 32
 
 
 class Clip:
-    def __init__(self, model: str, compute: Compute) -> None:
+    def __init__(self, model: str, compute: Compute, bit_depth: int | None = None) -> None:
+        """`bit_depth` is for a method that ships this model as its backbone."""
         self.model = model
         self.device = pick_device(compute.device)
-        self.backbone = load_backbone(BackboneSettings(backbone=model), self.device)
+        named, purpose = BackboneSettings(backbone=model), Purpose(bit_depth=bit_depth)
+        self.backbone = load_backbone(named, self.device, purpose=purpose)
         if not hasattr(self.backbone.net, "get_text_features"):
             raise McbmError(f"{model} has no text encoder. Name a SigLIP or CLIP-like model.")
-        self.extract = Extractor(self.backbone, compute, model)
+        self.extract = Extractor(self.backbone, compute, model, any_depth=True)
         fast = compute.precision == "auto" and has_fast_bfloat16(self.device)
         self._text_dtype = "bfloat16" if fast or compute.precision == "bfloat16" else "float32"
         self.identity = key(self.backbone.fingerprint, self._text_dtype)

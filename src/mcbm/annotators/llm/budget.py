@@ -1,13 +1,16 @@
 """Prices, and a cap that counts the requests in flight."""
 
+import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from mcbm.config import LlmSettings
 from mcbm.errors import McbmError
 from mcbm.store.answers import AnswerStore
+
+_CACHE_WRITE_EXTRA = 0.25  # of the input price, at OpenAI and at Anthropic
 
 
 class Price(NamedTuple):
@@ -16,7 +19,9 @@ class Price(NamedTuple):
     sent: float
     received: float
 
-    def of(self, sent: float, received: float) -> float:
+    def of(self, sent: float, received: float, cache_writes: float = 0) -> float:
+        """`cache_writes` are among the tokens that were `sent`."""
+        sent += _CACHE_WRITE_EXTRA * cache_writes
         return (sent * self.sent + received * self.received) / 1e6
 
 
@@ -46,15 +51,19 @@ class Budget:
         self._changed = threading.Condition()
 
     @contextmanager
-    def holding(self, usd: float) -> Iterator[None]:
-        """Set aside the most that a request can cost, for as long as it is in flight."""
+    def holding(self, most: Callable[[], float], advice: str = "") -> Iterator[None]:
+        """Set aside the most that a request can cost, for as long as it is in flight.
+
+        That is asked again after a wait, since the replies that came meanwhile tell more of it.
+        """
         with self._changed:
-            while self.limit is not None and self.spent + sum(self._held) + usd > self.limit:
+            limit = math.inf if self.limit is None else self.limit
+            while self.spent + sum(self._held) + (usd := most()) > limit:
                 if not self._held:
                     raise McbmError(
-                        f"Stopped at the budget: USD {self.spent:.4f} of {self.limit:g} is spent, "
+                        f"Stopped at the budget: USD {self.spent:.4f} of {limit:g} is spent, "
                         f"and the next request may cost {usd:.4f}. Every answer is saved. Run the "
-                        "same command with a larger --budget to go on."
+                        f"same command with a larger --budget to go on.{advice}"
                     )
                 self._changed.wait()
             self._held.append(usd)

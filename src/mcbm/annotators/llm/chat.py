@@ -36,7 +36,9 @@ class ChatAnnotator(Annotator):
         llm = self.client.settings
         retries = (self.client.backend.host, llm.attempts, llm.max_tokens)
         merging = (llm.embedder, llm.merge_threshold)
-        return key(self.client.identity, retries, merging, self.domain, self.view, self.side)
+        own = (self.client.identity, retries, merging, self.domain, self.view, self.side)
+        # A new round makes the stages ask again what a server's fault left unanswered.
+        return key(*own, *filter(None, [self.client.budget.store.round]))
 
     def take_unanswered(self) -> dict[str, int]:
         counts, self.client.unanswered = +self.client.unanswered, Counter()

@@ -5,6 +5,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Protocol
 from uuid import uuid4
@@ -12,13 +13,18 @@ from uuid import uuid4
 from mcbm import progress
 from mcbm.annotators.llm.budget import Budget, Price
 from mcbm.annotators.llm.prompts import BadReplyError, Request
+from mcbm.annotators.llm.tokens import MOST_PER_PICTURE, TokenCounter
 from mcbm.annotators.roles import Cost
 from mcbm.config import LlmSettings
 from mcbm.errors import McbmError
-from mcbm.store.answers import Answer
+from mcbm.store.answers import SERVER_FAULTS, Answer
 from mcbm.store.records import key
 
 _HOPELESS = 20  # questions without a single usable answer
+_UNMEASURED = (
+    f" Until the model has reported its use, a picture counts as {MOST_PER_PICTURE:,} tokens; "
+    "if you know better, give --llm.image-tokens."
+)
 
 
 class Backend(Protocol):
@@ -35,11 +41,6 @@ class RejectedError(McbmError):
     """The backend does not take this request, and will not if it is sent again."""
 
 
-def estimate_tokens(request: Request, settings: LlmSettings) -> tuple[int, int]:
-    sent = (len(request.text) + len(str(request.schema or ""))) // 4 + 8
-    return sent + request.pictures * settings.image_tokens, request.reply_tokens
-
-
 class Client:
     def __init__(
         self, backend: Backend, budget: Budget, price: Price | None, settings: LlmSettings
@@ -50,7 +51,8 @@ class Client:
         self.unanswered: Counter[str] = Counter()
         """Questions that were given up, by their last fault."""
         self._answered = 0
-        self._most_seen = 1.0  # real input tokens, as a multiple of the estimate
+        self._lost_in_a_row = 0
+        self._tokens = TokenCounter(backend.model, settings)
         self._sees: bool | None = None
 
     def stored(self, request: Request) -> Answer | None:
@@ -58,10 +60,16 @@ class Client:
 
     def cost(self, requests: Iterable[Request]) -> Cost:
         """Estimate the requests that have no stored answer."""
-        tokens = [estimate_tokens(r, self.settings) for r in requests if self.stored(r) is None]
-        sent, received = (sum(pair[side] for pair in tokens) for side in (0, 1))
-        usd = self.price.of(sent, received) if self._priced or not tokens else math.nan
-        return Cost(len(tokens), sent, received, usd)
+        waiting = []
+        for request in requests:
+            if (answer := self.stored(request)) is None:
+                waiting.append(request)
+            else:
+                self._tokens.learn(request, answer)
+        sent = sum(map(self._tokens.likely, waiting))
+        received = sum(request.reply_tokens for request in waiting)
+        usd = self.price.of(sent, received) if self._priced or not waiting else math.nan
+        return Cost(len(waiting), sent, received, usd, sum(map(self._tokens.is_guess, waiting)))
 
     def ask(self, requests: Sequence[Request], description: str) -> list[Any]:
         """Return what each request's `read` made of its reply; None where no reply was usable."""
@@ -73,7 +81,7 @@ class Client:
                 waiting.append(identity)
             else:
                 results[identity] = request.read(answer.text)
-                self._learn(request, answer)
+                self._tokens.learn(request, answer)
                 self._answered += 1
         self.backend.stopping.clear()
         with progress.bar(description, len(waiting)) as advance:
@@ -95,68 +103,90 @@ class Client:
     def _count(self, value: Any, fault: str) -> Any:
         self._answered += not fault
         self.unanswered.update([fault] if fault else [])
+        down = fault in SERVER_FAULTS and fault != "filtered"
+        self._lost_in_a_row = self._lost_in_a_row + 1 if down else 0
+        if self._lost_in_a_row >= _HOPELESS:
+            raise McbmError(
+                f"The server at {self.backend.host} failed {_HOPELESS} questions in a row "
+                f"({fault}). Check it and --llm.timeout. Every answer is saved; the same command "
+                "goes on from here."
+            )
         if not self._answered and self.unanswered.total() >= _HOPELESS:
+            cure = (
+                "The server's safety filter refuses these photos: use another server."
+                if fault == "filtered"
+                else "If replies are cut off, raise --llm.max-tokens; a small model may need "
+                "--questions.grid 1."
+            )
             raise McbmError(
                 f"{self.backend.model} gave no usable answer to {_HOPELESS} questions ({fault}). "
-                "If replies are cut off, raise --llm.max-tokens; a small model may need "
-                "--questions.grid 1."
+                + cure
             )
         return value
 
     def _ask(self, request: Request) -> tuple[Any, str]:
         store, good = self.budget.store, key(self.identity, request.identity)
-        fault = "stopped"
+        fault, final = "stopped", True
         for attempt in range(self.settings.attempts):
             # A fault belongs to this server and reply length. A good answer holds for any.
             failed = key(good, attempt, self.backend.host, self.settings.max_tokens)
-            if (answer := store.get(failed)) is not None:
-                fault = answer.fault
+            if (earlier := store.get(failed)) is not None and not earlier.from_model:
+                earlier = store.get(failed := key(failed))  # The first release took this place.
+            if earlier is not None:
+                fault = earlier.fault
                 continue
-            with self.budget.holding(self._worst_case(request)):
+            with self._reserving(request):
                 if self.backend.stopping.is_set():
                     break
                 answer, value = self._send(request), None
                 try:
                     value = None if answer.fault else request.read(answer.text)
                 except BadReplyError as error:
-                    answer = replace(answer, fault=str(error))
+                    answer = replace(answer, text=answer.text or " ", fault=str(error))
                 # An answer about pictures that were never seen must not be kept as a good one.
                 doubtful = not self._sees and self._looks_blind(request, answer)
-                store.put(uuid4().hex if doubtful else failed if answer.fault else good, answer)
+                place = uuid4().hex if not answer.from_model else failed if answer.fault else good
+                store.put(uuid4().hex if doubtful else place, answer)
             if doubtful:
                 self._check_vision(request, answer)
-                free = replace(answer, input_tokens=0, output_tokens=0, usd=0.0)
-                store.put(failed if answer.fault else good, free, billed=False)
+                free = replace(answer, text=answer.text or " ", input_tokens=0, output_tokens=0)
+                store.put(place, replace(free, usd=0.0), billed=False)
             if not (fault := answer.fault):
                 return value, ""
+            final &= answer.from_model
+            if fault == "filtered":  # A filter would say the same again.
+                break
+        if not final:
+            store.leave_open()
         return None, fault
 
-    def _worst_case(self, request: Request) -> float:
-        sent = estimate_tokens(request, self.settings)[0] * self._most_seen * 1.2
-        return self.price.of(sent, self.settings.max_tokens)
+    def _reserving(self, request: Request) -> AbstractContextManager[None]:
+        def most() -> float:
+            sent = self._tokens.most(request)
+            return self.price.of(sent, self._tokens.longest_reply, cache_writes=sent)
 
-    def _learn(self, request: Request, answer: Answer) -> None:
-        ratio = answer.input_tokens / estimate_tokens(request, self.settings)[0]
-        self._most_seen = max(self._most_seen, ratio)
+        return self.budget.holding(most, _UNMEASURED if self._tokens.unmeasured(request) else "")
 
     def _send(self, request: Request) -> Answer:
         answer = self.backend.complete(request)
-        self._learn(request, answer)
-        used = (answer.input_tokens, answer.output_tokens)
-        usd = self.price.of(*used) if any(used) else self._worst_case(request)
-        self.budget.charge(usd)
+        self._tokens.learn(request, answer)
+        used = (answer.input_tokens, answer.output_tokens, answer.cache_writes)
+        if not any(used):  # What reports no use may still be billed.
+            used = (self._tokens.likely(request), self._tokens.longest_reply, 0)
+        self.budget.charge(usd := self.price.of(*used))
         return replace(answer, usd=usd)
 
     @staticmethod
     def _looks_blind(request: Request, answer: Answer) -> bool:
-        return bool(request.pictures) and 0 < answer.input_tokens < len(request.text) / 3 + 40
+        few = 0 < answer.input_tokens < len(request.text) / 3 + 40
+        return few and request.pictures > 0 and answer.from_model
 
     def _check_vision(self, request: Request, answer: Answer) -> None:
         """Some servers drop pictures for a text-only model in silence. Token counts show it."""
         counts = []
         for parts in ([part for part in request.parts if isinstance(part, str)], ["Say yes."]):
             probe = replace(request, parts=parts)
-            with self.budget.holding(self._worst_case(probe)):
+            with self._reserving(probe):
                 reply = self._send(probe)
                 self.budget.store.put(uuid4().hex, reply)
             counts.append(reply.input_tokens)

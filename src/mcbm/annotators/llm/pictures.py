@@ -7,14 +7,26 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 _CELL = 224
 _BORDER = 4
+_SINGLE = 512
+SINGLE_CELLS = (_SINGLE / _CELL) ** 2
+
+
+def _layout(count: int, columns: int | None) -> tuple[int, int]:
+    columns = columns or math.ceil(math.sqrt(max(count, 1)))
+    return columns, math.ceil(count / columns)
+
+
+def cells(count: int, columns: int | None = None) -> int:
+    """Return the size of a grid of this many photos, spare cells included."""
+    return math.prod(_layout(count, columns))
 
 
 def grid(
     images: Sequence[Image.Image], columns: int | None = None, numbered: bool = True
 ) -> Image.Image:
     """Lay photos out row by row in bordered cells, numbered from 1. Spare cells stay blank."""
-    columns = columns or math.ceil(math.sqrt(len(images)))
-    sheet = Image.new("RGB", (columns * _CELL, math.ceil(len(images) / columns) * _CELL), "white")
+    columns, rows = _layout(len(images), columns)
+    sheet = Image.new("RGB", (columns * _CELL, rows * _CELL), "white")
     draw, font = ImageDraw.Draw(sheet), ImageFont.load_default(26)
     for number, image in enumerate(images):
         left, top = number % columns * _CELL, number // columns * _CELL
@@ -27,4 +39,4 @@ def grid(
 
 
 def single(image: Image.Image) -> Image.Image:
-    return ImageOps.contain(image, (512, 512)) if max(image.size) > 512 else image
+    return ImageOps.contain(image, (_SINGLE, _SINGLE)) if max(image.size) > _SINGLE else image

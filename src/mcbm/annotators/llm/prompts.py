@@ -37,6 +37,8 @@ class Picture:
 
     identity: object
     draw: Callable[[], Image.Image]
+    area: float
+    """At most, in cells of a grid."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,10 @@ class Request:
         return sum(isinstance(part, Picture) for part in self.parts)
 
     @property
+    def area(self) -> float:
+        return sum(part.area for part in self.parts if isinstance(part, Picture))
+
+    @property
     def identity(self) -> str:
         return key([p if isinstance(p, str) else p.identity for p in self.parts], self.schema)
 
@@ -71,13 +77,15 @@ def _about(domain: str | None) -> str:
 
 def _grid(photos: Photos, columns: int | None = None) -> Picture:
     """Only a grid that is asked about has fixed columns, and numbers."""
-    draw = partial(_draw_grid, tuple(photos.paths), tuple(photos.digests), columns)
-    return Picture(("grid", columns, photos.digests), draw)
+    draw = partial(_draw_grid, tuple(photos.paths), tuple(photos.digests), photos.bits, columns)
+    return Picture(("grid", columns, photos.ids), draw, pictures.cells(len(photos), columns))
 
 
 @lru_cache(16)  # A concept's reference grid goes with every question about it.
-def _draw_grid(paths: Sequence[str], digests: Sequence[str], columns: int | None) -> Image.Image:
-    photos = Photos(list(paths), list(digests))
+def _draw_grid(
+    paths: Sequence[str], digests: Sequence[str], bits: int | None, columns: int | None
+) -> Image.Image:
+    photos = Photos(list(paths), list(digests), bits)
     return pictures.grid(
         [photos.open(row) for row in range(len(photos))], columns, columns is not None
     )
@@ -92,13 +100,14 @@ def _lit(photos: Photos, view: Preprocess, heat: Tensor | None) -> Image.Image:
 def region_request(
     photos: Photos, masks: Tensor, cluster: int, view: Preprocess, domain: str | None
 ) -> Request:
+    shown = ("region", view, photos.ids, cluster)
     return Request(
         [
             f"Name the feature, part or surrounding that is lit in all these photos."
             f"{_about(domain)} Never name a species, diagnosis or other class. If neighbouring "
             f"parts are lit too, give a wider name. If different things are lit, "
             f'answer "{MIXED}".',
-            Picture(("region", view, photos.digests, cluster), lambda: _lit(photos, view, masks)),
+            Picture(shown, lambda: _lit(photos, view, masks), pictures.cells(len(photos))),
             "Which part is lit? Answer with a noun, without its colour.",
         ],
         read_name,
@@ -110,12 +119,12 @@ def naming_request(
 ) -> Request:
     top = photos.take(latent.top.tolist())
     others = photos.take([*latent.random.tolist(), *latent.nearest.tolist()])
-    shown = ("salient", view, top.digests, *([] if latent.region is None else [latent.region]))
+    shown = ("salient", view, top.ids, *([] if latent.region is None else [latent.region]))
     parts: list[str | Picture] = [
         f"Name the feature that a detector responds to.{_about(domain)} Describe only what can be "
         "seen, such as a colour, pattern, shape, part or setting. Never name a species, diagnosis "
         "or other class. It responds to these photos, which are dimmed where it does not look:",
-        Picture(shown, lambda: _lit(top, view, latent.heat())),
+        Picture(shown, lambda: _lit(top, view, latent.heat()), pictures.cells(len(top))),
     ]
     if latent.region_name:
         parts.append(
@@ -140,7 +149,8 @@ def labelling_request(
     if len(references):
         parts += [f"Reference photos that show the concept {quoted(concept)}:", _grid(references)]
     if side == 1:
-        photo = Picture(("single", photos.digests), lambda: pictures.single(photos.open(0)))
+        shown = ("single", photos.ids)
+        photo = Picture(shown, lambda: pictures.single(photos.open(0)), pictures.SINGLE_CELLS)
         which = "the last photo" if len(references) else "this photo"
         ask = f"Does {which} show {quoted(concept)}?{_about(domain)} Answer yes or no."
         return Request([*parts, photo, ask], lambda reply: read_answers(reply, 1), reply_tokens=2)

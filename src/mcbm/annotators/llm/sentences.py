@@ -1,6 +1,7 @@
 """Embeddings of concept names, to tell which of them mean the same."""
 
 import json
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -49,7 +50,7 @@ def _remote(texts: list[str], model: str, client: Client) -> Tensor:
         request = key("embeddings", model, texts[part])
         if (answer := budget.store.get(request)) is None:
             most = sum(len(text.encode()) for text in texts[part])
-            with budget.holding(price.of(most, 0)):
+            with budget.holding(partial(price.of, most, 0)):
                 found, tokens = client.backend.embed(model, texts[part])
                 answer = Answer(json.dumps(found), "", tokens, 0, price.of(tokens or most, 0))
                 budget.charge(answer.usd)

@@ -2,33 +2,40 @@
 
 import base64
 import io
+import itertools
 import os
+import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 import httpx2
 import openai
 
 from mcbm.annotators.llm.client import RejectedError
+from mcbm.annotators.llm.failures import Failure, classify
 from mcbm.annotators.llm.prompts import Picture, Request
 from mcbm.config import LlmSettings
 from mcbm.errors import McbmError, brief
 from mcbm.store.answers import Answer
 
-T = TypeVar("T")
-
 MAX_REPLY_BYTES = 8 * 2**20
 _OPENAI = "https://api.openai.com/v1"
-_RATE_LIMIT_WAITS = 12
-_OUTAGE_WAITS = 4
-_FAULTS = {"length": "cut off", "content_filter": "refused"}
+_WAITS = {"pace": 12, "outage": 4}
+_FAULTS = {"length": "cut off", "content_filter": "refused", "error": "server error"}
 
 
 class _TooLongError(Exception):
     pass
+
+
+class _FailedError(Exception):
+    def __init__(self, kind: Failure, cause: str, headers: Mapping[str, str], began: bool) -> None:
+        self.kind, self.cause, self.headers = kind, cause, headers
+        self.began = began
+        """Whether it came with status 200, after the model had been given the request."""
 
 
 class _Capped(httpx2.SyncByteStream):
@@ -64,6 +71,8 @@ class Server:
         self._key = os.environ.get(self._key_name or "", "").strip()
         self.stopping = threading.Event()
         self._unsupported: set[str] = set()
+        # Ollama ignores the newer name, and Gemini rejects the two together.
+        self._length_fields = ["max_tokens", "max_completion_tokens"][:: -1 if self.official else 1]
         unsent = dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.omit)
         headers: Any = {"Accept-Encoding": "identity", **({} if self.official else unsent)}
         self._client = openai.OpenAI(
@@ -89,29 +98,15 @@ class Server:
         messages: Any = [{"role": "user", "content": [_content(part) for part in request.parts]}]
         options = self._options(request)
         try:
-            reply = self._patiently(
-                lambda: self._client.chat.completions.create(
-                    model=self.model, messages=messages, **options
-                )
-            )
+            return self._patiently(messages, options)
         except RejectedError as error:
             # Servers differ in what they take. Go without an option that was our own choice.
-            ours = {"response_format"} | (
-                {"temperature"} if self.settings.temperature is None else set()
-            )
+            ours = {"response_format", self._length_fields[0]}
+            ours |= {"temperature"} if self.settings.temperature is None else set()
             if refused := {name for name in ours & options.keys() if name in str(error)}:
                 self._unsupported |= refused
                 return self.complete(request)
-            if "content_policy" in str(error) or "content_filter" in str(error):
-                return Answer("", "refused")
             raise
-        except openai.APITimeoutError:
-            return Answer("", "timed out")
-        except _TooLongError:
-            return Answer("", "too long")
-        except ValueError:
-            return Answer("", "malformed")
-        return self._answer(reply)
 
     def embed(self, model: str, texts: list[str]) -> tuple[list[list[float]], int]:
         """Return the embeddings, and the tokens that they took."""
@@ -126,13 +121,10 @@ class Server:
 
     def _options(self, request: Request) -> dict[str, Any]:
         settings = self.settings
-        cap = (
-            "max_completion_tokens" if self.official or settings.reasoning_effort else "max_tokens"
-        )
-        options: dict[str, Any] = {cap: settings.max_tokens}
+        length = next(name for name in self._length_fields if name not in self._unsupported)
+        options: dict[str, Any] = {length: settings.max_tokens}
         if settings.reasoning_effort:
             options["reasoning_effort"] = settings.reasoning_effort
-            options |= {} if self.official else {"max_tokens": settings.max_tokens}
         if settings.temperature is not None or settings.reasoning_effort in (None, "none"):
             options["temperature"] = settings.temperature or 0
         if request.schema:
@@ -140,58 +132,83 @@ class Server:
             options["response_format"] = {"type": "json_schema", "json_schema": schema}
         return {name: value for name, value in options.items() if name not in self._unsupported}
 
-    def _answer(self, reply: Any) -> Answer:
-        usage = getattr(reply, "usage", None)
-        sent, received = (getattr(usage, n, 0) or 0 for n in ("prompt_tokens", "completion_tokens"))
-        try:
-            choice = reply.choices[0]
-            text = self._redact(choice.message.content or "")
-            fault = "refused" if choice.message.refusal else _FAULTS.get(choice.finish_reason, "")
-        except (AttributeError, IndexError, TypeError):
-            text, fault = "", "malformed"
-        return Answer(text[:20_000].encode(errors="replace").decode(), fault, sent, received)
-
-    def _patiently(self, send: Callable[[], T]) -> T:
+    def _patiently(self, messages: Any, options: dict[str, Any]) -> Answer:
         """Wait out rate limits and short outages. The SDK's own retries would wait on a quota."""
-        waits = 0
-        while True:
+        for waits in itertools.count():
             try:
-                return send()
-            except openai.APIError as error:
-                if isinstance(error.__cause__, _TooLongError):
-                    raise _TooLongError from None
-                if isinstance(error.__cause__, httpx2.ReadTimeout):
-                    raise
-                if waits >= self._waits_for(error) or self.stopping.wait(_pause(error, waits)):
-                    raise McbmError(
-                        f"The server at {self.host} keeps failing: {self._cause(error)}. Check "
-                        "--base-url. Every answer is saved; the same command goes on from here."
-                    ) from None
-                waits += 1
+                return self._once(messages, options)
+            except _FailedError as error:
+                failed = error
+            if failed.kind in ("filtered", "cut off"):
+                return Answer("", failed.kind)
+            if failed.began and failed.kind == "outage":  # It may be billed, so it is an attempt.
+                self.stopping.wait(_pause(failed.headers, 1))
+                return Answer("", "server error")
+            hopeless = waits >= _WAITS.get(failed.kind, 0)
+            if hopeless or self.stopping.wait(_pause(failed.headers, waits)):
+                break
+        raise self._fatal(failed.kind, failed.cause)
 
-    def _waits_for(self, error: openai.APIError) -> int:
-        """Return how often to wait on this error, or raise if waiting cannot help."""
-        status, cause = getattr(error, "status_code", None), self._cause(error)
-        kinds = f"{error.type} {error.code}"
-        if status in (401, 403):
+    def _once(self, messages: Any, options: dict[str, Any]) -> Answer:
+        create = self._client.chat.completions.with_raw_response.create
+        try:
+            response = create(model=self.model, messages=messages, **options).http_response
+        except _TooLongError:
+            return Answer("", "too long")
+        except openai.APIError as error:
+            if isinstance(error.__cause__, _TooLongError):
+                return Answer("", "too long")
+            if isinstance(error.__cause__, httpx2.ReadTimeout):
+                return Answer("", "timed out")
+            status, details = getattr(error, "status_code", None), error.body or str(error)
+            headers = error.response.headers if isinstance(error, openai.APIStatusError) else {}
+            raise self._failure(status, details, headers, began=False) from None
+        try:
+            body = response.json()
+            if not (inner := body.get("error") or body["choices"][0].get("error")):
+                return self._answer(body)
+        except (ValueError, AttributeError, LookupError, TypeError):
+            inner = "the reply is no completion"
+        # OpenRouter sends status 200 first, and any later error's real status in the body.
+        code = str(inner.get("code")) if isinstance(inner, dict) else ""
+        status = int(code) if code.isdecimal() else 502
+        raise self._failure(status, inner, response.headers, began=True)
+
+    def _answer(self, body: dict[str, Any]) -> Answer:
+        choice = body["choices"][0]
+        message, finish = choice["message"], choice.get("finish_reason")
+        text = self._redact(message.get("content") or message.get("refusal") or "")
+        fault = "refused" if message.get("refusal") else _FAULTS.get(finish, "")
+        sent, received, written = _usage(body.get("usage") or {})
+        text = text[:20_000].encode(errors="replace").decode()
+        return Answer(text, fault, sent, received, cache_writes=written)
+
+    def _failure(self, status: int | None, body: Any, headers: Any, *, began: bool) -> _FailedError:
+        fields = body if isinstance(body, dict) else {}
+        codes = f"{fields.get('type')} {fields.get('code')}"
+        # The model's name may hold a telling word, as llama3.2-vision does.
+        text = re.sub(rf"\b{re.escape(self.model)}\b", "", str(body))
+        words = (status, fields.get("param"), fields.get("message") or body)
+        cause = self._cause(Exception(" ".join(str(word) for word in words if word)))
+        return _FailedError(classify(status, codes, text), cause, headers, began)
+
+    def _fatal(self, kind: Failure, cause: str) -> McbmError:
+        if kind == "key":
             cure = "Check the key." if self._key else "Name its variable with --llm.key-env."
-            raise McbmError(f"{self.host} refused the API key: {cause}. {cure}") from None
-        if status == 402 or any(
-            w in kinds for w in ("quota", "credit", "spend_limit", "usage_limit")
-        ):
-            raise McbmError(
+            return McbmError(f"{self.host} refused the API key: {cause}. {cure}")
+        if kind == "quota":
+            return McbmError(
                 f"The quota at {self.host} is spent: {cause}. Add credit, and run the same "
                 "command to go on."
-            ) from None
-        if status == 429:
-            return _RATE_LIMIT_WAITS
-        blind = any(word in cause.lower() for word in ("image", "vision", "multimodal"))
-        if not blind and (status is None or status >= 500 or status in (408, 409)):
-            return _OUTAGE_WAITS
+            )
+        if kind in _WAITS:
+            return McbmError(
+                f"The server at {self.host} keeps failing: {cause}. Check --base-url. Every "
+                "answer is saved; the same command goes on from here."
+            )
+        blind = kind == "blind"
         cure = "It must be a model with vision." if blind else "Check the model's name and --llm."
-        raise RejectedError(
-            f"{self.host} rejects the request to {self.model}: {cause}. {cure}"
-        ) from None
+        return RejectedError(f"{self.host} rejects the request to {self.model}: {cause}. {cure}")
 
     def _cause(self, error: Exception) -> str:
         return brief(Exception(self._redact(str(error)))).rstrip(".")
@@ -200,8 +217,21 @@ class Server:
         return text.replace(self._key, "[key]") if len(self._key) > 7 else text
 
 
-def _pause(error: openai.APIError, waits: int) -> float:
-    headers = error.response.headers if isinstance(error, openai.APIStatusError) else {}
+def _usage(usage: dict[str, Any]) -> tuple[int, int, int]:
+    """Return the input tokens, the output tokens, and the input tokens written to a cache."""
+
+    def count(name: str, within: str | None = None) -> int:
+        return int(((usage.get(within) or {}) if within else usage).get(name) or 0)
+
+    sent, shown = count("prompt_tokens"), count("completion_tokens")
+    # OpenAI counts hidden reasoning in the completion. Gemini has it only in the total.
+    hidden = count("reasoning_tokens", "completion_tokens_details")
+    received = max(shown + hidden * (hidden > shown), count("total_tokens") - sent)
+    written = count("cache_write_tokens", "prompt_tokens_details")
+    return sent, received, written or count("cache_creation_input_tokens")
+
+
+def _pause(headers: Mapping[str, str], waits: int) -> float:
     for name, unit in (("retry-after-ms", 1e-3), ("retry-after", 1.0)):
         with suppress(KeyError, ValueError):
             return min(float(headers[name]) * unit, 300)

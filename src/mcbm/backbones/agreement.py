@@ -1,0 +1,98 @@
+"""Checking, on a few real photos, that a backbone is run as its own library runs it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from mcbm import progress
+from mcbm.backbones.backbone import Backbone
+from mcbm.backbones.calling import image_encoder, pool, value_at
+from mcbm.backbones.hub import Transform
+from mcbm.backbones.taps import call
+from mcbm.errors import McbmError
+
+_PIXEL_SLACK = 3  # of 255, on average over blocks of pixels
+_BLOCK = 4
+
+
+@torch.no_grad()
+def check_repeatable(backbone: Backbone, photos: Sequence[Image.Image]) -> None:
+    pixels = _pixels(backbone, photos)
+    first, second = (backbone.encode(pixels)["features"] for _ in range(2))
+    if (first - second).norm() > 1e-3 * first.norm():
+        raise McbmError(
+            "The backbone gives other features each time that it sees the same photo, so no "
+            "explanation of it would hold. Turn off what is random in it in eval mode, such as "
+            "masking, or dropout that is called with training=True."
+        )
+
+
+@torch.no_grad()
+def difference(
+    backbone: Backbone, transform: Transform, photos: Sequence[Image.Image]
+) -> str | None:
+    """Say how our pixels or outputs differ from the library's own, if they do."""
+    net, steps, taps = backbone.net, backbone.spec.preprocess, backbone.spec.taps
+    pixels = steps.for_network(_pixels(backbone, photos))
+    outputs = []
+    for photo, ours in zip(photos, pixels, strict=True):
+        inputs: Any = transform(photo)
+        named = isinstance(inputs, Mapping)
+        theirs = (inputs["pixel_values"] if named else inputs).to(backbone.device)
+        if taps.convention != "patches":
+            if theirs.shape[-2:] != ours.shape[1:]:
+                return f"it makes a photo {tuple(theirs.shape[-2:])} pixels, and not {steps.size}"
+            if len(theirs[0]) != len(ours):  # The user made a library's model grey.
+                return None
+            if (gap := 255 * min(steps.std) * _pixel_gap(ours, theirs[0])) > _PIXEL_SLACK:
+                return f"its pixels differ by {gap:.0f} of 255 on average"
+        if taps.convention == "patches":
+            output = image_encoder(net)(**{k: v.to(backbone.device) for k, v in inputs.items()})
+        else:
+            output = image_encoder(net)(theirs)
+        outputs.append(pool(value_at(output, taps.output)))
+    expected, found = torch.cat(outputs), pool(call(net, pixels, taps))
+    # A crop that lies a pixel further changes the outputs too, but less than another photo does.
+    slack = 0.05 * expected.norm() + 0.5 * (expected - expected.mean(0)).norm()
+    if (miss := (found - expected).norm()) > slack:
+        return f"its outputs differ by {miss / expected.norm():.0%}"
+    return None
+
+
+def warn_of_differences(
+    backbone: Backbone, transform: Transform, photos: Sequence[Image.Image], kept: bool
+) -> None:
+    """If `kept`, the backbone has the preprocessing of an earlier fit."""
+    if backbone.spec.taps.convention == "patches":
+        progress.warn(
+            "This NaFlex model sees every photo squeezed to a square, where its own library would "
+            "keep the photo's shape."
+        )
+    if how := difference(backbone, transform, photos):
+        cure = (
+            "This run keeps the preprocessing that it was first fitted with; fit to a new --out."
+            if kept
+            else "Set the nearest steps with --preprocess, or prepare the photos beforehand."
+        )
+        progress.warn(
+            f"The backbone's own library prepares photos differently: {how}. The model that is "
+            f"explained may therefore not be quite yours. {cure}"
+        )
+
+
+def _pixels(backbone: Backbone, photos: Sequence[Image.Image]) -> Tensor:
+    steps = backbone.spec.preprocess
+    return steps.normalise(steps.stack(photos).to(backbone.device)).contiguous()
+
+
+def _pixel_gap(ours: Tensor, theirs: Tensor) -> float:
+    """Libraries round a crop's corner differently, so the best of the shifts by a pixel counts."""
+    inner = ours[:, 1:-1, 1:-1]
+    height, width = inner.shape[1:]
+    shifted = (theirs[:, y : y + height, x : x + width] for y in range(3) for x in range(3))
+    blocks = (functional.avg_pool2d(own - inner, _BLOCK, ceil_mode=True) for own in shifted)
+    return min(float(own.abs().mean()) for own in blocks)

@@ -1,0 +1,129 @@
+"""Reading the weights out of a checkpoint, as training code saves them, without running code."""
+
+import re
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from mcbm import progress
+from mcbm.errors import McbmError, some
+
+State = dict[str, torch.Tensor]
+
+_WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights")
+_TRAINING_ONLY = re.compile(r"[^.]*(criteri|loss|metric|class_weight|pos_weight|n_averaged)")
+_AVERAGED = re.compile(r"(^|[._])(ema|swa|teacher)", re.IGNORECASE)
+
+
+class _Ignored(list):
+    """Takes the place of any class or function that a checkpoint names, and does nothing."""
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, _: Any) -> None:
+        pass
+
+
+class _PlainDict:
+    """Takes the place of a subclass of dict, which may hold the weights."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return OrderedDict()
+
+
+def read_weights(path: Path) -> State:
+    if not path.is_file():
+        raise McbmError(f"The weights file {path} does not exist. Check --weights.")
+    refusal = (
+        "Whole pickled models are refused, because they can run code: save model.state_dict()."
+    )
+    try:
+        if path.suffix == ".safetensors":
+            return safetensors.torch.load_file(path)
+        content = _unpickle(path)
+    except Exception as error:  # Unpickling a damaged file raises almost any type.
+        raise McbmError(
+            f"{path} is damaged, or holds more than weights ({type(error).__name__}). {refusal}"
+        ) from error
+    found = _states_in(content)
+    if len(found) > 1:
+        raise McbmError(f"{path} holds several models: {some(found)}. Save one state_dict() alone.")
+    if not found:
+        raise McbmError(f"{path} is not a state dict. {refusal}")
+    return next(iter(found.values()))
+
+
+def _unpickle(path: Path) -> Any:
+    """Nothing that the file names is imported, beyond what `weights_only` allows."""
+    named: list[str] = []
+    with suppress(ValueError):  # Files from before PyTorch 1.6 cannot be listed.
+        named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    inert: Any = [(_PlainDict if n.lower().endswith("dict") else _Ignored, n) for n in named]
+    with torch.serialization.safe_globals(inert):
+        return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _states_in(content: Any, place: str = "") -> dict[str, State]:
+    """Return the state dicts that could be the model's, by their place in a checkpoint."""
+    if not isinstance(content, Mapping):
+        return {}
+    for name in _WRAPPERS:
+        if found := _states_in(content.get(name), name):
+            return found
+    tensors = {k: v for k, v in content.items() if isinstance(k, str) and torch.is_tensor(v)}
+    if tensors and (len(tensors) == len(content) or any("." in name for name in tensors)):
+        return {place: tensors}
+    found = {
+        own: state
+        for name, inner in content.items()
+        if not re.match(r"opt|sched|lr_|callback|loops|rng", str(name))
+        for own, state in _states_in(inner, str(name)).items()
+        if any(value.ndim > 1 for value in state.values())
+    }
+    return {own: state for own, state in found.items() if not _AVERAGED.search(own)} or found
+
+
+def unwrapped(state: State, own: Collection[str], origin: object) -> State:
+    """Return the entries of the network with these `own` names, without its wrappers' prefixes.
+
+    A layer outside the network stays in, to be reported: it is likely to be the user's head.
+    """
+    compiled = "" if any("_orig_mod." in name for name in own) else "_orig_mod."
+    state = {name.replace(compiled, ""): value for name, value in state.items()}
+    hits = Counter(
+        name[:start]
+        for name in state
+        for start in (0, *(dot.end() for dot in re.finditer(r"\.", name)))
+        if name[start:] in own
+    )
+    best = [prefix for prefix, count in hits.items() if count == max(hits.values())] or [""]
+    outermost = [a for a in best if not any(a != b and a.startswith(b) for b in best)]
+    prefix, *rivals = [a for a in outermost if not _AVERAGED.search(a)] or outermost
+    if rivals:
+        raise McbmError(
+            f"{origin} holds the network more than once: {some([prefix, *rivals])} Save one "
+            "state_dict() alone."
+        )
+    kept, left_out = {}, []
+    for name, value in state.items():
+        inner = name.removeprefix(prefix)
+        if name.startswith(prefix) and inner in own:
+            kept[inner] = value
+        elif _TRAINING_ONLY.match(inner) or name.startswith(tuple(set(outermost) - {prefix})):
+            continue
+        elif name.startswith(prefix) or value.squeeze().ndim > 1 or name.endswith(".weight"):
+            kept[inner] = value
+        else:
+            left_out.append(name)
+    if left_out:
+        progress.warn(
+            f"{origin} also holds {some(left_out)}, outside the network. If your code changes the "
+            "pixels or the logits with them, give that code as --backbone package.module:factory."
+        )
+    return kept
