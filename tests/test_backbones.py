@@ -1,4 +1,3 @@
-
 import pytest
 import safetensors.torch
 import timm

@@ -1,20 +1,26 @@
 """What real servers send when they fail, and what they bill, against a scripted one."""
 
+import threading
 import time
 from collections import Counter
 
 import pytest
+import torch
 from PIL import Image
 
 import mcbm
 from mcbm.annotators.llm.budget import Budget, Price
+from mcbm.annotators.llm.chat import LogitAnnotator
 from mcbm.annotators.llm.client import Client
 from mcbm.annotators.llm.prompts import Picture, Request, read_name
 from mcbm.annotators.llm.server import Server
-from mcbm.config import LlmSettings
+from mcbm.annotators.roles import Question
+from mcbm.backbones.preprocess import Preprocess
+from mcbm.config import DataSettings, LlmSettings
+from mcbm.data.dataset import load_dataset
 from mcbm.store.answers import Answer, AnswerStore
 from mcbm.store.records import key
-from tests.support.server import completion, failure
+from tests.support.server import colour_of, completion, failure
 
 GOOD = completion("red paint")
 
@@ -206,3 +212,22 @@ def test_an_estimate_uses_the_models_own_figure_and_says_when_it_guesses(command
     server.script = lambda _: billing(prompt_tokens=5012)
     command().ask([question(0)], "")
     assert plan() == (5000, 0)
+
+
+@pytest.mark.parametrize(("lean", "wanted"), [(0, "red"), (6, "red"), (0, "pink"), (6, "pink")])
+def test_a_local_model_finds_a_concept_as_often_as_it_is_there(lean, wanted, photos, tmp_path):
+    class Leaning:
+        model, host, stopping = "local", "here", threading.Event()
+
+        def complete(self, request):
+            photo = request.parts[-2].draw()
+            seen, noise = colour_of(photo), photo.getpixel((0, 0))[0] % 7 / 7
+            return Answer(repr(lean + (3 if seen == wanted else -3 if seen else -2) + noise))
+
+    dataset = load_dataset(photos, DataSettings(), 0)
+    money = Budget(AnswerStore(tmp_path / "answers.sqlite"), None)
+    client, rows = Client(Leaning(), money, Price(0, 0), LlmSettings()), torch.arange(0, 108, 4)
+    annotator = LogitAnnotator(client, dataset.photos, Preprocess(), None)
+    answer, none = annotator.answer([Question(wanted, own, rows[:0]) for own in (rows, rows[:0])])
+    assert torch.equal(answer > 0.5, (dataset.labels[rows] == 0) & (wanted == "red"))
+    assert not len(none)

@@ -45,9 +45,10 @@ def find_head(
     last = [own for own in found.values() if not any(_close(own[1], x) for x in inputs)]
     heads = [head for head, logits in last if logits.shape[1] in fitting]
     heads.sort(key=lambda head: head.place is not None)
-    if len(heads) > 1:
+    # A distilled model returns its two halves beside their mean.
+    if any(not set(head.layers) <= set(heads[0].layers) for head in heads):
         progress.warn(
-            f"The backbone has {len(heads)} outputs with a value for each class. That of "
+            "The backbone has several outputs with a value for each class. That of "
             f"{heads[0].layers[0]!r} is used. For another, wrap the model to return only that one."
         )
     others = sorted((head for head, _ in last), key=lambda head: head.place is not None)

@@ -1,6 +1,5 @@
 """A table of photos and their labels as a data set."""
 
-import filecmp
 import re
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -150,6 +149,4 @@ def _photos(table: Table, column: int, root: Path) -> dict[int, Path]:
 
 def _is_copy(a: Path, b: Path) -> bool:
     """Kaggle's HAM10000 has each folder twice, in two letter cases."""
-    if str(a).casefold() == str(b).casefold():
-        return a.stat().st_size == b.stat().st_size
-    return filecmp.cmp(a, b, shallow=False)
+    return str(a).casefold() == str(b).casefold() and a.stat().st_size == b.stat().st_size

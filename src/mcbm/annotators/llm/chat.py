@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -121,33 +122,32 @@ class ChatAnnotator(Annotator):
 
 
 class LogitAnnotator(ChatAnnotator):
-    """For a local model, asked about single photos, whose "yes" means little by itself.
+    """For a local model, asked about single photos, whose log-odds of "yes" are read.
 
-    Its log-odds are centred and scaled per concept, on the first question about that concept.
-    That question is a balanced mix of training photos, so its median is the natural threshold.
+    A small model leans to "yes", above all beside reference photos. So a photo shows a concept if
+    "yes" is likelier than "no", and also likelier than for a blank picture in the photo's place.
     """
 
     def __init__(
         self, client: Client, photos: Photos, view: Preprocess, domain: str | None
     ) -> None:
         super().__init__(client, photos, view, domain, side=1)
-        self._calibration: dict[tuple[str, bool], tuple[Tensor, Tensor]] = {}
+
+    @property
+    def cache_key(self) -> object:
+        return key(super().cache_key, "against a blank picture")
 
     def labelling_requests(self, question: Question) -> list[prompts.Request]:
         requests = super().labelling_requests(question)
         if self.side > 1:
             return requests
-        return [replace(request, read=float) for request in requests]
+        blank = map(prompts.with_blank_photo, requests[:1])
+        return [replace(request, read=float) for request in (*blank, *requests)]
 
     def answer(self, questions: Sequence[Question]) -> list[Tensor]:
-        answers = super().answer(questions)
         if self.side > 1:
-            return answers
-        for question, odds in zip(questions, answers, strict=True):
-            if len(odds):
-                centre, spread = self._calibration.setdefault(
-                    (question.concept, len(question.references) > 0),
-                    (odds.quantile(0.5), odds.std(correction=0).clamp_min(1e-3)),
-                )
-                odds.sub_(centre).mul_(2 / spread).sigmoid_()
-        return answers
+            return super().answer(questions)
+        requests = [self.labelling_requests(question) for question in questions]
+        replies = iter(self.client.ask([*chain(*requests)], "Labelling photos"))
+        odds = [torch.tensor([next(replies) for _ in own]) for own in requests]
+        return [(own[1:] - own[:1].clamp_min(0)).sigmoid() for own in odds]

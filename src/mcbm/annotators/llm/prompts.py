@@ -6,7 +6,7 @@ Users' text enters a prompt only as a quoted JSON string.
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -170,6 +170,13 @@ def labelling_request(
     }
     parts += [_grid(photos, side), ask]
     return Request(parts, lambda reply: read_answers(reply, count), schema, 2 * count + 8)
+
+
+def with_blank_photo(request: Request) -> Request:
+    """Return a question about a single photo, with plain grey in that photo's place."""
+    *references, _, ask = request.parts
+    blank = Picture("blank", lambda: Image.new("RGB", (224, 224), "grey"), 1)
+    return replace(request, parts=[*references, blank, ask])
 
 
 def _without_thoughts(reply: str) -> str:
