@@ -193,7 +193,10 @@ def test_a_timm_model_that_transformers_saved(tmp_path):
     config = json.loads((tmp_path / "timm/config.json").read_text()) | {"model_args": None}
     (tmp_path / "timm/config.json").write_text(json.dumps(config))
     wrapped = hf.AutoModelForImageClassification.from_pretrained(
-        tmp_path / "timm", id2label=dict(enumerate("abc")), ignore_mismatched_sizes=True
+        tmp_path / "timm",
+        id2label=dict(enumerate("abc")),
+        num_labels=3,
+        ignore_mismatched_sizes=True,
     )
     wrapped = settled(wrapped, pixels := timm_pixels(net))
     wrapped.save_pretrained(tmp_path / "m")
