@@ -2,10 +2,19 @@
 
 import pytest
 import torch
+from torch import nn
 
+import mcbm
 from mcbm import maths, sparse
+from mcbm.backbones.batches import decode_batch
+from mcbm.backbones.loading import load_backbone
+from mcbm.config import BackboneSettings, Compute, DataSettings, PreprocessOverrides
+from mcbm.data.dataset import load_dataset
+from mcbm.features.extract import Extractor, encode_batch
+from mcbm.features.feature_set import FeatureSet
 from mcbm.sparse.problem import Problem
 from mcbm.sparse.solver import solve_from
+from tests.support import tiny
 
 CPU = torch.device("cpu")
 
@@ -52,3 +61,70 @@ def test_features_go_to_the_device_once_as_far_as_they_fit(monkeypatch):
     monkeypatch.setitem(maths._RESIDENT_BELOW, "cpu", 4 * 6 * maths.CHUNK)
     again, starts = fit()
     assert starts.count(0) == 1 < starts.count(maths.CHUNK) and torch.equal(again, weight)
+
+
+class SmallMemory(nn.Module):
+    def __init__(self, most):
+        super().__init__()
+        self.most, self.refused = most, 0
+
+    def forward(self, pixels):
+        if len(pixels) > self.most:
+            self.refused += 1
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return pixels
+
+
+def small(*layers):
+    settings = BackboneSettings(preprocess=PreprocessOverrides(size=32))
+    return load_backbone(settings, CPU, nn.Sequential(*layers))
+
+
+def test_the_batch_is_halved_until_it_fits_and_then_stays(photos):
+    listed = load_dataset(photos, DataSettings(), 0).photos
+    tight = small(SmallMemory(5), tiny.network())
+    roomy = Extractor(small(tiny.network()), Compute(), "it")
+    torch.testing.assert_close(Extractor(tight, Compute(), "it")(listed), roomy(listed))
+    assert tight.net[0].refused == 2
+    tight.net[0].most = 0
+    with pytest.raises(mcbm.McbmError, match="too little memory for even one photo"):
+        encode_batch(tight, decode_batch(tight, listed.take(range(4))), ["features"])
+
+
+def test_a_network_is_traced_on_the_device_that_it_will_run_on(monkeypatch):
+    seen = []
+
+    def stop(net, pixels, *_):
+        seen.extend([next(net.parameters()).device.type, pixels.device.type])
+        raise InterruptedError
+
+    monkeypatch.setattr("mcbm.backbones.loading.find_taps", stop)
+    with pytest.raises(InterruptedError):
+        load_backbone(BackboneSettings(), torch.device("meta"), tiny.network())
+    assert seen == ["meta", "meta"]
+
+
+class Offset(nn.Module):
+    def __init__(self, by):
+        super().__init__()
+        self.by = by
+
+    def forward(self, features):
+        return features + self.by
+
+
+@pytest.mark.parametrize(("offset", "kept"), [(0, True), (1000, False)])
+def test_bfloat16_is_kept_only_if_decisions_stay(offset, kept, photos, monkeypatch):
+    """Beside a large offset, an error of 0.2% in the features is all that tells photos apart."""
+    monkeypatch.setattr("mcbm.backbones.backbone.has_fast_bfloat16", lambda _: True)
+    monkeypatch.setattr("mcbm.backbones.backbone._WORTH_BFLOAT16", 0)
+    dataset = load_dataset(photos, DataSettings(), 0)
+    extract = Extractor(small(tiny.network(), Offset(offset)), Compute(), "it")
+    assert extract.fast is not extract.backbone
+    assert FeatureSet.of(extract, dataset, None).ids.first.endswith("bfloat16") == kept
+
+
+def test_a_ray_client_address_is_refused_before_any_connection(photos):
+    extract = Extractor(small(tiny.network(), Offset(7)), Compute(ray="ray://127.0.0.1:1"), "it")
+    with pytest.raises(mcbm.McbmError, match="--ray auto"):
+        extract(load_dataset(photos, DataSettings(), 0).photos)

@@ -12,6 +12,8 @@ from random import Random
 import pytest
 
 import mcbm
+from mcbm.store.cache import VectorCache
+from mcbm.store.files import caching_in, sweep_cache
 from mcbm.store.run import Folder
 from tests.support import tiny
 from tests.support.child import start_fit
@@ -43,7 +45,27 @@ def test_a_fit_killed_at_every_write_ends_as_an_undisturbed_one(
         now = {path for path in tmp_path.rglob("*.*") if ".partial" not in str(path)}
         kills, at_write, files = kills + 1, 3 if now != files else at_write + 2, now
     assert 8 < kills < 80 and same_model(tmp_path / "run", fitted)
-    assert not list((tmp_path / "run").rglob(".partial*"))
+    assert not list(tmp_path.rglob(".partial*"))
+
+
+def test_only_a_dead_writers_files_are_swept_from_the_cache(empty_cache):
+    dead, alive = (VectorCache(name, "features").folder / ".partial-1" for name in "ab")
+    with caching_in(alive.parent):
+        dead.touch(), alive.touch()
+        sweep_cache()
+    assert not dead.exists() and alive.exists()
+
+
+@pytest.mark.parametrize("call", ["os.fsync", "tempfile.TemporaryFile"])
+def test_a_full_cache_is_named_with_the_cure(
+    call, photos, quick, cli, empty_cache, tmp_path, monkeypatch
+):
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(call, full)
+    status, _, err = cli("fit", photos, out=tmp_path / "run", **quick)
+    assert status == 1 and f"The cache {empty_cache} is full" in err and "MCBM_CACHE" in err
 
 
 def test_a_full_disk_leaves_the_last_good_model(run, fitted, photos, quick, cli, monkeypatch):

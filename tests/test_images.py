@@ -88,3 +88,13 @@ def test_all_unreadable_photos_are_named_and_can_be_skipped(tmp_path):
     with pytest.raises(McbmError, match=r"(?s)--skip-unreadable.*cut.jpg.*empty.jpg.*gone.jpg"):
         check_photos(paths)
     assert list(check_photos(paths, skip_unreadable=True)) == paths[:1]
+
+
+def test_too_little_memory_is_named_with_the_cure(tmp_path, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    CLEAN.save(tmp_path / "a.png")
+    monkeypatch.setattr(Image.core, "new", fail)
+    with pytest.raises(McbmError, match=r"a\.png: there is not enough memory.*scale it down"):
+        open_image(tmp_path / "a.png")

@@ -210,3 +210,77 @@ def test_real_sets_are_recognised(real_photos):
     for name, classes, tests in (("cub50", 50, 1389), ("isic2018", 7, 1512), ("flowers", 5, 120)):
         found = load(real_photos / name)
         assert (len(found.classes), len(found.labels[found.test])) == (classes, tests)
+
+
+def test_kaggles_ham10000_has_each_folder_twice_and_no_extension(photos, tmp_path):
+    rows = ["lesion_id,image_id,dx"]
+    for path, label, _ in listed(photos / "train"):
+        for name in ("HAM10000_images_part_1", "ham10000_images_part_1"):
+            (tmp_path / name).mkdir(exist_ok=True)
+            shutil.copy(path, tmp_path / name)
+        rows.append(f"{path.stem},{path.stem},{label}")
+    (tmp_path / "HAM10000_metadata").write_text("\n".join(rows))
+    assert_same(load(tmp_path), load(photos / "train"))
+    assert_same(load(tmp_path / "HAM10000_metadata"), load(photos / "train"))
+
+
+def write_parquet(root, files):
+    for name, folder in files.items():
+        rows = [{"image": {"bytes": p.read_bytes()}, "label": c} for p, c, _ in listed(folder)]
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        pq.write_table(pa.Table.from_pylist(rows), root / f"{name}.parquet")
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "others"),
+    [
+        ("data/train-00000-of-00001", "data/eval-00000-of-00001", []),
+        ("data/train-00000-of-00001", "data/test_hard-00000-of-00001", []),
+        ("train", "test", ["test_hard", "holdout"]),
+        ("default/train/0000", "default/test/0000", ["default/extra/0000"]),
+        ("data/train-00000-of-00001-ab12", "data/test-00000-of-00001", ["blurred/train-0-of-1"]),
+        ("data/photos-00000-of-00001", "data/test-00000-of-00001", []),
+    ],
+)
+def test_only_a_hugging_face_sets_training_split_is_trained_on(
+    train, test, others, photos, tmp_path
+):
+    unwanted = dict.fromkeys(others, photos / "test")
+    write_parquet(tmp_path, {train: photos / "train", test: photos / "test"} | unwanted)
+    with progress.collect_warnings() as warnings:
+        found = load(tmp_path)
+    assert_same(found, load(photos))
+    assert len(found.labels) == 152 and len(warnings) == bool(others)
+
+
+@pytest.mark.parametrize("pattern", ["{}/{}-00000-of-00001", "{}/{}/0000"])
+def test_of_several_configs_one_must_be_chosen(pattern, photos, tmp_path, monkeypatch):
+    names = [(config, split) for config in ("full", "crops") for split in ("train", "test")]
+    write_parquet(tmp_path, {pattern.format(*own): photos / own[1] for own in names})
+    with pytest.raises(McbmError, match="several configs: crops, full"):
+        load(tmp_path)
+    hub = {("someone/shapes", "full/*.parquet"): str(tmp_path)}
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download", lambda i, allow_patterns, **_: hub[i, allow_patterns]
+    )
+    assert_same(load("hf:someone/shapes/full"), load(photos))
+
+
+def table_with(label, photos, tmp_path):
+    rows = [f"{path},{own},{split}" for path, own, split in listed(photos)]
+    rows[-1] = f'{rows[-1].split(",")[0]},"{label}",train'
+    (tmp_path / "labels.csv").write_text("\n".join(["image,label,split", *rows]))
+    return tmp_path / "labels.csv"
+
+
+@pytest.mark.parametrize("cell", ["alfa;bravo", "Alfa, bravo", "alfa|bravo", "['alfa', 'bravo']"])
+def test_a_table_that_lists_classes_in_a_cell_is_multi_label(cell, photos, tmp_path):
+    with pytest.raises(McbmError, match=r"line 153: .* looks multi-label"):
+        load(table_with(cell, photos, tmp_path))
+
+
+@pytest.mark.parametrize(("cell", "doubt"), [("alfa bravo", True), ("alfa, young", False)])
+def test_a_class_name_may_hold_other_names(cell, doubt, photos, tmp_path):
+    with progress.collect_warnings() as warnings:
+        assert cell in load(table_with(cell, photos, tmp_path)).classes
+    assert any("multi-label" in warning for warning in warnings) == doubt

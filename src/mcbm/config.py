@@ -145,7 +145,7 @@ class Compute:
     """auto embeds training photos in bfloat16 where that is faster and changes at most 1% of
     the decisions on a sample of them."""
     ray: str | None = None
-    """Embed photos on Ray: a cluster's address, or "local"."""
+    """Embed photos on Ray: "local", or from inside a cluster "auto" or its HOST:PORT."""
 
 
 @dataclass(frozen=True, kw_only=True)

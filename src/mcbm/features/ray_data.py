@@ -38,6 +38,12 @@ def encode_on_ray(
     address: str, backbone: Backbone, batches: list[Photos], encode: Encode
 ) -> Iterator[dict[str, Tensor]]:
     """Yield each batch's result in order. The batches are those of a run without Ray."""
+    if "://" in address:
+        raise McbmError(
+            f"--ray {address} is an address for Ray Client or Ray Jobs, and Ray Data needs its "
+            "driver inside the cluster. Run mcbm on one of its machines with --ray auto, for "
+            "example through `ray job submit`."
+        )
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         import ray
