@@ -129,7 +129,9 @@ def test_a_run_without_a_depth_stays_as_it_was_until_one_is_given(deep, run, qui
     assert "--bit-depth 12" in warnings[0] and not none
 
 
-def test_long_photos_get_a_warning_and_can_be_kept_whole_also_in_onnx(photos, quick, tmp_path):
+def test_long_photos_get_a_warning_and_can_be_kept_whole_also_in_onnx(
+    photos, quick, tmp_path, monkeypatch
+):
     for path in photos.rglob("*.png"):
         (own := tmp_path / "wide" / path.relative_to(photos)).parent.mkdir(
             parents=True, exist_ok=True
@@ -149,8 +151,12 @@ def test_long_photos_get_a_warning_and_can_be_kept_whole_also_in_onnx(photos, qu
     settings |= {"preprocess": {"size": 32, "resize": 0}, "backbone": tiny.network()}
     model = mcbm.fit(tmp_path / "wide", out=tmp_path / "run", **settings)
     assert model.metrics["accuracy"] > 0.9
-    mcbm.Run(tmp_path / "run", backbone=tiny.network()).export_onnx(tmp_path / "m.onnx")
-    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    monkeypatch.setattr("mcbm.model.export._ONE_FILE_BELOW", 0)  # as if it were over 2 GB
+    mcbm.Run(tmp_path / "run", backbone=tiny.network()).export_onnx(tmp_path / "out/m.onnx")
+    shipped = (tmp_path / "out").rename(tmp_path / "shipped")
+    assert sorted(file.name for file in shipped.iterdir()) == ["m.onnx", "m.onnx.data"]
+    assert b"mcbm/model" not in (shipped / "m.onnx").read_bytes()
+    session = onnxruntime.InferenceSession(shipped / "m.onnx")
     steps = json.loads(session.get_modelmeta().custom_metadata_map["preprocessing"])
     assert steps["crop"] == "none"
     pixels = np.asarray(wide.resize(steps["size"], Image.Resampling.BILINEAR)) * steps["scale"]

@@ -111,7 +111,7 @@ def test_without_server_embeddings_a_local_model_merges(photos, cheap, server, m
 
 def test_a_dry_run_sends_nothing_and_bounds_the_real_run(photos, paid, server, cli):
     status, out, _ = cli("fit", photos, **paid, llm=PRICES, dry_run=True)
-    assert status == 0 and "USD" in out and not server.calls
+    assert status == 0 and "USD" in out and "is a guess" in out and not server.calls
     plan = mcbm.estimate(photos, **paid, llm=PRICES)
     usage = mcbm.fit(photos, **paid, llm=PRICES).metrics["usage"]
     assert (

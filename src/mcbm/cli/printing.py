@@ -127,6 +127,12 @@ def plan(figures: Figures) -> None:
     print("Dry run: nothing was sent. Still to be asked, before retries and merging:")
     counts = ("concepts", "calls", "input_tokens", "output_tokens")
     table([*((f"  {n.replace('_', ' ')}", f"{figures[n]:,}") for n in counts), ("  cost", cost)])
+    if guessed := figures["guessed_calls"]:
+        print(
+            f"This is a guess for {guessed:,} of the calls. The model's tokens for a picture, or "
+            "for hidden reasoning, are not known,\nand models differ more than twentyfold. Give "
+            "--llm.image-tokens if you know it, and cap the run with --budget."
+        )
     _usage(figures["spent"] if figures["spent"] and figures["spent"]["calls"] else None)
 
 

@@ -48,6 +48,8 @@ def warn_of_other_depth(photos: Iterable[tuple[object, int | None]], bits: int |
             own, run = f"{used or 8} bits", f"reads {bits}"
         else:
             continue
-        progress.warn(f"{photo} uses {own}, and the run {run}: {reading}. Others may, too.")
+        progress.warn(
+            f"{photo or 'A photo'} uses {own}, and the run {run}: {reading}. Others may, too."
+        )
         return True
     return False

@@ -1,23 +1,28 @@
-"""The model as one ONNX file."""
+"""The model as an ONNX file."""
 
 import contextlib
 import io
 import json
 import logging
+import tempfile
 import warnings
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mcbm import progress
 from mcbm.backbones.backbone import trial_batch
+from mcbm.backbones.preprocess import Preprocess
 from mcbm.errors import McbmError, brief, missing_extra
 from mcbm.model.maps import region_maps
 from mcbm.model.model import Model
-from mcbm.store.files import atomic
+from mcbm.store.files import PARTIAL, together
 
 _TOLERANCE = 2e-3
+_ONE_FILE_BELOW = 1536 * 2**20  # bytes of weights; protobuf holds less than 2 GB
 
 
 class _Outputs(nn.Module):
@@ -36,8 +41,7 @@ class _Outputs(nn.Module):
 def export_onnx(model: Model, path: Path, maps: bool = False, unfamiliar: bool = False) -> float:
     """Write the file, once onnxruntime agrees with PyTorch; return their largest difference."""
     try:
-        import onnx
-        import onnxruntime
+        import onnxruntime  # noqa: F401
         import onnxscript  # noqa: F401  (torch's exporter needs it)
     except ImportError:
         raise missing_extra("Export", "onnx", "onnx onnxruntime onnxscript") from None
@@ -61,26 +65,48 @@ def export_onnx(model: Model, path: Path, maps: bool = False, unfamiliar: bool =
     except Exception as error:  # Tracing runs the backbone's own code.
         raise McbmError(f"This backbone cannot be exported to ONNX: {brief(error)}") from error
     assert program is not None
-    proto = program.model_proto
-    for node in proto.graph.node:
-        del node.metadata_props[:]  # stack traces, with this machine's paths
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
     described = {
         "classes": model.classes,
         "concepts": model.concepts,
         "weak_concepts": [concept.name for concept in model._concepts if concept.weak],
-        "preprocessing": {**asdict(steps), "scale": 1 / 255, "channels": "RGB", "layout": "NCHW"},
+        "preprocessing": _described(steps),
     }
-    onnx.helper.set_model_props(proto, {name: json.dumps(v) for name, v in described.items()})
-    content = proto.SerializeToString()
-
+    program.model.metadata_props.update({name: json.dumps(v) for name, v in described.items()})
+    weights = sum(tensor.nbytes for tensor in model.state_dict().values())
     check = torch.cat([pixels, pixels[:1].flip(3)])  # another batch size than was traced
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    with torch.no_grad():
-        theirs = (torch.from_numpy(x).float() for x in session.run(None, {"image": check.numpy()}))
-        pairs = zip((x.float() for x in wrapped(check)), theirs, strict=True)
-        gap = max(float(((a - b) / (1 + a.abs())).abs().max()) for a, b in pairs)
-    if not gap < _TOLERANCE:
-        raise McbmError(f"The ONNX model differs from PyTorch by {gap:.1e}, so it was not saved.")
-    with atomic(path) as partial:
-        partial.write_bytes(content)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # The file names the one that holds its weights, so both are written under their own names.
+    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=path.parent) as folder:
+        written = Path(folder, path.name)
+        program.save(written, external_data=weights > _ONE_FILE_BELOW)
+        gap = _largest_difference(wrapped, written, check)
+        if not gap < _TOLERANCE:
+            raise McbmError(
+                f"The ONNX model differs from PyTorch by {gap:.1e}, so it was not saved."
+            )
+        files = sorted(Path(folder).iterdir(), key=lambda file: file == written)
+        with together(*(path.with_name(file.name) for file in files)) as partials:
+            for file, partial in zip(files, partials, strict=True):
+                file.replace(partial)
+    if len(files) > 1:
+        progress.say(f"The weights are too large for one file. Keep {files[0].name} beside it.")
     return gap
+
+
+def _described(steps: Preprocess) -> dict[str, Any]:
+    """The graph itself converts to the channels that the network takes."""
+    own = {name: value for name, value in asdict(steps).items() if name != "network_takes"}
+    crop = "centre" if steps.resize else "none"
+    return own | {"crop": crop, "scale": 1 / 255, "channels": "RGB", "layout": "NCHW"}
+
+
+@torch.no_grad()
+def _largest_difference(model: nn.Module, file: Path, pixels: Tensor) -> float:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
+    theirs = (torch.from_numpy(x).float() for x in session.run(None, {"image": pixels.numpy()}))
+    pairs = zip((x.float() for x in model(pixels)), theirs, strict=True)
+    return max(float(((a - b) / (1 + a.abs())).abs().max()) for a, b in pairs)

@@ -10,8 +10,10 @@ from PIL import Image
 from torch import Tensor, nn
 
 from mcbm.backbones.backbone import Backbone
-from mcbm.backbones.batches import ahead, batch_size
-from mcbm.data.images import Photo, UnreadableImageError, find_images, open_image
+from mcbm.backbones.batches import ahead, batch_size, within_memory
+from mcbm.data.arrays import Array, to_image
+from mcbm.data.images import Photo, UnreadableImageError, bits_used, find_images, open_image
+from mcbm.data.scale import warn_of_other_depth
 from mcbm.discovery.saliency import heat
 from mcbm.errors import McbmError, some
 from mcbm.features.cells import cell_features
@@ -25,6 +27,8 @@ from mcbm.model.layer import ConceptLayer
 from mcbm.model.maps import lit, peak, region_maps
 
 _IN_SIGHT = 0.05
+
+Images = Photo | Array | Iterable[Photo | Array]
 
 
 @dataclass(frozen=True)
@@ -67,10 +71,16 @@ class Model(nn.Module):
         self.register_load_state_dict_pre_hook(_complete_first_release)
         self.to(backbone.device).eval()
 
-    def preprocess(self, image: Photo) -> Tensor:
+    def preprocess(self, image: Photo | Array) -> Tensor:
         """Return a photo as the (3, H, W) tensor that `forward` takes batches of."""
         steps = self._backbone.spec.preprocess
-        return steps.normalise(steps.stack([open_image(image)]))[0].contiguous()
+        return steps.normalise(steps.stack([self._open(image)]))[0].contiguous()
+
+    def _open(self, image: Photo | Array) -> Image.Image:
+        photo = to_image(image) if isinstance(image, Array) else image
+        bits = self._backbone.spec.preprocess.bit_depth
+        warn_of_other_depth([(_path_of(photo), bits_used(photo))], bits)
+        return open_image(photo, bits=bits)
 
     def forward(
         self,
@@ -113,10 +123,8 @@ class Model(nn.Module):
         trace["logits"] = self(pixels, **options, _trace=trace)
         return trace
 
-    def predict(
-        self, images: Photo | Iterable[Photo], *, ncc: float | None = None
-    ) -> list[Prediction]:
-        """Classify files, folders or PIL images, with the head of another `ncc` if given."""
+    def predict(self, images: Images, *, ncc: float | None = None) -> list[Prediction]:
+        """Classify files, folders, PIL images or arrays, with the head of another `ncc` if given."""
         predictions = []
         for result in self._stream(gather(images), ncc):
             if isinstance(result, UnreadableImageError):
@@ -128,25 +136,31 @@ class Model(nn.Module):
         self, photos: list[Photo], ncc: float | None
     ) -> Iterator[Prediction | UnreadableImageError]:
         """Yield a prediction for each photo, or the reason why there is none."""
-        backbone = self._backbone
+        backbone, steps, warned = self._backbone, self._backbone.spec.preprocess, False
         self._head_at(ncc)
 
-        def decode(batch: list[Photo]) -> tuple[list[Any], list[Tensor]]:
+        def decode(batch: list[Photo]) -> tuple[list[Any], list[Tensor], list[Any]]:
             outcomes: list[Any] = []
-            crops = []
+            crops, depths = [], []
             for photo in batch:
                 try:
-                    crops.append(backbone.spec.preprocess.stack([open_image(photo)]))
-                    outcomes.append(None if isinstance(photo, Image.Image) else str(photo))
+                    depths.append((_path_of(photo), bits_used(photo)))
+                    crops.append(steps.stack([open_image(photo, bits=steps.bit_depth)]))
+                    outcomes.append(_path_of(photo))
                 except UnreadableImageError as error:
                     outcomes.append(error)
-            return outcomes, crops
+            return outcomes, crops, depths
+
+        def decide(crops: Tensor) -> dict[str, Tensor]:
+            trace = self._run(crops, ncc=ncc)
+            return {n: trace[n] for n in ("logits", "concepts", "unfamiliar") if n in trace}
 
         batches = (photos[part] for part in chunks(len(photos), batch_size(backbone.device)))
-        for outcomes, crops in ahead(decode, batches, backbone.device):
+        for outcomes, crops, depths in ahead(decode, batches, backbone.device):
+            warned = warned or warn_of_other_depth(depths, steps.bit_depth)
             rows: Iterator[Any] = iter(())
             if crops:
-                trace = self._run(torch.cat(crops), ncc=ncc)
+                trace = within_memory(backbone, decide, torch.cat(crops))
                 chances = trace["logits"].float().softmax(1).cpu()
                 rows = zip(trace["concepts"].tolist(), chances, _flags(trace), strict=True)
             for outcome in outcomes:
@@ -161,13 +175,13 @@ class Model(nn.Module):
     @torch.inference_mode()
     def explain(
         self,
-        image: Photo,
+        image: Photo | Array,
         *,
         set: Changes | None = None,
         ncc: float | None = None,
     ) -> Explanation:
         """Explain one decision. `set` overrides concepts: a number, "present" or "absent"."""
-        steps, photo = self._backbone.spec.preprocess, open_image(image)
+        steps, photo = self._backbone.spec.preprocess, self._open(image)
         trace = self._run(steps.stack([photo]), ncc=ncc, set=set)
         modules, outputs = (self._layer, self._head_at(ncc)), (trace["concepts"], trace["logits"])
         explanation = explain(self.classes, self._concepts, *modules, *(x[0] for x in outputs))
@@ -207,12 +221,19 @@ def _flags(trace: dict[str, Tensor]) -> list[Any]:
     return trace["unfamiliar"].tolist() if "unfamiliar" in trace else [None] * len(trace["logits"])
 
 
-def gather(images: Photo | Iterable[Photo]) -> list[Photo]:
-    """Replace each folder by the photos below it."""
+def _path_of(photo: Photo) -> str | None:
+    return None if isinstance(photo, Image.Image) else str(photo)
+
+
+def gather(images: Images) -> list[Photo]:
+    """Replace each folder by the photos below it, and each array by its photo or its batch."""
     photos: list[Photo] = []
-    for item in [images] if isinstance(images, str | Path | Image.Image) else images:
-        if not isinstance(item, str | Path | Image.Image):
-            raise McbmError(f"Give paths or PIL images, not {type(item).__name__}.")
+    single = images.ndim < 4 if isinstance(images, Array) else isinstance(images, Photo)
+    items: Any = [images] if single else images
+    for given in items:
+        item = to_image(given) if isinstance(given, Array) else given
+        if not isinstance(item, Photo):
+            raise McbmError(f"Give paths, PIL images or arrays, not {type(item).__name__}.")
         if isinstance(item, Image.Image) or not Path(item).is_dir():
             photos.append(item)
         elif found := list(find_images(Path(item))):
