@@ -4,6 +4,7 @@ import json
 import shutil
 import struct
 import zlib
+from functools import partialmethod
 from random import Random
 
 import numpy as np
@@ -151,7 +152,8 @@ def test_long_photos_get_a_warning_and_can_be_kept_whole_also_in_onnx(
     settings |= {"preprocess": {"size": 32, "resize": 0}, "backbone": tiny.network()}
     model = mcbm.fit(tmp_path / "wide", out=tmp_path / "run", **settings)
     assert model.metrics["accuracy"] > 0.9
-    monkeypatch.setattr("mcbm.model.export._ONE_FILE_BELOW", 0)  # as if it were over 2 GB
+    as_if_over_2_gb = partialmethod(torch.onnx.ONNXProgram.save, external_data=True)
+    monkeypatch.setattr(torch.onnx.ONNXProgram, "save", as_if_over_2_gb)
     mcbm.Run(tmp_path / "run", backbone=tiny.network()).export_onnx(tmp_path / "out/m.onnx")
     shipped = (tmp_path / "out").rename(tmp_path / "shipped")
     assert sorted(file.name for file in shipped.iterdir()) == ["m.onnx", "m.onnx.data"]

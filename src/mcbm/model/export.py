@@ -22,7 +22,6 @@ from mcbm.model.model import Model
 from mcbm.store.files import PARTIAL, together
 
 _TOLERANCE = 2e-3
-_ONE_FILE_BELOW = 1536 * 2**20  # bytes of weights; protobuf holds less than 2 GB
 
 
 class _Outputs(nn.Module):
@@ -74,13 +73,12 @@ def export_onnx(model: Model, path: Path, maps: bool = False, unfamiliar: bool =
         "preprocessing": _described(steps),
     }
     program.model.metadata_props.update({name: json.dumps(v) for name, v in described.items()})
-    weights = sum(tensor.nbytes for tensor in model.state_dict().values())
     check = torch.cat([pixels, pixels[:1].flip(3)])  # another batch size than was traced
     path.parent.mkdir(parents=True, exist_ok=True)
-    # The file names the one that holds its weights, so both are written under their own names.
+    # Weights over 1.5 GB go in a second file, which the first refers to by its final name.
     with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=path.parent) as folder:
         written = Path(folder, path.name)
-        program.save(written, external_data=weights > _ONE_FILE_BELOW)
+        program.save(written)
         gap = _largest_difference(wrapped, written, check)
         if not gap < _TOLERANCE:
             raise McbmError(

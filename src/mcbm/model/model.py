@@ -124,7 +124,7 @@ class Model(nn.Module):
         return trace
 
     def predict(self, images: Images, *, ncc: float | None = None) -> list[Prediction]:
-        """Classify files, folders, PIL images or arrays, with the head of another `ncc` if given."""
+        """Classify files, folders, PIL images or arrays, by the head of another `ncc` if given."""
         predictions = []
         for result in self._stream(gather(images), ncc):
             if isinstance(result, UnreadableImageError):
