@@ -64,3 +64,9 @@ def test_names_of_one_attribute_match():
     assert attribute_key("cytoplasm vacuole: yes") == attribute_key("cytoplasm_vacuole")
     assert attribute_key("grade: +") != attribute_key("grade: ++")
     assert attribute_key("black wings") != attribute_key("black back")
+
+
+def test_a_row_without_its_concept_names_its_line(tmp_path):
+    (tmp_path / "t.csv").write_text("image,concept,present\na.png,dots,yes\nb.png,,no")
+    with pytest.raises(McbmError, match="line 3: no concept"):
+        list(read_attributes(tmp_path / "t.csv", []))

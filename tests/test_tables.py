@@ -50,6 +50,9 @@ def read(tmp_path):
 
 VARIANTS = {
     "clean": text(),
+    "padded with NUL": text().replace("007", "007\0\0"),
+    "terminal colours": text().replace("007", "\x1b[32m007\x1b[0m"),
+    "full stop": text().replace("val\n", "Val.\n"),
     "bom": text().encode("utf-8-sig"),
     "utf-16 tabs": text(delimiter="\t").encode("utf-16"),
     "crlf": text(lineterminator="\r\n"),
@@ -203,3 +206,8 @@ def test_bad_settings_are_named(content, cause, tmp_path):
     (tmp_path / "c.toml").write_text(content)
     with pytest.raises(McbmError, match=cause):
         resolve(Settings, {}, tmp_path / "c.toml")
+
+
+def test_one_hot_columns_as_numpy_writes_them(read):
+    rows = [["image", "x", "y"], ["a/1.jpg", f"{0:.18e}", f"{1:.18e}"]]
+    assert read(text(rows)) == [["a/1.jpg", "y", None]]

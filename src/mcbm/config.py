@@ -142,8 +142,7 @@ class Compute:
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """auto embeds training photos in bfloat16 where that is faster and changes at most 1% of
-    the decisions on a sample of them."""
+    """auto embeds training photos in bfloat16 where that is faster and the decisions hold."""
     ray: str | None = None
     """Embed photos on Ray: "local", or from inside a cluster "auto" or its HOST:PORT."""
 

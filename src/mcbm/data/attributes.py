@@ -1,7 +1,6 @@
 """Tables of attributes as experts keep them, read as yes-or-no labels."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 from mcbm import progress
 from mcbm.data.layouts import cub_root, cub_table
 from mcbm.data.listing import split_named
-from mcbm.data.tables import IMAGE_COLUMNS, Table, read_table, truth
+from mcbm.data.tables import IMAGE_COLUMNS, Table, read_table, spelling, truth
 from mcbm.data.text import fold, read_text
 from mcbm.errors import McbmError, some
 
@@ -40,6 +39,8 @@ def read_attributes(source: Path, classes: Sequence[str]) -> Iterator[Cell]:
     image = table.find(IMAGE_COLUMNS)[0]
     concept, answer = table.find(["concept"]), table.find(["present", "label", "value", "answer"])
     if concept and answer:
+        if line := next((n for n, row in table.rows.items() if not row[concept[0]]), None):
+            raise table.error(line, "no concept is named. Fill it in, or remove the row.")
         return (
             cell
             for line, row in table.rows.items()
@@ -47,7 +48,7 @@ def read_attributes(source: Path, classes: Sequence[str]) -> Iterator[Cell]:
         )
     readers, skipped = {}, []
     for column, name in enumerate(table.header):
-        values = Counter(_value(row[column]) for row in table.rows.values())
+        values = Counter(spelling(row[column]) for row in table.rows.values())
         for blank in _UNKNOWN:
             del values[blank]
         if column == image or not (name or values):
@@ -73,14 +74,6 @@ def attribute_key(name: str) -> tuple[str, ...]:
     same = {"primary": "plumage", "gray": "grey"}
     kept = (same.get(w, w) for w in words if w not in ("a", "an", "has", "color", "colour", "yes"))
     return tuple(sorted(re.sub(r"(?<=..[^s])s$", "", word) for word in kept)) or (fold(name),)
-
-
-def _value(cell: str) -> str:
-    """Return one spelling for "Round." and "round", and for "2,0" and "2e+00"."""
-    text = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", cell))).casefold()
-    if re.fullmatch(r"\d\.?\d*e[-+]\d\d", text):
-        text = f"{float(text):f}"
-    return re.sub(r"(?<=\d)[.,]0+$|(?<=[^\W\d])\.$", "", text)
 
 
 def _yes_or_no(name: str) -> _Reader:
@@ -124,7 +117,7 @@ def _reader(name: str, values: Counter[str], classes: Sequence[str]) -> _Reader 
 
 def _cells(table: Table, line: int, image: int, column: int, reader: _Reader) -> Iterator[Cell]:
     row = table.rows[line]
-    if (value := _value(row[column])) not in _UNKNOWN:
+    if (value := spelling(row[column])) not in _UNKNOWN:
         if (attributes := reader(value)) is None:
             raise table.error(line, f"{row[column]!r} is not yes, no, 1, 0 or empty. Correct it.")
         yield from ((row[image], name, present) for name, present in attributes.items())

@@ -9,7 +9,7 @@ from mcbm.config import Columns
 from mcbm.data.images import find_images
 from mcbm.data.listing import Entry, Listing, split_named
 from mcbm.data.lookup import PhotoIndex
-from mcbm.data.tables import IMAGE_COLUMNS, Table, read_table, truth
+from mcbm.data.tables import IMAGE_COLUMNS, Table, read_table, spelling, truth
 from mcbm.data.text import fold
 from mcbm.errors import MULTI_LABEL, McbmError, some
 
@@ -39,7 +39,7 @@ def read_label_table(path: Path, columns: Columns, root: Path | None = None) -> 
     entries: dict[Path, Entry] = {}
     for line, photo in _photos(table, image, (root or path.parent).absolute()).items():
         row = table.rows[line]
-        part = None if split is None else split_named(row[split])
+        part = None if split is None else split_named(spelling(row[split]))
         if split is not None and part is None:
             raise table.error(line, f"the split {row[split]!r} is not train, val or test.")
         entry = Entry(photo, labels[line], part, None if group is None else fold(row[group]))

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ IMAGE_COLUMNS = (
 )
 _HEADER_WITHIN = 50
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_UNSEEN = re.compile(r"\x00|\x1b\[[\d;]*m")  # padding, and a terminal's colours
 _TRUTH = {
     **dict.fromkeys(("1", "true", "yes", "y", "x", "present"), True),
     **dict.fromkeys(("0", "false", "no", "n", "absent"), False),
@@ -48,9 +50,17 @@ class Table:
         return McbmError(f"{self.path}, line {line}: {problem}")
 
 
+def spelling(cell: str) -> str:
+    """Return one spelling for "Round." and "round", and for "2,0" and "2e+00"."""
+    text = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", cell))).casefold()
+    if re.fullmatch(r"\d\.?\d*e[-+]\d\d", text):
+        text = f"{float(text):f}"
+    return re.sub(r"(?<=\d)[.,]0+$|(?<=[^\W\d])\.$", "", text)
+
+
 def truth(cell: str) -> bool | None:
     """Read a yes-or-no cell; None if it is neither."""
-    return _TRUTH.get(re.sub(r"(?<=\d)[.,]0+$", "", cell.casefold()))
+    return _TRUTH[cell] if cell in _TRUTH else _TRUTH.get(spelling(cell))
 
 
 def read_table(path: Path, key_columns: Collection[str] = IMAGE_COLUMNS) -> Table:
@@ -92,7 +102,7 @@ def _too_many_cells(path: Path) -> McbmError:
 def _text(cell: object) -> str:
     if isinstance(cell, float):
         cell = None if cell != cell else int(cell) if cell.is_integer() else cell
-    text = "" if cell is None else tidy(str(cell))
+    text = "" if cell is None else tidy(_UNSEEN.sub("", str(cell)))
     return text[1:] if text.startswith("'") and _FORMULA.match(text, 1) else text
 
 
