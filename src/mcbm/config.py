@@ -101,8 +101,7 @@ class LlmSettings:
     output_price: NonNegative | None = None
     """USD per million output tokens."""
     image_tokens: Count = 765
-    """Tokens per picture, until the server has reported real use. Left as it is, a known model
-    gets its own figure, and for any other it is a guess."""
+    """Tokens per picture until the server reports them. If unchanged, a known model's own."""
     max_tokens: Count = 256
     """The longest reply, hidden reasoning included."""
     temperature: NonNegative | None = None
