@@ -13,12 +13,15 @@ from pytorchcv.model_provider import get_model
 from torch import nn
 
 import mcbm
-from mcbm import progress
+from mcbm import options, progress
 from mcbm.backbones import agreement, zoo
 from mcbm.backbones.backbone import Backbone
-from mcbm.backbones.loading import Purpose, load_backbone, open_backbone, save_backbone
+from mcbm.backbones.loading import load_backbone, open_backbone, save_backbone
 from mcbm.backbones.preprocess import Preprocess
-from mcbm.config import BackboneSettings, PreprocessOverrides
+from mcbm.backbones.purpose import Purpose
+from mcbm.config import BackboneSettings, PreprocessOverrides, Settings
+from mcbm.store.run import Folder
+from mcbm.workflows.inputs import load_inputs
 from tests.support import tiny
 
 # At these sizes every library cuts its crop at the same pixel.
@@ -258,15 +261,23 @@ def test_a_network_that_is_random_in_eval_mode_is_refused():
         load(nn.Sequential(tiny.network(), Noisy()))
 
 
-def test_a_stored_run_keeps_its_preprocessing_and_is_told(photos, quick, tmp_path, monkeypatch):
-    save(tmp_path / "m", *TRANSFORMERS["deit"])
-    settings = quick | {"backbone": tmp_path / "m", "probe": True, "controls": False}
-    released = Preprocess((32, 32), 40, (0.5,) * 3, (0.5,) * 3, "bicubic")
+def test_a_stored_run_keeps_its_preprocessing_for_the_same_weights_only(
+    photos, quick, tmp_path, monkeypatch
+):
+    net, _ = save(tmp_path / "m", *TRANSFORMERS["deit"])
+    settings = quick | {"backbone": str(tmp_path / "m"), "probe": True, "controls": False}
+    released = Preprocess((32, 32), 32, (0.5,) * 3, (0.5,) * 3, "bicubic")
     with monkeypatch.context() as patch:
         patch.setattr("mcbm.backbones.processors.measure", lambda *_: released)
-        patch.setattr(agreement, "difference", lambda *_: None)
-        first = mcbm.fit(photos, out=tmp_path / "run", **settings)
-    monkeypatch.setattr(agreement, "difference", lambda *_: "in its crop")
-    again = mcbm.fit(photos, out=tmp_path / "run", **settings)
-    assert torch.equal(again.preprocess(PHOTOS[0]), first.preprocess(PHOTOS[0]))
-    assert any("fit to a new --out" in warning for warning in again.metrics["warnings"])
+        mcbm.fit(photos, out=tmp_path / "run", **settings | {"sae": quick["sae"] | {"epochs": 5}})
+
+    def again():
+        given, run = options.resolve(Settings, settings), Folder(tmp_path / "run")
+        with progress.collect_warnings() as warnings:
+            return load_inputs(photos, given, run, torch.device("cpu"))[1].spec.preprocess, warnings
+
+    steps, warnings = again()
+    assert steps == released and "fit to a new --out" in warnings[0]
+    net.classifier.bias += 1
+    net.save_pretrained(tmp_path / "m")
+    assert again() == (replace(released, resize=40, square=True), [])

@@ -81,6 +81,7 @@ def test_every_form_gives_the_same_weights_and_runs_no_code(form, tmp_path):
     ("form", "cause"),
     [
         (lambda state: under("net.", state) | under("fc.", nn.Linear(3, 2).state_dict()), "fc.w"),
+        (lambda state: under("4.", nn.Linear(3, 2).state_dict()) | under("net.", state), "outer 4"),
         (lambda state: under("left.", state) | under("right.", state), "more than once"),
         (lambda state: {"left": state, "right": state}, "several models: left, right"),
     ],

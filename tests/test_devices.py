@@ -98,7 +98,7 @@ def test_a_network_is_traced_on_the_device_that_it_will_run_on(monkeypatch):
         seen.extend([next(net.parameters()).device.type, pixels.device.type])
         raise InterruptedError
 
-    monkeypatch.setattr("mcbm.backbones.loading.find_taps", stop)
+    monkeypatch.setattr("mcbm.backbones.purpose.find_taps", stop)
     with pytest.raises(InterruptedError):
         load_backbone(BackboneSettings(), torch.device("meta"), tiny.network())
     assert seen == ["meta", "meta"]

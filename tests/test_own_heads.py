@@ -1,7 +1,7 @@
 """Users' own modules: wherever their logits are, and whatever pixels they take."""
 
 from collections import namedtuple
-from dataclasses import make_dataclass
+from dataclasses import make_dataclass, replace
 
 import pytest
 import torch
@@ -12,6 +12,7 @@ import mcbm
 from mcbm import progress
 from mcbm.backbones.black_box import decide
 from mcbm.backbones.own_head import check_order, head_order
+from mcbm.backbones.purpose import Earlier
 from mcbm.config import PreprocessOverrides
 from tests.support import tiny
 from tests.test_architectures import PHOTOS, assert_agrees, encoded, load
@@ -139,6 +140,15 @@ def test_two_swapped_outputs_get_a_warning_but_honest_confusion_does_not():
         assert not warnings
         check_order(swapped, labels, classes)
     assert "c as f, f as c" in warnings[0] and "83%" in warnings[0] and "100%" in warnings[0]
+
+
+@pytest.mark.parametrize("paid", [True, False])
+def test_a_run_with_paid_answers_keeps_the_features_that_it_had(paid):
+    net = Net(lambda net, f: (f, net.fc(f)))
+    now = load(net)[0].spec
+    then = replace(now, taps=replace(now.taps, head="embed", output=None))
+    backbone, warnings = load(net, earlier=Earlier(then, lambda _: True, paid))
+    assert backbone.spec == (then if paid else now) and len(warnings) == paid
 
 
 class WithFeatures(nn.Sequential):

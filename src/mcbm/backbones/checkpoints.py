@@ -117,8 +117,10 @@ def unwrapped(state: State, own: Collection[str], origin: object) -> State:
             kept[inner] = value
         elif _TRAINING_ONLY.match(inner) or name.startswith(tuple(set(outermost) - {prefix})):
             continue
-        elif name.startswith(prefix) or value.squeeze().ndim > 1 or name.endswith(".weight"):
+        elif name.startswith(prefix):
             kept[inner] = value
+        elif value.squeeze().ndim > 1 or name.endswith(".weight"):
+            kept[f"the outer {name}"] = value  # It must not pass for a layer of the same name.
         else:
             left_out.append(name)
     if left_out:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -108,7 +109,7 @@ def _model_class(transformers: Any, config: Any, state: State | None) -> Any:
     stated = " ".join(config.architectures or [])
     classifies, distilled = "ForImageClassification" in stated, "WithTeacher" in stated
     if state is not None:
-        heads = {k: v for k, v in state.items() if "classifier" in k.split(".")[0] and v.ndim == 2}
+        heads = {k: v for k, v in state.items() if re.match(r"\w*classifier", k) and v.ndim == 2}
         classifies, distilled = bool(heads), any("distill" in name for name in heads)
         if heads:  # The checkpoint's label names are not the user's.
             config.id2label = {i: f"LABEL_{i}" for i in range(len([*heads.values()][-1]))}

@@ -2,22 +2,19 @@
 
 import copy
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from PIL import Image
 from torch import nn
 
-from mcbm import progress
 from mcbm.backbones import agreement, hub, zoo
-from mcbm.backbones.backbone import Backbone, Head, Reference, Spec, trial_batch
+from mcbm.backbones.backbone import Backbone, Head, Reference, Spec
 from mcbm.backbones.checkpoints import read_weights
-from mcbm.backbones.preprocess import Preprocess
-from mcbm.backbones.taps import ForwardError, find_taps
+from mcbm.backbones.purpose import Purpose, as_earlier, tapped
 from mcbm.backbones.weights import apply_weights
 from mcbm.config import BackboneSettings, PreprocessOverrides
 from mcbm.errors import McbmError
@@ -37,20 +34,6 @@ class _Saved:
     """Format 1 has none."""
 
 
-@dataclass(frozen=True)
-class Purpose:
-    """What a fit knows that bears on its backbone."""
-
-    photos: Sequence[Image.Image] = ()
-    """A few of the data set, to check the backbone on."""
-    classes: int | None = None
-    bit_depth: int | None = None
-    earlier: Spec | None = None
-    """The same backbone as the run was last fitted with, whose preprocessing is kept."""
-    paid: bool = False
-    """Whether the run has paid answers, for whose sake its features are kept as well."""
-
-
 def load_backbone(
     settings: BackboneSettings,
     device: torch.device,
@@ -68,10 +51,8 @@ def load_backbone(
     steps = spec.preprocess.overridden(settings.preprocess)
     spec = replace(spec, preprocess=replace(steps, bit_depth=purpose.bit_depth))
     if new_head is None:  # A fine-tuned head reads the features that it was trained on.
-        spec = _tapped(net, spec, settings.layer or spec.taps.layer, purpose.classes, device)
-    as_new = spec
-    if purpose.earlier and purpose.earlier.architecture == spec.architecture:
-        spec = _as_earlier(net, spec, purpose.earlier, purpose.paid)
+        spec = tapped(net, spec, settings.layer or spec.taps.layer, purpose.classes, device)
+    as_new, spec = spec, as_earlier(net, spec, purpose)
     backbone = Backbone(net, spec, new_head)
     if purpose.photos:
         if spec == as_new:
@@ -95,56 +76,13 @@ def _build(settings: BackboneSettings, module: nn.Module | None) -> tuple[zoo.Bu
     elif Path(settings.backbone, SPEC_FILE).exists():
         saved = open_backbone(Path(settings.backbone), settings.code)
         same_features = settings.layer in (None, saved.spec.taps.layer)
-        built, new_head = (
-            zoo.Built(saved.net, saved.spec),
-            saved.new_head if same_features else None,
-        )
+        built = zoo.Built(saved.net, saved.spec)
+        new_head = saved.new_head if same_features else None
     else:
         return zoo.build(settings.backbone, state), None
     if state is not None:
         apply_weights(built.net, state, settings.weights)
     return built, new_head
-
-
-def _tapped(
-    net: nn.Module, spec: Spec, layer: str | None, classes: int | None, device: torch.device
-) -> Spec:
-    """Find the taps, with grey pixels if the network does not take colour."""
-
-    def attempt(steps: Preprocess) -> Spec:
-        pixels = steps.for_network(trial_batch(steps)).to(device)
-        return replace(spec, preprocess=steps, taps=find_taps(net, pixels, layer, classes))
-
-    try:
-        return attempt(spec.preprocess)
-    except ForwardError as in_colour:
-        try:
-            return attempt(replace(spec.preprocess, network_takes="grey"))
-        except ForwardError:
-            first = next((m for m in net.modules() if isinstance(m, nn.Conv2d)), None)
-            if first and first.in_channels == 1:
-                raise
-            raise in_colour from in_colour.__cause__
-
-
-def _as_earlier(net: Any, spec: Spec, earlier: Spec, paid: bool) -> Spec:
-    """Keep what an earlier version made of this backbone, so that the run's stages still hold."""
-    steps = replace(earlier.preprocess, bit_depth=spec.preprocess.bit_depth)
-    if (steps.network_takes == "grey") != (spec.preprocess.network_takes == "grey"):
-        return spec  # The user's code has changed.
-    spec = replace(spec, preprocess=steps)
-    names = {earlier.taps.layer, earlier.taps.spatial, *earlier.taps.heads} - {None}
-    tapped = (earlier.taps, earlier.arguments.get("transform_input"))
-    changed = tapped != (spec.taps, spec.arguments.get("transform_input"))
-    if paid and changed and names <= dict(net.named_modules()).keys():
-        progress.warn(
-            "This run keeps reading the backbone as it first did, so that no answer is paid for "
-            "again. A fit to a new --out would follow your model more closely."
-        )
-        if "transform_input" in earlier.arguments:
-            net.transform_input = earlier.arguments["transform_input"]
-        return replace(spec, taps=earlier.taps, arguments=earlier.arguments)
-    return spec
 
 
 def saved_references(run: Path) -> list[Reference]:

@@ -35,7 +35,8 @@ def _refit_layers(net: nn.Module, state: State) -> None:
     for name, module in modules.items():
         weight, biased = state.get(f"{name}.weight"), f"{name}.bias" in state
         if weight is None:
-            last = name in names[-2:] and isinstance(module, nn.Linear)
+            headless = bool(names) and f"{names[-1]}.weight" not in state
+            last = headless and name in names[-2:] and isinstance(module, nn.Linear)
             if last and len(layers[name].weight) == len(layers[names[-1]].weight):
                 net.set_submodule(name, nn.Identity())
         elif isinstance(module, nn.Identity) and weight.shape[2:] in ((), (1, 1)):

@@ -128,8 +128,12 @@ class Extractor:
     def fast(self) -> Backbone:
         return self.backbone.at_precision(self.compute.precision)
 
-    def settle_precision(self, dataset: Dataset) -> None:
-        """Give up an automatic bfloat16 if it changes decisions on some of the training photos."""
+    def settle_precision(self, dataset: Dataset, earlier: FeatureIds | None = None) -> None:
+        """Give up an automatic bfloat16 if it changes decisions on some of the training photos.
+
+        A run that has such features from an `earlier` fit keeps them.
+        """
+        self._settled |= earlier is not None and earlier.first == self.fast.identity
         automatic = self.compute.precision == "auto" and dataset.n_train > 0
         if self._settled or not automatic or self.fast is self.backbone:
             return

@@ -22,7 +22,7 @@ from mcbm.features.extract import Extractor
 from mcbm.features.feature_set import FeatureSet
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages, stage
-from mcbm.workflows.inputs import load_inputs
+from mcbm.workflows.inputs import earlier_fit, load_inputs
 
 _EARLY_CHECK = 1024  # photos on which a large set's own head is tried before all are embedded
 
@@ -80,7 +80,8 @@ def prepare(
         extract.keep_maps_if_small(len(dataset.photos))
         if grounded:
             extract.keep_cells(len(dataset.photos))
-        extract.settle_precision(dataset)
+        earlier = earlier_fit(folder)
+        extract.settle_precision(dataset, earlier.features if earlier else None)
         own = own_black_box(backbone.head, order) if backbone.head and order else None
         if order is not None:
             _check_own_head(extract, dataset, own, order)

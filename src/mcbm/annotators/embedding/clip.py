@@ -12,7 +12,8 @@ from mcbm import progress
 from mcbm.annotators.embedding.vocabulary import Phrase, Vocabulary
 from mcbm.backbones import hub
 from mcbm.backbones.devices import has_fast_bfloat16, pick_device
-from mcbm.backbones.loading import Purpose, load_backbone
+from mcbm.backbones.loading import load_backbone
+from mcbm.backbones.purpose import Purpose
 from mcbm.config import BackboneSettings, Compute
 from mcbm.data.photos import Photos
 from mcbm.errors import McbmError

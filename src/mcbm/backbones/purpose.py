@@ -1,0 +1,77 @@
+"""Suiting a network's spec to a fit: to its classes, and to the run's earlier fit."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import nn
+
+from mcbm import progress
+from mcbm.backbones.backbone import Spec, trial_batch
+from mcbm.backbones.preprocess import Preprocess
+from mcbm.backbones.taps import ForwardError, find_taps
+from mcbm.store.records import key
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The backbone that a run was last fitted with."""
+
+    spec: Spec
+    is_network: Callable[[nn.Module], bool]
+    """Whether it has this network's weights and code."""
+    paid: bool
+    """Whether the run has paid answers."""
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """What a fit knows that bears on its backbone."""
+
+    photos: Sequence[Image.Image] = ()
+    """A few of the data set, to check the backbone on."""
+    classes: int | None = None
+    bit_depth: int | None = None
+    earlier: Earlier | None = None
+
+
+def tapped(
+    net: nn.Module, spec: Spec, layer: str | None, classes: int | None, device: torch.device
+) -> Spec:
+    """Find the taps, with grey pixels if the network does not take colour."""
+
+    def attempt(steps: Preprocess) -> Spec:
+        pixels = steps.for_network(trial_batch(steps)).to(device)
+        return replace(spec, preprocess=steps, taps=find_taps(net, pixels, layer, classes))
+
+    try:
+        return attempt(spec.preprocess)
+    except ForwardError as in_colour:
+        try:
+            return attempt(replace(spec.preprocess, network_takes="grey"))
+        except ForwardError:
+            first = next((m for m in net.modules() if isinstance(m, nn.Conv2d)), None)
+            if first and first.in_channels == 1:
+                raise
+            raise in_colour from in_colour.__cause__
+
+
+def as_earlier(net: Any, spec: Spec, purpose: Purpose) -> Spec:
+    """Keep a run's preprocessing; and if it has paid answers, all that its features depend on."""
+    if (earlier := purpose.earlier) is None:
+        return spec
+    then = earlier.spec
+    kept = replace(spec, preprocess=replace(then.preprocess, bit_depth=purpose.bit_depth))
+    whole = replace(kept, taps=then.taps, arguments=then.arguments) if earlier.paid else kept
+    if key(whole) == key(spec) or not earlier.is_network(net):
+        return spec
+    if key(whole) != key(kept):
+        progress.warn(
+            "This run keeps reading the backbone as it first did, so that no answer is paid for "
+            "again. A fit to a new --out would follow your model more closely."
+        )
+    if "transform_input" in whole.arguments:
+        net.transform_input = whole.arguments["transform_input"]
+    return whole
