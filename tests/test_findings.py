@@ -116,6 +116,18 @@ def table_of(tmp_path, text, count=12):
         return metadata.read_metadata(Path(tmp_path / "facts.csv"), data), heard
 
 
+@pytest.mark.parametrize("form", ["{}", "{:.2E}", "{}.0"])
+def test_numbers_in_metadata_are_read_however_they_are_spelled(tmp_path, form):
+    rows = (f"{k}.jpg,{form.format(30 + k)}" for k in range(12))
+    assert table_of(tmp_path, "\n".join(["image,age", *rows]))[0]["age"][-1] == "age is above 38"
+
+
+def test_a_word_among_numbers_is_named(tmp_path):
+    rows = (f"{k}.jpg,{30 + k if k else 'about 30'}" for k in range(12))
+    columns, heard = table_of(tmp_path, "\n".join(["image,age", *rows]))
+    assert not columns and "age (numbers, but also 'about 30')" in heard[0]
+
+
 def test_metadata_is_grouped_and_skipped_columns_are_named(tmp_path):
     rows = [
         f"{k}.jpg;{['Oslo', 'oslo ', 'Bern', 'NA'][k % 4]};{k},5;{'ab'[k % 2]};x" for k in range(12)
@@ -127,7 +139,7 @@ def test_metadata_is_grouped_and_skipped_columns_are_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("rows", "message"), [("x.jpg,A", "No row"), ("1.jpg,A\n1.jpg,B", "Line 3 .* other values")]
+    ("rows", "message"), [("x.jpg,A", "No row"), ("1.jpg,A\n1.jpg,B", "3.* other values")]
 )
 def test_metadata_that_cannot_be_used_says_why(tmp_path, rows, message):
     with pytest.raises(McbmError, match=message):

@@ -60,7 +60,11 @@ def test_the_same_seed_gives_the_same_run(fitted, photos, quick, tmp_path, empty
         assert (tmp_path / "again" / name).read_bytes() == (fitted / name).read_bytes()
 
 
-def test_another_ncc_redoes_only_heads_and_embeds_nothing(run, photos, quick, embedded, tmp_path):
+def test_another_ncc_redoes_only_heads_and_embeds_nothing(
+    photos, quick, embedded, tmp_path, empty_cache
+):
+    mcbm.fit(photos, out=(run := tmp_path / "run"), **quick)
+    embedded.clear()
     before = set((run / "stages").iterdir())
     assert mcbm.fit(photos, out=run, **quick | {"ncc": 1.5}).metrics["ncc"] <= 1.5
     assert {path.name.split("-")[0] for path in set((run / "stages").iterdir()) - before} == {

@@ -52,7 +52,7 @@ def test_changed_code_gets_new_features_and_is_refused_on_loading(
         assert model.metrics["accuracy"] == sum(p.label in p.image for p in found) / len(found)
 
 
-def test_another_machines_rounding_is_no_change(photos, quick, tmp_path, monkeypatch):
+def test_another_machines_rounding_is_no_change(photos, quick, tmp_path, monkeypatch, empty_cache):
     settings, net = quick | {"preprocess": {"size": 32}, "out": tmp_path / "run"}, Net()
     mcbm.fit(photos, **settings | {"backbone": net})
     stages = set((tmp_path / "run" / "stages").iterdir())

@@ -12,7 +12,7 @@ from torch import Tensor
 from mcbm import progress
 from mcbm.data.dataset import Dataset
 from mcbm.data.lookup import PhotoIndex
-from mcbm.data.tables import IMAGE_COLUMNS, read_table
+from mcbm.data.tables import IMAGE_COLUMNS, read_table, spelling
 from mcbm.data.text import fold, tidy
 from mcbm.errors import McbmError, some
 
@@ -21,7 +21,7 @@ Column = list[str | None]
 
 _MOST_VALUES, _MOST_GRADES = 50, 8
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
-_BLANK = ("", "na", "n a", "n/a", "nan", "null", "unknown")
+_BLANK = ("", "-", "?", "na", "n/a", "#n/a", "nan", "null", "unknown")
 _PREDICTS = 0.2  # of the errors that guessing the commonest class makes
 
 
@@ -32,10 +32,10 @@ def read_metadata(path: Path, dataset: Dataset) -> dict[str, Column]:
     for line, row in table.rows.items():
         if len(found := index.matches(row[image])) > 1:
             meant = some(map(str, found), 2)
-            raise McbmError(f"Line {line} of {path} could mean {meant}. Give more of the path.")
+            raise table.error(line, f"it could mean {meant}. Give more of the path.")
         own = [tidy(cell) if k != image else "" for k, cell in enumerate(row)]
         if found and cells.setdefault(str(found[0]), own) != own:
-            raise McbmError(f"Line {line} of {path} gives other values for {found[0]} again.")
+            raise table.error(line, f"{found[0]} has other values in an earlier row. Keep one.")
     if not cells:
         raise McbmError(f"No row of {path} names one of the run's photos.")
     if len(cells) < len(paths):
@@ -45,7 +45,8 @@ def read_metadata(path: Path, dataset: Dataset) -> dict[str, Column]:
         name = tidy(heading) or f"column {k + 1}"
         name += f" (column {k + 1})" * (name in columns)
         values = [
-            cells[p][k] if p in cells and fold(cells[p][k]) not in _BLANK else None for p in paths
+            cells[p][k] if p in cells and spelling(cells[p][k]) not in _BLANK else None
+            for p in paths
         ]
         if any(values):
             column = _grouped(name, values, dataset.classes)
@@ -60,19 +61,24 @@ def read_metadata(path: Path, dataset: Dataset) -> dict[str, Column]:
 
 def _grouped(name: str, values: Column, classes: list[str]) -> Column | str:
     """Numbers are cut into quarters. A column that makes no groups gives the reason."""
-    spelling = {fold(value): value for value, _ in Counter(values).most_common()[::-1] if value}
-    if spelling.keys() <= {fold(own) for own in classes} and not all(map(str.isdigit, spelling)):
+    own = [value and spelling(value) for value in values]
+    shown = {spelling(value): value for value, _ in Counter(values).most_common()[::-1] if value}
+    words = [shown[value] for value in shown if not _NUMBER.fullmatch(value)]
+    if words and len(shown) - len(words) > max(_MOST_GRADES, len(words)):
+        return f"numbers, but also {words[0]!r}"
+    numeric = not words
+    if not numeric and {*map(fold, shown)} <= {*map(fold, classes)}:
         return "the classes themselves"
-    if len(spelling) > _MOST_GRADES and all(_NUMBER.fullmatch(v) for v in values if v):
-        numbers = [float(value.replace(",", ".")) if value else np.nan for value in values]
+    if numeric and len(shown) > _MOST_GRADES:
+        numbers = [float(value.replace(",", ".")) if value else np.nan for value in own]
         edges = np.unique(np.nanquantile(numbers, [0.25, 0.5, 0.75], method="lower"))
         between = (f"above {a:g} and up to {b:g}" for a, b in pairwise(edges))
         ranges = [f"up to {edges[0]:g}", *between, f"above {edges[-1]:g}"]
-        quarters = zip(values, edges.searchsorted(numbers), strict=True)
+        quarters = zip(own, edges.searchsorted(numbers), strict=True)
         return [value and f"{name} is {ranges[quarter]}" for value, quarter in quarters]
-    if not 1 < len(spelling) <= _MOST_VALUES:
-        return f"{len(spelling)} different values" if len(spelling) > 1 else "always the same"
-    return [value and f"{name} is {spelling[fold(value)]}" for value in values]
+    if not 1 < len(shown) <= _MOST_VALUES:
+        return f"{len(shown)} different values" if len(shown) > 1 else "always the same"
+    return [value and f"{name} is {value if numeric else shown[value]}" for value in own]
 
 
 def warn_if_predictive(columns: dict[str, Column], labels: Tensor) -> None:
