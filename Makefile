@@ -9,11 +9,12 @@ demo: .venv/.core
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
 
-lint: .venv/.test
+lint: .venv/.test node_modules/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	npm run lint
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -28,3 +29,7 @@ $(BIN)/pip:
 .venv/.test .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e '.[$*]'
 	touch $@ .venv/.core
+
+node_modules/.installed: package.json
+	npm install --no-package-lock --no-audit --no-fund
+	touch $@

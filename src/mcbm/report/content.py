@@ -5,12 +5,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from mcbm import maths
 from mcbm.concepts.concept_set import ConceptSet, Exemplars
 from mcbm.data.dataset import Dataset
 from mcbm.evaluation.metrics import decide
+from mcbm.features.feature_set import FeatureSet
 from mcbm.model.bottleneck import Bottleneck
 
 
@@ -32,6 +34,16 @@ class ReportContent:
     """The rows of the data set that the user has excluded. They count nowhere."""
     findings: dict[str, Any] | None = None
     """What `Run.findings(pictures=True)` returns."""
+    features: FeatureSet | None = None
+    """Without them, test photos have no maps, and other photos no concept values."""
+    accuracies: list[float | None] = field(default_factory=list)
+    """The main measure after no edit, after one, and so on; None where it was not measured."""
+
+    @cached_property
+    def counted(self) -> Tensor:
+        """Flags the test photos that have concept values and are not excluded."""
+        rows = torch.arange(len(self.values)) + self.dataset.test.start
+        return ~torch.isin(rows, torch.tensor(sorted(self.excluded), dtype=torch.long))
 
     @cached_property
     def predicted(self) -> Tensor:
@@ -44,12 +56,16 @@ class ReportContent:
     @property
     def confusions(self) -> list[tuple[tuple[int, int], int]]:
         """Each (true, predicted) pair of classes with its count, the commonest first."""
-        return Counter(zip(self.truth.tolist(), self.predicted.tolist(), strict=True)).most_common()
+        if not self.counted.any():
+            return []
+        truth, predicted = (own[self.counted].tolist() for own in (self.truth, self.predicted))
+        return Counter(zip(truth, predicted, strict=True)).most_common()
 
     def top_photos(self, count: int) -> list[list[int]]:
         """Return each concept's highest test photos, as rows of the data set."""
-        rows = maths.top_rows(lambda part: self.values[part], len(self.values), count)
-        return (rows + self.dataset.test.start).tolist()
+        kept = self.counted.nonzero()[:, 0]
+        rows = maths.top_rows(lambda part: self.values[kept[part]], len(kept), count)
+        return (kept[rows] + self.dataset.test.start).tolist()
 
     def exemplars(self, concept: int) -> Exemplars:
         if (own := self.edited_exemplars.get(concept)) is not None:

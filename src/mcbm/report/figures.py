@@ -16,7 +16,7 @@ from mcbm.model import drawing
 from mcbm.model.bottleneck import find_concept
 from mcbm.model.drawing import BLUE, GREY, ORANGE, style, wrap
 from mcbm.report.content import ReportContent
-from mcbm.report.page import discovery_data
+from mcbm.report.summary import discovery_data
 
 _SMALLEST_WEIGHT = 0.1  # as in the paper's figure 3
 _MOST_CLASSES = 12
@@ -149,7 +149,8 @@ def _sankey(content: ReportContent, classes: list[int]) -> Figure:
 
 def _confusion(content: ReportContent, classes: list[int]) -> Figure:
     truth, predicted = (
-        torch.tensor(classes)[:, None] == y for y in (content.truth, content.predicted)
+        torch.tensor(classes)[:, None] == y[content.counted]
+        for y in (content.truth, content.predicted)
     )
     counts = (truth.float() @ predicted.float().T).long()
     figure, axes = _axes(*(2 + 0.4 * len(classes),) * 2)

@@ -52,6 +52,18 @@ class VectorCache:
     def _note(self, shard: str, ids: Sequence[str]) -> None:
         index.insert(self._index, dict.fromkeys([shard, *ids], shard))
 
+    def peek(self, ids: Sequence[str]) -> dict[str, torch.Tensor]:
+        """Return a few cached rows, for display: their shards are neither loaded nor checked."""
+        wanted, found = defaultdict(list), dict[str, torch.Tensor]()
+        for name, shard in index.look_up(self._index, ids).items():
+            wanted[shard].append(name)
+        for shard, names in wanted.items():
+            with suppress(records.DamagedError, ValueError):
+                order = records.peek(self.folder / shard, "ids")
+                rows = records.peek_rows(self.folder / shard, "values", map(order.index, names))
+                found |= zip(names, rows, strict=True)
+        return found
+
     def read(self, ids: Sequence[str], out: torch.Tensor) -> list[int]:
         """Fill the rows of `out` that are cached, and return the others."""
         shards = {path.name for path in self.folder.glob("[!.]*.safetensors")}

@@ -61,6 +61,13 @@ def peek(path: Path, field: str) -> Any:
         return json.loads(file.metadata()["record"])[field]
 
 
+def peek_rows(path: Path, field: str, rows: Iterable[int]) -> list[torch.Tensor]:
+    """Return some rows of one tensor of a record, without reading the others."""
+    with _reading(path), safetensors.safe_open(path, "pt") as file:
+        tensor = file.get_slice(json.loads(file.metadata()["record"])[field][_TENSOR])
+        return [tensor[row : row + 1][0].clone() for row in rows]
+
+
 def load(path: Path, kind: type[T]) -> T:
     with _reading(path):
         with safetensors.safe_open(path, "pt") as file:

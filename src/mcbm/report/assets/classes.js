@@ -1,42 +1,138 @@
-function classes() {
-  const mistakes = data.confusions.filter(([truth, label]) => truth !== label);
-  let chosen = mistakes[0]?.slice(0, 2) ?? [0, 1];
-  const body = el("div", { class: "stack" });
-  const chips = el("div", { class: "chips" });
-  const picker = el("select", { id: "class-picker" }, data.classes.map((name, c) => el("option", { value: c }, name)));
+import { useMemo } from "preact/hooks";
+import { address, here, link, param } from "report/address.js";
+import { Sankey } from "report/charts.js";
+import { counted, fixed, percent, sum } from "report/format.js";
+import { ClassLink, ConceptLink } from "report/names.js";
+import { Gallery } from "report/pictures.js";
+import { search } from "report/search.js";
+import {
+  Card,
+  Chooser,
+  chosen,
+  Heading,
+  html,
+  joined,
+  Missing,
+  Note,
+  Paged,
+  Search,
+  Select,
+  Table,
+  useAround,
+} from "report/ui.js";
 
-  function choose(next) {
-    chosen = [...new Set(next)];
-    show(chips, chosen.map((c) => el("button", {
-      type: "button",
-      "aria-label": `Remove ${data.classes[c]}`,
-      onclick: () => (choose(chosen.filter((other) => other !== c)), picker.focus()),
-    }, `${data.classes[c]} ×`)));
-    const all = chosen.flatMap((c) => data.head.weights[c].toSorted((a, b) => Math.abs(b[1]) - Math.abs(a[1])).map(([k, weight]) => {
-      const { name, weak } = data.concepts[k];
-      return { ends: [`${weight < 0 ? "NOT " : ""}${name}${weak ? " (weak name)" : ""}`, data.classes[c]], weight };
+const ORDERS = { worst: "Least accurate", name: "Name", photos: "Most test photos" };
+
+/** For each class, how its test photos fared. `rivals` are the classes that they were taken for. */
+function useResults() {
+  const { classes, confusions } = useAround().run;
+  return useMemo(() => {
+    const results = classes.map((name, c) => ({
+      name,
+      c,
+      photos: 0,
+      right: 0,
+      rivals: /** @type {number[][]} */ ([]),
     }));
-    const floor = Math.min(0.1, Math.max(0, ...all.map((flow) => Math.abs(flow.weight))) / 10);
-    const flows = all.filter((flow) => Math.abs(flow.weight) > floor);
-    const count = (keep) => sum(data.confusions.filter(keep).map(([, , n]) => n));
-    const rows = chosen.map((c) => [
-      data.classes[c],
-      ...chosen.map((other) => count(([truth, label]) => truth === c && label === other)),
-      count(([truth, label]) => truth === c && !chosen.includes(label)),
-    ]);
-    show(body,
-      card("What each class rests on",
-        note(`Width is weight; those under ${fixed(floor)} are left out. "NOT" marks a negative weight, drawn in orange.`),
-        flows.length ? sankey(flows) : note("Choose a class that has weights.")),
-      card("Confusions between them", table(["True \\ predicted", ...chosen.map((c) => data.classes[c]), "Other"], rows)));
-  }
-  choose(chosen);
-  const compare = (pair) => el("button", { type: "button", onclick: () => (choose(pair), picker.focus()) }, "Compare");
-  return [
-    el("div", { class: "toolbar" }, field("Class", picker),
-      el("button", { type: "button", onclick: () => choose([...chosen, Number(picker.value)]) }, "Add"), chips),
-    body,
-    mistakes.length > 0 && card("The commonest mistakes", table(["True", "Predicted", "Photos", ""],
-      mistakes.slice(0, 10).map(([truth, label, n]) => [data.classes[truth], data.classes[label], n, compare([truth, label])]))),
+    for (const [truth, label, count] of confusions) {
+      results[truth].photos += count;
+      if (truth === label) results[truth].right = count;
+      else results[truth].rivals.push([label, count]);
+    }
+    return results;
+  }, [classes, confusions]);
+}
+
+/** A class's concepts and their weights, heaviest first. @param {Run} run @param {number} c */
+const weightsOf = (run, c) =>
+  run.head.weights[c]
+    .map(([k, weight]) => ({ name: run.concepts[k].name, weight }))
+    .sort((a, b) => Math.abs(b.weight) - Math.abs(a.weight));
+
+export function Classes() {
+  const [{ run }, results, order] = [useAround(), useResults(), chosen("sort", ORDERS)];
+  /** @param {typeof results[0]} own */
+  const rank = (own) => ({ worst: own.photos ? own.right / own.photos : 2, name: 0, photos: -own.photos })[order];
+  const sorted = results.toSorted((a, b) => rank(a) - rank(b) || a.name.localeCompare(b.name, "en", { numeric: true }));
+  /** @param {typeof results[0]} own */
+  const row = ({ name, c, photos, right, rivals: [rival] }) => [
+    html`<${ClassLink} name=${name} />`,
+    photos ? `${percent(right / photos, 0)} of ${photos}` : "No test photos",
+    joined(
+      weightsOf(run, c)
+        .filter(({ weight }) => weight > 0)
+        .slice(0, 2)
+        .map((own) => html`<${ConceptLink} name=${own.name} />`),
+      "; ",
+    ),
+    rival &&
+      html`<a href=${link("class", { name, with: run.classes[rival[0]] })}>${run.classes[rival[0]]}</a> (${rival[1]})`,
   ];
+  /** @param {typeof results} page */
+  const table = (page) =>
+    html`<${Card}><${Table} header=${["Class", "Right", "Rests most on", "Most often taken for"]} rows=${page.map(row)} /><//>`;
+  return html`
+    <${Heading} title="Classes">How each class does on the test photos, and what its score rests on.<//>
+    <div class="toolbar"><${Search} label="Find a class" /><${Select} label="Sort by" name="sort" options=${ORDERS} /></div>
+    <${Paged} items=${search(sorted, param("q"), ({ name }) => [name])} size=${25} noun="class" plural="classes">${table}<//>`;
+}
+
+/** @param {{shown: number[]}} props */
+function Weights({ shown }) {
+  const { run } = useAround();
+  const all = shown.flatMap((c) =>
+    weightsOf(run, c).map(({ name, weight }) => ({ ends: [name, run.classes[c]], weight })),
+  );
+  const floor = Math.min(0.1, Math.max(0, ...all.map((flow) => Math.abs(flow.weight))) / 10);
+  const flows = all.filter((flow) => Math.abs(flow.weight) > floor);
+  if (!flows.length) return html`<p>No concept speaks for or against it.</p>`;
+  return html`
+    <${Sankey} flows=${flows} />
+    <p class="legend"><span class="passed">counts for</span><span class="weak">counts against</span></p>
+    <${Note}>Width is weight. Weights under ${fixed(floor)} are left out.<//>`;
+}
+
+/** @param {{c: number}} props */
+function Confusions({ c }) {
+  const { classes, confusions } = useAround().run;
+  const own = confusions.filter(([truth, label]) => truth !== label && (truth === c || label === c));
+  const rows = own
+    .slice(0, 10)
+    .map(([truth, label, count]) => [
+      html`<${ClassLink} name=${classes[truth]} />`,
+      html`<${ClassLink} name=${classes[label]} />`,
+      html`<a href=${link("photos", { label: classes[truth], predicted: classes[label] })}>${counted(count, "photo")}</a>`,
+    ]);
+  if (!own.length) return html`<p>It is confused with no other class.</p>`;
+  return html`
+    <${Table} header=${["True class", "Taken for", "See"]} rows=${rows} />
+    ${own.length > 10 && html`<${Note}>${counted(sum(own.slice(10).map(([, , count]) => count)), "more photo")} in rarer confusions.<//>`}`;
+}
+
+export function ClassView() {
+  const [{ run, source }, results, name] = [useAround(), useResults(), param("name")];
+  const c = run.classes.indexOf(name);
+  if (c < 0) return html`<${Missing} what="class “${name}”" />`;
+  const others = [...new Set(address().params.getAll("with"))].filter(
+    (other) => other !== name && run.classes.includes(other),
+  );
+  const { photos, right } = results[c];
+  return html`
+    <${Heading} title=${name}>${photos ? `${right} of its ${counted(photos, "test photo")} get the right class (${percent(right / photos, 0)}).` : "It has no test photos."}<//>
+    <div class="columns wide-first">
+      <${Card} title=${others.length ? "What these classes rest on" : "What it rests on"}>
+        <${Weights} shown=${[c, ...others.map((other) => run.classes.indexOf(other))]} />
+        <${Chooser} label="Compare with another class" action="Compare" names=${run.classes.filter((own) => own !== name && !others.includes(own))}
+          onChoose=${(/** @type {string} */ other) => location.assign(here({ with: [...others, other] }))} />
+        <p class="chips">${others.map(
+          (other) => html`
+          <a class="chip" href=${here({ with: others.filter((own) => own !== other) })} aria-label="Stop comparing with ${other}">${other} ×</a>`,
+        )}</p>
+      <//>
+      <${Card} title="Confusions"><${Confusions} c=${c} /><//>
+    </div>
+    <${Card} title="Its test photos, mistakes first">
+      <${Gallery} size=${12} query=${{ label: c, split: "test" }} />
+      ${source.complete && html`<p><a href=${link("photos", { label: name, split: "train" })}>Its training photos</a></p>`}
+    <//>`;
 }

@@ -1,56 +1,145 @@
-function conceptCard(concept) {
-  const figures = [
-    concept.name_score != null &&
-      `Name score ${signed(concept.name_score)} (${concept.by_people
-        ? `${fixed(concept.name_auc)} against people's labels`
-        : `name ${fixed(concept.name_auc)}, random word ${fixed(concept.random_word_auc)}`})`,
-    concept.weak && concept.name_score == null && "No true name was found",
-    concept.region != null && `Reads ${concept.region_name ?? `region ${concept.region}`}`,
-    concept.class_share != null && `The class alone explains ${Math.round(100 * concept.class_share)}% of it`,
-    concept.auc != null && `Held-out AUC ${fixed(concept.auc)}`,
-    ...Object.entries(concept.rules).map(([name, rule]) => `Rule for ${name}: ${rule}`),
-    concept.edited && "Edited",
-  ];
-  const strip = (caption, photos) => photos.length > 0 && el("figure", {}, el("div", { class: "strip" }, photos), el("figcaption", {}, caption));
-  const chip = ([name, weight]) => el("span", { class: `chip ${weight > 0 ? "for" : "against"}` }, `${signed(weight)} ${name}`);
-  const hidden = concept.classes.length - 8;
-  return el("article", { class: "card concept" },
-    el("h2", {}, concept.name, weakMark(concept)),
-    note(figures.filter(Boolean).join(" · ")),
-    el("div", { class: "columns" },
-      strip("Test photos that the concept scores highest", concept.top.map((number) => photo(number))),
-      strip(data.grounded ? "Training photos that it scores highest, lit where the score comes from" : "Training photos of the latents behind it, lit where they look", concept.exemplars.map((pair) => photo(...pair)))),
-    el("p", {}, concept.classes.length ? concept.classes.slice(0, 8).map(chip) : "No class uses it.", hidden > 0 && `and ${hidden} more`));
+import { link, param } from "report/address.js";
+import { fixed, percent, SPLITS, signed, sum } from "report/format.js";
+import { ClassLink, judge, nameScore, RegionLink, Standing, standing } from "report/names.js";
+import { Gallery } from "report/pictures.js";
+import { search } from "report/search.js";
+import {
+  Badge,
+  Card,
+  chosen,
+  Heading,
+  html,
+  Missing,
+  Note,
+  Paged,
+  Search,
+  Select,
+  Slot,
+  useAround,
+} from "report/ui.js";
+
+const SHOWN = { all: "All names", weak: "Weak names", unchecked: "Names not checked", passed: "Names that passed" };
+const USES = { all: "All concepts", used: "In use", edited: "Edited" };
+const ORDERS = {
+  used: "Most used",
+  weakest: "Weakest name",
+  strongest: "Strongest name",
+  auc: "Lowest AUC",
+  name: "Name",
+};
+/** @type {Record<keyof ORDERS, (concept: Concept) => number>} */
+const RANKS = {
+  used: (c) => -sum(c.classes.map(([, weight]) => Math.abs(weight))),
+  weakest: (c) => c.name_score ?? (c.weak ? -9 : 9),
+  strongest: (c) => -(c.name_score ?? -9),
+  auc: (c) => c.auc ?? 9,
+  name: () => 0,
+};
+
+/** @param {{concept: Concept, most: number}} props */
+function Users({ concept: { name, classes }, most }) {
+  if (!classes.length) return html`<${Note}>No class uses it.<//>`;
+  return html`
+    <p class="chips">
+      ${classes.slice(0, most).map(([label, weight]) => html`<a class="chip ${weight > 0 ? "for" : "against"}" href=${link("class", { name: label })}>${signed(weight)} ${label}</a>`)}
+      ${classes.length > most && html`<a href=${link("concept", { name })}>${classes.length - most} more</a>`}
+    </p>`;
 }
 
-function concepts() {
-  const orders = {
-    "Most used": (c) => -sum(c.classes.map(([, weight]) => Math.abs(weight))),
-    "Weakest name": (c) => c.name_score ?? (c.weak ? -9 : 9),
-    "Strongest name": (c) => -(c.name_score ?? -9),
-    "Lowest AUC": (c) => c.auc ?? 9,
-    "Name": () => 0,
-  };
-  const list = paged(conceptCard, "stack", 20);
-  const search = el("input", { type: "search", id: "concept-search", oninput: update });
-  const order = el("select", { id: "concept-order", onchange: update }, Object.keys(orders).map((name) => el("option", {}, name)));
-  function update() {
-    const rank = orders[order.value];
-    const found = data.concepts.filter((c) => matches(search.value, c.name, ...c.classes.map(([name]) => name)));
-    list.set(found.sort((a, b) => rank(a) - rank(b) || a.name.localeCompare(b.name)));
+/** @param {{concept: Concept}} props */
+const ConceptCard = ({ concept }) => html`
+  <article class="card concept">
+    <div>
+      <h2><a href=${link("concept", { name: concept.name })}>${concept.name}</a> <${Standing} concept=${concept} /> ${concept.edited && html`<${Badge} kind="changed">edited<//>`}</h2>
+      <${Note}>${nameScore(concept)}<//>
+      <${Users} concept=${concept} most=${4} />
+    </div>
+    <${Gallery} strip bare size=${5} query=${{ concept: concept.name, split: "test" }} />
+  </article>`;
+
+export function Concepts() {
+  const { concepts } = useAround().run;
+  const [show, use, rank] = [chosen("show", SHOWN), chosen("use", USES), RANKS[chosen("sort", ORDERS)]];
+  const kept = concepts
+    .filter(
+      (c) => (show === "all" || standing(c) === show) && { all: true, used: c.classes.length, edited: c.edited }[use],
+    )
+    .sort((a, b) => rank(a) - rank(b) || a.name.localeCompare(b.name));
+  const found = search(kept, param("q"), (c) => [c.name, ...c.classes.map(([name]) => name)]);
+  /** @param {Concept[]} page */
+  const cards = (page) =>
+    html`<div class="stack">${page.map((concept) => html`<${ConceptCard} key=${concept.name} concept=${concept} />`)}</div>`;
+  return html`
+    <${Heading} title="Concepts">
+      Each concept with its highest test photos, lit where it is seen. If the pictures do not fit the name, believe the pictures.
+      ${" "}A name passes if its score is zero or more. ${judge(concepts)}
+    <//>
+    <div class="toolbar">
+      <${Search} label="Find a concept or class" />
+      <${Select} label="Names" name="show" options=${SHOWN} />
+      <${Select} label="Use" name="use" options=${USES} />
+      <${Select} label="Sort by" name="sort" options=${ORDERS} />
+    </div>
+    <${Paged} items=${found} size=${10} noun="concept">${cards}<//>`;
+}
+
+/** @param {{concept: Concept}} props */
+function Evidence({ concept }) {
+  const compared = concept.within_class ? "two photos of one class" : "two photos";
+  return html`
+    <p>${nameScore(concept)}</p>
+    ${
+      concept.name_score != null &&
+      html`
+      <${Note}>Each figure says how often the concept and a judge put ${compared} in the same order; chance is 0.5.
+        ${" "}A name must beat both a lucky random word and a fixed floor. ${judge([concept])}<//>`
+    }
+    <ul class="facts">
+      <li>${concept.region == null ? "It reads the whole photo, or several regions." : html`It reads <${RegionLink} id=${concept.region} />.`}</li>
+      ${concept.class_share != null && html`<li>The class alone explains ${percent(concept.class_share, 0)} of it.</li>`}
+      ${concept.auc != null && html`<li>ROC-AUC ${fixed(concept.auc)} against its annotator's labels of test photos.</li>`}
+    </ul>`;
+}
+
+/** @param {{concept: Concept}} props */
+function ConceptPhotos({ concept: { name } }) {
+  const { run, source } = useAround();
+  if (!source.complete) {
+    return html`
+      <${Card} title="Its highest test photos"><${Gallery} strip size=${5} query=${{ concept: name, split: "test" }} /><//>
+      <${Card} title=${run.regions.length ? "Its highest training photos" : "Training photos of the latents behind it"}>
+        <${Gallery} strip size=${5} query=${{ concept: name, split: "train" }} />
+      <//>`;
   }
-  update();
-  const kind = data.concepts.some((c) => c.evidence === "consistency") ? "consistency" : data.concepts.find((c) => c.evidence)?.evidence;
-  const judged = {
-    consistency: "The model that named or labelled is also the judge, so this is consistency, not proof.",
-    independent: "An independent annotator is the judge.",
-  };
-  return [
-    el("div", { class: "toolbar" }, field("Find a concept or class", search), field("Sort by", order)),
-    note(kind
-      ? `The name score says how much better a concept agrees with its name than with a lucky random word. Above zero is good. ${judged[kind]}`
-      : "These names were not checked, so go by the pictures.",
-      " Held-out AUC compares the concept with the annotator's labels of test photos."),
-    list.node,
+  const [orders, maps] = [
+    { highest: "Highest first", lowest: "Lowest first" },
+    { on: "With maps", off: "Without maps" },
   ];
+  const query = { concept: name, split: chosen("split", SPLITS), lowest: chosen("order", orders) === "lowest" };
+  return html`
+    <${Card} title="Photos">
+      <div class="toolbar">
+        <${Select} label="Split" name="split" options=${SPLITS} />
+        <${Select} label="Order" name="order" options=${orders} />
+        <${Select} label="Maps" name="maps" options=${maps} />
+      </div>
+      <${Gallery} size=${18} query=${query} plain=${chosen("maps", maps) === "off"} />
+    <//>`;
+}
+
+export function ConceptView() {
+  const concept = useAround().run.concepts.find((own) => own.name === param("name"));
+  if (!concept) return html`<${Missing} what="concept “${param("name")}”" />`;
+  return html`
+    <${Heading} title=${html`${concept.name} <${Standing} concept=${concept} />`} />
+    <${Slot} name="concept" concept=${concept} />
+    <div class="columns">
+      <${Card} title="Is the name true?"><${Evidence} concept=${concept} /><//>
+      <${Card} title="Classes that use it">
+        <${Users} concept=${concept} most=${Infinity} />
+        ${concept.classes.length > 0 && html`<${Note}>A weight above zero counts for the class, and one below zero against it.<//>`}
+        <ul class="facts">${concept.rules.map(([name, rule]) => html`<li>Rule for <${ClassLink} name=${name} />: ${rule}</li>`)}</ul>
+      <//>
+    </div>
+    <${ConceptPhotos} concept=${concept} />`;
 }

@@ -1,44 +1,71 @@
-function discovery() {
-  const [found, sae] = [data.discovery, data.metrics.sae];
-  if (!found) return card("Discovery", note(`The method ${data.metrics.method} does not discover concepts in the black box.`));
-  const block = (x, y, i, from, size, kind) => size > 0 && svg("rect", {
-    x: x(found.edges[i]), width: Math.max(1, x(found.edges[i + 1]) - x(found.edges[i]) - 1),
-    y: y(from + size), height: y(from) - y(from + size), class: kind,
-  }, svg("title", {}, `${size} latents`));
-  const density = chart({
-    xs: found.edges,
-    ys: [0, ...found.kept.map((kept, i) => kept + found.pruned[i])],
-    xLabel: "log10 of the share of photos on which it fires",
-    yLabel: "Latents",
-    legend: [["for", "Kept"], ["against", "Pruned"]],
-    marks: (x, y) => found.kept.map((kept, i) =>
-      [block(x, y, i, 0, found.pruned[i], "against"), block(x, y, i, found.pruned[i], kept, "for")]),
-  });
-  const series = (name) => found.curve.map((cut) => [cut.latents, Math.max(0, 100 * cut[name])]);
-  const [loss, accuracy] = [series("recovered_loss"), series("recovered_accuracy")];
-  const chosen = loss[found.curve.findIndex((cut) => cut.cutoff === found.cutoff)];
-  const pruning = chart({
-    xs: loss.map(([latents]) => latents),
-    ys: [...loss, ...accuracy].map(([, value]) => value),
-    xLabel: "Latents kept",
-    yLabel: "% of the black box",
-    legend: [["for", "Recovered loss"], ["against dashed", "Recovered accuracy"]],
-    marks: (x, y) => [line(loss, x, y, "for"), line(accuracy, x, y, "against dashed"), dot(chosen, x, y, "Chosen")],
-  });
-  const trials = found.trials.map(({ width, penalty, focus, quality: q }) => [
-    width, penalty.toPrecision(2), focus, fixed(q.l2), fixed(q.l0, 1),
-    ...[q.recovered_loss, q.recovered_accuracy, q.recovered_balanced_accuracy].map(percent),
-    width === sae.width && penalty === sae.penalty && focus === sae.focus ? "✓ chosen" : "",
-  ]);
-  return [
-    el("div", { class: "tiles" },
-      tile("Latents kept", `${sae.kept} of ${sae.width}`, `${sae.dead} never fire`),
-      tile("Active per photo (L0)", fixed(sae.pruned.l0, 1), `Squared error ${percent(sae.pruned.l2)} of the variance`),
-      tile("Recovered loss", percent(sae.pruned.recovered_loss), `${percent(sae.recovered_loss)} before pruning`),
-      tile("Recovered accuracy", percent(sae.pruned.recovered_accuracy), `${percent(sae.pruned.recovered_balanced_accuracy)} balanced`)),
-    el("div", { class: "columns" },
-      card("How often latents fire", density),
-      card("What pruning costs", pruning, note(`The dot is the cut: latents that fire on under ${found.cutoff} training photos go.`))),
-    card("Autoencoders tried", table(["Width", "Penalty", "Focus", "L2", "L0", "Recovered loss", "Accuracy", "Balanced", ""], trials)),
+import { Chart, dot, line } from "report/charts.js";
+import { fixed, percent } from "report/format.js";
+import { Card, Figure, Heading, html, Note, Table, useAround } from "report/ui.js";
+
+/** @typedef {import("report/charts.js").Scale} Scale */
+
+/** @param {{found: Discovery}} props */
+function Density({ found: { edges, kept, pruned } }) {
+  /** @param {Scale} x @param {Scale} y */
+  const blocks = (x, y) =>
+    kept.flatMap((count, i) =>
+      [
+        [0, pruned[i]],
+        [pruned[i], count],
+      ].map(
+        ([from, size], upper) =>
+          size > 0 &&
+          html`
+        <rect x=${x(edges[i])} width=${Math.max(1, x(edges[i + 1]) - x(edges[i]) - 1)} y=${y(from + size)} height=${y(from) - y(from + size)} class=${upper ? "for" : "against"}>
+          <title>${size} latents</title>
+        </rect>`,
+      ),
+    );
+  return html`
+    <${Chart} xs=${edges} ys=${[0, ...kept.map((count, i) => count + pruned[i])]} legend=${[["for", "Kept"], ["against", "Pruned"]]}
+      xLabel="log10 of the share of photos on which it fires" yLabel="Latents">${blocks}<//>`;
+}
+
+/** @param {{found: Discovery}} props */
+function Pruning({ found: { curve, cutoff } }) {
+  const loss = curve.map((cut) => [cut.latents, Math.max(0, 100 * cut.recovered_loss)]);
+  const accuracy = curve.map((cut) => [cut.latents, Math.max(0, 100 * cut.recovered_accuracy)]);
+  const chosen = loss[curve.findIndex((cut) => cut.cutoff === cutoff)];
+  /** @param {Scale} x @param {Scale} y */
+  const marks = (x, y) => [
+    line(loss, x, y, "for"),
+    line(accuracy, x, y, "against dashed"),
+    dot(chosen, x, y, "Chosen"),
   ];
+  return html`
+    <${Chart} xs=${loss.map(([latents]) => latents)} ys=${[...loss, ...accuracy].map(([, value]) => value)} xLabel="Latents kept"
+      yLabel="% of the black box" legend=${[["for", "Recovered loss"], ["against dashed", "Recovered accuracy"]]}>${marks}<//>
+    <${Note}>The dot is the cut: latents that fire on under ${cutoff} training photos go.<//>`;
+}
+
+export function DiscoveryView() {
+  const { discovery: found, metrics } = useAround().run;
+  if (!found)
+    return html`<${Heading} title="Discovery">The method ${metrics.method} does not discover concepts in the black box.<//>`;
+  const { sae } = metrics;
+  const trials = found.trials.map(({ width, penalty, focus, quality }) => [
+    `${width}${width === sae.width && penalty === sae.penalty && focus === sae.focus ? " (chosen)" : ""}`,
+    ...[penalty.toPrecision(2), focus, fixed(quality.l2), fixed(quality.l0, 1)],
+    ...[quality.recovered_loss, quality.recovered_accuracy, quality.recovered_balanced_accuracy].map((x) => percent(x)),
+  ]);
+  return html`
+    <${Heading} title="Discovery">A sparse autoencoder splits the black box's features into latents, from which the concepts are made.<//>
+    <${Card} kind="figures">
+      <${Figure} label="Latents kept" value="${sae.kept} of ${sae.width}">${sae.dead} never fire<//>
+      <${Figure} label="Active per photo (L0)" value=${fixed(sae.pruned.l0, 1)}>Squared error ${percent(sae.pruned.l2)} of the variance<//>
+      <${Figure} label="Recovered loss" value=${percent(sae.pruned.recovered_loss)}>${percent(sae.recovered_loss)} before pruning<//>
+      <${Figure} label="Recovered accuracy" value=${percent(sae.pruned.recovered_accuracy)}>${percent(sae.pruned.recovered_balanced_accuracy)} balanced<//>
+    <//>
+    <div class="columns">
+      <${Card} title="How often latents fire"><${Density} found=${found} /><//>
+      <${Card} title="What pruning costs"><${Pruning} found=${found} /><//>
+    </div>
+    <${Card} title="Autoencoders tried">
+      <${Table} header=${["Width", "Penalty", "Focus", "L2", "L0", "Recovered loss", "Accuracy", "Balanced"]} rows=${trials} />
+    <//>`;
 }

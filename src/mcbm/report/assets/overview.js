@@ -1,48 +1,169 @@
-function overview() {
-  const m = data.metrics;
-  const measure = m.main_measure;
-  const range = (figures) => figures[`${measure}_interval`].map(percent).join(" to ");
-  const levels = Object.values(m.by_ncc).map((at) => [at.ncc, 100 * at[measure]]);
-  const box = 100 * m.black_box[measure];
-  const curve = chart({
-    xs: [0, ...levels.map(([ncc]) => ncc)],
-    ys: [box - 2, Math.min(100, box + 1), ...levels.map(([, accuracy]) => accuracy)],
-    xLabel: "Contributing concepts (NCC)",
-    yLabel: `Test ${spaced(measure)}, %`,
-    legend: [["for", "Concept model"], ["neutral dashed", "Black box"]],
-    marks: (x, y) => [
-      line([[0, box], [levels.at(-1)[0], box]], x, y, "neutral dashed"),
-      line(levels, x, y, "for"),
-      levels.map((point) => dot(point, x, y, `NCC ${fixed(point[0], 1)}: ${fixed(point[1], 1)}%`)),
-    ],
-  });
-  const controls = Object.entries(m.controls).map(([name, control]) =>
-    [spaced(name), percent(control[measure]), `${signed(100 * control.earned, 1)} points`]);
-  const flat = (object, prefix = "") => Object.entries(object).flatMap(([name, value]) =>
-    value?.constructor === Object ? flat(value, `${prefix}${name}.`) : value == null ? [] : [[prefix + name, String(value)]]);
-  const bullets = (items) => el("ul", {}, items.map((item) => el("li", {}, item)));
+import { link } from "report/address.js";
+import { Chart, dot, line } from "report/charts.js";
+import { Edits } from "report/edits.js";
+import { suspects } from "report/findings.js";
+import { counted, fixed, percent, points, spaced, sum } from "report/format.js";
+import { judge, STANDINGS, standing } from "report/names.js";
+import { Card, Heading, html, Note, Table, useAround } from "report/ui.js";
+
+/** @typedef {import("report/charts.js").Scale} Scale */
+
+/** @param {Run} run */
+export const datasetTitle = ({ name, settings, classes }) =>
+  [name, settings.domain].filter(Boolean).join(": ") ||
+  classes.slice(0, 3).join(", ") + (classes.length > 3 ? ", …" : "");
+
+/** @param {Run} run */
+const inUse = (run) => run.concepts.filter((concept) => concept.classes.length);
+
+function Accuracy() {
+  const { metrics: m } = useAround().run;
+  const [measure, balanced] = [m.main_measure, m.main_measure === "balanced_accuracy"];
+  const gap = 100 * (m[measure] - m.black_box[measure]);
+  const compared = Math.abs(gap) < 0.05 ? "the same" : `${fixed(Math.abs(gap), 1)} points ${gap < 0 ? "more" : "less"}`;
+  return html`
+    <${Card} title="How accurate is it?" kind="answer">
+      <strong>${percent(m[measure])}</strong>
+      <p>of ${counted(m.photos, "test photo")} get the right class${balanced && ", with every class weighed alike"}, from about ${counted(Math.max(1, Math.round(m.ncc_predicted_class)), "concept")} each.
+        ${" "}The black box gets ${percent(m.black_box[measure])}, which is ${compared}.</p>
+      <${Note}>With 95% confidence, ${m[`${measure}_interval`].map((x) => percent(x)).join(" to ")}.<//>
+    <//>`;
+}
+
+function Names() {
+  const used = inUse(useAround().run);
+  const groups = Object.entries(STANDINGS).map(([kind, label]) => ({
+    kind,
+    label,
+    count: used.filter((c) => standing(c) === kind).length,
+  }));
+  const [shown, [passed, , unchecked]] = [groups.filter(({ count }) => count), groups];
+  const none = unchecked.count === used.length;
+  return html`
+    <${Card} title="Can the names be trusted?" kind="answer">
+      <strong>${none ? "Not checked" : `${passed.count} of ${used.length}`}</strong>
+      <p>${!none && "concepts in use have a name that passed its check. "}${judge(used)}</p>
+      <div class="shares" aria-hidden="true">${shown.map(({ kind, count }) => html`<span class=${kind} style=${{ flexGrow: count }} />`)}</div>
+      <p class="legend">${shown.map(({ kind, label, count }) => html`<a class=${kind} href=${link("concepts", { show: kind, use: "used" })}>${count} ${label}</a>`)}</p>
+    <//>`;
+}
+
+/** What deserves a look, the most pressing first: an address, its text and a remark. @param {Run} run */
+function firstLooks(run) {
+  const { findings, classes, confusions } = run;
+  const mistakes = confusions.filter(([truth, label]) => truth !== label);
+  const [weak, shortcuts] = [inUse(run).filter((c) => standing(c) === "weak" && !c.unnamed), suspects(findings)];
+  const [slice, doubts] = [findings?.slices[0], findings?.doubtful_labels.length];
   return [
-    m.warnings.length > 0 && el("section", { class: "card warning" }, el("h2", {}, "Read this first"), bullets(m.warnings)),
-    el("div", { class: "tiles" },
-      tile(`Test ${spaced(measure)}`, percent(m[measure]), `95% interval ${range(m)}`),
-      tile(`Black box (${m.black_box_kind})`, percent(m.black_box[measure]), `The two agree on ${percent(m.agreement)} of photos`),
-      tile("Concepts per decision (NCC)", fixed(m.ncc, 1), `${fixed(m.ncc_predicted_class, 1)} for the predicted class`),
-      tile("Concepts in use", `${m.concepts_used} of ${m.concepts}`, m.unchecked_names_used === m.concepts_used
-        ? "Their names are not checked"
-        : `${m.weak_names_used} of them with weak names${m.unchecked_names_used ? `, ${m.unchecked_names_used} not checked` : ""}`)),
-    el("div", { class: "columns" },
-      card("Accuracy against conciseness", curve),
-      card("What the concepts earn",
-        note("Each control has as many concepts and the same NCC, but names that mean nothing. Only accuracy above it speaks for the names."),
-        controls.length ? table(["Control", `Test ${spaced(measure)}`, "Earned"], controls) : note("No control was run."),
-        table(["Other figures", ""], [
-          ["Accuracy / balanced", `${percent(m.accuracy)} / ${percent(m.balanced_accuracy)}`],
-          ["Concept ROC-AUC: mean / worst 10%", `${fixed(m.concept_auc.macro)} / ${fixed(m.concept_auc.worst_10)}`],
-          ["Calibration error", percent(m.calibration_error)],
-          ["Test photos", m.photos],
-          ["Concept labels from", m.labelled_by],
-        ]))),
-    m.edits.length > 0 && card("Edits", bullets(m.edits)),
-    el("details", { class: "card" }, el("summary", {}, "Settings"), table(["Setting", "Value"], flat(data.settings))),
+    run.noVocabulary && [
+      run.regions.length ? "#regions" : "#concepts",
+      run.regions.length ? "Name the regions" : "Look at the concepts",
+      "and teach your own: mcbm has no words for these photos.",
+    ],
+    shortcuts.length > 0 && [
+      "#findings",
+      counted(shortcuts.length, "likely shortcut"),
+      `sways the model, most of all towards ${shortcuts[0].label}.`.replace(
+        "sways",
+        shortcuts.length > 1 ? "sway" : "sways",
+      ),
+    ],
+    slice && [
+      link("findings", { kind: "slices" }),
+      `Photos with ${slice.description}`,
+      `score only ${percent(slice.accuracy, 0)}.`,
+    ],
+    weak.length > 0 && [
+      link("concepts", { show: "weak", use: "used" }),
+      counted(weak.length, "weak name"),
+      "may not say what the model sees.",
+    ],
+    mistakes.length > 0 && [
+      link("photos", { show: "mistakes" }),
+      counted(sum(mistakes.map(([, , n]) => n)), "mistake"),
+      `on test photos, most often ${classes[mistakes[0][0]]} taken for ${classes[mistakes[0][1]]}.`,
+    ],
+    doubts && [link("findings", { kind: "labels" }), counted(doubts, "label"), "may be wrong."],
+    !findings && ["#findings", "Look for shortcuts", "and wrong labels, which has not been done yet."],
+    ["#concepts", "The most used concepts", "should fit their pictures."],
+  ]
+    .filter((look) => Array.isArray(look))
+    .slice(0, 4);
+}
+
+function Curve() {
+  const { metrics: m } = useAround().run;
+  const levels = Object.values(m.by_ncc)
+    .map((at) => [at.ncc, 100 * at[m.main_measure]])
+    .sort((a, b) => a[0] - b[0]);
+  const [box, widest] = [100 * m.black_box[m.main_measure], levels[levels.length - 1][0]];
+  /** @param {Scale} x @param {Scale} y */
+  const marks = (x, y) => [
+    line(
+      [
+        [0, box],
+        [widest, box],
+      ],
+      x,
+      y,
+      "neutral dashed",
+    ),
+    line(levels, x, y, "for"),
+    levels.map((point) => dot(point, x, y, `NCC ${fixed(point[0], 1)}: ${fixed(point[1], 1)}%`)),
   ];
+  return html`
+    <${Chart} xs=${[0, widest]} ys=${[box - 2, Math.min(100, box + 1), ...levels.map(([, accuracy]) => accuracy)]} xLabel="Concepts per decision (NCC)"
+      yLabel="Test ${spaced(m.main_measure)}, %" legend=${[["for", "Concept model"], ["neutral dashed", "Black box"]]}>${marks}<//>`;
+}
+
+function Figures() {
+  const { metrics: m } = useAround().run;
+  const controls = Object.entries(m.controls).map(([name, own]) => [
+    spaced(name),
+    percent(own[m.main_measure]),
+    points(own.earned),
+  ]);
+  const rows = [
+    ["Accuracy / balanced", `${percent(m.accuracy)} / ${percent(m.balanced_accuracy)}`],
+    [`Agreement with the black box (${m.black_box_kind})`, percent(m.agreement)],
+    ["NCC / of the predicted class", `${fixed(m.ncc, 1)} / ${fixed(m.ncc_predicted_class, 1)}`],
+    ["Concept ROC-AUC: mean / worst 10%", `${fixed(m.concept_auc.macro)} / ${fixed(m.concept_auc.worst_10)}`],
+    ["Calibration error", percent(m.calibration_error)],
+    ...(m.unfamiliar == null ? [] : [["Unfamiliar test photos", percent(m.unfamiliar)]]),
+    ["Method / concept labels from", `${m.method} / ${m.labelled_by}`],
+  ];
+  return html`
+    <${Note}>A control has as many concepts and the same NCC, but names that mean nothing. Only accuracy above it speaks for the names.<//>
+    ${controls.length ? html`<${Table} header=${["Control", "It scores", "Earned"]} rows=${controls} />` : html`<p>No control was run.</p>`}
+    <${Table} header=${["Other figures", "Value"]} rows=${rows} />`;
+}
+
+/** @param {object} settings @returns {string[][]} */
+const flat = (settings, prefix = "") =>
+  Object.entries(settings).flatMap(([name, value]) => {
+    if (value?.constructor === Object) return flat(value, `${prefix}${name}.`);
+    return value == null ? [] : [[prefix + name, String(value)]];
+  });
+
+export function Overview() {
+  const { run } = useAround();
+  const { metrics, counts } = run;
+  return html`
+    <${Heading} title=${datasetTitle(run)}>
+      <a href="#classes">${counted(run.classes.length, "class", "classes")}</a> and <a href="#concepts">${counted(run.concepts.length, "concept")}</a>,
+      ${" "}from ${counted(counts.train + counts.val, "photo")}. The black box is the classifier that this model explains and replaces.
+    <//>
+    <div class="answers">
+      <${Accuracy} /><${Names} />
+      <${Card} title="What to look at first" kind="answer">
+        <ol>${firstLooks(run).map(([href, text, remark]) => html`<li><a href=${href}>${text}</a> ${remark}</li>`)}</ol>
+      <//>
+    </div>
+    ${metrics.warnings.length > 0 && html`<${Card} title="Warnings" kind="warning"><ul>${metrics.warnings.map((text) => html`<li>${text}</li>`)}</ul><//>`}
+    <div class="columns">
+      <${Card} title="Accuracy against conciseness"><${Curve} /><//>
+      <${Card} title="What the concepts earn"><${Figures} /><//>
+    </div>
+    ${metrics.edits.length > 0 && html`<${Card} title="Edits"><${Edits} /><//>`}
+    <details class="card"><summary>Settings</summary><${Table} header=${["Setting", "Value"]} rows=${flat(run.settings)} /></details>`;
 }

@@ -1,0 +1,64 @@
+// The address holds the place, as in #concept?name=red&page=2, so that it can be reloaded and sent.
+
+import { useLayoutEffect, useState } from "preact/hooks";
+
+const CHANGED = "addresschange";
+
+export function address() {
+  const [view, query] = location.hash.slice(1).split(/\?(.*)/s);
+  return { view, params: new URLSearchParams(query) };
+}
+
+/** @param {string} name */
+export const param = (name) => address().params.get(name) ?? "";
+
+/** @param {string} view @param {Params} changes Empty ones are left out. */
+export function link(view, changes = {}, params = new URLSearchParams()) {
+  for (const [name, value] of Object.entries(changes)) {
+    params.delete(name);
+    for (const own of [value ?? ""].flat()) if (own !== "") params.append(name, String(own));
+  }
+  return `#${view}${params.size ? `?${params}` : ""}`;
+}
+
+/** The present place with some changes. @param {Params} changes */
+export const here = (changes) => link(address().view, changes, address().params);
+
+/** Go there without a step for the back button. @param {string} target */
+export function replace(target) {
+  history.replaceState(history.state, "", target);
+  dispatchEvent(new Event(CHANGED));
+}
+
+/** Redraw whenever the address changes. */
+export function useAddress() {
+  const [, setHash] = useState(location.hash);
+  useLayoutEffect(() => {
+    const update = () => setHash(location.hash);
+    for (const event of ["hashchange", CHANGED]) addEventListener(event, update);
+    update();
+  }, []);
+  return address();
+}
+
+/** After back or a reload, scroll to where the reader was, once the photos have made room. */
+export function keepScrolling() {
+  history.scrollRestoration = "manual";
+  let saving = 0;
+  const save = () => history.replaceState({ top: scrollY }, "");
+  const restore = (top = history.state?.top, tries = 60) => {
+    if (top == null) return;
+    scrollTo(0, top);
+    if (Math.abs(scrollY - top) > 1 && tries) setTimeout(restore, 25, top, tries - 1);
+  };
+  addEventListener("scroll", () => {
+    clearTimeout(saving);
+    saving = setTimeout(save, 300);
+  });
+  addEventListener("click", save, true);
+  addEventListener("hashchange", () => {
+    clearTimeout(saving);
+    setTimeout(restore);
+  });
+  restore();
+}

@@ -1,0 +1,59 @@
+// The frame around the views, for the report and the workbench alike.
+
+import { useLayoutEffect, useRef } from "preact/hooks";
+import { useAddress } from "report/address.js";
+import { Classes, ClassView } from "report/classes.js";
+import { Concepts, ConceptView } from "report/concepts.js";
+import { DiscoveryView } from "report/discovery.js";
+import { PhotoView } from "report/explanation.js";
+import { FindingsView } from "report/findings.js";
+import { datasetTitle, Overview } from "report/overview.js";
+import { Photos } from "report/photos.js";
+import { Regions, RegionView } from "report/regions.js";
+import { Around, html } from "report/ui.js";
+
+/** A view has its own tab, or lies `under` another's. @typedef {{View: Component, tab?: string, under?: string}} Place */
+
+/** @type {Record<string, Place>} */
+const PLACES = {
+  overview: { View: Overview, tab: "Overview" },
+  findings: { View: FindingsView, tab: "Findings" },
+  concepts: { View: Concepts, tab: "Concepts" },
+  concept: { View: ConceptView, under: "concepts" },
+  regions: { View: Regions, tab: "Regions" },
+  region: { View: RegionView, under: "regions" },
+  classes: { View: Classes, tab: "Classes" },
+  class: { View: ClassView, under: "classes" },
+  photos: { View: Photos, tab: "Photos" },
+  predictions: { View: Photos, under: "photos" }, // for links to the first release's view
+  photo: { View: PhotoView, under: "photos" },
+  discovery: { View: DiscoveryView, tab: "Discovery" },
+};
+
+/** @param {Surroundings & {kind: string, places?: Record<string, Place>, children?: Content}} props */
+export function App({ run, source, tools, kind, places: more, children }) {
+  const places = { ...PLACES, ...more };
+  const { view: wanted, params } = useAddress();
+  const view = Object.hasOwn(places, wanted) ? wanted : "overview";
+  const { View, under = view } = places[view];
+  const subject = params.get("name") ?? params.get("id");
+  const [place, main, opened] = [`${view} ${subject}`, useRef(/** @type {HTMLElement | null} */ (null)), useRef(false)];
+  useLayoutEffect(() => {
+    document.title = [params.get("name") ?? places[under].tab, datasetTitle(run), `mcbm ${kind}`].join(" · ");
+    if (opened.current) {
+      scrollTo(0, 0);
+      if (!main.current?.contains(document.activeElement)) main.current?.focus({ preventScroll: true });
+    }
+    opened.current = true;
+  }, [place]);
+  const tabs = Object.entries(places).filter(([name, { tab }]) => tab && (name !== "regions" || run.regions.length));
+  return html`
+    <${Around.Provider} value=${{ run, source, tools }}>
+      <header>
+        <a class="brand" href="#overview"><strong>mcbm ${kind}</strong><span>${datasetTitle(run)}</span></a>
+        <nav aria-label="Views">${tabs.map(([name, { tab }]) => html`<a href="#${name}" aria-current=${name === under ? "page" : null}>${tab}</a>`)}</nav>
+      </header>
+      ${children}
+      <main ref=${main} tabindex="-1" class="stack" data-view=${view}><${View} key=${place} /></main>
+    <//>`;
+}

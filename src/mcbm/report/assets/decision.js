@@ -1,0 +1,45 @@
+// The arithmetic of model/explanation.py, so that a decision can follow the reader's changes.
+
+import { percent, sum } from "report/format.js";
+
+/** @param {Run["head"]} head @param {number[]} values */
+export function decide({ weights, bias, temperature }, values) {
+  const logits = weights.map((own, c) => bias[c] + sum(own.map(([k, weight]) => weight * values[k])));
+  const ranked = [...logits.keys()].sort((a, b) => logits[b] - logits[a]);
+  const odds = logits.map((logit) => Math.exp((logit - logits[ranked[0]]) / temperature));
+  const total = sum(odds);
+  return {
+    label: ranked[0],
+    runnerUp: ranked[1],
+    logits,
+    probabilities: odds.map((own) => own / total),
+    /** What each concept adds to a class's logit. @param {number} c */
+    shares: (c) => new Map(weights[c].map(([k, weight]) => [k, weight * values[k]])),
+  };
+}
+
+/** The concepts with the largest shares, of either sign. @param {Map<number, number>} shares @param {number} count */
+export const largest = (shares, count) =>
+  [...shares]
+    .filter(([, share]) => share)
+    .sort((a, b) => Math.abs(b[1]) - Math.abs(a[1]))
+    .slice(0, count)
+    .map(([k]) => k);
+
+/**
+ * The value after a change, which is a number, "present" or "absent". A bad one changes nothing.
+ * @param {Concept} concept @param {number} value @param {string | undefined} change
+ */
+export function changed(concept, value, change) {
+  if (change === "present") return Math.max(value, concept.present);
+  if (change === "absent") return Math.min(value, concept.absent);
+  return change && Math.abs(Number(change)) < 1e6 ? Number(change) : value;
+}
+
+/** A value is measured from the average photo, so its sign can differ from presence. @param {Concept} concept @param {number} value */
+export function stateOf({ present, absent, sharpness }, value) {
+  if (value === 0) return "average, so it counts for nothing";
+  const chance = 1 / (1 + Math.exp(-sharpness * (value - (present + absent) / 2)));
+  if (chance >= 0.5) return `present (${percent(chance, 0)} sure)${value < 0 ? ", but less than in most photos" : ""}`;
+  return `absent (${percent(1 - chance, 0)} sure)${value > 0 ? ", but with more of it than most photos" : ""}`;
+}

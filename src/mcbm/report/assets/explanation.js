@@ -1,0 +1,226 @@
+// One photo: why it got its class, and what would change that.
+
+import { useState } from "preact/hooks";
+import { address, here, param, replace } from "report/address.js";
+import { Bar } from "report/charts.js";
+import { changed, decide, largest, stateOf } from "report/decision.js";
+import { fixed, percent, SPLITS, signed, sum } from "report/format.js";
+import { ClassLink, ConceptLink, RegionLink } from "report/names.js";
+import { changesByPhoto, lastGallery, Picture, photoLink } from "report/pictures.js";
+import {
+  Badge,
+  Card,
+  Chooser,
+  Heading,
+  html,
+  Loading,
+  Missing,
+  Note,
+  Slot,
+  Table,
+  useAround,
+  useLoad,
+} from "report/ui.js";
+
+const REASONS = 5;
+/** @typedef {ReturnType<typeof decide>} Decision */
+
+/** The changes in the address, by concept name. They have the form of `mcbm explain --set`. */
+function readChanges() {
+  const texts = address().params.getAll("set");
+  return new Map(texts.map((text) => [text.slice(0, text.lastIndexOf("=")), text.slice(text.lastIndexOf("=") + 1)]));
+}
+
+/** @param {string} name @param {string | null} change */
+function setChange(name, change) {
+  const changes = readChanges();
+  if (change == null) changes.delete(name);
+  else changes.set(name, change);
+  replace(here({ set: [...changes].map((pair) => pair.join("=")) }));
+}
+
+/** @param {{name: string, value: number}} props */
+function ValueInput({ name, value }) {
+  const [typed, setTyped] = useState(/** @type {string | null} */ (null));
+  /** @param {{currentTarget: HTMLInputElement}} event */
+  const type = ({ currentTarget: input }) => {
+    setTyped(input.value);
+    if (Number.isFinite(input.valueAsNumber)) setChange(name, String(input.valueAsNumber));
+  };
+  return html`<input type="number" step="any" aria-label="Value of ${name}" value=${typed ?? fixed(value)} onInput=${type} onBlur=${() => setTyped(null)} />`;
+}
+
+/** @param {{photo: Photo, concept: Concept, map?: Light | null, value: number, original: number, share: number, scale: number}} props */
+function Reason({ photo, concept, map, value, original, share, scale }) {
+  const { name } = concept;
+  const [change, lit] = [readChanges().get(name), param("concept") === name];
+  const presets = [
+    ["present", "Present"],
+    ["absent", "Absent"],
+    ["0", "Ignore"],
+  ].map(
+    ([own, label]) => html`
+    <button type="button" aria-label="${label}: ${name}" aria-pressed=${change === own} onClick=${() => setChange(name, change === own ? null : own)}>${label}</button>`,
+  );
+  return html`
+    <div class="reason ${value === original ? "" : "changed"}" data-concept=${name}>
+      <button type="button" class="thumb" disabled=${!map} aria-pressed=${lit} aria-label="Show where: ${name}" onClick=${() => replace(here({ concept: lit ? null : name, region: null }))}>
+        ${map ? html`<${Picture} photo=${photo} map=${map} />` : html`<span class="picture gone">No map</span>`}
+      </button>
+      <div class="what">
+        <span><${ConceptLink} name=${name} /> ${value !== original && html`<${Badge} kind="changed">changed from ${fixed(original)}<//>`}</span>
+        <small>${stateOf(concept, value)}</small>
+      </div>
+      <${Bar} share=${share} largest=${scale} />
+      <div class="controls"><${ValueInput} name=${name} value=${value} />${presets}</div>
+    </div>`;
+}
+
+/** What each concept adds to the gap between two classes. @param {Decision} decision @param {number} rival */
+function gaps(decision, rival) {
+  const [own, other] = [decision.shares(decision.label), decision.shares(rival)];
+  return new Map([...own.keys(), ...other.keys()].map((k) => [k, (own.get(k) ?? 0) - (other.get(k) ?? 0)]));
+}
+
+/** @param {{photo: Photo, decision: Decision, rival: number, values: number[], maps: Map<string, Light | null | undefined>}} props */
+function Contrast({ photo, decision, rival, values, maps }) {
+  const { classes, concepts, head } = useAround().run;
+  const sides = [decision.label, rival];
+  const [shares, shown] = [sides.map(decision.shares), largest(gaps(decision, rival), 6)];
+  const rows = shown.map((k) => {
+    const { name } = concepts[k];
+    const where =
+      maps.get(name) &&
+      html`<button type="button" class="link" aria-label="Light up ${name}" onClick=${() => replace(here({ concept: name, region: null }))}>Show where</button>`;
+    return [
+      html`<${ConceptLink} name=${name} /><br /><small>${stateOf(concepts[k], values[k])} ${where}</small>`,
+      ...shares.map((own) => signed(own.get(k) ?? 0)),
+    ];
+  });
+  const rest = shares.map((own) => sum([...own].filter(([k]) => !shown.includes(k)).map(([, share]) => share)));
+  return html`
+    <${Card} kind="contrast" title="Why ${classes[decision.label]} and not ${classes[rival]}${rival === photo.label ? ", its true class" : ""}">
+      <${Table} header=${["What each concept adds to", ...sides.map((c) => html`<${ClassLink} name=${classes[c]} />`)]} rows=${[
+        ...rows,
+        ["All other concepts", ...rest.map((x) => signed(x))],
+        ["Bias", ...sides.map((c) => signed(head.bias[c]))],
+        ["Score", ...sides.map((c) => signed(decision.logits[c]))],
+        ["Probability", ...sides.map((c) => percent(decision.probabilities[c]))],
+      ]} />
+      <${Chooser} label="Why not another class?" action="Compare" names=${classes} onChoose=${(/** @type {string} */ name) => replace(here({ rival: name }))} />
+    <//>`;
+}
+
+/** The large photo, with what the address asks to see on it. @param {{photo: Photo, map?: Light | null}} props */
+function Stage({ photo, map }) {
+  const { run, source } = useAround();
+  const region = run.regions.find(({ id }) => String(id) === param("region"))?.id;
+  const mask = useLoad(
+    async () => (region ? (await source.maps([photo.id], { region }))[photo.id]?.[0] : null),
+    [photo.id, region],
+  ).value;
+  const shortcut = run.findings?.shortcuts.find(({ id }) => id === param("shortcut"));
+  const subject = map
+    ? html`<${ConceptLink} name=${param("concept")} />`
+    : mask && html`<${RegionLink} id=${region} />`;
+  return html`
+    <div class="stage">
+      <${Picture} large photo=${photo} map=${map ?? mask} box=${shortcut?.photos.find(({ id }) => id === photo.id)?.box} />
+      <${Note}>
+        ${subject ? html`Lit: ${subject}. <a href=${here({ concept: null, region: null })}>Show the plain photo</a>` : "The model sees what is inside the outline."}
+        ${photo.large && html` · <a href=${photo.large} target="_blank">Full size</a>`}
+      <//>
+      ${photo.id >= 0 && html`<${Slot} name="photo" photo=${photo} />`}
+    </div>`;
+}
+
+/** @param {{photo: Photo, decision: Decision, before: Decision}} props */
+function Verdict({ photo, decision: { label, probabilities, logits }, before }) {
+  const { classes } = useAround().run;
+  const mark = label === photo.label ? ["passed", "✓ correct"] : ["weak", "✗ wrong"];
+  return html`
+    <div class="verdict" aria-live="polite" data-label=${classes[label]} data-logit=${logits[label]} data-probability=${probabilities[label]}>
+      <h2><${ClassLink} name=${classes[label]} /> (${percent(probabilities[label])}) ${photo.label != null && html`<${Badge} kind=${mark[0]}>${mark[1]}<//>`}</h2>
+      ${photo.unfamiliar && html`<p class="problem">This photo is unlike the training photos, so do not rely on its class.</p>`}
+      ${
+        readChanges().size > 0 &&
+        html`
+        <p>Without your changes: ${classes[before.label]} (${percent(before.probabilities[before.label])}).
+          ${" "}<button type="button" onClick=${() => replace(here({ set: null }))}>Reset</button></p>`
+      }
+    </div>`;
+}
+
+/** @param {{photo: Explained, loadMaps: (concepts: string[]) => Promise<(Light | null)[] | undefined>}} props */
+export function Explanation({ photo, loadMaps }) {
+  const { concepts, classes, head } = useAround().run;
+  const [known, changes] = [new Map(photo.values), readChanges()];
+  const original = concepts.map(({ name }) => known.get(name) ?? 0);
+  const values = concepts.map((concept, k) => changed(concept, original[k], changes.get(concept.name)));
+  const [before, decision] = [decide(head, original), decide(head, values)];
+  const shares = decision.shares(decision.label);
+  const rivals = [classes.indexOf(param("rival")), photo.label ?? -1, decision.runnerUp];
+  const rival = rivals.find((c) => c >= 0 && c !== decision.label) ?? 0;
+  // A row stays once shown, so that nothing moves under the reader's hands.
+  const [rows] = useState(() => new Set(largest(before.shares(before.label), REASONS).map((k) => concepts[k].name)));
+  for (const name of [...largest(shares, REASONS).map((k) => concepts[k].name), ...changes.keys(), param("concept")])
+    rows.add(name);
+  const shown = [...rows].map((name) => concepts.findIndex((own) => own.name === name)).filter((k) => k >= 0);
+  const mapped = [...new Set([...shown, ...largest(gaps(decision, rival), 6)].map((k) => concepts[k].name))].sort();
+  const [maps] = useState(() => /** @type {Map<string, Light | null | undefined>} */ (new Map()));
+  useLoad(() => loadMaps(mapped).then((found) => mapped.map((name, i) => maps.set(name, found?.[i]))), mapped);
+  const rest = sum([...shares].filter(([k]) => !shown.includes(k)).map(([, share]) => share));
+  const scale = Math.max(Math.abs(rest), ...[...shares.values()].map(Math.abs));
+  const stage = html`<${Stage} photo=${photo} map=${maps.get(param("concept"))} />`;
+  if (!photo.values)
+    return html`<div class="explanation">${stage}<${Note}>The concept values of this photo are not available here.<//></div>`;
+  return html`
+    <div class="explanation">
+      ${stage}
+      <div class="stack">
+        <${Card}>
+          <${Verdict} photo=${photo} decision=${decision} before=${before} />
+          ${shown.map(
+            (k) => html`
+            <${Reason} key=${concepts[k].name} photo=${photo} concept=${concepts[k]} map=${maps.get(concepts[k].name)} value=${values[k]} original=${original[k]} share=${shares.get(k) ?? 0} scale=${scale} />`,
+          )}
+          <div class="reason rest"><span class="note">All other concepts</span><${Bar} share=${rest} largest=${scale} /></div>
+          <${Note}>A bar is what the concept adds to this class's score. Values are in standard deviations from the average photo. Changing one here only tries it out.<//>
+          <${Chooser} label="Another concept" action="Show" names=${concepts.map(({ name }) => name)} onChoose=${(/** @type {string} */ name) => replace(here({ concept: name }))} />
+        <//>
+        <${Contrast} photo=${photo} decision=${decision} rival=${rival} values=${values} maps=${maps} />
+      </div>
+    </div>`;
+}
+
+/** @param {{id: number}} props */
+function Neighbours({ id }) {
+  const at = lastGallery.ids.indexOf(id);
+  const steps =
+    at < 0
+      ? []
+      : [
+          { label: "Previous photo", to: lastGallery.ids[at - 1] },
+          { label: "Next photo", to: lastGallery.ids[at + 1] },
+        ];
+  const place = { concept: param("concept"), region: param("region"), shortcut: param("shortcut") };
+  return html`<nav class="pager" aria-label="Photos">${steps.map(({ label, to }) => to != null && html`<a class="button" href=${photoLink(to, place)}>${label}</a>`)}</nav>`;
+}
+
+export function PhotoView() {
+  const [{ run, source }, id] = [useAround(), Number.parseInt(param("id"), 10)];
+  const { value: photo, error } = useLoad(async () => (id >= 0 ? source.photo(id) : null), id);
+  changesByPhoto.set(id, address().params.getAll("set"));
+  if (photo === null) return html`<${Missing} what="photo ${param("id")} to show here" />`;
+  if (!photo) return html`<${Loading} error=${error} />`;
+  return html`
+    <div class="split">
+      <${Heading} title=${photo.name}>
+        ${SPLITS[photo.split]} photo of <${ClassLink} name=${run.classes[photo.label ?? 0]} />.
+        ${photo.blackBox != null && html` The black box says <${ClassLink} name=${run.classes[photo.blackBox]} />.`}
+        ${photo.excluded && html` <${Badge}>excluded<//>`}
+      <//>
+      <${Neighbours} id=${id} />
+    </div>
+    <${Explanation} key=${id} photo=${photo} loadMaps=${async (/** @type {string[]} */ concepts) => (await source.maps([id], { concepts }))[id]} />`;
+}

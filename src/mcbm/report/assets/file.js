@@ -1,0 +1,56 @@
+// The one-file report: the views, on the photos that report/page.py put into the page.
+
+import { render } from "preact";
+import { keepScrolling } from "report/address.js";
+import { App } from "report/app.js";
+import { search } from "report/search.js";
+import { html } from "report/ui.js";
+
+/** @typedef {Photo & {values?: string, maps: Record<number, Light>}} Stored */
+/** `top` and `examples` hold each concept's test and training photos. @type {{run: Run, photos: Stored[], listed: number[], top: number[][], examples: number[][]}} */
+const { run, photos, listed, top, examples } = JSON.parse(document.getElementById("data")?.textContent ?? "");
+const byId = new Map(photos.map((photo) => [photo.id, photo]));
+const numbers = new Map(run.concepts.map(({ name }, k) => [name, k]));
+
+/** @type {Record<string, (photo: Photo) => boolean>} */
+const SHOWN = {
+  all: () => true,
+  mistakes: (photo) => photo.predicted !== photo.label,
+  disputed: (photo) => photo.predicted !== photo.blackBox,
+  correct: (photo) => photo.predicted === photo.label,
+};
+
+/** @type {Source} */
+const source = {
+  complete: false,
+  async photos({ ids, concept, split, show = "all", label, predicted, text = "", start = 0, count = 24 }) {
+    const ranked = (split === "test" ? top : examples)[numbers.get(concept ?? "") ?? -1];
+    const kept = (ids ?? ranked ?? listed)
+      .flatMap((id) => byId.get(id) ?? [])
+      .filter(
+        (own) =>
+          SHOWN[show](own) && own.label === (label ?? own.label) && own.predicted === (predicted ?? own.predicted),
+      );
+    const found = search(kept, text, (own) => [run.classes[own.label ?? 0], own.name, run.classes[own.predicted ?? 0]]);
+    return { total: found.length, photos: found.slice(start, start + count) };
+  },
+  async photo(id) {
+    const photo = byId.get(id);
+    if (!photo?.values) return photo ? { ...photo, values: null } : null;
+    const values = new Float32Array(Uint8Array.from(atob(photo.values), (letter) => letter.charCodeAt(0)).buffer);
+    return { ...photo, values: run.concepts.map(({ name }, k) => [name, values[k]]) };
+  },
+  async maps(ids, { concepts = [], region }) {
+    const masks = new Map(region ? run.regions[region - 1].examples : []);
+    /** @param {number} id */
+    const own = (id) =>
+      region ? [masks.get(id)] : concepts.map((name) => byId.get(id)?.maps[numbers.get(name) ?? -1]);
+    return Object.fromEntries(ids.map((id) => [id, own(id).map((map) => map ?? null)]));
+  },
+};
+
+render(
+  html`<${App} kind="report" run=${run} source=${source} tools=${{}} />`,
+  /** @type {Element} */ (document.getElementById("app")),
+);
+keepScrolling();

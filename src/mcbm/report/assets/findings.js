@@ -1,0 +1,196 @@
+// What `mcbm inspect` found.
+
+import { link } from "report/address.js";
+import { counted, fixed, percent, points, SPLITS } from "report/format.js";
+import { ClassLink, ConceptLink } from "report/names.js";
+import { Gallery, Picture, Tile } from "report/pictures.js";
+import {
+  Badge,
+  Card,
+  chosen,
+  Figure,
+  Heading,
+  html,
+  joined,
+  Loading,
+  Note,
+  Paged,
+  Slot,
+  useAround,
+  useLoad,
+} from "report/ui.js";
+
+/** The patterns that look foreign and are still used. @param {Findings | null} findings */
+export const suspects = (findings) => findings?.shortcuts.filter((own) => own.foreign.length && !own.removed) ?? [];
+
+/** @param {{example: Experiment, label: string}} props */
+function Experiment({ example, label }) {
+  const pasted = example.kind === "pasted";
+  const sides = [
+    { picture: example.before, name: pasted ? "Another class" : "As it is", probability: example.probability_before },
+    { picture: example.after, name: pasted ? "Pasted in" : "Covered", probability: example.probability_after },
+  ];
+  return html`
+    <div class="pair">${sides.map(
+      (side) => html`
+      <figure class="tile">
+        <${Picture} photo=${side} box=${example.box} />
+        <figcaption><span>${side.name}</span><span><strong>${percent(side.probability, 0)}</strong> ${label}</span></figcaption>
+      </figure>`,
+    )}
+    </div>`;
+}
+
+/** @param {{shortcut: Shortcut}} props */
+function ShortcutCard({ shortcut: own }) {
+  const verdict = own.removed
+    ? ["passed", "removed"]
+    : own.foreign.length
+      ? ["weak", "looks foreign"]
+      : ["", "may be a true feature"];
+  const title = html`${own.id}: a pattern that speaks for <${ClassLink} name=${own.label} /> <${Badge} kind=${verdict[0]}>${verdict[1]}<//>`;
+  return html`
+    <${Card} title=${title} kind="shortcut">
+      ${own.foreign.length > 0 && html`<p>What looks foreign: ${own.foreign.join("; ")}.</p>`}
+      <div class="figures">
+        <${Figure} label="Effect on this model" value=${points(own.effect, 0)}>
+          ${own.removed ? `${points(own.effect_before, 0)} before its removal` : `Pasted ${points(own.pasted, 0)}, covered ${points(own.covered, 0)}`}
+        <//>
+        <${Figure} label="On the black box" value=${points(own.black_box_effect, 0)}>In the same experiment<//>
+        <${Figure} label="In the class's photos" value=${percent(own.share, 0)}>${percent(own.share_elsewhere, 0)} in the others<//>
+      </div>
+      <h3>Where it is</h3>
+      <${Gallery} strip bare size=${6} query=${{ ids: own.photos.map(({ id }) => id) }} params=${{ shortcut: own.id }} boxes=${new Map(own.photos.map(({ id, box }) => [id, box]))} />
+      ${own.examples?.length ? html`<h3>The experiment</h3><div class="pairs">${own.examples.map((example) => html`<${Experiment} example=${example} label=${own.label} />`)}</div>` : null}
+      ${!own.removed && html`<${Slot} name="shortcut" shortcut=${own}><${Note}>If it is no part of the class: <code>mcbm inspect RUN --remove ${own.id}</code><//><//>`}
+    <//>`;
+}
+
+/** @param {{slice: Slice}} props */
+const SliceCard = ({ slice }) => html`
+  <${Card} title=${slice.description} kind="slice">
+    <div class="figures">
+      <${Figure} label="Accuracy on these" value=${percent(slice.accuracy, 0)}>With 95% confidence, ${slice.interval.map((x) => percent(x, 0)).join(" to ")}<//>
+      <${Figure} label="On all others" value=${percent(slice.rest_accuracy, 0)}>Corrected p ${slice.p_value < 0.001 ? "< 0.001" : `= ${fixed(slice.p_value, 3)}`}<//>
+      <${Figure} label="Held-out photos" value=${slice.count.toLocaleString("en")}>${joined(slice.concepts.map((name) => html`<${ConceptLink} name=${name} />`))}<//>
+    </div>
+    <${Gallery} strip size=${6} query=${{ ids: slice.photos }} />
+  <//>`;
+
+/** Calls `children` with the photos that have these ids. @param {{ids: number[], children: (photo: (id: number) => Photo) => Content}} props */
+function WithPhotos({ ids, children }) {
+  const { source } = useAround();
+  const { value, error } = useLoad(() => source.photos({ ids, count: ids.length }), ids);
+  if (!value) return html`<${Loading} error=${error} />`;
+  return children((id) => /** @type {Photo} */ (value.photos.find((photo) => photo.id === id)));
+}
+
+/** @param {{doubts: Findings["doubtful_labels"]}} props */
+function Doubts({ doubts }) {
+  const { classes } = useAround().run;
+  /** @param {Findings["doubtful_labels"][0]} doubt @param {Photo} photo */
+  const tile = (doubt, photo) => {
+    const now = classes[photo.label ?? 0];
+    const settled = photo.excluded ? "excluded" : now !== doubt.label && `now ${now}`;
+    return html`
+      <${Tile} key=${photo.id} photo=${photo}>
+        <span>Labelled <${ClassLink} name=${doubt.label} /></span>
+        <span class="wrong">Looks like <${ClassLink} name=${doubt.suggested} /> (${percent(doubt.probability, 0)})</span>
+        ${settled ? html`<${Badge} kind="passed">${settled}<//>` : html`<${Slot} name="label" photo=${photo} suggested=${doubt.suggested} />`}
+      <//>`;
+  };
+  /** @param {(id: number) => Photo} photo */
+  const all = (photo) => html`<div class="card gallery">${doubts.map((doubt) => tile(doubt, photo(doubt.id)))}</div>`;
+  return html`<${WithPhotos} ids=${doubts.map(({ id }) => id)}>${all}<//>`;
+}
+
+/** @param {{twins: Findings["duplicates"][0]}} props */
+function Twins({ twins }) {
+  const { classes } = useAround().run;
+  const fault = new Set(twins.labels).size > 1 ? "In different classes" : "In different splits";
+  /** @param {(id: number) => Photo} photo */
+  const tiles = (photo) =>
+    twins.photos.map(photo).map(
+      (own) => html`
+    <${Tile} photo=${own}>
+      <${ClassLink} name=${classes[own.label ?? 0]} /><span>${SPLITS[own.split]} photo</span>
+      ${own.excluded ? html`<${Badge} kind="passed">excluded<//>` : html`<${Slot} name="label" photo=${own} />`}
+    <//>`,
+    );
+  return html`<${Card} title="${fault}, ${percent(twins.similarity, 0)} alike"><div class="pair"><${WithPhotos} ids=${twins.photos}>${tiles}<//></div><//>`;
+}
+
+/** Each kind of finding: its items, what to say of it, and how to draw a page of it. @param {Findings} found */
+const kindsOf = (found) => ({
+  shortcuts: {
+    title: "Shortcuts",
+    noun: "pattern",
+    size: 5,
+    items: found.shortcuts,
+    pressing: suspects(found).length,
+    about:
+      "Local patterns that go with one class. Each was pasted into other classes' photos and covered in its own. The effect is how far that moves the class's probability, beyond a control patch. A class's true features have an effect too, so those that look foreign come first.",
+    draw: (/** @type {Shortcut[]} */ page) =>
+      html`<div class="stack">${page.map((own) => html`<${ShortcutCard} key=${own.id} shortcut=${own} />`)}</div>`,
+  },
+  slices: {
+    title: "Failing slices",
+    noun: "slice",
+    size: 5,
+    items: found.slices,
+    pressing: found.slices.length,
+    about:
+      "Groups of held-out photos on which accuracy is clearly lower, after a correction for the number of groups tried.",
+    draw: (/** @type {Slice[]} */ page) =>
+      html`<div class="stack">${page.map((own) => html`<${SliceCard} slice=${own} />`)}</div>`,
+  },
+  labels: {
+    title: "Doubtful labels",
+    noun: "label",
+    size: 24,
+    items: found.doubtful_labels,
+    pressing: found.doubtful_labels.length,
+    about: "Photos that a model trained without them puts in another class, the likeliest first.",
+    draw: (/** @type {Findings["doubtful_labels"]} */ page) => html`<${Doubts} doubts=${page} />`,
+  },
+  duplicates: {
+    title: "Near duplicates",
+    noun: "group",
+    size: 12,
+    items: found.duplicates,
+    pressing: found.duplicates.length,
+    about: "Nearly the same photo in two splits flatters the accuracy. In two classes, one of the labels is wrong.",
+    draw: (/** @type {Findings["duplicates"]} */ page) =>
+      html`<div class="columns">${page.map((own) => html`<${Twins} twins=${own} />`)}</div>`,
+  },
+});
+
+export function FindingsView() {
+  const { findings } = useAround().run;
+  const again = html`<${Slot} name="inspect"><p>To look, run <code>mcbm inspect RUN</code>.</p><//>`;
+  if (!findings) {
+    return html`
+      <${Heading} title="Findings" />
+      <${Card} title="This model has not been inspected">
+        <p>An inspection looks for shortcuts, groups of photos on which the model fails, wrong labels and duplicates.</p>${again}
+      <//>`;
+  }
+  const kinds = Object.entries(kindsOf(findings));
+  const first = kinds.toSorted(([, a], [, b]) => Number(!a.pressing) - Number(!b.pressing));
+  const open = chosen("kind", Object.fromEntries(first));
+  const [, kind] = kinds.find(([name]) => name === open) ?? kinds[0];
+  return html`
+    <${Heading} title="Findings" />
+    ${findings.outdated && html`<${Card} kind="warning"><p>The model has changed since it was inspected.</p>${again}<//>`}
+    ${findings.warnings.length > 0 && html`<${Card} kind="warning"><ul>${findings.warnings.map((text) => html`<li>${text}</li>`)}</ul><//>`}
+    <nav class="kinds" aria-label="Kinds of finding">${kinds.map(
+      ([name, own]) => html`
+      <a class="card figure" href=${link("findings", { kind: name })} aria-current=${name === open}>
+        <span>${own.title}</span><strong>${own.pressing}</strong>
+        ${name === "shortcuts" && html`<small>of ${counted(own.items.length, "pattern")} tested</small>`}
+      </a>`,
+    )}
+    </nav>
+    <${Note}>${kind.about}<//>
+    ${kind.items.length ? html`<${Paged} items=${kind.items} size=${kind.size} noun=${kind.noun}>${kind.draw}<//>` : html`<${Card}><p>None was found.</p><//>`}`;
+}

@@ -1,0 +1,31 @@
+// Numbers and names as text.
+
+/** @typedef {number | null | undefined} Figure */
+
+/** @param {Figure} x */
+export const percent = (x, digits = 1) => (x == null ? "n/a" : `${(100 * x).toFixed(digits)}%`);
+
+/** @param {Figure} x */
+export const fixed = (x, digits = 2) => (x == null ? "n/a" : x.toFixed(digits));
+
+/** @param {Figure} x */
+export function signed(x, digits = 2) {
+  if (x == null) return "n/a";
+  const size = Math.abs(x).toFixed(digits);
+  return Number(size) === 0 ? size : (x > 0 ? "+" : "−") + size;
+}
+
+/** @param {Figure} x A difference of two shares. */
+export const points = (x, digits = 1) => (x == null ? "n/a" : `${signed(100 * x, digits)} points`);
+
+/** @param {number} count @param {string} noun */
+export const counted = (count, noun, plural = `${noun}s`) =>
+  `${count.toLocaleString("en")} ${count === 1 ? noun : plural}`;
+
+/** @param {string} name */
+export const spaced = (name) => name.replaceAll("_", " ");
+
+/** @param {number[]} numbers */
+export const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
+
+export const SPLITS = { test: "Test", val: "Validation", train: "Training" };

@@ -1,0 +1,63 @@
+// Concepts, classes and regions as links, and how far a concept's name can be trusted.
+
+import { link } from "report/address.js";
+import { fixed, signed } from "report/format.js";
+import { Badge, html, useAround } from "report/ui.js";
+
+export const STANDINGS = { passed: "passed the check", weak: "weak", unchecked: "not checked" };
+
+/** A name that scores below zero is never shown as passed. @param {Concept} concept */
+export function standing(concept) {
+  if (concept.weak || (concept.name_score ?? 0) < 0) return "weak";
+  return concept.checked ? "passed" : "unchecked";
+}
+
+/** @param {{concept: Concept}} props */
+export function Standing({ concept }) {
+  const own = standing(concept);
+  if (own === "passed") return null;
+  const weak = concept.unnamed ? "no name yet" : concept.weak ? "weak name" : "below its baseline";
+  return html`<${Badge} kind=${own}>${own === "weak" ? weak : "not checked"}<//>`;
+}
+
+/** The name score as the subtraction that it is. @param {Concept} concept */
+export function nameScore({ name_score: score, name_auc: auc, random_word_auc: random, unnamed, by_people }) {
+  if (score == null || auc == null) return unnamed ? "No true name was found." : "The name was not checked.";
+  const baseline = auc - score;
+  const what = random != null && random >= baseline - 1e-6 ? "a lucky random word" : "the floor";
+  const shown = Number(fixed(auc)) - Number(fixed(baseline));
+  // More digits where two would hide the sign.
+  const digits = Math.abs(shown) < 0.005 ? 3 : 2;
+  const difference = Number(fixed(auc, digits)) - Number(fixed(baseline, digits));
+  return `Name score ${signed(difference, digits)} = ${fixed(auc, digits)} (${by_people ? "agreement with people" : "this name"}) − ${fixed(baseline, digits)} (${what})`;
+}
+
+/** Who checked the names. @param {Concept[]} concepts */
+export function judge(concepts) {
+  if (concepts.some((c) => c.evidence === "consistency" && !c.by_people)) {
+    return "The model that chose the names also judged them, so a pass shows consistency, not truth.";
+  }
+  if (!concepts.some((c) => c.name_score != null)) return "No judge has scored these names, so go by the pictures.";
+  return concepts.every((c) => c.by_people || c.name_score == null)
+    ? "The check is against people's answers."
+    : "An independent annotator was the judge.";
+}
+
+/** @param {{name: string, marked?: boolean}} props */
+export function ConceptLink({ name, marked = true }) {
+  const concept = useAround().run.concepts.find((own) => own.name === name);
+  if (!concept) return name;
+  return html`<a href=${link("concept", { name })}>${name}</a>${marked && html` <${Standing} concept=${concept} />`}`;
+}
+
+/** @param {{name: string}} props */
+export const ClassLink = ({ name }) => html`<a href=${link("class", { name })}>${name}</a>`;
+
+/** @param {Region} region */
+export const regionTitle = ({ id, name }) => (name ? `${name} (region ${id})` : `Region ${id}`);
+
+/** @param {{id: number}} props */
+export function RegionLink({ id }) {
+  const { name } = useAround().run.regions[id - 1];
+  return html`<a href=${link("region", { id })}>${name ?? `region ${id}`}</a>`;
+}

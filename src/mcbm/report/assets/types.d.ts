@@ -1,0 +1,197 @@
+// The data that report/summary.py writes, and what the views need from their surroundings.
+
+type Content = import("preact").ComponentChildren;
+type Component = import("preact").FunctionComponent<any>;
+/** Left, top, right and bottom, as fractions of a photo. */
+type Box = [number, number, number, number];
+/** A hexadecimal digit for each cell of the model's crop, with "/" between rows. */
+type Light = string;
+type Params = Record<string, string | number | string[] | null | undefined>;
+type Measure = "accuracy" | "balanced_accuracy";
+type Scores = Record<Measure, number> & Record<`${Measure}_interval`, [number, number]>;
+type Recovery = Record<"l2" | "l0" | "recovered_loss" | `recovered_${Measure}`, number>;
+type Autoencoder = Record<"width" | "penalty" | "focus", number>;
+
+interface Metrics extends Scores {
+  main_measure: Measure;
+  method: string;
+  photos: number;
+  black_box: Scores;
+  black_box_kind: string;
+  agreement: number;
+  ncc: number;
+  ncc_predicted_class: number;
+  by_ncc: Record<string, Scores & { ncc: number }>;
+  controls: Record<string, Scores & { earned: number }>;
+  concept_auc: { macro: number | null; worst_10: number | null };
+  calibration_error: number;
+  labelled_by: string;
+  unfamiliar?: number | null;
+  sae: Autoencoder & Recovery & { kept: number; dead: number; pruned: Recovery };
+  edits: string[];
+  warnings: string[];
+}
+
+interface Concept {
+  name: string;
+  weak: boolean;
+  checked: boolean;
+  unnamed: boolean;
+  edited: boolean;
+  region: number | null;
+  class_share: number | null;
+  name_score: number | null;
+  name_auc: number | null;
+  random_word_auc: number | null;
+  evidence: "independent" | "consistency" | null;
+  within_class: boolean;
+  by_people: boolean;
+  auc: number | null;
+  /** Each class that uses it, with the weight, heaviest first. */
+  classes: [string, number][];
+  rules: [string, string][];
+  present: number;
+  absent: number;
+  sharpness: number;
+}
+
+interface Region {
+  id: number;
+  name: string | null;
+  concepts: string[];
+  examples: [number, Light][];
+}
+
+interface Experiment {
+  kind: "pasted" | "covered";
+  before: string;
+  after: string;
+  box: Box;
+  probability_before: number;
+  probability_after: number;
+}
+
+interface Shortcut {
+  id: string;
+  label: string;
+  effect: number;
+  black_box_effect: number | null;
+  pasted: number;
+  covered: number;
+  foreign: string[];
+  share: number;
+  share_elsewhere: number;
+  removed: boolean;
+  effect_before: number | null;
+  photos: { id: number; box: Box }[];
+  examples?: Experiment[];
+}
+
+interface Slice {
+  description: string;
+  concepts: string[];
+  count: number;
+  accuracy: number;
+  interval: [number, number];
+  rest_accuracy: number;
+  p_value: number;
+  photos: number[];
+}
+
+interface Findings {
+  shortcuts: Shortcut[];
+  slices: Slice[];
+  doubtful_labels: { id: number; label: string; suggested: string; probability: number }[];
+  duplicates: { photos: number[]; labels: string[]; splits: string[]; similarity: number }[];
+  warnings: string[];
+  outdated: boolean;
+}
+
+interface Discovery {
+  edges: number[];
+  kept: number[];
+  pruned: number[];
+  cutoff: number;
+  curve: Record<"cutoff" | "latents" | "recovered_loss" | "recovered_accuracy", number>[];
+  trials: (Autoencoder & { quality: Recovery })[];
+}
+
+interface Run {
+  name: string | null;
+  counts: Record<Photo["split"], number>;
+  crop: { size: [number, number]; resize: number };
+  metrics: Metrics;
+  settings: { domain: string | null; [name: string]: unknown };
+  /** The warning that says so, if the vocabulary did not fit. */
+  noVocabulary: string | null;
+  classes: string[];
+  concepts: Concept[];
+  regions: Region[];
+  head: { weights: [number, number][][]; bias: number[]; temperature: number };
+  /** A true class, a predicted class and the number of such test photos, commonest first. */
+  confusions: [number, number, number][];
+  discovery: Discovery | null;
+  findings: Findings | null;
+  /** The main measure after no edit, after one, and so on. */
+  accuracies: (number | null)[];
+}
+
+interface Photo {
+  /** Its row in the data set; -1 for a new photo. */
+  id: number;
+  name: string;
+  split: "train" | "val" | "test";
+  label: number | null;
+  blackBox: number | null;
+  excluded: boolean;
+  predicted?: number;
+  probability?: number;
+  unfamiliar?: boolean | null;
+  /** The address of a small copy; null if the photo is gone. */
+  picture: string | null;
+  /** The address of a larger one. */
+  large?: string;
+  /** Whether the picture shows only the model's crop. */
+  cropped?: boolean;
+}
+
+interface Explained extends Photo {
+  /** By concept name; null if they are not known. */
+  values: [string, number][] | null;
+}
+
+interface Query {
+  ids?: number[];
+  split?: string;
+  show?: string;
+  label?: number;
+  predicted?: number;
+  text?: string;
+  /** Rank the photos by this concept's value. */
+  concept?: string;
+  lowest?: boolean;
+  /** Keep the photos in which this region is in sight. */
+  region?: number;
+  start?: number;
+  count?: number;
+}
+
+/** The concepts to map, or else a region. */
+type Subject = { concepts?: string[]; region?: number };
+
+/** Where the views get photos: from the report's own data, or from the workbench's server. */
+interface Source {
+  /** Whether it has every photo, and not only a choice. */
+  complete: boolean;
+  photos(query: Query): Promise<{ total: number; photos: Photo[] }>;
+  photo(id: number): Promise<Explained | null>;
+  /** By photo id: a map for each concept of the subject, or one for its region. */
+  maps(ids: number[], subject: Subject): Promise<Record<number, (Light | null)[]>>;
+}
+
+interface Surroundings {
+  run: Run;
+  source: Source;
+  /** The controls that the workbench puts into the views, by the name of their `Slot`. */
+  tools: Record<string, Component>;
+}

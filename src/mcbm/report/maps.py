@@ -1,0 +1,127 @@
+"""Maps of a data set's photos, from their cached features, in the form that the page draws."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mcbm.errors import McbmError
+from mcbm.features.feature_set import FeatureSet
+from mcbm.features.regions import RegionPool, visibility
+from mcbm.maths import chunks
+from mcbm.model.bottleneck import Bottleneck
+from mcbm.model.layer import ConceptLayer
+from mcbm.model.maps import lit, region_maps
+from mcbm.store import records
+from mcbm.store.cache import VectorCache
+
+Wanted = Mapping[int, Sequence[int]]
+"""For some rows of the data set, the concepts to map."""
+Found = dict[int, dict[int, str]]
+"""By row and concept."""
+
+_DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
+_IN_SIGHT = 0.05
+_AT_ONCE = 64  # photos
+
+
+def as_text(light: Tensor) -> str:
+    """Write a map (H, W), from 0 to 1, as a hexadecimal digit a cell, with "/" between rows."""
+    digits = _DIGITS[(15 * light.float().clamp(0, 1)).round().long().numpy()]
+    return "/".join(row.tobytes().decode() for row in digits)
+
+
+class Maps:
+    """Gives the maps of `Model.explain`. A photo that is neither cached nor on disk has none."""
+
+    def __init__(self, parts: Bottleneck, features: FeatureSet) -> None:
+        self._parts, self._features = parts, features
+        self._pool = RegionPool(parts.regions) if parts.regions else None
+        probes = parts.layer.probes
+        self._grounded = set(probes.concept.tolist()) if probes and self._pool else set()
+
+    @torch.inference_mode()
+    def of_concepts(self, wanted: Wanted) -> Found:
+        found: Found = {row: {} for row in wanted}
+        grounded = {row: [k for k in own if k in self._grounded] for row, own in wanted.items()}
+        for row, cells in self._read("cells", [row for row, own in grounded.items() if own]):
+            found[row] |= self._in_regions(row, cells[None], grounded[row])
+        if lens := self._parts.lens:
+            others = {row: set(own) - self._grounded for row, own in wanted.items()}
+            for row, maps in self._read("maps", [row for row, own in others.items() if own]):
+                for k in others[row]:
+                    found[row][k] = as_text(lens.heat(maps[None], self._parts.patterns[k])[0])
+        return found
+
+    @torch.inference_mode()
+    def of_region(self, rows: Sequence[int], region: int) -> dict[int, str]:
+        assert self._pool is not None
+        return {
+            row: as_text(self._pool.masks(cells[None])[0, region].view(cells.shape[:2]))
+            for row, cells in self._read("cells", rows)
+        }
+
+    def stored(self, wanted: Wanted, run: Path) -> Found:
+        """Like `of_concepts`, but kept in the run, so that an edit redoes only what it changed."""
+        file, known = run / "stages" / "maps.safetensors", dict[str, str]()
+        with suppress(records.DamagedError):
+            known = records.load(file, dict[str, str])
+        keys, digests = self._keys(), self._features.dataset.photos.digests
+        names = {(row, k): digests[row] + keys[k] for row, own in wanted.items() for k in own}
+        new = {row: [k for k in own if names[row, k] not in known] for row, own in wanted.items()}
+        made = {
+            names[row, k]: text
+            for row, own in self.of_concepts(new).items()
+            for k, text in own.items()
+        }
+        known |= made
+        if made:
+            records.save(file, {name: known[name] for name in names.values() if name in known})
+        return {
+            row: {k: known[names[row, k]] for k in own if names[row, k] in known}
+            for row, own in wanted.items()
+        }
+
+    def _keys(self) -> list[str]:
+        """Return, for each concept, a hash of all that its maps depend on."""
+        parts, layer = self._parts, replace(self._parts.layer, costs=None)
+        shared = records.key(parts.regions, parts.lens, self._features.ids.rest)
+        return [
+            records.key(shared, layer.take([k]), concept.region)
+            if k in self._grounded
+            else records.key(shared, parts.patterns[k])
+            for k, concept in enumerate(parts.concepts)
+        ]
+
+    def _in_regions(self, row: int, cells: Tensor, concepts: list[int]) -> dict[int, str]:
+        """A concept that is absent shows where it was looked for, if that is in sight."""
+        assert self._pool is not None
+        layer, masks = ConceptLayer(self._parts.layer.take(concepts)), None
+        values = layer(self._features.vectors[row, None])[0]
+        maps = region_maps(layer, self._pool, cells)[0]
+        for k, own, value in zip(concepts, maps, values, strict=True):
+            region = self._parts.concepts[k].region
+            if region is not None and not (value > 0 and (own > 0).any()):
+                masks = self._pool.masks(cells)[0] if masks is None else masks
+                own.copy_(masks[region].view_as(own) * (visibility(masks[region]) > _IN_SIGHT))
+        return dict(zip(concepts, map(as_text, lit(maps)), strict=True))
+
+    def _read(self, channel: str, rows: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
+        """Yield each row's cells or feature map. The backbone runs only for those not cached."""
+        photos, ids = self._features.dataset.photos, self._features.ids
+        for part in chunks(len(rows), _AT_ONCE):
+            left = list(rows[part])
+            for encoder in dict.fromkeys((ids.rest, ids.first)):
+                cached = VectorCache(encoder, channel).peek([photos.digests[r] for r in left])
+                for row in left:
+                    if photos.digests[row] in cached:
+                        yield row, cached[photos.digests[row]].float()
+                left = [row for row in left if photos.digests[row] not in cached]
+            if left := [row for row in left if Path(photos.paths[row]).is_file()]:
+                with suppress(McbmError):  # A photo has changed, or the backbone is the user's own.
+                    made = self._features.extractor()(photos.take(left), channel)
+                    yield from zip(left, made.float(), strict=True)

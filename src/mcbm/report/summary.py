@@ -1,0 +1,178 @@
+"""A run as plain data for the views. `assets/types.d.ts` describes the same data."""
+
+import base64
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mcbm.backbones.preprocess import Preprocess
+from mcbm.data.dataset import Dataset
+from mcbm.discovery.tuning import Discovery
+from mcbm.errors import NO_FIT
+from mcbm.evaluation.metrics import decide
+from mcbm.report.content import ReportContent, describe_concepts, describe_regions
+from mcbm.report.maps import as_text
+from mcbm.store.files import cache_folder
+
+_DENSITY_BINS = 24
+_MOST_SLICE_PHOTOS = 12
+_PLAIN_FOLDERS = {"train", "training", "images", "image", "imgs", "data"}
+
+
+def summarise(content: ReportContent, view: Preprocess) -> dict[str, Any]:
+    """Return all that the views show, except for the photos. A photo's id is its row."""
+    parts, head, dataset = content.parts, content.parts.head(), content.dataset
+    return {
+        "name": dataset_name(dataset),
+        "counts": {"train": dataset.n_train, "val": dataset.n_val, "test": len(content.truth)},
+        "crop": {"size": view.size, "resize": view.resize},
+        "metrics": content.metrics,
+        "settings": content.settings,
+        "noVocabulary": NO_FIT if NO_FIT in content.metrics["warnings"] else None,
+        "classes": parts.classes,
+        "concepts": _concepts(content),
+        "regions": _regions(content),
+        "head": {
+            "weights": [
+                [(k, float(w[k])) for k in w.nonzero()[:, 0].tolist()] for w in head.weight.T
+            ],
+            "bias": head.bias.tolist(),
+            "temperature": head.temperature,
+        },
+        "confusions": [(*pair, count) for pair, count in content.confusions],
+        "discovery": content.fitted.discovery and discovery_data(content.fitted.discovery),
+        "findings": content.findings and _findings(content.findings, dataset),
+        "accuracies": content.accuracies,
+    }
+
+
+def dataset_name(dataset: Dataset) -> str | None:
+    """Return the name of the folder that holds the photos, unless mcbm unpacked them itself."""
+    paths = dataset.photos.paths
+    folder = Path(os.path.commonprefix([min(paths), max(paths)]) + "_").parent
+    if folder.is_relative_to(cache_folder().absolute()):
+        return None
+    return (folder.parent if folder.name.lower() in _PLAIN_FOLDERS else folder).name or None
+
+
+def describe_photos(
+    content: ReportContent, rows: list[int], values: Tensor | None
+) -> list[dict[str, Any]]:
+    """Return each photo's name, split and class; given its concept values, also the decision."""
+    dataset, described = content.dataset, list[dict[str, Any]]()
+    for row, label in zip(rows, dataset.labels[rows].tolist(), strict=True):
+        held_out = row - dataset.test.start
+        described.append(
+            {
+                "id": row,
+                "name": "/".join(Path(dataset.photos.paths[row]).parts[-2:]),
+                "split": "test" if held_out >= 0 else "train" if row < dataset.n_train else "val",
+                "label": label,
+                "blackBox": int(content.black_box[held_out]) if held_out >= 0 else None,
+                "excluded": row in content.excluded,
+            }
+        )
+    if values is not None and rows:
+        decisions = (own.tolist() for own in decide(content.parts.head(), values))
+        for photo, probability, predicted in zip(described, *decisions, strict=True):
+            photo |= {"predicted": predicted, "probability": round(probability, 4)}
+    return described
+
+
+def packed(values: Tensor) -> str:
+    return base64.b64encode(values.numpy().astype("<f4").tobytes()).decode()
+
+
+def by_interest(mistaken: Tensor, disputed: Tensor) -> Tensor:
+    """Order photos: mistakes, then disagreements with the black box, with the classes mixed."""
+    mixed = torch.randperm(len(mistaken), generator=torch.Generator().manual_seed(0))
+    return mixed[(2 * mistaken + disputed)[mixed].argsort(descending=True, stable=True)]
+
+
+def photos_in_findings(findings: dict[str, Any] | None) -> list[int]:
+    """Return the ids that the "findings" of a summary mention."""
+    if not findings:
+        return []
+    return [
+        *(photo["id"] for own in findings["shortcuts"] for photo in own["photos"]),
+        *(row for own in [*findings["slices"], *findings["duplicates"]] for row in own["photos"]),
+        *(own["id"] for own in findings["doubtful_labels"]),
+    ]
+
+
+def _concepts(content: ReportContent) -> list[dict[str, Any]]:
+    layer, concepts = content.parts.layer, describe_concepts(content.parts, content.aucs)
+    for k, (concept, own) in enumerate(zip(concepts, content.parts.concepts, strict=True)):
+        concept |= {
+            "classes": list(concept["classes"].items()),
+            "rules": list(own.rules.items()),
+            "unnamed": own.unnamed,
+            "within_class": bool(own.evidence and own.evidence.within_class),
+            "present": float(layer.present[k]),
+            "absent": float(layer.absent[k]),
+            "sharpness": float(layer.sharpness[k]),
+        }
+    return concepts
+
+
+def _regions(content: ReportContent) -> list[dict[str, Any]]:
+    regions = describe_regions(content.parts)
+    for region, own in zip(regions, content.fitted.region_examples, strict=True):
+        masks = [] if own.heat is None else map(as_text, own.heat)
+        region["examples"] = list(zip(own.rows, masks, strict=False))
+    return regions
+
+
+def _findings(findings: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
+    """Put ids in place of paths, which the page neither needs nor should pass on."""
+    row_of = {path: row for row, path in enumerate(dataset.photos.paths)}
+
+    def with_ids(items: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [
+            _without(item, "image") | {"id": row_of[item["image"]]}
+            for item in items
+            if item["image"] in row_of
+        ]
+
+    def rows(paths: list[str]) -> list[int]:
+        return [row_of[path] for path in paths if path in row_of]
+
+    return findings | {
+        "shortcuts": [own | {"photos": with_ids(own["photos"])} for own in findings["shortcuts"]],
+        "slices": [
+            own | {"photos": rows(own["photos"])[:_MOST_SLICE_PHOTOS]} for own in findings["slices"]
+        ],
+        "doubtful_labels": with_ids(findings["doubtful_labels"]),
+        "duplicates": [
+            _without(own, "images") | {"photos": rows(own["images"])}
+            for own in findings["duplicates"]
+        ],
+    }
+
+
+def _without(item: dict[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in item.items() if name != key}
+
+
+def discovery_data(found: Discovery) -> dict[str, Any]:
+    """Return the paper's figures 5 and 6 as numbers."""
+    alive = found.counts[found.counts > 0]
+    density = (alive / found.photos).log10()
+    low = min(float(density.min()), -1.0)
+
+    def histogram(chosen: torch.Tensor) -> list[float]:
+        return density[chosen].histc(_DENSITY_BINS, low, 0).tolist()
+
+    return {
+        "edges": torch.linspace(low, 0, _DENSITY_BINS + 1).tolist(),
+        "kept": histogram(alive >= found.cutoff),
+        "pruned": histogram(alive < found.cutoff),
+        "dead": len(found.counts) - len(alive),
+        "cutoff": found.cutoff,
+        "curve": [asdict(cut) for cut in found.curve],
+        "trials": [asdict(trial) for trial in found.trials],
+    }
