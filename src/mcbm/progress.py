@@ -11,11 +11,27 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 T = TypeVar("T")
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+Watcher = Callable[[str, int, int], None]
+"""Is told the present step, how many of its parts are done, and how many it has (or 0)."""
+_watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 _listeners: ContextVar[tuple[list[str], ...]] = ContextVar("listeners", default=())
 
 
 def say(message: str) -> None:
-    console.print(message, style="dim")
+    if watcher := _watcher.get():
+        watcher(message, 0, 0)
+    else:
+        console.print(message, style="dim")
+
+
+@contextmanager
+def watched_by(watcher: Watcher) -> Iterator[None]:
+    """Send this thread's progress to `watcher`, and not to the terminal."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 def warn(message: str) -> None:
@@ -42,6 +58,17 @@ def collect_warnings(known: Iterable[str] = ()) -> Iterator[list[str]]:
 @contextmanager
 def bar(description: str, total: int) -> Iterator[Callable[[int], None]]:
     """Show a bar with the time left, and yield the function that advances it."""
+    if watcher := _watcher.get():
+        done = 0
+
+        def advance(steps: int) -> None:
+            nonlocal done
+            done += steps
+            watcher(description, done, total)
+
+        advance(0)
+        yield advance
+        return
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from cyclopts import CycloptsError
 
-from mcbm.cli import building, editing, inspecting, using  # noqa: F401  (they register the commands)
+from mcbm.cli import building, editing, inspecting, using, workbench  # noqa: F401  (the commands)
 from mcbm.cli.app import app
 from mcbm.errors import McbmError
 

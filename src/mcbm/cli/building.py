@@ -1,5 +1,9 @@
 """The commands that train something."""
 
+import os
+import shlex
+import shutil
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +25,10 @@ def demo(*, out: Path = Path("mcbm-demo"), device: Device = "auto") -> None:
     metrics, found = demo(out, device)
     printing.summary(metrics, out)
     printing.planted(found)
+    # `make demo` runs the command of a virtual environment that is not on the path.
+    command = "mcbm" if shutil.which("mcbm") else os.path.relpath(sys.argv[0])
+    print("\nTo look at the model and correct it in your browser:")
+    print(f"  {shlex.join([command, 'workbench', str(out)])}")
 
 
 @app.command(sort_key=1)

@@ -1,5 +1,6 @@
 """Maps of a data set's photos, from their cached features, in the form that the page draws."""
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -27,6 +28,7 @@ Found = dict[int, dict[int, str]]
 _DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
 _IN_SIGHT = 0.05
 _AT_ONCE = 64  # photos
+_BACKBONE = threading.Lock()  # Its hooks serve one batch at a time.
 
 
 def as_text(light: Tensor) -> str:
@@ -123,5 +125,6 @@ class Maps:
                 left = [row for row in left if photos.digests[row] not in cached]
             if left := [row for row in left if Path(photos.paths[row]).is_file()]:
                 with suppress(McbmError):  # A photo has changed, or the backbone is the user's own.
-                    made = self._features.extractor()(photos.take(left), channel)
+                    with _BACKBONE:
+                        made = self._features.extractor()(photos.take(left), channel)
                     yield from zip(left, made.float(), strict=True)

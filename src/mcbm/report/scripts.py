@@ -30,13 +30,13 @@ def html_page(
     address: Callable[[str, Path], str] = embedded,
     data: dict[str, Any] | None = None,
 ) -> str:
-    """Return a page that starts the module `main`. One that is given its `data` can send nothing."""
+    """Return a page that starts the module `main`. One that has its `data` can send nothing."""
     imports = json.dumps({"imports": {name: address(name, path) for name, path in scripts.items()}})
     start = f"import {json.dumps(main)};"
     source = "data:" if data else "'self'"
     policy = (
         f"default-src 'none'; script-src {source} {_hash(imports)} {_hash(start)}; "
-        f"img-src data: {source}; connect-src {'data:' if data else source}; "
+        f"img-src data: {source}; connect-src {source}; "
         "style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
     )
     pages = jinja2.Environment(loader=jinja2.FileSystemLoader(ASSETS), autoescape=True)

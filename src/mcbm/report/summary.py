@@ -1,7 +1,6 @@
 """A run as plain data for the views. `assets/types.d.ts` describes the same data."""
 
 import base64
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -52,8 +51,8 @@ def summarise(content: ReportContent, view: Preprocess) -> dict[str, Any]:
 
 def dataset_name(dataset: Dataset) -> str | None:
     """Return the name of the folder that holds the photos, unless mcbm unpacked them itself."""
-    paths = dataset.photos.paths
-    folder = Path(os.path.commonprefix([min(paths), max(paths)]) + "_").parent
+    first, last = (Path(end(dataset.photos.paths)) for end in (min, max))
+    folder = next((own for own in first.parents if last.is_relative_to(own)), Path())
     if folder.is_relative_to(cache_folder().absolute()):
         return None
     return (folder.parent if folder.name.lower() in _PLAIN_FOLDERS else folder).name or None

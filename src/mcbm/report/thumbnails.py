@@ -27,17 +27,18 @@ class Thumbnail(NamedTuple):
     """Whether it shows only the model's crop, which is all that format 1 kept."""
 
 
-def jpeg(photo: Image.Image, side: int, quality: int) -> bytes:
-    """Return the photo with no side longer than `side`, and without its metadata."""
+def encoded(photo: Image.Image, kind: str, side: int | None, quality: int) -> bytes:
+    """Return the photo as a file without metadata, and with no side longer than `side`."""
     small, buffer = photo.copy(), io.BytesIO()
-    small.thumbnail((side, side))
+    small.thumbnail((side, side) if side else photo.size)
     small.info.clear()
-    small.save(buffer, "jpeg", quality=quality, optimize=True)
+    small.save(buffer, kind, quality=quality, optimize=True)
     return buffer.getvalue()
 
 
-def data_url(photo: Image.Image, side: int, quality: int = 62) -> str:
-    return f"data:image/jpeg;base64,{base64.b64encode(jpeg(photo, side, quality)).decode()}"
+def data_url(photo: Image.Image, kind: str, side: int | None = None, quality: int = 72) -> str:
+    text = base64.b64encode(encoded(photo, kind, side, quality)).decode()
+    return f"data:image/{kind};base64,{text}"
 
 
 def thumbnails(photos: Photos, run: Path) -> list[Thumbnail]:
@@ -48,7 +49,7 @@ def thumbnails(photos: Photos, run: Path) -> list[Thumbnail]:
 
     def make(row: int) -> str | None:
         with suppress(UnreadableImageError):
-            return data_url(photos.open(row), side)
+            return data_url(photos.open(row), "jpeg", side, quality=62)
         return None
 
     names = [f"{digest}-photo" for digest in photos.digests]

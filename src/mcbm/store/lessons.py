@@ -16,7 +16,7 @@ Answers = dict[str, bool | None]
 
 @dataclass(frozen=True)
 class Lesson:
-    """One call of `teach`."""
+    """One call of `teach`, or one page of the workbench."""
 
     id: str
     concept: str
@@ -33,6 +33,15 @@ def read_lessons(run: Path) -> list[Lesson]:
 
 def add_lesson(run: Path, lesson: Lesson) -> None:
     _run(run, "INSERT INTO lessons VALUES (?, ?, ?, ?, 0)", *map(json.dumps, astuple(lesson)[:4]))
+
+
+def supersede_lesson(run: Path, old: str, lesson: Lesson) -> bool:
+    """Put a lesson that holds all of the old one's answers in its place, if that is the last."""
+    statement = (
+        "UPDATE lessons SET id = ?, concept = ?, answers = ?, paths = ? WHERE id = ? AND NOT undone"
+        " AND rowid = (SELECT max(rowid) FROM lessons) RETURNING id"
+    )
+    return bool(_run(run, statement, *map(json.dumps, (*astuple(lesson)[:4], old))))
 
 
 def undo_lesson(run: Path, lesson: str) -> None:

@@ -15,6 +15,10 @@ FORMAT = 2
 _LOCK = ".lock"
 
 
+class BusyError(McbmError):
+    """Another process is writing to the folder."""
+
+
 class Folder:
     """A folder that mcbm owns, marked as such by `<kind>.json`."""
 
@@ -66,7 +70,7 @@ class Folder:
         try:
             lock = filelock.FileLock(self.path / _LOCK).acquire(blocking=False)
         except filelock.Timeout:
-            raise McbmError(
+            raise BusyError(
                 f"Another mcbm process is writing to {self.path}. Wait for it to end, "
                 "or use another folder."
             ) from None

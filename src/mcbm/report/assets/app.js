@@ -30,8 +30,8 @@ const PLACES = {
   discovery: { View: DiscoveryView, tab: "Discovery" },
 };
 
-/** @param {Surroundings & {kind: string, places?: Record<string, Place>, children?: Content}} props */
-export function App({ run, source, tools, kind, places: more, children }) {
+/** @param {Surroundings & {kind: string, places?: Record<string, Place>, above?: Content, below?: Content}} props */
+export function App({ run, source, tools, kind, places: more, above, below }) {
   const places = { ...PLACES, ...more };
   const { view: wanted, params } = useAddress();
   const view = Object.hasOwn(places, wanted) ? wanted : "overview";
@@ -53,7 +53,8 @@ export function App({ run, source, tools, kind, places: more, children }) {
         <a class="brand" href="#overview"><strong>mcbm ${kind}</strong><span>${datasetTitle(run)}</span></a>
         <nav aria-label="Views">${tabs.map(([name, { tab }]) => html`<a href="#${name}" aria-current=${name === under ? "page" : null}>${tab}</a>`)}</nav>
       </header>
-      ${children}
+      ${above}
       <main ref=${main} tabindex="-1" class="stack" data-view=${view}><${View} key=${place} /></main>
+      ${below}
     <//>`;
 }

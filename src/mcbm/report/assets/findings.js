@@ -87,18 +87,13 @@ function WithPhotos({ ids, children }) {
 
 /** @param {{doubts: Findings["doubtful_labels"]}} props */
 function Doubts({ doubts }) {
-  const { classes } = useAround().run;
   /** @param {Findings["doubtful_labels"][0]} doubt @param {Photo} photo */
-  const tile = (doubt, photo) => {
-    const now = classes[photo.label ?? 0];
-    const settled = photo.excluded ? "excluded" : now !== doubt.label && `now ${now}`;
-    return html`
-      <${Tile} key=${photo.id} photo=${photo}>
-        <span>Labelled <${ClassLink} name=${doubt.label} /></span>
-        <span class="wrong">Looks like <${ClassLink} name=${doubt.suggested} /> (${percent(doubt.probability, 0)})</span>
-        ${settled ? html`<${Badge} kind="passed">${settled}<//>` : html`<${Slot} name="label" photo=${photo} suggested=${doubt.suggested} />`}
-      <//>`;
-  };
+  const tile = (doubt, photo) => html`
+    <${Tile} key=${photo.id} photo=${photo}>
+      <span>Labelled <${ClassLink} name=${doubt.label} /></span>
+      <span class="wrong">Looks like <${ClassLink} name=${doubt.suggested} /> (${percent(doubt.probability, 0)})</span>
+      <${Slot} name="label" photo=${photo} suggested=${doubt.suggested} />
+    <//>`;
   /** @param {(id: number) => Photo} photo */
   const all = (photo) => html`<div class="card gallery">${doubts.map((doubt) => tile(doubt, photo(doubt.id)))}</div>`;
   return html`<${WithPhotos} ids=${doubts.map(({ id }) => id)}>${all}<//>`;
@@ -114,7 +109,7 @@ function Twins({ twins }) {
       (own) => html`
     <${Tile} photo=${own}>
       <${ClassLink} name=${classes[own.label ?? 0]} /><span>${SPLITS[own.split]} photo</span>
-      ${own.excluded ? html`<${Badge} kind="passed">excluded<//>` : html`<${Slot} name="label" photo=${own} />`}
+      <${Slot} name="label" photo=${own} />
     <//>`,
     );
   return html`<${Card} title="${fault}, ${percent(twins.similarity, 0)} alike"><div class="pair"><${WithPhotos} ids=${twins.photos}>${tiles}<//></div><//>`;
@@ -129,7 +124,7 @@ const kindsOf = (found) => ({
     items: found.shortcuts,
     pressing: suspects(found).length,
     about:
-      "Local patterns that go with one class. Each was pasted into other classes' photos and covered in its own. The effect is how far that moves the class's probability, beyond a control patch. A class's true features have an effect too, so those that look foreign come first.",
+      "Local patterns that go with one class. Each was pasted into other classes' photos and covered in its own. The effect is the larger of the two changes in the class's probability. A class's true features have an effect too, so those that look foreign come first.",
     draw: (/** @type {Shortcut[]} */ page) =>
       html`<div class="stack">${page.map((own) => html`<${ShortcutCard} key=${own.id} shortcut=${own} />`)}</div>`,
   },
@@ -167,7 +162,7 @@ const kindsOf = (found) => ({
 
 export function FindingsView() {
   const { findings } = useAround().run;
-  const again = html`<${Slot} name="inspect"><p>To look, run <code>mcbm inspect RUN</code>.</p><//>`;
+  const again = html`<${Slot} name="inspect"><p>To inspect it now: <code>mcbm inspect RUN</code></p><//>`;
   if (!findings) {
     return html`
       <${Heading} title="Findings" />

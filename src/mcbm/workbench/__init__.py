@@ -1,0 +1,1 @@
+"""`mcbm workbench`: the views of the report on a local server, with the means to edit."""

@@ -1,0 +1,66 @@
+// The run as the server has it now, for every part of the page.
+
+import { createContext } from "preact";
+import { useContext, useEffect, useRef, useState } from "preact/hooks";
+import { Outbox } from "workbench/outbox.js";
+import { request } from "workbench/server.js";
+
+/**
+ * @typedef {object} Now
+ * @property {Run} run
+ * @property {Status} status
+ * @property {Outbox} outbox
+ * @property {string} offline Why the server cannot be reached, if it cannot.
+ * @property {string} refusal Why the last order was not taken, if it was not.
+ * @property {(order: Order) => Promise<void>} submit
+ */
+
+export const Live = createContext(/** @type {Now | null} */ (null));
+export const useLive = () => /** @type {Now} */ (useContext(Live));
+
+/** The unfinished job that `matches`, if there is one. @param {(order: Required<Order>) => boolean} matches */
+export const useWaiting = (matches) => useLive().status.jobs.findLast((job) => !job.result && matches(job.order));
+
+/** Ask for the status again and again, and for the run whenever it has changed. @returns {Partial<Now>} */
+export function usePolling() {
+  const [[now, setNow], [refusal, setRefusal]] = [useState({}), useState("")];
+  const known = useRef(/** @type {Partial<Now>} */ ({}));
+  const turn = useRef(Promise.resolve());
+
+  async function update() {
+    let { run, outbox } = known.current;
+    try {
+      const /** @type {Status} */ status = await request("status");
+      if (status.version !== run?.version) run = await request("run");
+      outbox ??= new Outbox(status.run);
+      if (outbox.waiting.length) outbox.send();
+      if (!known.current.offline && JSON.stringify(status) === JSON.stringify(known.current.status)) return;
+      known.current = { run, status, outbox, offline: "" };
+    } catch (error) {
+      known.current = { ...known.current, offline: /** @type {Error} */ (error).message };
+    }
+    setNow(known.current);
+  }
+
+  function poll() {
+    turn.current = turn.current.then(update);
+    return turn.current;
+  }
+
+  useEffect(() => {
+    const busy = () => known.current.status?.jobs.some((job) => !job.result);
+    const again = () => poll().then(() => setTimeout(again, busy() ? 300 : 1000));
+    again();
+  }, []);
+
+  /** @param {Order} order */
+  async function submit(order) {
+    await known.current.outbox?.send();
+    await request("jobs", order).then(
+      () => setRefusal(""),
+      (error) => setRefusal(`That was not done. ${error.message}`),
+    );
+    await poll();
+  }
+  return { ...now, refusal, submit };
+}

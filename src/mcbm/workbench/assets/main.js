@@ -1,0 +1,54 @@
+// The workbench: the report's views on the server's photos, with tools and three more views.
+
+import { render } from "preact";
+import { useLayoutEffect } from "preact/hooks";
+import { address, keepScrolling, link, param, replace } from "report/address.js";
+import { App } from "report/app.js";
+import { html, Loading } from "report/ui.js";
+import { Activity, Obstacles } from "workbench/activity.js";
+import { History } from "workbench/history.js";
+import { Live, usePolling } from "workbench/live.js";
+import { source } from "workbench/server.js";
+import { Teach } from "workbench/teach.js";
+import { tools } from "workbench/tools.js";
+import { acceptDrops, NewPhoto } from "workbench/upload.js";
+
+const PLACES = {
+  teach: { View: Teach, tab: "Teach" },
+  history: { View: History, tab: "History" },
+  new: { View: NewPhoto, under: "photos" },
+};
+
+/** Where to go instead, if the address names no place, or a concept that an edit has taken away. @param {Run} run @param {Status} status */
+function detour(run, status) {
+  const has = (/** @type {string} */ name) => run.concepts.some((concept) => concept.name === name);
+  if (!address().view) {
+    if (!run.noVocabulary || status.moved) return "#overview";
+    const begun = status.taught.length || run.regions.some(({ name }) => name);
+    return run.regions.length && !begun ? "#regions" : "#teach";
+  }
+  if (address().view !== "concept" || has(param("name"))) return null;
+  const order = status.jobs.findLast((job) => !job.result?.error && job.order.names.includes(param("name")))?.order;
+  const name = order && [order.new, ...order.names].find(has);
+  return order && (name ? link("concept", { name }) : "#concepts");
+}
+
+function Workbench() {
+  const now = usePolling();
+  const { run, status } = now;
+  useLayoutEffect(() => {
+    const target = run && status && detour(run, status);
+    if (target) replace(target);
+  }, [run]);
+  if (!run) return html`<main><${Loading} error=${now.offline} /></main>`;
+  return html`
+    <${Live.Provider} value=${now}>
+      <${App} kind="workbench" run=${run} source=${source} tools=${tools} places=${PLACES} above=${html`<${Obstacles} />`} below=${html`<${Activity} />`} />
+    <//>`;
+}
+
+// The cookie has taken over from the token, which must not go along with a copied link.
+history.replaceState(history.state, "", `/${location.hash}`);
+render(html`<${Workbench} />`, /** @type {Element} */ (document.getElementById("app")));
+keepScrolling();
+acceptDrops();

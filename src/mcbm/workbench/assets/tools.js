@@ -1,0 +1,143 @@
+// The controls that go into the slots of the report's views.
+
+import { useRef, useState } from "preact/hooks";
+import { link } from "report/address.js";
+import { Badge, Card, Chooser, html, Note, useAround } from "report/ui.js";
+import { TextForm } from "workbench/forms.js";
+import { useLive, useWaiting } from "workbench/live.js";
+
+export const NAME_LIMIT = 200;
+const RULES = { for: "only for", against: "only against", never: "never, for or against", free: "freely (no rule)" };
+
+const Waiting = () => html`<${Badge} kind="changed">under way<//>`;
+
+/** @param {{order: Order, kind?: string, children: Content}} props */
+function OrderButton({ order, kind, children }) {
+  const { submit } = useLive();
+  const waiting = useWaiting((own) => own.action === order.action && String(own.names) === String(order.names ?? ""));
+  return html`<button type="button" class=${kind} aria-disabled=${Boolean(waiting)} onClick=${() => waiting || submit(order)}>${children}</button>`;
+}
+
+/** @param {{concept: Concept}} props */
+function ConceptTools({ concept: { name } }) {
+  const [{ run }, { submit }, [open, setOpen]] = [useAround(), useLive(), useState("")];
+  const rule = useRef(/** @type {HTMLSelectElement | null} */ (null));
+  /** @param {Order} order */
+  const act = (order) => {
+    setOpen("");
+    submit({ names: [name], ...order });
+  };
+  /** @type {Record<string, () => Content>} */
+  const forms = {
+    Rename: () =>
+      html`<${TextForm} label="New name" action="Save the name" value=${name} limit=${NAME_LIMIT} onSubmit=${(/** @type {string} */ text) => act({ action: "rename", new: text })} />`,
+    Merge: () => html`
+      <${Chooser} label="Merge with" action="Merge the two" names=${run.concepts.map((own) => own.name).filter((own) => own !== name)}
+        onChoose=${(/** @type {string} */ other) => act({ action: "merge", names: [name, other] })} />
+      <${Note}>Their average takes their place, under this one's name.<//>`,
+    "Set a rule": () => html`
+      <${Chooser} label="For the class" action="Save the rule" names=${run.classes} onChoose=${(/** @type {string} */ label) => act({ action: "rule", label, rule: rule.current?.value })}>
+        <select ref=${rule} aria-label="It may count">${Object.entries(RULES).map(([value, text]) => html`<option value=${value}>it may count ${text}</option>`)}</select>
+      <//>`,
+  };
+  /** @param {HTMLElement | null} form */
+  const focus = (form) => form?.contains(document.activeElement) || form?.querySelector("input")?.focus();
+  const focusOnce = useRef(focus).current;
+  return html`
+    <div>
+      <div class="actions">
+        <a class="button primary" href=${link("teach", { name })}>Correct it by answers</a>
+        ${Object.keys(forms).map((title) => html`<button type="button" aria-expanded=${open === title} onClick=${() => setOpen(open === title ? "" : title)}>${title}</button>`)}
+        <${OrderButton} order=${{ action: "drop", names: [name] }}>Drop<//>
+      </div>
+      ${open && html`<div key=${open} ref=${focusOnce}>${forms[open]()}</div>`}
+    </div>`;
+}
+
+/** Enter saves the name, and goes on to the next region. @param {{region: Region}} props */
+function RegionTools({ region }) {
+  const { submit } = useLive();
+  const waiting = useWaiting((order) => order.action === "name_region" && order.region === region.id);
+  /** @param {string} name */
+  const save = (name) => {
+    submit({ action: "name_region", region: region.id, new: name });
+    document.activeElement?.closest("article")?.nextElementSibling?.querySelector("input")?.focus();
+  };
+  return html`
+    <${TextForm} key=${region.name} label="Name of region ${region.id}" action="Save" value=${waiting?.order.new ?? region.name ?? ""} limit=${NAME_LIMIT} onSubmit=${save} />
+    ${waiting && html`<${Waiting} />`}`;
+}
+
+/** Shown while the vocabulary does not fit. @param {{step: number}} props */
+export function Steps({ step }) {
+  const { run } = useAround();
+  if (!run.noVocabulary) return null;
+  const neutral = run.concepts.filter((concept) => concept.unnamed).map(({ name }) => name);
+  const own = run.concepts.length - neutral.length;
+  const steps = [
+    run.regions.length > 0 && html`<a href="#regions">Name the regions</a> that you recognise, and skip the others.`,
+    html`<a href="#teach">Teach your own concepts</a> by answering yes or no.`,
+    neutral.length > 0 &&
+      html`Drop the concepts that have no name, and see what yours achieve. ${
+        own > 0 &&
+        html`
+      <${OrderButton} order=${{ action: "drop", names: neutral }}>Drop these ${neutral.length}<//>`
+      }`,
+  ];
+  return html`
+    <${Card} title="mcbm has no words for these photos, so it needs yours" kind="steps">
+      <ol>${steps.map((text, i) => text && html`<li aria-current=${i === step ? "step" : null}>${text}</li>`)}</ol>
+    <//>`;
+}
+
+/** @param {Photo} photo */
+function usePhotoOrders({ id, digest }) {
+  const { submit } = useLive();
+  return {
+    waiting: useWaiting((order) => order.photo === id),
+    relabel: (/** @type {string} */ label) => submit({ action: "relabel", photo: id, digest, label }),
+    exclude: () => submit({ action: "exclude", photo: id, digest }),
+  };
+}
+
+/** @param {{photo: Photo}} props */
+function PhotoTools({ photo }) {
+  const [{ classes }, { waiting, relabel, exclude }] = [useAround().run, usePhotoOrders(photo)];
+  return html`
+    <details class="card">
+      <summary>Is its label wrong? ${waiting && html`<${Waiting} />`}</summary>
+      <${Chooser} label="Its true class" action=${photo.excluded ? "Relabel and include" : "Relabel"} names=${classes} onChoose=${relabel} />
+      ${!photo.excluded && html`<p><button type="button" onClick=${exclude}>Exclude this photo</button></p>`}
+      <${Note}>Both can be undone, and neither changes your files.<//>
+    </details>`;
+}
+
+/** @param {{photo: Photo, suggested?: string}} props */
+function LabelTools({ photo, suggested }) {
+  const { waiting, relabel, exclude } = usePhotoOrders(photo);
+  if (waiting) return html`<${Waiting} />`;
+  return html`
+    <span class="controls">
+      ${suggested && html`<button type="button" aria-label="Relabel ${photo.name} as ${suggested}" onClick=${() => relabel(suggested)}>Relabel</button>`}
+      <button type="button" aria-label="Exclude ${photo.name}" onClick=${exclude}>Exclude</button>
+    </span>`;
+}
+
+/** @param {{shortcut: Shortcut}} props */
+const ShortcutTools = ({ shortcut: { id, foreign } }) => html`
+  <div class="actions">
+    <${OrderButton} kind=${foreign.length ? "primary" : ""} order=${{ action: "remove_shortcuts", names: [id] }}>Remove ${id}<//>
+    <span class="note">Teaches the model to ignore the pattern. Do it only if that is no part of the class.</span>
+  </div>`;
+
+/** @type {Surroundings["tools"]} */
+export const tools = {
+  concept: ConceptTools,
+  region: RegionTools,
+  regions: () => html`<${Steps} step=${0} />`,
+  photo: PhotoTools,
+  photos: () => html`<a class="button" href="#new">Try a new photo</a>`,
+  label: LabelTools,
+  shortcut: ShortcutTools,
+  inspect: () => html`<p><${OrderButton} kind="primary" order=${{ action: "inspect" }}>Inspect it now<//></p>`,
+};

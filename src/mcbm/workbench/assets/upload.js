@@ -1,0 +1,48 @@
+// A photo that the run has never seen, dropped anywhere on the page or chosen as a file.
+
+import { link, param } from "report/address.js";
+import { Explanation } from "report/explanation.js";
+import { Heading, html, Loading, useLoad } from "report/ui.js";
+import { request } from "workbench/server.js";
+
+const MOST_BYTES = 32 * 2 ** 20; // as in guard.py
+/** @type {File[]} */
+const files = [];
+
+/** @param {FileList | null | undefined} chosen */
+function open(chosen) {
+  if (chosen?.length) location.assign(link("new", { id: files.push(chosen[0]) - 1 }));
+}
+
+export function acceptDrops() {
+  addEventListener("dragover", (event) => event.dataTransfer?.types.includes("Files") && event.preventDefault());
+  addEventListener("drop", (event) => {
+    if (event.dataTransfer?.files.length) event.preventDefault();
+    open(event.dataTransfer?.files);
+  });
+}
+
+/** @param {File} file @returns {Promise<Upload>} */
+async function explain(file) {
+  if (file.size > MOST_BYTES) throw new Error(`That is over the limit of ${MOST_BYTES / 2 ** 20} MB.`);
+  return request("explain", file);
+}
+
+/** @param {{file: File}} props */
+function Result({ file }) {
+  const { value, error } = useLoad(() => explain(file), null);
+  if (!value) return html`<${Loading} error=${error} />`;
+  const [photo, maps] = [{ ...value, id: -1, name: file.name, label: null }, new Map(value.maps)];
+  return html`<${Explanation} key=${value} photo=${photo} loadMaps=${async (/** @type {string[]} */ names) => names.map((name) => maps.get(name))} />`;
+}
+
+export function NewPhoto() {
+  const file = files[Number.parseInt(param("id"), 10)];
+  return html`
+    <${Heading} title=${file?.name ?? "A new photo"}>It is explained by the model as it is now, and is not kept.<//>
+    <label class="drop ${file ? "" : "empty"}">
+      <span>Drop a photo anywhere on the page, or choose one.</span>
+      <input type="file" accept="image/*,.heic,.heif,.tif,.tiff" onChange=${(/** @type {{currentTarget: HTMLInputElement}} */ event) => open(event.currentTarget.files)} />
+    </label>
+    ${file && html`<${Result} file=${file} />`}`;
+}

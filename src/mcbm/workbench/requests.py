@@ -1,0 +1,95 @@
+"""What the page may ask for. Photos are named by id or by content, and never by a path."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Ids = Annotated[list[int], Field(max_length=200)]
+
+
+class _Request(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class PhotoQuery(_Request):
+    """`Query` in the report's types.d.ts."""
+
+    ids: Ids | None = None
+    split: Literal["train", "val", "test"] | None = None
+    show: Literal["all", "mistakes", "disputed", "correct", "excluded"] = "all"
+    label: int | None = Field(None, ge=0, lt=2**31)
+    predicted: int | None = Field(None, ge=0, lt=2**31)
+    text: str = ""
+    concept: str | None = None
+    lowest: bool = False
+    region: int | None = None
+    start: int = Field(0, ge=0, lt=2**31)
+    count: int = Field(24, ge=0, le=200)
+
+
+class MapQuery(_Request):
+    ids: Ids
+    concepts: list[str] = Field([], max_length=200)
+    region: int | None = None
+
+
+class LessonQuery(_Request):
+    name: str
+    ids: Ids = []
+    """The photos on the page."""
+
+
+class Answer(_Request):
+    concept: str
+    digest: str
+    present: bool | None
+    page: str = Field(pattern=r"^\w{1,40}$")
+    """Answers with one page are one edit."""
+
+
+class Order(_Request):
+    """An edit, or other long work. Each action reads the fields that `Run`'s method takes."""
+
+    action: Literal[
+        "rename",
+        "drop",
+        "merge",
+        "rule",
+        "name_region",
+        "relabel",
+        "exclude",
+        "remove_shortcuts",
+        "undo",
+        "learn",
+        "inspect",
+        "locate",
+    ]
+    names: list[str] = Field([""], min_length=1)
+    """Concepts, or the ids of shortcuts."""
+    new: str = ""
+    label: str = ""
+    rule: str = ""
+    region: int = 0
+    photo: int = -1
+    digest: str = ""
+    """That photo's, since another fit may give it another id."""
+    last: str = ""
+    """The key of the edit to undo."""
+    folder: str = ""
+
+    def __str__(self) -> str:
+        names = ", ".join(map(repr, self.names))
+        return {
+            "rename": f"Rename {names} as {self.new!r}",
+            "drop": f"Drop {names}",
+            "merge": f"Merge {names}",
+            "rule": f"Rule for {names} and {self.label!r}: {self.rule}",
+            "name_region": f"Name region {self.region} {self.new!r}",
+            "relabel": f"Relabel a photo as {self.label!r}",
+            "exclude": "Exclude a photo",
+            "remove_shortcuts": f"Remove the shortcut {names}",
+            "undo": "Undo the last edit",
+            "learn": "Update the model with your answers",
+            "inspect": "Inspect the model",
+            "locate": "Find the photos",
+        }[self.action]

@@ -1,0 +1,30 @@
+"""Explaining a photo that was dropped on the page. It is not kept."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from mcbm.data.images import UnreadableImageError
+from mcbm.model.model import Model
+from mcbm.report.maps import as_text
+from mcbm.report.thumbnails import data_url
+
+_SIDE = 1280
+
+
+def explain_upload(model: Model, content: bytes) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "photo")).write_bytes(content)
+        try:
+            (prediction,), explanation = model.predict(file), model.explain(file)
+        except UnreadableImageError as error:
+            cause = str(error).removeprefix(f"{file}: ")
+            raise UnreadableImageError(f"That file cannot be used: {cause}.") from error
+    assert explanation._pictures is not None
+    maps = zip(explanation.contributions, explanation._pictures.maps, strict=True)
+    return {
+        "picture": data_url(explanation._pictures.photo, "jpeg", _SIDE, quality=88),
+        "values": list(prediction.concepts.items()),
+        "unfamiliar": prediction.unfamiliar,
+        "maps": [(own.concept, as_text(heat)) for own, heat in maps if heat is not None],
+    }

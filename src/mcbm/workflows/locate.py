@@ -1,0 +1,49 @@
+"""Finding a run's photos again after they have moved."""
+
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from mcbm import progress
+from mcbm.data.images import find_images
+from mcbm.data.photos import digest_of
+from mcbm.errors import McbmError
+from mcbm.store.run import Folder
+from mcbm.workflows.saved import fitted_name, publish, read_fitted, read_saved
+
+
+def locate_photos(run: Folder, place: Path) -> None:
+    """Note the new paths of the missing photos that are below `place`. Content decides."""
+    if not place.is_dir():
+        raise McbmError(f"{place} is not a folder on the machine that holds the run.")
+    saved = read_saved(run)
+    fitted = read_fitted(run, saved)
+    photos = fitted.dataset.photos
+    missing = {row: Path(path) for row, path in enumerate(photos.paths) if not Path(path).is_file()}
+    if not missing:
+        return
+    names = {path.name for path in missing.values()}
+    found = _search(place, names, {photos.digests[row] for row in missing})
+    if not found:
+        raise McbmError(f"None of the {len(missing)} missing photos is in {place} or below it.")
+    paths = list(photos.paths)
+    for row, old in missing.items():
+        if copies := found.get(photos.digests[row]):
+            paths[row] = str(next((p for p in copies if p.parts[-3:] == old.parts[-3:]), copies[0]))
+    fitted = replace(fitted, dataset=replace(fitted.dataset, photos=replace(photos, paths=paths)))
+    publish(run, replace(saved, fitted=fitted_name(fitted)), fitted, None)
+
+
+def _search(place: Path, names: set[str], digests: set[str]) -> dict[str, list[Path]]:
+    """Return the files with these digests. Files of other names are read only if need be."""
+    progress.say("Listing the photos.")
+    files, found = list(find_images(place)), defaultdict(list)
+    for same_name in (True, False):
+        group = [file for file in files if (file.name in names) == same_name]
+        if len(found) < len(digests):
+            for file in progress.track(group, "Comparing photos", len(group)):
+                with suppress(OSError):
+                    if (digest := digest_of(file)) in digests:
+                        found[digest].append(file)
+    return found
