@@ -14,6 +14,7 @@ NAMES = (
     "predict",
     "scale",
     "report",
+    "workbench",
     "adaptive",
     "teaching",
     "shortcuts",

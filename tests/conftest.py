@@ -9,6 +9,7 @@ import mcbm
 from mcbm.backbones.backbone import Backbone
 from mcbm.cli import main
 from tests.support import tiny, varied
+from tests.support.browser import chromium, watched_page
 from tests.support.server import Server
 
 
@@ -130,3 +131,30 @@ def grounded(pair_photos, by_default, tmp_path_factory):
 @pytest.fixture
 def grounded_run(grounded, tmp_path):
     return shutil.copytree(grounded, tmp_path / "grounded")
+
+
+@pytest.fixture(scope="session")
+def nasty(photos, quick, tmp_path_factory):
+    """Photos and their edited run, with markup in the names of files, a class and a concept."""
+    folder = tmp_path_factory.mktemp("nasty")
+    rows = ["image,label,split"]
+    for path in sorted(photos.rglob("*.png")):
+        shutil.copy(path, folder / f"<b>{path.name}")
+        label = "bravo" if path.stem == "delta-test0" else path.parent.name  # for a mistake
+        rows.append(f"<b>{path.name},{label.replace('alfa', tiny.NASTY)},{path.parent.parent.name}")
+    (folder / "labels.csv").write_text("\n".join(rows))
+    model = mcbm.fit(folder / "labels.csv", out=folder / "run", **quick, domain="<b>toys")
+    mcbm.Run(folder / "run").rename(model.concepts[0], f"{tiny.NASTY} too")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as running:
+        yield running
+
+
+@pytest.fixture
+def page(browser):
+    with watched_page(browser) as own:
+        yield own

@@ -12,6 +12,7 @@ from mcbm.data import drawn
 
 CLASSES = dict(zip(("alfa", "bravo", "charlie", "delta"), drawn.COLOURS, strict=True))
 PHRASES = [f"{colour} {thing}" for colour in drawn.COLOURS for thing in ("paint", "patch")]
+NASTY = "</script><b>$x$ & <img src=x onerror=alert(1)>"
 
 
 def picture(colour, random):

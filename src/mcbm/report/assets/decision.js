@@ -40,6 +40,7 @@ export function changed(concept, value, change) {
 export function stateOf({ present, absent, sharpness }, value) {
   if (value === 0) return "average, so it counts for nothing";
   const chance = 1 / (1 + Math.exp(-sharpness * (value - (present + absent) / 2)));
-  if (chance >= 0.5) return `present (${percent(chance, 0)} sure)${value < 0 ? ", but less than in most photos" : ""}`;
-  return `absent (${percent(1 - chance, 0)} sure)${value > 0 ? ", but with more of it than most photos" : ""}`;
+  const sure = percent(Math.min(0.99, Math.max(chance, 1 - chance)), 0);
+  if (chance >= 0.5) return `present (${sure} sure)${value < 0 ? ", yet below average" : ""}`;
+  return `absent (${sure} sure)${value > 0 ? ", yet above average" : ""}`;
 }

@@ -29,7 +29,8 @@ export function nameScore({ name_score: score, name_auc: auc, random_word_auc: r
   // More digits where two would hide the sign.
   const digits = Math.abs(shown) < 0.005 ? 3 : 2;
   const difference = Number(fixed(auc, digits)) - Number(fixed(baseline, digits));
-  return `Name score ${signed(difference, digits)} = ${fixed(auc, digits)} (${by_people ? "agreement with people" : "this name"}) − ${fixed(baseline, digits)} (${what})`;
+  const own = `${fixed(auc, digits)} ${by_people ? "against people's answers" : "for this name"}`;
+  return `Name score ${signed(difference, digits)}: ${own}, less ${fixed(baseline, digits)} for ${what}.`;
 }
 
 /** Who checked the names. @param {Concept[]} concepts */

@@ -145,6 +145,12 @@ const flat = (settings, prefix = "") =>
     return value == null ? [] : [[prefix + name, String(value)]];
   });
 
+/** Set a message's flags and commands as code. @param {string} text */
+const withCode = (text) =>
+  text
+    .split(/(`[^`]+`|--[a-z][\w.-]*\w)/)
+    .map((part, i) => (i % 2 ? html`<code class="flag">${part.replaceAll("`", "")}</code>` : part));
+
 export function Overview() {
   const { run } = useAround();
   const { metrics, counts } = run;
@@ -159,7 +165,7 @@ export function Overview() {
         <ol>${firstLooks(run).map(([href, text, remark]) => html`<li><a href=${href}>${text}</a> ${remark}</li>`)}</ol>
       <//>
     </div>
-    ${metrics.warnings.length > 0 && html`<${Card} title="Warnings" kind="warning"><ul>${metrics.warnings.map((text) => html`<li>${text}</li>`)}</ul><//>`}
+    ${metrics.warnings.length > 0 && html`<${Card} title="Warnings" kind="warning"><ul>${metrics.warnings.map((text) => html`<li>${withCode(text)}</li>`)}</ul><//>`}
     <div class="columns">
       <${Card} title="Accuracy against conciseness"><${Curve} /><//>
       <${Card} title="What the concepts earn"><${Figures} /><//>

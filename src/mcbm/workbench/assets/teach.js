@@ -68,7 +68,7 @@ function Quality({ lesson: { name, quality, region, highest, maps }, answers }) 
     <${Card} title="What it has learned" kind="quality">
       <div class="figures">
         <${Figure} label="Answers" value=${answers.size}>${yes} yes, ${no} no<//>
-        <${Figure} label="ROC-AUC" value=${fixed(quality?.auc)}>${quality?.within_class_auc == null ? "1 is best, 0.5 chance" : `${fixed(quality.within_class_auc)} within a class`}<//>
+        <${Figure} label="ROC-AUC" value=${fixed(quality?.auc)}>${quality?.within_class_auc == null ? "Chance is 0.5" : `${fixed(quality.within_class_auc)} within a class`}<//>
       </div>
       <p><${Badge} kind=${quality?.enough ? "passed" : ""}>${advice}<//></p>
       ${
@@ -128,10 +128,13 @@ function Questions({ photos, answers, maps, onAnswer, onNext }) {
   };
   useLayoutEffect(() => focus(at, { preventScroll: true }), []);
   useLayoutEffect(() => {
-    if (large) return dialog.current?.showModal();
-    if (!dialog.current?.open) return;
-    dialog.current.close();
-    focus(at);
+    if (large) {
+      dialog.current?.showModal();
+      dialog.current?.focus();
+    } else if (dialog.current?.open) {
+      dialog.current.close();
+      focus(at);
+    }
   }, [large]);
   /** @param {number} i @param {Verdict} verdict */
   const answer = (i, verdict, options = {}) => {
@@ -172,7 +175,7 @@ function Questions({ photos, answers, maps, onAnswer, onNext }) {
         <button type="button" aria-disabled=${!open.length} onClick=${rest}>No to the rest <kbd>R</kbd></button>
         <button type="button" class="primary" onClick=${onNext}>Next page <kbd>Enter</kbd></button>
       </div>
-      <dialog ref=${dialog} aria-label="The photo, enlarged" tabindex="-1" autofocus onClose=${() => setLarge(false)}>
+      <dialog ref=${dialog} aria-label="The photo, enlarged" tabindex="-1" onClose=${() => setLarge(false)}>
         ${
           large &&
           html`

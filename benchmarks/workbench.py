@@ -1,0 +1,75 @@
+"""The workbench's replies, over its socket, for a grounded run that is enlarged to 10,000 photos."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from statistics import median
+
+import httpx2 as httpx
+
+import mcbm
+from benchmarks.enlarged import enlarged_run
+from benchmarks.timing import timed
+
+PHOTOS, ROUNDS = 10_000, 7
+CONNECTIONS = 6  # as a browser has
+
+
+def session(client, taught):
+    """Browse and teach as the page does. Return each step's median and longest milliseconds."""
+    seconds = defaultdict(list)
+
+    def call(step, path, **body):
+        took, response = timed(client.post, f"/api/{path}", json=body)
+        seconds[step].append(took)
+        return response.raise_for_status().json()
+
+    def pictures(ids):
+        with ThreadPoolExecutor(CONNECTIONS) as pool:
+            return list(pool.map(lambda row: client.get(f"/photos/{row}").raise_for_status(), ids))
+
+    concepts = client.get("/api/run").json()["concepts"]
+    client.post("/api/questions", json={"name": taught})  # The first loads the image-text model.
+    for number in range(ROUNDS):
+        name = concepts[number]["name"]
+        page = call("page", "photos", concept=name, split="train", start=240 * number)
+        ids = [photo["id"] for photo in page["photos"]]
+        seconds["its 24 pictures"].append(timed(pictures, ids)[0])
+        call("their 24 maps", "maps", ids=ids, concepts=[name])
+        ids = call("page of questions", "questions", name=taught)
+        for photo in client.post("/api/photos", json={"ids": ids}).json()["photos"]:
+            given = {"digest": photo["digest"], "present": photo["label"] % 2 == 0}
+            call("answer", "answers", concept=taught, page=str(number), **given)
+        call("quality and maps", "lesson", name=taught, ids=ids)
+    return {step: [round(1000 * f(own)) for f in (median, max)] for step, own in seconds.items()}
+
+
+def measure(run):
+    with tempfile.TemporaryDirectory() as folder:
+        large = enlarged_run(run, Path(folder, "run"), PHOTOS)
+        command = [sys.executable, "-m", "mcbm", "workbench", large, "--no-browser", "--port", "0"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+            try:
+                address = server.stdout.readline().strip()
+                client = httpx.Client(base_url=address.split("/?")[0], trust_env=False, timeout=600)
+                client.get(address)
+                while client.get("/api/status").json()["version"] == "opening":
+                    time.sleep(0.5)
+                figures = {"idle": session(client, "first idea")}
+                client.post("/api/jobs", json={"action": "learn"})
+                figures["during a refit"] = session(client, "second idea")
+                return figures | {
+                    "refit_ended_early": bool(client.get("/api/status").json()["jobs"][0]["result"])
+                }
+            finally:
+                server.kill()
+
+
+def run(cub, work):
+    if not (work / "grounded" / "model.safetensors").exists():
+        mcbm.fit(cub, out=work / "grounded", domain="bird species", device="cpu")
+    return measure(work / "grounded")
