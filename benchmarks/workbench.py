@@ -1,4 +1,4 @@
-"""The workbench's replies, over its socket, for a grounded run that is enlarged to 10,000 photos."""
+"""The workbench's replies, over its socket, for a grounded run enlarged to 10,000 photos."""
 
 import subprocess
 import sys

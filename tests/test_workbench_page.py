@@ -74,6 +74,7 @@ def test_a_concept_is_taught_by_keys_through_a_reload_a_second_tab_and_a_restart
         page.reload()
         expect(page.locator(".question[data-answer]")).to_have_count(15)
         expect(page.locator(".quality canvas")).to_have_count(6)
+        page.locator(".question").first.focus()
         for key in ("ArrowRight", "Space", "c", "Escape"):
             page.keyboard.press(key)
         expect(page.locator(".question").nth(1)).to_have_attribute("data-answer", "Cannot tell")
