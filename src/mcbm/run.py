@@ -313,6 +313,8 @@ class Run:
 
     def _publish(self, editor: Editor, before: Saved) -> None:
         (after, content), run, effects = finish(editor), self._folder, dict[str, Any]()
+        after = after.following(before)
+        content = replace(content, accuracies=after.history)
         if removed := self._removed:
             repeated = inspection.repeat_experiments(run, before, after, editor.features, removed)
             found = current_findings(run, after, editor.fitted.dataset, pictures=True)

@@ -110,9 +110,13 @@ def intervene(
     values = values.clone()
     for name, given in changes.items():
         k = find_concept(concepts, name)
-        words = {"present": layer.present[k], "absent": layer.absent[k]}
+        if (word := str(given).strip().lower()) in ("present", "absent"):
+            # A concept that is more clearly so than usual stays as it is.
+            limit = {"min": layer.present[k]} if word == "present" else {"max": layer.absent[k]}
+            values[..., k] = values[..., k].clamp(**limit)
+            continue
         try:
-            value = float(words.get(str(given).strip().lower(), given))
+            value = float(given)
         except (TypeError, ValueError):
             value = math.nan
         if not abs(value) < 1e6:

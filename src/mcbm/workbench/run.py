@@ -182,6 +182,7 @@ class OpenRun(OrderedRun):
             fitted.settings,
             excluded=frozenset((~used).nonzero()[:, 0].tolist()),
             findings=current_findings(self._folder, saved, fitted.dataset, pictures=True),
+            accuracies=saved.history,
         )
         return Snapshot(version, saved, fitted, content, self._steps(saved))
 

@@ -82,14 +82,8 @@ class Teaching:
             if self._editor is None or self._editor.fitted is not now.fitted:
                 stages = Stages(self._run.path)
                 self._editor = Editor(self._run, now.fitted, now.features, stages, now.saved.edits)
-            _follow(self._editor, with_lessons(self._run, now.saved.edits))
+            self._editor.follow(with_lessons(self._run, now.saved.edits))
             yield self._editor
-
-
-def _follow(editor: Editor, edits: list[Any]) -> None:
-    if edits != editor.edits:
-        editor.edits = edits
-        vars(editor).pop("concepts", None)
 
 
 def _check_teachable(now: Snapshot, name: str) -> None:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
+from itertools import takewhile
 from pathlib import Path
 from uuid import uuid4
 
@@ -41,6 +42,10 @@ def with_lessons(run: Folder, edits: Sequence[Edit]) -> list[Edit]:
 
 def _as_edit(lesson: lessons.Lesson) -> Edit:
     return Edit("teach", new=lesson.concept, answers=lesson.answers, lesson=lesson.id)
+
+
+def _extends(new: Edit, old: Edit) -> bool:
+    return bool(old.lesson) and old.new == new.new and old.answers.keys() <= new.answers.keys()
 
 
 class Editor:
@@ -108,6 +113,17 @@ class Editor:
         with progress.collect_warnings() as heard:
             self.concepts = self._applied(found, edit.tied_to(found))
         self.edits, self.warnings = [*self.edits, edit.tied_to(found)], [*self.warnings, *heard]
+
+    def follow(self, edits: list[Edit]) -> None:
+        """Take on another list of edits. If it only has more answers, only those are learned."""
+        pairs = zip(self.edits, edits, strict=False)
+        same = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        old, new = self.edits[same:], edits[same:]
+        grown = not old or (len(old) == 1 and bool(new) and _extends(new[0], old[0]))
+        found, self.edits = vars(self).pop("concepts", None), edits
+        if found and grown and all(edit.lesson for edit in new):
+            with suppress(McbmError):  # The replay will warn of it.
+                self.concepts = reduce(self._applied, new, found)
 
     def undo(self) -> None:
         if not self.edits:

@@ -173,6 +173,8 @@ def report_content(
         shown,
         frozenset((~used).nonzero()[:, 0].tolist()),
         current_findings(run, saved, fitted.dataset, pictures=True),
+        features,
+        saved.history,
     )
 
 

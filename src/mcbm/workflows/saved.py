@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +67,26 @@ class Saved:
     """What was taught, under the names that the concepts have now."""
     corrections: list[Correction] = field(default_factory=list)
     """Those of the edits that apply to this fit."""
+    earlier_scores: list[float | None] = field(default_factory=list)
+    """This fit's main measure before each edit; None where the heads were not fitted."""
+
+    @property
+    def history(self) -> list[float | None]:
+        """The main measure after no edit, after one, and so on up to now."""
+        earlier = self.earlier_scores or [None] * len(self.edits)
+        return [*earlier, self.metrics[self.metrics["main_measure"]]]
+
+    def following(self, before: "Saved") -> "Saved":
+        """Take over the history of the edits that both have."""
+        return replace(
+            self,
+            earlier_scores=[
+                before.history[n]
+                if n <= len(before.edits) and self.edits[:n] == before.edits[:n]
+                else None
+                for n in range(len(self.edits))
+            ],
+        )
 
 
 def fitted_name(fitted: Fitted) -> str:

@@ -131,15 +131,16 @@ function Questions({ photos, answers, maps, onAnswer, onNext }) {
     if (large) {
       dialog.current?.showModal();
       dialog.current?.focus();
-    } else if (dialog.current?.open) {
-      dialog.current.close();
-      focus(at);
-    }
+    } else dialog.current?.close();
   }, [large]);
   /** @param {number} i @param {Verdict} verdict */
   const answer = (i, verdict, options = {}) => {
     onAnswer(photos[i], verdict);
     focus(Math.min(i + 1, photos.length - 1), options);
+  };
+  const onClosed = () => {
+    setLarge(false);
+    focus(cursor.current);
   };
   const rest = () => {
     for (const photo of photos) if (!answers.has(photo.id)) onAnswer(photo, false);
@@ -175,7 +176,7 @@ function Questions({ photos, answers, maps, onAnswer, onNext }) {
         <button type="button" aria-disabled=${!open.length} onClick=${rest}>No to the rest <kbd>R</kbd></button>
         <button type="button" class="primary" onClick=${onNext}>Next page <kbd>Enter</kbd></button>
       </div>
-      <dialog ref=${dialog} aria-label="The photo, enlarged" tabindex="-1" onClose=${() => setLarge(false)}>
+      <dialog ref=${dialog} aria-label="The photo, enlarged" tabindex="-1" onClose=${onClosed}>
         ${
           large &&
           html`
