@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
-from mcbm.features.regions import RegionPool, visibility
+from mcbm.features.regions import RegionPool, Regions, visibility
 from mcbm.maths import chunks
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.layer import ConceptLayer
@@ -35,6 +35,17 @@ def as_text(light: Tensor) -> str:
     """Write a map (H, W), from 0 to 1, as a hexadecimal digit a cell, with "/" between rows."""
     digits = _DIGITS[(15 * light.float().clamp(0, 1)).round().long().numpy()]
     return "/".join(row.tobytes().decode() for row in digits)
+
+
+class _PoolOfOnePhoto(RegionPool):
+    """Projects a photo's cells once, and not again for its masks and for each of its maps."""
+
+    def __init__(self, regions: Regions, cells: Tensor) -> None:
+        super().__init__(regions)
+        self._tokens = super().tokens(cells)
+
+    def tokens(self, cells: Tensor) -> Tensor:
+        return self._tokens
 
 
 class Maps:
@@ -101,14 +112,15 @@ class Maps:
 
     def _in_regions(self, row: int, cells: Tensor, concepts: list[int]) -> dict[int, str]:
         """A concept that is absent shows where it was looked for, if that is in sight."""
-        assert self._pool is not None
+        assert self._parts.regions is not None
+        pool = _PoolOfOnePhoto(self._parts.regions, cells)
         layer, masks = ConceptLayer(self._parts.layer.take(concepts)), None
         values = layer(self._features.vectors[row, None])[0]
-        maps = region_maps(layer, self._pool, cells)[0]
+        maps = region_maps(layer, pool, cells)[0]
         for k, own, value in zip(concepts, maps, values, strict=True):
             region = self._parts.concepts[k].region
             if region is not None and not (value > 0 and (own > 0).any()):
-                masks = self._pool.masks(cells)[0] if masks is None else masks
+                masks = pool.masks(cells)[0] if masks is None else masks
                 own.copy_(masks[region].view_as(own) * (visibility(masks[region]) > _IN_SIGHT))
         return dict(zip(concepts, map(as_text, lit(maps)), strict=True))
 

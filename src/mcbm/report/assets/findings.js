@@ -1,7 +1,7 @@
 // What `mcbm inspect` found.
 
 import { link } from "report/address.js";
-import { counted, fixed, percent, points, SPLITS } from "report/format.js";
+import { counted, fixed, percent, points, SPLITS, signed } from "report/format.js";
 import { ClassLink, ConceptLink } from "report/names.js";
 import { Gallery, Picture, Tile } from "report/pictures.js";
 import {
@@ -20,8 +20,10 @@ import {
   useLoad,
 } from "report/ui.js";
 
-/** The patterns that look foreign and are still used. @param {Findings | null} findings */
-export const suspects = (findings) => findings?.shortcuts.filter((own) => own.foreign.length && !own.removed) ?? [];
+const SLIGHT = 0.03; // an effect
+
+/** The patterns that look foreign and still sway the model. @param {Findings | null} findings */
+export const suspects = (findings) => findings?.shortcuts.filter((own) => own.foreign.length && !own.removed && own.effect >= SLIGHT) ?? [];
 
 /** @param {{example: Experiment, label: string}} props */
 function Experiment({ example, label }) {
@@ -54,7 +56,7 @@ function ShortcutCard({ shortcut: own }) {
       ${own.foreign.length > 0 && html`<p>What looks foreign: ${own.foreign.join("; ")}.</p>`}
       <div class="figures">
         <${Figure} label="Effect on this model" value=${points(own.effect, 0)}>
-          ${own.removed ? `${points(own.effect_before, 0)} before its removal` : `Pasted ${points(own.pasted, 0)}, covered ${points(own.covered, 0)}`}
+          ${own.removed ? `${points(own.effect_before, 0)} before its removal` : `Pasted ${signed(100 * own.pasted, 0)}, covered ${signed(100 * own.covered, 0)}`}
         <//>
         <${Figure} label="On the black box" value=${points(own.black_box_effect, 0)}>In the same experiment<//>
         <${Figure} label="In the class's photos" value=${percent(own.share, 0)}>${percent(own.share_elsewhere, 0)} in the others<//>
@@ -121,7 +123,7 @@ const kindsOf = (found) => ({
     title: "Shortcuts",
     noun: "pattern",
     size: 5,
-    items: found.shortcuts,
+    items: found.shortcuts.toSorted((a, b) => Number(a.removed) - Number(b.removed)),
     pressing: suspects(found).length,
     about:
       "Local patterns that go with one class. Each was pasted into other classes' photos and covered in its own. The effect is the larger of the two changes in the class's probability. A class's true features have an effect too, so those that look foreign come first.",
@@ -176,13 +178,13 @@ export function FindingsView() {
   const [, kind] = kinds.find(([name]) => name === open) ?? kinds[0];
   return html`
     <${Heading} title="Findings" />
-    ${findings.outdated && html`<${Card} kind="warning"><p>The model has changed since it was inspected.</p>${again}<//>`}
+    ${findings.outdated && html`<${Card} kind="warning split"><p>The model has changed since it was inspected.</p>${again}<//>`}
     ${findings.warnings.length > 0 && html`<${Card} kind="warning"><ul>${findings.warnings.map((text) => html`<li>${text}</li>`)}</ul><//>`}
     <nav class="kinds" aria-label="Kinds of finding">${kinds.map(
       ([name, own]) => html`
       <a class="card figure" href=${link("findings", { kind: name })} aria-current=${name === open}>
         <span>${own.title}</span><strong>${own.pressing}</strong>
-        ${name === "shortcuts" && html`<small>of ${counted(own.items.length, "pattern")} tested</small>`}
+        ${name === "shortcuts" && html`<small>suspect, of ${counted(own.items.length, "pattern")}</small>`}
       </a>`,
     )}
     </nav>

@@ -62,11 +62,8 @@ function firstLooks(run) {
     ],
     shortcuts.length > 0 && [
       "#findings",
-      counted(shortcuts.length, "likely shortcut"),
-      `sways the model, most of all towards ${shortcuts[0].label}.`.replace(
-        "sways",
-        shortcuts.length > 1 ? "sway" : "sways",
-      ),
+      counted(shortcuts.length, "possible shortcut"),
+      `${shortcuts.length > 1 ? "sway the model, the first" : "sways the model"} towards ${shortcuts[0].label}.`,
     ],
     slice && [
       link("findings", { kind: "slices" }),

@@ -167,7 +167,7 @@ function Questions({ photos, answers, maps, onAnswer, onNext }) {
       <div class="questions" ref=${grid} onKeyDown=${arrowKeys(".question")}>${photos.map(
         (photo, i) => html`
         <${Question} photo=${photo} map=${lit ? maps[photo.id] : null} verdict=${answers.get(photo.id)} current=${i === at}
-          onAnswer=${(/** @type {Verdict} */ verdict) => answer(i, verdict, { preventScroll: true })} onFocus=${() => point(i)} onEnlarge=${() => setLarge(true)} />`,
+          onAnswer=${(/** @type {Verdict} */ verdict) => answer(i, verdict, { preventScroll: true })} onFocus=${() => large || point(i)} onEnlarge=${() => setLarge(true)} />`,
       )}
       </div>
       <div class="actions">
