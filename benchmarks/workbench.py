@@ -44,7 +44,7 @@ def session(client, taught):
         for photo in client.post("/api/photos", json={"ids": ids}).json()["photos"]:
             given = {"digest": photo["digest"], "present": photo["label"] % 2 == 0}
             call("answer", "answers", concept=taught, page=str(number), **given)
-        call("quality and maps", "lesson", name=taught, ids=ids)
+        call("quality and maps", "lesson", name=taught)
     return {step: [round(1000 * f(own)) for f in (median, max)] for step, own in seconds.items()}
 
 

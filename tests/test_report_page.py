@@ -211,3 +211,34 @@ def test_the_outline_is_the_models_crop(page, fitted, tmp_path):
     sizes = crop["width"] / whole["width"], crop["height"] / whole["height"]
     left, top, right, bottom = view.box((300, 200))
     assert sizes == pytest.approx((right - left, bottom - top), abs=0.005)
+
+
+def test_findings_lead_with_what_is_pressing_and_link_to_their_photos(page, fitted, tmp_path):
+    content = content_of(fitted)
+    paths, name = content.dataset.photos.paths, content.parts.concepts[0].name
+    figures = {"count": 12, "accuracy": 0.5, "interval": [0.25, 0.75], "rest_accuracy": 0.95}
+    twins = {"labels": ["alfa", "delta"], "splits": ["train", "test"], "similarity": 0.99}
+    findings = {
+        "shortcuts": [],
+        "slices": [
+            {"description": NASTY, "concepts": [name], "p_value": 0.01, "photos": paths[-8:]}
+            | figures
+        ],
+        "doubtful_labels": [],
+        "duplicates": [{"images": [paths[0], paths[-1]], **twins}],
+        "warnings": ["The site predicts the class."],
+        "outdated": False,
+    }
+    page.set_viewport_size(PHONE)
+    open_content(page, replace(content, findings=findings), tmp_path)
+    expect(page.locator(".answer li").first).to_have_text(f"Photos with {NASTY} score only 50%.")
+    visit(page, "findings")
+    expect(page.locator(".slice .tile")).to_have_count(6)
+    assert_fits(page)
+    assert "The site predicts" in page.locator(".warning").inner_text()
+    assert page.locator(".slice .figures a").inner_text() == name
+    page.get_by_role("link", name="Near duplicates").click()
+    expect(page.locator(".pair figcaption")).to_have_text(["alfaTraining photo", "deltaTest photo"])
+    assert_fits(page)
+    page.locator(".tile > a").first.click()
+    expect(page.locator(".verdict")).to_have_attribute("data-label", "alfa")

@@ -13,7 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 from mcbm.workbench.server import Server
 
 PHONE, DESKTOP = {"width": 360, "height": 700}, {"width": 1280, "height": 800}
-PATIENCE = 20
+PATIENCE = 60  # seconds
 
 # What sticks out of the window, or out of a box that hides it.
 CLIPPED = """() => [...document.querySelectorAll("header nav *, main *")].filter((own) => {

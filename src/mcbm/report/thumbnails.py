@@ -18,6 +18,7 @@ from mcbm.store import records
 _SIDES = ((1000, 384), (3000, 256), (6000, 160))  # up to so many photos, so many pixels
 _SMALLEST = 96
 _MOST_KEPT = 9000
+_FINE = 80  # Above this quality a picture is for the screen, where speed counts more than size.
 
 
 class Thumbnail(NamedTuple):
@@ -32,7 +33,7 @@ def encoded(photo: Image.Image, kind: str, side: int | None, quality: int) -> by
     small, buffer = photo.copy(), io.BytesIO()
     small.thumbnail((side, side) if side else photo.size)
     small.info.clear()
-    small.save(buffer, kind, quality=quality, optimize=True)
+    small.save(buffer, kind, quality=quality, optimize=quality < _FINE)
     return buffer.getvalue()
 
 

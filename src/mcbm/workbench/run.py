@@ -16,7 +16,7 @@ from mcbm.api import load
 from mcbm.concepts.corrections import corrected
 from mcbm.concepts.editing import Edit
 from mcbm.data.images import UnreadableImageError
-from mcbm.errors import McbmError, brief
+from mcbm.errors import brief
 from mcbm.model.model import Model
 from mcbm.report.content import ReportContent
 from mcbm.report.thumbnails import encoded
@@ -41,6 +41,19 @@ _MOST_CHECKED, _CHECK_EVERY = 5000, 5.0  # photos, seconds
 def _unseen() -> Any:
     """A request's progress has nowhere to be shown."""
     return progress.watched_by(lambda *_: None)
+
+
+def _pending(now: Snapshot, edits: list[Edit]) -> list[Edit]:
+    """Return the lessons that the model has not taken in."""
+    learned = {edit.lesson for edit in now.saved.edits}
+    return [edit for edit in edits if edit.lesson and edit.lesson not in learned]
+
+
+def _taught(now: Snapshot, pending: list[Edit]) -> dict[str, int]:
+    answers = dict(now.saved.answers)
+    for edit in pending:
+        answers[edit.new or ""] = answers.get(edit.new or "", {}) | edit.answers
+    return {name: len(own) for name, own in answers.items()}
 
 
 class OpenRun(OrderedRun):
@@ -71,6 +84,7 @@ class OpenRun(OrderedRun):
         worker = self._worker
         jobs, now = worker.jobs.recent(), self._now
         edits = with_lessons(self._folder, now.saved.edits)
+        pending = _pending(now, edits)
         return {
             "run": key(str(self._folder.path.resolve())),
             "version": now.version,
@@ -78,13 +92,12 @@ class OpenRun(OrderedRun):
             "moved": self._moved,
             "step": worker.step,
             "jobs": [
-                {"id": job.id, "title": str(job.order), "order": job.order.model_dump()}
-                | {"result": job.result, "running": job.id in worker.running}
+                job._asdict() | {"title": str(job.order), "order": job.order.model_dump()}
                 for job in jobs
             ],
-            "unlearned": sum(len(e.answers) for e in edits if e not in now.saved.edits),
+            "unlearned": sum(len(edit.answers) for edit in pending),
             "last": {"text": str(edits[-1]), "key": last_key(edits)} if edits else None,
-            "taught": list(self._taught(now, edits).items()),
+            "taught": list(_taught(now, pending).items()),
         }
 
     def summary(self) -> dict[str, Any]:
@@ -130,15 +143,6 @@ class OpenRun(OrderedRun):
     def submit(self, order: Order) -> int:
         return self._worker.submit(order)
 
-    @staticmethod
-    def _taught(now: Snapshot, edits: list[Edit]) -> dict[str, int]:
-        """Return how many answers each concept has, whether or not the model has them yet."""
-        answers = dict(now.saved.answers)
-        for edit in edits:
-            if edit.new and edit.lesson and edit not in now.saved.edits:
-                answers[edit.new] = answers.get(edit.new, {}) | edit.answers
-        return {name: len(own) for name, own in answers.items()}
-
     def _refresh(self) -> None:
         """Catch up with the run's folder, whoever changed it."""
         files = [self._folder.path / name for name in (MODEL_FILE, FINDINGS_FILE)]
@@ -164,7 +168,7 @@ class OpenRun(OrderedRun):
             content = replace(self._content(saved), features=features)
             self._now = Snapshot(version, saved, fitted, content, self._steps(saved))
             self._problem = None
-        except (McbmError, OSError) as error:
+        except Exception as error:  # The worker goes on, and the page says what is wrong.
             self._problem = brief(error)
             self._now = self._without_features(version, saved)
 

@@ -32,7 +32,6 @@ class Worker:
         self.jobs, self._refresh, self._carry_out = Jobs(run), refresh, carry_out
         self.step: dict[str, Any] | None = None
         """What it is doing: a "text", with "done" out of "total" parts."""
-        self.running: list[int] = []
         self._lock = filelock.FileLock(run / _LOCK)  # One of two servers takes each job.
         self._wake, self._ready, self._stopped = (threading.Event() for _ in range(3))
         self._thread = threading.Thread(target=self._loop, daemon=True)
@@ -79,7 +78,6 @@ class Worker:
         action = waiting[0].order.action
         jobs = list(itertools.takewhile(lambda job: job.order.action == action, waiting))
         jobs = jobs if action in BATCHED else jobs[:1]
-        self.running = [job.id for job in jobs]
         try:
             results = self._carry_out([job.order for job in jobs])
         except BusyError:
@@ -90,6 +88,7 @@ class Worker:
             if not isinstance(error, McbmError | OSError):
                 traceback.print_exc()
             results = [{"error": brief(error)}] * len(jobs)
-        self._refresh()  # so that a page that sees the result also gets the new model
+        with suppress(McbmError, OSError):
+            self._refresh()  # so that a page that sees the result also gets the new model
         for job, result in zip(jobs, results, strict=True):
             self.jobs.finish(job, result)

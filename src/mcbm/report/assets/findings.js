@@ -23,7 +23,8 @@ import {
 const SLIGHT = 0.03; // an effect
 
 /** The patterns that look foreign and still sway the model. @param {Findings | null} findings */
-export const suspects = (findings) => findings?.shortcuts.filter((own) => own.foreign.length && !own.removed && own.effect >= SLIGHT) ?? [];
+export const suspects = (findings) =>
+  findings?.shortcuts.filter((own) => own.foreign.length && !own.removed && own.effect >= SLIGHT) ?? [];
 
 /** @param {{example: Experiment, label: string}} props */
 function Experiment({ example, label }) {

@@ -19,7 +19,7 @@ const CHOICES = [
   { verdict: null, label: "Cannot tell", text: "?", keys: ["c", "?", "3"] },
 ];
 
-/** The concept as the answers so far make it. One request runs at a time. @param {string} name @param {number[]} ids */
+/** The concept as the answers so far make it, with maps of some photos. One request runs at a time. @param {string} name @param {number[]} ids */
 function useLesson(name, ids) {
   const { outbox, run, status } = useLive();
   const [state, setState] = useState(/** @type {{lesson?: Lesson, error?: string}} */ ({}));
@@ -106,10 +106,14 @@ function Question({ photo, map, verdict, current, onAnswer, onFocus, onEnlarge }
     </div>`;
 }
 
-/** @param {{photos: Photo[], answers: Map<number, Verdict>, maps: Lesson["maps"], onAnswer: (photo: Photo, verdict: Verdict) => void, onNext: () => void}} props */
-function Questions({ photos, answers, maps, onAnswer, onNext }) {
+/**
+ * `onNext` says whether it went to another page.
+ * @param {{photos: Photo[], answers: Map<number, Verdict>, maps: Lesson["maps"], lit: boolean, setLit: (lit: boolean) => void, onAnswer: (photo: Photo, verdict: Verdict) => void, onNext: () => Promise<boolean>}} props
+ */
+function Questions({ photos, answers, maps, lit, setLit, onAnswer, onNext }) {
   const open = photos.filter((photo) => !answers.has(photo.id));
-  const [[lit, setLit], [large, setLarge]] = [useState(false), useState(false)];
+  const [large, setLarge] = useState(false);
+  const leaving = useRef(false); // A key that is meant for the next page must not change this one.
   const [at, setAt] = useState(Math.max(0, photos.indexOf(open[0])));
   const [grid, dialog] = [
     useRef(/** @type {HTMLElement | null} */ (null)),
@@ -138,6 +142,11 @@ function Questions({ photos, answers, maps, onAnswer, onNext }) {
     onAnswer(photos[i], verdict);
     focus(Math.min(i + 1, photos.length - 1), options);
   };
+  const next = async () => {
+    if (leaving.current) return;
+    leaving.current = true;
+    leaving.current = await onNext();
+  };
   const onClosed = () => {
     setLarge(false);
     focus(cursor.current);
@@ -145,25 +154,30 @@ function Questions({ photos, answers, maps, onAnswer, onNext }) {
   const rest = () => {
     for (const photo of photos) if (!answers.has(photo.id)) onAnswer(photo, false);
   };
-  /** @param {KeyboardEvent & {target: HTMLElement}} event */
+  /** @param {KeyboardEvent} event */
   const onKey = (event) => {
     const key = event.key.toLowerCase();
     const choice = CHOICES.find(({ keys }) => keys.includes(key));
-    const onControl = event.target.matches("a, button:not([tabindex])");
+    const onControl = /** @type {Element} */ (event.target).matches("a, button:not([tabindex='-1'])");
     /** @type {Record<string, (() => void) | false>} */
     const others = {
       r: rest,
       m: () => setLit(!lit),
       " ": !onControl && (() => setLarge(!large)),
-      enter: !onControl && onNext,
+      enter: !onControl && next,
     };
     const action = choice ? () => answer(cursor.current, choice.verdict) : others[key];
     if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
     event.preventDefault();
-    if (!event.repeat) action();
+    if (!event.repeat && !leaving.current) action();
   };
+  useLayoutEffect(() => {
+    const onOwnKey = (/** @type {KeyboardEvent} */ event) => event.target instanceof HTMLInputElement || onKey(event);
+    addEventListener("keydown", onOwnKey);
+    return () => removeEventListener("keydown", onOwnKey);
+  });
   return html`
-    <div class="card" onKeyDown=${onKey}>
+    <div class="card">
       <div class="questions" ref=${grid} onKeyDown=${arrowKeys(".question")}>${photos.map(
         (photo, i) => html`
         <${Question} photo=${photo} map=${lit ? maps[photo.id] : null} verdict=${answers.get(photo.id)} current=${i === at}
@@ -174,7 +188,7 @@ function Questions({ photos, answers, maps, onAnswer, onNext }) {
         <button type="button" aria-pressed=${lit} onClick=${() => setLit(!lit)}>Maps <kbd>M</kbd></button>
         <span class="note">${photos.length - open.length} of ${photos.length} answered</span>
         <button type="button" aria-disabled=${!open.length} onClick=${rest}>No to the rest <kbd>R</kbd></button>
-        <button type="button" class="primary" onClick=${onNext}>Next page <kbd>Enter</kbd></button>
+        <button type="button" class="primary" onClick=${next}>Next page <kbd>Enter</kbd></button>
       </div>
       <dialog ref=${dialog} aria-label="The photo, enlarged" tabindex="-1" onClose=${onClosed}>
         ${
@@ -183,7 +197,7 @@ function Questions({ photos, answers, maps, onAnswer, onNext }) {
           <${Picture} large photo=${photos[at]} map=${lit ? maps[photos[at].id] : null} />
           <div class="actions">
             <span class="note">Photo ${at + 1} of ${photos.length}</span>
-            ${CHOICES.map(({ verdict, label }) => html`<button type="button" tabindex="0" aria-pressed=${answers.get(photos[at].id) === verdict} onClick=${() => answer(at, verdict)}>${label}</button>`)}
+            ${CHOICES.map(({ verdict, label }) => html`<button type="button" aria-pressed=${answers.get(photos[at].id) === verdict} onClick=${() => answer(at, verdict)}>${label}</button>`)}
             <button type="button" onClick=${() => setLarge(false)}>Close</button>
           </div>`
         }
@@ -199,7 +213,8 @@ function Teaching({ name }) {
     .filter((id) => /^\d+$/.test(id))
     .slice(0, 4 * PAGE)
     .map(Number);
-  const { lesson, error } = useLesson(name, ids);
+  const [lit, setLit] = useState(false);
+  const { lesson, error } = useLesson(name, lit ? ids : []);
   const photos = useLoad(() => source.photos({ ids, count: ids.length }), ids).value?.photos;
   const [[asking, setAsking], [, redraw]] = [useState(""), useState(0)];
   // What was given here outranks the server's last word, until an undo.
@@ -229,11 +244,14 @@ function Teaching({ name }) {
     outbox.add({ concept: lesson?.name ?? name, digest: photo.digest ?? "", present, page: ids.slice(0, 4).join("_") });
     redraw((count) => count + 1);
   };
-  const onNext = () =>
-    ask((target) => {
+  const onNext = async () => {
+    const before = location.hash;
+    await ask((target) => {
       location.assign(target);
       scrollTo(0, 0);
     });
+    return location.hash !== before;
+  };
   if (!lesson)
     return html`<${Heading} title="Teach “${name}”"><a href="#teach">Choose another concept</a><//><${Loading} error=${error} />`;
   return html`
@@ -242,7 +260,7 @@ function Teaching({ name }) {
     <//>
     <div class="teaching">
       <div>
-        ${photos?.length ? html`<${Questions} key=${String(ids)} photos=${photos} answers=${answers} maps=${lesson.maps} onAnswer=${onAnswer} onNext=${onNext} />` : null}
+        ${photos?.length ? html`<${Questions} key=${String(ids)} photos=${photos} answers=${answers} maps=${lesson.maps} lit=${lit} setLit=${setLit} onAnswer=${onAnswer} onNext=${onNext} />` : null}
         <p class="note" role="status">${asking}</p>
       </div>
       <${Quality} lesson=${lesson} answers=${answers} />

@@ -25,7 +25,6 @@ interface Job {
   id: number;
   title: string;
   order: Required<Order>;
-  running: boolean;
   result: {
     error?: string;
     /** The key of the last edit, once the job was done. */
