@@ -64,7 +64,7 @@ class Order(_Request):
         "inspect",
         "locate",
     ]
-    names: list[str] = Field([""], min_length=1)
+    names: list[str] = Field(default=[""], min_length=1)
     """Concepts, or the ids of shortcuts."""
     new: str = ""
     label: str = ""

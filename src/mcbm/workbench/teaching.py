@@ -67,8 +67,14 @@ class Teaching:
             found = editor.concepts
         k, taught = lesson_state(found, tidy(name))
         answers = [(now.row_of[d], own) for d, own in taught.answers.items() if d in now.row_of]
-        state = {"name": taught.name, "answers": answers, "highest": [], "maps": {}, "region": None}
-        state["quality"] = taught.quality and asdict(taught.quality)
+        state: dict[str, Any] = {
+            "name": taught.name,
+            "answers": answers,
+            "quality": taught.quality and asdict(taught.quality),
+            "highest": [],
+            "maps": {},
+            "region": None,
+        }
         if k is not None and now.features and _has_both_answers(taught):
             state |= _preview(now, now.features, found, k, {row for row, _ in answers}, shown)
         return state

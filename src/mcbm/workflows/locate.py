@@ -38,7 +38,7 @@ def locate_photos(run: Folder, place: Path) -> None:
 def _search(place: Path, names: set[str], digests: set[str]) -> dict[str, list[Path]]:
     """Return the files with these digests. Files of other names are read only if need be."""
     progress.say("Listing the photos.")
-    files, found = list(find_images(place)), defaultdict(list)
+    files, found = list(find_images(place)), defaultdict[str, list[Path]](list)
     for same_name in (True, False):
         group = [file for file in files if (file.name in names) == same_name]
         if len(found) < len(digests):
