@@ -4,6 +4,8 @@ import { html } from "report/ui.js";
 
 /** @typedef {(value: number) => number} Scale */
 
+const LETTERS = 22; // on a line of a Sankey label, at a phone's width
+
 /** @param {number[]} values */
 function ticks(values) {
   const [low, high] = [Math.min(...values), Math.max(...values)];
@@ -62,7 +64,7 @@ export function Sankey({ flows }) {
   const sides = [0, 1].map((side) =>
     [...new Set(flows.map((flow) => flow.ends[side]))].map((name) => {
       const size = sum(flows.filter((flow) => flow.ends[side] === name).map(thickness));
-      return { name, size, room: Math.max(size + 8, side ? 72 : 38) };
+      return { name, size, room: Math.max(size + 8, side ? 72 : 22 + 16 * Math.ceil(name.length / LETTERS)) };
     }),
   );
   const totals = sides.map((nodes) => sum(nodes.map((node) => node.room)));

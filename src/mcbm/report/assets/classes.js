@@ -11,7 +11,6 @@ import {
   chosen,
   Heading,
   html,
-  joined,
   Missing,
   Note,
   Paged,
@@ -58,13 +57,10 @@ export function Classes() {
   const row = ({ name, c, photos, right, rivals: [rival] }) => [
     html`<${ClassLink} name=${name} />`,
     photos ? `${percent(right / photos, 0)} of ${photos}` : "No test photos",
-    joined(
-      weightsOf(run, c)
-        .filter(({ weight }) => weight > 0)
-        .slice(0, 2)
-        .map((own) => html`<${ConceptLink} name=${own.name} />`),
-      "; ",
-    ),
+    weightsOf(run, c)
+      .filter(({ weight }) => weight > 0)
+      .slice(0, 2)
+      .map((own) => html`<div><${ConceptLink} name=${own.name} /></div>`),
     rival &&
       html`<a href=${link("class", { name, with: run.classes[rival[0]] })}>${run.classes[rival[0]]}</a> (${rival[1]})`,
   ];

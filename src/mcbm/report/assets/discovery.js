@@ -49,7 +49,7 @@ export function DiscoveryView() {
     return html`<${Heading} title="Discovery">The method ${metrics.method} does not discover concepts in the black box.<//>`;
   const { sae } = metrics;
   const trials = found.trials.map(({ width, penalty, focus, quality }) => [
-    `${width}${width === sae.width && penalty === sae.penalty && focus === sae.focus ? " (chosen)" : ""}`,
+    `${width} latents${width === sae.width && penalty === sae.penalty && focus === sae.focus ? " (chosen)" : ""}`,
     ...[penalty.toPrecision(2), focus, fixed(quality.l2), fixed(quality.l0, 1)],
     ...[quality.recovered_loss, quality.recovered_accuracy, quality.recovered_balanced_accuracy].map((x) => percent(x)),
   ]);

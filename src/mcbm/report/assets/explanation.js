@@ -121,7 +121,7 @@ function Stage({ photo, map }) {
   ).value;
   const shortcut = run.findings?.shortcuts.find(({ id }) => id === param("shortcut"));
   const subject = map
-    ? html`<${ConceptLink} name=${param("concept")} />`
+    ? html`<${ConceptLink} name=${param("concept")} marked=${false} />`
     : mask && html`<${RegionLink} id=${region} />`;
   return html`
     <div class="stage">

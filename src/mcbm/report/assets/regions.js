@@ -42,5 +42,5 @@ export function RegionView() {
   return html`
     <${Heading} title=${regionTitle(region)} />
     <${Card} title="Typical photos"><${Examples} region=${region} /><${Slot} name="region" region=${region} /><${Readers} region=${region} most=${Infinity} /><//>
-    ${source.complete && html`<${Card} title="All photos in which it is in sight"><${Gallery} query=${{ region: region.id }} /><//>`}`;
+    ${source.complete && html`<${Card} title="All photos in which it is in sight"><${Gallery} bare query=${{ region: region.id }} /><//>`}`;
 }
