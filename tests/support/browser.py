@@ -71,11 +71,7 @@ def visit(page, view, **params):
 
 
 def settle(page, view):
-    page.wait_for_function(
-        "(view) => document.querySelector(`main[data-view=${view}] h1`)"
-        " && !document.querySelector('.loading')",
-        arg=view,
-    )
+    page.wait_for_selector(f"main[data-view={view}]:not(:has(.loading)) h1")
 
 
 def tour(page, concept, label):

@@ -1,5 +1,6 @@
 """Carrying out the page's orders on a run."""
 
+import re
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -86,11 +87,16 @@ class OrderedRun(Run):
                 self._write_report(read_saved(self._folder))
 
 
+def _without_figures(warning: str) -> str:
+    return re.sub(r"[-+]?[\d.]+", "", warning)
+
+
 def _outcome(change: dict[str, Any]) -> dict[str, Any]:
     before, after = change["before"], change["after"]
+    known = {_without_figures(warning) for warning in before["warnings"]}
     return {
         "before": before[after["main_measure"]],
         "after": after[after["main_measure"]],
-        "warnings": [warning for warning in after["warnings"] if warning not in before["warnings"]],
+        "warnings": [own for own in after["warnings"] if _without_figures(own) not in known],
         "shortcuts": change.get("shortcuts", []),
     }

@@ -137,17 +137,15 @@ function Stage({ photo, map }) {
 /** @param {{photo: Photo, decision: Decision, before: Decision}} props */
 function Verdict({ photo, decision: { label, probabilities, logits }, before }) {
   const { classes } = useAround().run;
+  const undo = html`
+    <span>Without your changes: ${classes[before.label]} (${percent(before.probabilities[before.label])})</span>
+    <button type="button" onClick=${() => replace(here({ set: null }))}>Reset</button>`;
   const mark = label === photo.label ? ["passed", "✓ correct"] : ["weak", "✗ wrong"];
   return html`
     <div class="verdict" aria-live="polite" data-label=${classes[label]} data-logit=${logits[label]} data-probability=${probabilities[label]}>
       <h2><${ClassLink} name=${classes[label]} /> (${percent(probabilities[label])}) ${photo.label != null && html`<${Badge} kind=${mark[0]}>${mark[1]}<//>`}</h2>
       ${photo.unfamiliar && html`<p class="problem">This photo is unlike the training photos, so do not rely on its class.</p>`}
-      ${
-        readChanges().size > 0 &&
-        html`
-        <p>Without your changes: ${classes[before.label]} (${percent(before.probabilities[before.label])}).
-          ${" "}<button type="button" onClick=${() => replace(here({ set: null }))}>Reset</button></p>`
-      }
+      <p class="tried">${readChanges().size ? undo : html`<span class="note">Change a concept below, and the decision follows.</span>`}</p>
     </div>`;
 }
 
@@ -185,7 +183,7 @@ export function Explanation({ photo, loadMaps }) {
             <${Reason} key=${concepts[k].name} photo=${photo} concept=${concepts[k]} map=${maps.get(concepts[k].name)} value=${values[k]} original=${original[k]} share=${shares.get(k) ?? 0} scale=${scale} />`,
           )}
           <div class="reason rest"><span class="note">All other concepts</span><${Bar} share=${rest} largest=${scale} /></div>
-          <${Note}>A bar is what the concept adds to this class's score. Values are in standard deviations from the average photo. Changing one here only tries it out.<//>
+          <${Note}>A bar is what the concept adds to this class's score. Values are in standard deviations from the average photo. A change here does not alter the model.<//>
           <${Chooser} label="Another concept" action="Show" names=${concepts.map(({ name }) => name)} onChoose=${(/** @type {string} */ name) => replace(here({ concept: name }))} />
         <//>
         <${Contrast} photo=${photo} decision=${decision} rival=${rival} values=${values} maps=${maps} />

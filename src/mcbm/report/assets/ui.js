@@ -68,7 +68,7 @@ export const Loading = ({ error }) =>
 export const Missing = ({ what }) =>
   html`<${Heading} title="Not found">This model has no ${what}. <a href="#overview">Go to the overview</a>.<//>`;
 
-/** @param {Content[]} items */
+/** @param {Content[]} items @param {Content} separator */
 export const joined = (items, separator = ", ") => items.flatMap((item, i) => (i ? [separator, item] : [item]));
 
 /** On a phone, each row of a `stacked` table becomes a list. @param {{header: Content[], rows: Content[][], stacked?: boolean}} props */

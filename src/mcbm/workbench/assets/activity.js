@@ -1,10 +1,12 @@
 // What the server is doing, what came of it, and what stands in its way.
 
-import { useState } from "preact/hooks";
+import { useEffect, useState } from "preact/hooks";
 import { counted, percent, points, spaced } from "report/format.js";
-import { Card, html, Note, useAround } from "report/ui.js";
+import { Card, html, joined, Note, useAround } from "report/ui.js";
 import { TextForm } from "workbench/forms.js";
 import { useLive } from "workbench/live.js";
+
+const SHOWN_FOR = 30_000; // milliseconds, unless an edit was refused
 
 /** @param {{job: Job}} props */
 export function Outcome({ job: { title, result } }) {
@@ -34,8 +36,15 @@ export function Undo({ label = "Undo" }) {
 /** The bar at the foot of the page. */
 export function Activity() {
   const { status, offline, refusal, outbox } = useLive();
-  const [waiting, done] = [status.jobs.filter((job) => !job.result), status.jobs.findLast((job) => job.result)];
-  const [dismissed, setDismissed] = useState(done?.id);
+  const [waiting, finished] = [status.jobs.filter((job) => !job.result), status.jobs.filter((job) => job.result)];
+  const done = finished.at(-1);
+  const [dismissed, setDismissed] = useState(done?.id ?? 0);
+  const news = finished.filter((job) => job.id > dismissed && (job === done || job.result?.error));
+  const failed = news.some((job) => job.result?.error);
+  useEffect(() => {
+    const timer = failed ? undefined : setTimeout(() => setDismissed(done?.id ?? 0), SHOWN_FOR);
+    return () => clearTimeout(timer);
+  }, [done?.id]);
   const { step } = status;
   const unsent = offline && outbox.waiting.length;
   const undoable = done?.result?.after != null && done.order.action !== "undo" && done.result.edit === status.last?.key;
@@ -49,9 +58,12 @@ export function Activity() {
       <p>${waiting.length > 0 && html`<strong>${waiting[0].title}${waiting.length > 1 && ` and ${waiting.length - 1} more`}…</strong> `}${step?.text}</p>
       <progress aria-label="Progress" key=${Boolean(step?.total)} ...${step?.total ? { max: step.total, value: step.done } : {}} />`,
     done &&
-      done.id !== dismissed &&
+      news.length > 0 &&
       html`
-      <p><${Outcome} job=${done} /></p>
+      <p>${joined(
+        news.map((job) => html`<${Outcome} job=${job} />`),
+        html`<br />`,
+      )}</p>
       ${undoable && html`<${Undo} />`}
       <button type="button" onClick=${() => setDismissed(done.id)}>Close</button>`,
   ].filter(Boolean);

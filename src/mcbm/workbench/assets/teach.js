@@ -74,7 +74,7 @@ function Quality({ lesson: { name, quality, region, highest, maps }, answers }) 
       ${
         highest.length > 0 &&
         html`
-        <h3>It is now highest on these${region && html`, in <${RegionLink} id=${region} />`}</h3>
+        <h3>Now highest on these${region && html`, in <${RegionLink} id=${region} />`}</h3>
         <div class="strip" style=${{ "--count": 3 }}>${highest.map((photo) => html`<${Tile} bare key=${photo.id} photo=${withPictures(photo)} map=${maps[photo.id]} />`)}</div>`
       }
       ${outbox.refusal && html`<p class="problem" role="alert">An answer was refused: ${outbox.refusal}</p>`}
@@ -82,7 +82,7 @@ function Quality({ lesson: { name, quality, region, highest, maps }, answers }) 
         status.unlearned > 0 &&
         html`
         <p><button type="button" aria-disabled=${updating} onClick=${() => updating || submit({ action: "learn" })}>Update the model</button></p>
-        <${Note}>It lacks ${counted(status.unlearned, "saved answer")}, and takes them in by itself when you pause.<//>`
+        <${Note}>The model lacks ${counted(status.unlearned, "saved answer")}, and takes them in by itself when you pause.<//>`
       }
       ${
         pages.length > 0 &&

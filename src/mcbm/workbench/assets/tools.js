@@ -7,7 +7,12 @@ import { TextForm } from "workbench/forms.js";
 import { useLive, useWaiting } from "workbench/live.js";
 
 export const NAME_LIMIT = 200;
-const RULES = { for: "only for", against: "only against", never: "never, for or against", free: "freely (no rule)" };
+const RULES = {
+  for: "it may only count for it",
+  against: "it may only count against it",
+  never: "it never counts",
+  free: "there is no rule",
+};
 
 const Waiting = () => html`<${Badge} kind="changed">under way<//>`;
 
@@ -37,7 +42,7 @@ function ConceptTools({ concept: { name } }) {
       <${Note}>Their average takes their place, under this one's name.<//>`,
     "Set a rule": () => html`
       <${Chooser} label="For the class" action="Save the rule" names=${run.classes} onChoose=${(/** @type {string} */ label) => act({ action: "rule", label, rule: rule.current?.value })}>
-        <select ref=${rule} aria-label="It may count">${Object.entries(RULES).map(([value, text]) => html`<option value=${value}>it may count ${text}</option>`)}</select>
+        <select ref=${rule} aria-label="Rule">${Object.entries(RULES).map(([value, text]) => html`<option value=${value}>${text}</option>`)}</select>
       <//>`,
   };
   /** @param {HTMLElement | null} form */
