@@ -459,4 +459,5 @@ def test_demo_finds_the_colours_that_the_tiny_models_know(ok, quick, tmp_path, m
     assert len(found) == 10 and f"Found {len(named)} of 10" in out
     assert len(named) >= 3 and set(named) <= set(tiny.CLASSES.values())
     assert all(word in name for word, name in named.items())
+    assert out.endswith(f" workbench {tmp_path / 'demo'}\n")
     assert set(named.values()) <= set(mcbm.load(tmp_path / "demo").concepts)

@@ -27,8 +27,8 @@ def demo(*, out: Path = Path("mcbm-demo"), device: Device = "auto") -> None:
     printing.planted(found)
     # `make demo` runs the command of a virtual environment that is not on the path.
     command = "mcbm" if shutil.which("mcbm") else os.path.relpath(sys.argv[0])
-    print("\nTo look at the model and correct it in your browser:")
-    print(f"  {shlex.join([command, 'workbench', str(out)])}")
+    print("\nTo look at the model and correct it in your browser, run:")
+    print(shlex.join([command, "workbench", str(out)]))
 
 
 @app.command(sort_key=1)

@@ -33,7 +33,7 @@ _BACKBONE = threading.Lock()  # Its hooks serve one batch at a time.
 
 def as_text(light: Tensor) -> str:
     """Write a map (H, W), from 0 to 1, as a hexadecimal digit a cell, with "/" between rows."""
-    digits = _DIGITS[(15 * light.float().clamp(0, 1)).round().long().numpy()]
+    digits = _DIGITS[(15 * light.float().nan_to_num().clamp(0, 1)).round().long().numpy()]
     return "/".join(row.tobytes().decode() for row in digits)
 
 
