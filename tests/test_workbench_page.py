@@ -13,7 +13,7 @@ from mcbm.store.lessons import read_lessons
 from mcbm.store.run import Folder
 from mcbm.workflows import saved as stored
 from tests.support import varied
-from tests.support.browser import PHONE, assert_fits, serving, settle, tour, until, visit
+from tests.support.browser import PHONE, assert_fits, serving, settle, tour, visit
 from tests.support.tiny import NASTY
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1-paid"
@@ -94,7 +94,7 @@ def test_a_concept_is_taught_by_keys_through_a_reload_a_second_tab_and_a_restart
         enter(page, client)
         visit(page, "teach", name="ruddy")
         expect(page.locator(".quality strong").first).to_have_text("30")
-        until(lambda: client.order("learn") is not None)
+        client.order("learn")
         visit(page, "history")
         expect(page.locator("main")).not_to_contain_text("not yet in the model")
     answers = stored.read_saved(Folder(grounded_run)).answers["ruddy"]
@@ -181,10 +181,11 @@ def test_findings_are_reviewed_and_settled(page, by_default, tmp_path):
         enter(page, client)
         visit(page, "findings")
         page.get_by_role("button", name="Inspect it now").click()
-        first = page.locator(".shortcut").first
-        expect(first.locator("h2")).to_contain_text("speaks for alfa looks foreign")
-        first.get_by_role("button", name="Remove s1").click()
-        done(page, "Remove the shortcut 's1'")
+        stamp = page.locator(".shortcut", has_text="speaks for alfa looks foreign").first
+        stamp.get_by_role("button", name="Remove").click()
+        done(page, "Remove the shortcut")
+        assert "The effect of" in page.locator(".activity").inner_text()
+        visit(page, "findings", kind="shortcuts", page=99)  # A removed one comes last.
         expect(page.locator(".shortcut", has_text="before its removal")).to_have_count(1)
 
         page.get_by_role("link", name="Doubtful labels").click()
@@ -200,7 +201,7 @@ def test_findings_are_reviewed_and_settled(page, by_default, tmp_path):
     page.set_viewport_size(PHONE)
     page.goto((run / "report.html").as_uri())
     for kind in ("slices", "labels", "duplicates", "shortcuts"):
-        visit(page, "findings", kind=kind)
+        visit(page, "findings", kind=kind, page=99)
         assert_fits(page)
     removed = page.locator(".shortcut", has_text="removed")
     expect(removed.locator(".strip .box")).to_have_count(6)

@@ -119,7 +119,11 @@ class Client(httpx.Client):
         return response.json()
 
     def result(self, job):
-        return until(lambda: {j["id"]: j["result"] for j in self.call("status")["jobs"]}[job])
+        def finished():
+            jobs = self.call("status")["jobs"]
+            return [own["result"] for own in jobs if own["id"] == job and own["result"] is not None]
+
+        return until(finished)[0]
 
     def order(self, action, **fields):
         return self.result(self.call("jobs", action=action, **fields)["id"])

@@ -1,12 +1,10 @@
 """The answers that a user has taught, stored as they arrive. Nothing here is ever deleted."""
 
 import json
-import sqlite3
-from contextlib import closing
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from mcbm.errors import McbmError, brief
+from mcbm.store.database import execute
 
 FILE = "taught.sqlite"
 
@@ -49,15 +47,6 @@ def undo_lesson(run: Path, lesson: str) -> None:
 
 
 def _run(run: Path, statement: str, *values: str) -> list[tuple]:
-    try:
-        with closing(sqlite3.connect(run / FILE, timeout=60)) as database, database:
-            database.execute(
-                "CREATE TABLE IF NOT EXISTS lessons"
-                " (id TEXT PRIMARY KEY, concept TEXT, answers TEXT, paths TEXT, undone INTEGER)"
-            )
-            return database.execute(statement, values).fetchall()
-    except sqlite3.DatabaseError as error:
-        raise McbmError(
-            f"{run / FILE} cannot be used: {brief(error)}. It holds your answers, so it is left as "
-            "it is. Free disk space or restore the file."
-        ) from error
+    table = "lessons (id TEXT PRIMARY KEY, concept TEXT, answers TEXT, paths TEXT, undone INTEGER)"
+    advice = "It holds your answers, so it is left as it is. Free disk space or restore the file."
+    return execute(run / FILE, table, statement, values, advice)

@@ -1,12 +1,10 @@
 """The queue of edits. It is kept in the run, so that it outlasts the server."""
 
 import json
-import sqlite3
-from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mcbm.errors import McbmError, brief
+from mcbm.store.database import execute
 from mcbm.workbench.requests import Order
 
 FILE = "jobs.sqlite"
@@ -47,15 +45,6 @@ class Jobs:
         return [job for job in self.recent() if job.result is None]
 
     def _run(self, statement: str, *values: object) -> list[tuple]:
-        try:
-            with closing(sqlite3.connect(self._file, timeout=60)) as database, database:
-                database.execute(
-                    "CREATE TABLE IF NOT EXISTS jobs"
-                    " (id INTEGER PRIMARY KEY, work TEXT, result TEXT)"
-                )
-                return database.execute(statement, values).fetchall()
-        except sqlite3.DatabaseError as error:
-            raise McbmError(
-                f"{self._file} cannot be used: {brief(error)}. Check the disk and the permissions, "
-                "or delete it: it holds only edits that are not yet made."
-            ) from error
+        table = "jobs (id INTEGER PRIMARY KEY, work TEXT, result TEXT)"
+        advice = "Check the disk and the permissions, or delete it: it holds only queued edits."
+        return execute(self._file, table, statement, values, advice)

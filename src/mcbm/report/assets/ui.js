@@ -88,9 +88,12 @@ export function pageStart(size, name = "page", total = Infinity) {
   return size * (Math.max(1, page) - 1);
 }
 
-/** @param {{total: number, size: number, noun: string, plural?: string, name?: string}} props */
-export function Pager({ total, size, noun, plural, name = "page" }) {
-  const [page, last] = [pageStart(size, name) / size + 1, Math.max(1, Math.ceil(total / size))];
+/** @param {{total: number, size: number, noun: string, plural?: string, name?: string, clamped?: boolean}} props */
+export function Pager({ total, size, noun, plural, name = "page", clamped }) {
+  const [page, last] = [
+    pageStart(size, name, clamped ? total : Infinity) / size + 1,
+    Math.max(1, Math.ceil(total / size)),
+  ];
   /** @param {MouseEvent & {currentTarget: HTMLElement}} event */
   const toTop = (event) => {
     const list = event.currentTarget.closest("nav")?.parentElement;
@@ -115,7 +118,7 @@ export function Pager({ total, size, noun, plural, name = "page" }) {
  */
 export function Paged({ items, children, ...pages }) {
   const start = pageStart(pages.size, pages.name, items.length);
-  return html`<div class="paged">${children(items.slice(start, start + pages.size))}<${Pager} total=${items.length} ...${pages} /></div>`;
+  return html`<div class="paged">${children(items.slice(start, start + pages.size))}<${Pager} clamped total=${items.length} ...${pages} /></div>`;
 }
 
 /** @typedef {{currentTarget: HTMLInputElement}} Typed */
