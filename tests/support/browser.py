@@ -65,7 +65,7 @@ def place(view, **params):
     return f"#{view}?{urlencode(params, doseq=True)}"
 
 
-def visit(page, view, **params):
+def visit(page, view, /, **params):
     page.evaluate("(place) => location.assign(place)", place(view, **params))
     settle(page, view)
 
