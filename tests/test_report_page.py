@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 import mcbm
 from mcbm.backbones.preprocess import Preprocess
+from mcbm.data.photos import Photos
 from mcbm.model.bottleneck import Evidence
 from mcbm.report.maps import as_text
 from mcbm.report.page import render_page
@@ -200,10 +201,11 @@ def test_a_test_photos_maps_are_those_of_explain(grounded, pair_photos):
     assert compared == {True, False}
 
 
-def test_the_outline_is_the_models_crop(page, fitted, tmp_path):
-    content, view, wide = content_of(fitted), Preprocess(), tmp_path / "wide.png"
+@pytest.mark.parametrize("view", [Preprocess(), Preprocess(resize=0)])
+def test_the_outline_is_the_models_crop(view, page, fitted, tmp_path):
+    content, wide = content_of(fitted), tmp_path / "wide.png"
     Image.new("RGB", (300, 200)).save(wide)
-    photos = type(content.dataset.photos).of([wide]).take([0] * len(content.dataset.photos))
+    photos = Photos.of([wide]).take([0] * len(content.dataset.photos))
     content = replace(content, dataset=replace(content.dataset, photos=photos), features=None)
     open_content(page, content, tmp_path, view)
     open_first_photo(page)

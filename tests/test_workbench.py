@@ -13,9 +13,11 @@ import pytest
 from PIL import Image
 
 import mcbm
+from mcbm.data.photos import Photos
 from mcbm.store.lessons import read_lessons
 from mcbm.store.run import Folder
 from mcbm.workbench import run as open_run
+from mcbm.workbench.pictures import picture
 from tests.support import varied
 from tests.support.browser import Client, serving, until
 
@@ -86,6 +88,13 @@ def test_photos_and_scripts_are_served_by_id_and_name_only(reader):
     ):
         response = reader.get(path)
         assert response.status_code in (400, 404, 422) and response.json()["error"]
+
+
+def test_a_large_jpeg_is_served_at_its_full_size(tmp_path):
+    Image.new("RGB", (3000, 2200)).save(tmp_path / "large.jpg")
+    photos = Photos.of([tmp_path / "large.jpg"])
+    sizes = [Image.open(io.BytesIO(picture(photos, 0, large))).size for large in (True, False)]
+    assert sizes == [(3000, 2200), (400, 293)]
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def summarise(content: ReportContent, view: Preprocess) -> dict[str, Any]:
     return {
         "name": dataset_name(dataset),
         "counts": {"train": dataset.n_train, "val": dataset.n_val, "test": len(content.truth)},
-        "crop": {"size": view.size, "resize": view.resize},
+        "crop": _crop(view),
         "metrics": content.metrics,
         "settings": content.settings,
         "noVocabulary": NO_FIT if NO_FIT in content.metrics["warnings"] else None,
@@ -101,6 +101,12 @@ def photos_in_findings(findings: dict[str, Any] | None) -> list[int]:
         *(row for own in [*findings["slices"], *findings["duplicates"]] for row in own["photos"]),
         *(own["id"] for own in findings["doubtful_labels"]),
     ]
+
+
+def _crop(view: Preprocess) -> dict[str, Any]:
+    """Describe the model's crop, so that the page can outline it on a photo of any shape."""
+    left, top, right, bottom = square = view.box((1024, 1024))
+    return {"size": (right - left, bottom - top), "squeezed": view.box((2048, 1024)) == square}
 
 
 def _concepts(content: ReportContent) -> list[dict[str, Any]]:

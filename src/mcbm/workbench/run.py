@@ -15,14 +15,13 @@ from mcbm import progress
 from mcbm.api import load
 from mcbm.concepts.corrections import corrected
 from mcbm.concepts.editing import Edit
-from mcbm.data.images import UnreadableImageError
 from mcbm.errors import brief
 from mcbm.model.model import Model
 from mcbm.report.content import ReportContent
-from mcbm.report.thumbnails import encoded
 from mcbm.store.files import stamp
 from mcbm.store.records import key
 from mcbm.workbench.orders import OrderedRun, last_key
+from mcbm.workbench.pictures import picture
 from mcbm.workbench.requests import Answer, MapQuery, Order, PhotoQuery
 from mcbm.workbench.snapshot import Snapshot
 from mcbm.workbench.teaching import Teaching
@@ -34,7 +33,6 @@ from mcbm.workflows.saved import MODEL_FILE, Saved, read_fitted, read_saved
 
 QUIET = 20.0
 """Seconds after the last answer at which the heads are refitted unasked."""
-_SMALL, _LARGE = 400, 4096  # pixels
 _MOST_CHECKED, _CHECK_EVERY = 5000, 5.0  # photos, seconds
 
 
@@ -110,11 +108,7 @@ class OpenRun(OrderedRun):
         return self._now.photo(row)
 
     def picture(self, row: int, large: bool) -> bytes:
-        now = self._now
-        if not now.has(row):
-            raise UnreadableImageError(f"There is no photo {row}.")
-        side, quality = (_LARGE, 92) if large else (_SMALL, 82)
-        return encoded(now.dataset.photos.open(row), "jpeg", side, quality)
+        return picture(self._now.dataset.photos, row, large)
 
     def maps(self, query: MapQuery) -> dict[int, list[str | None]]:
         with _unseen():

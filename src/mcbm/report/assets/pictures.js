@@ -15,10 +15,9 @@ export const lastGallery = { ids: /** @type {number[]} */ ([]) };
 export const photoLink = (id, params = {}) => link("photo", { id, ...params, set: changesByPhoto.get(id) });
 
 /** The model's centre crop of a photo of this shape, as `Preprocess.box` gives it. @param {Run["crop"]} crop @param {number} ratio @returns {Box} */
-function cropBox({ size: [height, width], resize }, ratio) {
-  if (!resize) return [0, 0, 1, 1];
-  const x = Math.max(0, 1 - width / (resize * Math.max(ratio, 1))) / 2;
-  const y = Math.max(0, 1 - height / (resize / Math.min(ratio, 1))) / 2;
+function cropBox({ size: [width, height], squeezed }, ratio) {
+  const shape = squeezed ? 1 : ratio;
+  const [x, y] = [(1 - width / Math.max(shape, 1)) / 2, (1 - height * Math.min(shape, 1)) / 2];
   return [x, y, 1 - x, 1 - y];
 }
 

@@ -119,7 +119,8 @@ interface Discovery {
 interface Run {
   name: string | null;
   counts: Record<Photo["split"], number>;
-  crop: { size: [number, number]; resize: number };
+  /** The shares of a square photo's width and height that the model sees. If `squeezed`, of any photo's. */
+  crop: { size: [number, number]; squeezed: boolean };
   metrics: Metrics;
   settings: { domain: string | null; [name: string]: unknown };
   /** The warning that says so, if the vocabulary did not fit. */
