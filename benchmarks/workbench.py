@@ -15,7 +15,8 @@ import mcbm
 from benchmarks.enlarged import enlarged_run
 from benchmarks.timing import timed
 
-PHOTOS, ROUNDS = 10_000, 7
+PHOTOS, ROUNDS = 10_000, 5
+PACE = 0.5  # seconds between answers, as a quick person gives them
 CONNECTIONS = 6  # as a browser has
 
 
@@ -33,17 +34,18 @@ def session(client, taught):
             return list(pool.map(lambda row: client.get(f"/photos/{row}").raise_for_status(), ids))
 
     concepts = client.get("/api/run").json()["concepts"]
-    client.post("/api/questions", json={"name": taught})  # The first loads the image-text model.
+    asked = call("first page of questions", "questions", name=taught)
     for number in range(ROUNDS):
         name = concepts[number]["name"]
         page = call("page", "photos", concept=name, split="train", start=240 * number)
         ids = [photo["id"] for photo in page["photos"]]
         seconds["its 24 pictures"].append(timed(pictures, ids)[0])
         call("their 24 maps", "maps", ids=ids, concepts=[name])
-        ids = call("page of questions", "questions", name=taught)
-        for photo in client.post("/api/photos", json={"ids": ids}).json()["photos"]:
+        for photo in client.post("/api/photos", json={"ids": asked}).json()["photos"]:
             given = {"digest": photo["digest"], "present": photo["label"] % 2 == 0}
             call("answer", "answers", concept=taught, page=str(number), **given)
+            time.sleep(PACE)
+        asked = call("next page of questions", "questions", name=taught)
         call("quality and maps", "lesson", name=taught)
     return {step: [round(1000 * f(own)) for f in (median, max)] for step, own in seconds.items()}
 

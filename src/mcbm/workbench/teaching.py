@@ -2,8 +2,9 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, replace
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 from uuid import uuid4
 
@@ -24,9 +25,22 @@ from mcbm.store.stages import Stages
 from mcbm.workbench.requests import Answer
 from mcbm.workbench.snapshot import Snapshot
 from mcbm.workflows.edit import Editor, with_lessons
+from mcbm.workflows.saved import Fitted
 
 PAGE = 15
+_LEFT = 3  # photos of a page that may still lack an answer when the next page is chosen
 _HIGHEST = 6
+
+
+@dataclass
+class _Page:
+    """The last page of questions that was handed out."""
+
+    concept: str
+    fitted: Fitted
+    rows: list[int]
+    open: set[int]
+    following: Future[list[int] | None] | None = None
 
 
 class Teaching:
@@ -36,6 +50,8 @@ class Teaching:
         self._run = run
         self._editor: Editor | None = None
         self._storing, self._learning = threading.Lock(), threading.Lock()
+        self._page: _Page | None = None
+        self._chooser = ThreadPoolExecutor(1)
 
     def store(self, now: Snapshot, answer: Answer) -> None:
         name, row = tidy(answer.concept), now.row_of.get(answer.digest)
@@ -48,17 +64,20 @@ class Teaching:
         )
         lesson = lessons.Lesson(f"{answer.page}-{uuid4().hex}", name, answers, paths)
         with self._storing:
-            for last in lessons.read_lessons(self._run.path)[-1:]:
-                same_page = last.concept == name and last.id.startswith(f"{answer.page}-")
-                if same_page and all(edit.lesson != last.id for edit in now.saved.edits):
-                    both = replace(lesson, answers=last.answers | answers, paths=last.paths | paths)
-                    if lessons.supersede_lesson(self._run.path, last.id, both):
-                        return
-            lessons.add_lesson(self._run.path, lesson)
+            if not self._added_to_last(now, lesson, answer.page):
+                lessons.add_lesson(self._run.path, lesson)
+            if page := self._last_page(now, name):
+                page.open = {r for r in page.open if now.dataset.photos.digests[r] != answer.digest}
+                if len(page.open) <= _LEFT and not page.following:
+                    page.following = self._chooser.submit(self._choose_ahead, now, page)
 
     def questions(self, now: Snapshot, name: str) -> list[int]:
-        with self._current(now) as editor:
-            return editor.ask(tidy(name), PAGE)
+        page = self._last_page(now, name := tidy(name))
+        if not (rows := page and page.following and page.following.result()):
+            with self._current(now) as editor:
+                rows = editor.ask(name, PAGE)
+        self._page = _Page(name, now.fitted, rows, set(rows))
+        return rows
 
     def lesson(self, now: Snapshot, name: str, shown: list[int]) -> dict[str, Any]:
         """Return a concept's answers, quality and highest photos, with maps of those `shown`."""
@@ -78,6 +97,34 @@ class Teaching:
         if k is not None and now.features and _has_both_answers(taught):
             state |= _preview(now, now.features, found, k, {row for row, _ in answers}, shown)
         return state
+
+    def _added_to_last(self, now: Snapshot, lesson: lessons.Lesson, page: str) -> bool:
+        """Keep a page's answers in one lesson, until the model has taken that in."""
+        for last in lessons.read_lessons(self._run.path)[-1:]:
+            same_page = last.concept == lesson.concept and last.id.startswith(f"{page}-")
+            if same_page and all(edit.lesson != last.id for edit in now.saved.edits):
+                answers, paths = last.answers | lesson.answers, last.paths | lesson.paths
+                both = replace(lesson, answers=answers, paths=paths)
+                return lessons.supersede_lesson(self._run.path, last.id, both)
+        return False
+
+    def _last_page(self, now: Snapshot, name: str) -> _Page | None:
+        page = self._page
+        return (
+            page
+            if page and fold(page.concept) == fold(name) and page.fitted is now.fitted
+            else None
+        )
+
+    def _choose_ahead(self, now: Snapshot, page: _Page) -> list[int] | None:
+        """Choosing takes a while, so it starts early; but not while a first yes or no may come."""
+        with suppress(McbmError), self._current(now) as editor:
+            if {True, False} <= set(
+                lesson_state(editor.concepts, page.concept)[1].answers.values()
+            ):
+                rows = editor.ask(page.concept, PAGE + _LEFT)
+                return [row for row in rows if row not in page.rows][:PAGE]
+        return None
 
     @contextmanager
     def _current(self, now: Snapshot) -> Iterator[Editor]:
