@@ -20,7 +20,7 @@ PACE = 0.5  # seconds between answers, as a quick person gives them
 CONNECTIONS = 6  # as a browser has
 
 
-def session(client, taught):
+def session(client, taught, refitting):
     """Browse and teach as the page does. Return each step's median and longest milliseconds."""
     seconds = defaultdict(list)
 
@@ -36,6 +36,8 @@ def session(client, taught):
     concepts = client.get("/api/run").json()["concepts"]
     asked = call("first page of questions", "questions", name=taught)
     for number in range(ROUNDS):
+        if refitting:
+            client.post("/api/jobs", json={"action": "learn"})
         name = concepts[number]["name"]
         page = call("page", "photos", concept=name, split="train", start=240 * number)
         ids = [photo["id"] for photo in page["photos"]]
@@ -61,11 +63,9 @@ def measure(run):
                 client.get(address)
                 while client.get("/api/status").json()["version"] == "opening":
                     time.sleep(0.5)
-                figures = {"idle": session(client, "first idea")}
-                client.post("/api/jobs", json={"action": "learn"})
-                figures["during a refit"] = session(client, "second idea")
-                return figures | {
-                    "refit_ended_early": bool(client.get("/api/status").json()["jobs"][0]["result"])
+                return {
+                    "idle": session(client, "first idea", refitting=False),
+                    "with a refit after each page": session(client, "second idea", refitting=True),
                 }
             finally:
                 server.kill()
