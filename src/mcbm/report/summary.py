@@ -19,7 +19,7 @@ from mcbm.store.files import cache_folder
 
 _DENSITY_BINS = 24
 _MOST_SLICE_PHOTOS = 12
-_PLAIN_FOLDERS = {"train", "training", "images", "image", "imgs", "data"}
+_PLAIN_FOLDERS = {"train", "training", "images", "image", "imgs", "photos", "data"}
 
 
 def summarise(content: ReportContent, view: Preprocess) -> dict[str, Any]:
@@ -55,7 +55,8 @@ def dataset_name(dataset: Dataset) -> str | None:
     folder = next((own for own in first.parents if last.is_relative_to(own)), Path())
     if folder.is_relative_to(cache_folder().absolute()):
         return None
-    return (folder.parent if folder.name.lower() in _PLAIN_FOLDERS else folder).name or None
+    plain = folder.name.lower() in _PLAIN_FOLDERS and folder.parent != Path.home()
+    return (folder.parent if plain else folder).name or None
 
 
 def describe_photos(
