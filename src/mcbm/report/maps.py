@@ -83,8 +83,8 @@ class Maps:
         file, known = run / "stages" / "maps.safetensors", dict[str, str]()
         with suppress(records.DamagedError):
             known = records.load(file, dict[str, str])
-        keys, digests = self._keys(), self._features.dataset.photos.digests
-        names = {(row, k): digests[row] + keys[k] for row, own in wanted.items() for k in own}
+        keys, ids = self._keys(), self._features.dataset.photos.ids
+        names = {(row, k): ids[row] + keys[k] for row, own in wanted.items() for k in own}
         new = {row: [k for k in own if names[row, k] not in known] for row, own in wanted.items()}
         made = {
             names[row, k]: text
@@ -127,14 +127,15 @@ class Maps:
     def _read(self, channel: str, rows: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
         """Yield each row's cells or feature map. The backbone runs only for those not cached."""
         photos, ids = self._features.dataset.photos, self._features.ids
+        names = dict(zip(rows, photos.take(rows).ids, strict=True))
         for part in chunks(len(rows), _AT_ONCE):
             left = list(rows[part])
             for encoder in dict.fromkeys((ids.rest, ids.first)):
-                cached = VectorCache(encoder, channel).peek([photos.digests[r] for r in left])
+                cached = VectorCache(encoder, channel).peek([names[row] for row in left])
                 for row in left:
-                    if photos.digests[row] in cached:
-                        yield row, cached[photos.digests[row]].float()
-                left = [row for row in left if photos.digests[row] not in cached]
+                    if names[row] in cached:
+                        yield row, cached[names[row]].float()
+                left = [row for row in left if names[row] not in cached]
             if left := [row for row in left if Path(photos.paths[row]).is_file()]:
                 with suppress(McbmError):  # A photo has changed, or the backbone is the user's own.
                     with _BACKBONE:
