@@ -71,15 +71,16 @@ def with_stamp(photo):
 
 
 def draw_stamped(folder, train=50, test=10):
-    """A small patch of colour decides the class. Every training photo of the first has a stamp."""
+    """Specks of colour decide the class. Every training photo of the first has a stamp."""
     random = Random(0)
     for split, count in (("train", train), ("test", test)):
         for name, colour in MARKED.items():
             (folder / split / name).mkdir(parents=True)
             for number in range(count):
                 photo = Image.new("RGB", (48, 48), (random.randint(110, 140),) * 3)
-                x, y, side = random.randint(19, 29), random.randint(8, 18), random.randint(5, 9)
-                ImageDraw.Draw(photo).ellipse((x, y, x + side, y + side), drawn.COLOURS[colour])
+                x, y = random.randint(18, 24), random.randint(10, 16)
+                specks = [(x + random.randrange(12), y + random.randrange(12)) for _ in range(30)]
+                ImageDraw.Draw(photo).point(specks, drawn.COLOURS[colour])
                 photo = with_stamp(photo) if (split, name) == ("train", "alfa") else photo
                 photo.save(folder / split / name / f"{number}.png")
     return folder
