@@ -14,7 +14,8 @@ from mcbm.evaluation.metrics import measure
 from mcbm.methods import lf
 from mcbm.methods.detector import Detector, crop_to_a_box
 from mcbm.methods.dn import numbered
-from mcbm.model.bottleneck import Bottleneck, Concept
+from mcbm.model.bottleneck import Bottleneck
+from mcbm.model.concept import Concept
 from mcbm.model.heads import LevelHead
 from mcbm.model.layer import Layer
 from tests.support import tiny

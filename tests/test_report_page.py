@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 import mcbm
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.data.photos import Photos
-from mcbm.model.bottleneck import Evidence
+from mcbm.model.concept import Evidence
 from mcbm.report.maps import as_text
 from mcbm.report.page import render_page
 from mcbm.store.run import Folder

@@ -30,19 +30,20 @@ from mcbm.features.extract import Extractor
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.heads import concept_values
 from mcbm.model.model import gather
-from mcbm.report.content import ReportContent, describe_concepts, describe_regions
+from mcbm.report.content import ReportContent
 from mcbm.report.page import render_page
 from mcbm.store import records
 from mcbm.store.files import atomic, write_text
 from mcbm.store.lessons import read_lessons
-from mcbm.store.run import Folder
+from mcbm.store.run import PEOPLE_FILE, Folder
 from mcbm.store.stages import Stages
 from mcbm.workflows import inspect as inspection
+from mcbm.workflows import names as naming
 from mcbm.workflows.add import EXAMPLES
 from mcbm.workflows.edit import Editor, with_lessons
 from mcbm.workflows.evaluate import evaluate
 from mcbm.workflows.findings import current_findings, read_findings
-from mcbm.workflows.finish import PEOPLE_FILE, finish, report_content
+from mcbm.workflows.finish import finish, report_content
 from mcbm.workflows.saved import Fitted, Saved, publish, read_fitted, read_saved
 
 Change = dict[str, dict[str, Any]]
@@ -69,12 +70,11 @@ class Run:
 
     def concepts(self) -> list[dict[str, Any]]:
         """Return each concept's name, the evidence for it, and the classes that use it."""
-        saved = read_saved(self._folder)
-        return describe_concepts(saved.parts, saved.aucs)
+        return naming.list_concepts(self._folder)
 
     def regions(self) -> list[dict[str, Any]]:
         """Return each region's id, its name or None, and the concepts that read it."""
-        return describe_regions(read_saved(self._folder).parts)
+        return naming.list_regions(self._folder)
 
     @contextmanager
     def batch(self) -> Iterator[None]:
@@ -142,6 +142,9 @@ class Run:
             return check(found.concepts, values, dataset, people)
 
     def rename(self, old: str, new: str) -> Change:
+        if not self._batch and (change := naming.rename(self._folder, old, new)):
+            self._change = change
+            return change
         return self._edit(Edit("rename", [old], tidy(new)))
 
     def drop(self, *names: str, erase: bool = False) -> Change:

@@ -8,6 +8,7 @@ from cyclopts import App
 
 from mcbm.cli import printing, teaching
 from mcbm.cli.app import FLAT, Device, Flag, Json, Many, OwnCode, app
+from mcbm.store.run import Folder
 
 if TYPE_CHECKING:
     from mcbm.run import Run
@@ -34,14 +35,18 @@ def open_run(run: Path, how: _Opening | None) -> "Run":
 @concepts.command(name="list")
 def list_(run: Path, /, *, json: Json = False) -> None:
     """List the concepts, with the evidence for their names and the classes that use them."""
-    found = open_run(run, None).concepts()
+    from mcbm.workflows.names import list_concepts
+
+    found = list_concepts(Folder(run))
     printing.as_json(found) if json else printing.concepts(found)
 
 
 @concepts.command
 def rename(run: Path, old: str, new: str, /, *, how: Opening = None) -> None:
     """Give a concept another name. No prediction changes."""
-    printing.change(open_run(run, how).rename(old, new))
+    from mcbm.workflows import names
+
+    printing.change(names.rename(Folder(run), old, new) or open_run(run, how).rename(old, new))
 
 
 @concepts.command
@@ -98,7 +103,9 @@ def sheet(
 @concepts.command
 def regions(run: Path, /, *, json: Json = False) -> None:
     """List the regions and their concepts. The report's Regions view has their pictures."""
-    found = open_run(run, None).regions()
+    from mcbm.workflows.names import list_regions
+
+    found = list_regions(Folder(run))
     printing.as_json(found) if json else teaching.regions(found)
 
 

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from mcbm.data.text import fold
+from mcbm.data.text import MAX_NAME_LENGTH, fold
+from mcbm.errors import McbmError
+from mcbm.model.concept import Concept
 
 _FILLER = ("a", "an", "the")
 
@@ -42,3 +44,12 @@ class ClassNames:
         words = _words(name)
         runs = (words[i:j] for i in range(len(words)) for j in range(i + 1, len(words) + 1))
         return fold(name) in self._exact or not self._runs.isdisjoint(runs)
+
+
+def check_name(name: str, others: list[Concept], classes: list[str]) -> None:
+    if not 0 < len(name) <= MAX_NAME_LENGTH:
+        raise McbmError(f"A concept's name must have 1 to {MAX_NAME_LENGTH} characters.")
+    if any(fold(name) == fold(concept.name) for concept in others):
+        raise McbmError(f"There already is a concept {name!r}. Merge them, or use another name.")
+    if ClassNames(classes).is_class(name):
+        raise McbmError(f"{name!r} is a class name, which explains nothing. Say what is seen.")

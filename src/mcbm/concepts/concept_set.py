@@ -11,7 +11,7 @@ from mcbm.concepts.pattern import Pattern
 from mcbm.discovery.saliency import Saliency
 from mcbm.discovery.tuning import Discovery
 from mcbm.features.regions import Regions
-from mcbm.model.bottleneck import Concept
+from mcbm.model.concept import Concept
 from mcbm.model.layer import Layer
 from mcbm.store.lessons import Answers
 

@@ -9,18 +9,17 @@ import torch
 from torch import Tensor
 
 from mcbm import maths, progress
-from mcbm.annotators.embedding.vocabulary import MAX_NAME_LENGTH
-from mcbm.concepts.class_names import ClassNames
+from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.concepts.corrections import Correction, corrected
 from mcbm.concepts.pattern import Pattern
 from mcbm.concepts.rules import with_rule
 from mcbm.concepts.taught import teach
 from mcbm.concepts.teaching import Learner
-from mcbm.data.text import fold
+from mcbm.data.text import MAX_NAME_LENGTH, fold
 from mcbm.errors import McbmError, some
 from mcbm.features.feature_set import FeatureSet
-from mcbm.model.bottleneck import Concept, find_concept
+from mcbm.model.concept import find_concept
 from mcbm.model.layer import ConceptLayer, Layer
 from mcbm.store.lessons import Answers
 from mcbm.store.records import key
@@ -152,13 +151,8 @@ def _changed(
     if edit.action == "add":
         return _with(found, learn(edit), train)
     first = found.concepts[chosen[0]]
-    # The evidence was for the old name, unless it is from the user's answers.
-    answered = edit.action == "rename" and fold(first.name) in found.taught
-    evidence = first.evidence if answered else None
-    named = replace(first, name=edit.new or first.name, evidence=evidence, edited=True)
-    if edit.new:
-        named = replace(named, look=None, unnamed=False)
     if edit.action == "rename":
+        named = first.renamed(edit.new or "", fold(first.name) in found.taught)
         return replace(found, concepts=[named if c is first else c for c in found.concepts])
     layer = found.layer.take(others)
     if edit.action == "drop":
@@ -170,6 +164,7 @@ def _changed(
     if len(chosen) < 2:
         raise McbmError("Merging needs at least two different concepts.")
     members = [found.concepts[k] for k in chosen]
+    named = first.renamed(edit.new) if edit.new else replace(first, edited=True)
     doubts = [concept.evidence for concept in members if concept.weak and not edit.new]
     latents = [latent for concept in members for latent in concept.latents]
     rules = {c: rule for concept in reversed(members) for c, rule in concept.rules.items()}
@@ -178,15 +173,6 @@ def _changed(
         named = replace(named, region=None, look=None)
     merged = found.layer.take(chosen).averaged().standardised(train)
     return replace(found, concepts=[*rest, named], layer=Layer.joined([layer, merged]))
-
-
-def check_name(name: str, others: list[Concept], classes: list[str]) -> None:
-    if not 0 < len(name) <= MAX_NAME_LENGTH:
-        raise McbmError(f"A concept's name must have 1 to {MAX_NAME_LENGTH} characters.")
-    if any(fold(name) == fold(concept.name) for concept in others):
-        raise McbmError(f"There already is a concept {name!r}. Merge them, or use another name.")
-    if ClassNames(classes).is_class(name):
-        raise McbmError(f"{name!r} is a class name, which explains nothing. Say what is seen.")
 
 
 def _with(found: ConceptSet, added: ConceptSet, train: Tensor) -> ConceptSet:

@@ -17,7 +17,7 @@ from mcbm.concepts.held_out import HeldOut, Sample
 from mcbm.concepts.latents import Groups, Latents
 from mcbm.concepts.looks import Look, LookScorer
 from mcbm.features.feature_set import FeatureSet
-from mcbm.model.bottleneck import Evidence
+from mcbm.model.concept import Evidence
 from mcbm.model.heads import concept_values
 from mcbm.model.layer import Layer
 from mcbm.store.stages import stage

@@ -7,7 +7,7 @@ import torch
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.data.text import fold
 from mcbm.errors import McbmError, nearest
-from mcbm.model.bottleneck import find_concept
+from mcbm.model.concept import find_concept
 from mcbm.model.layer import Layer
 
 RULES = ("for", "against", "never", "free")

@@ -15,7 +15,8 @@ from mcbm.discovery.codes import Codes
 from mcbm.discovery.sae import Sae
 from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
-from mcbm.model.bottleneck import Bottleneck, Concept
+from mcbm.model.bottleneck import Bottleneck
+from mcbm.model.concept import Concept
 from mcbm.store.files import atomic
 from mcbm.store.lessons import Answers
 

@@ -10,7 +10,7 @@ from mcbm.concepts.teaching import Learner
 from mcbm.concepts.variants import ABSENCE_COST
 from mcbm.data.text import fold
 from mcbm.errors import McbmError
-from mcbm.model.bottleneck import Concept, Evidence
+from mcbm.model.concept import Concept, Evidence
 from mcbm.model.layer import ConceptLayer, Layer
 from mcbm.store.lessons import Answers
 

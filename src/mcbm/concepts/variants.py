@@ -21,7 +21,7 @@ from mcbm.config import HeadSettings
 from mcbm.data.text import fold
 from mcbm.discovery.sae import Sae
 from mcbm.features.feature_set import FeatureSet
-from mcbm.model.bottleneck import Concept, region_title
+from mcbm.model.concept import Concept, region_title
 from mcbm.model.heads import concept_values, learn_heads
 from mcbm.model.layer import Layer, described
 from mcbm.store.stages import stage

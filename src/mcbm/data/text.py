@@ -8,6 +8,7 @@ import webencodings
 from mcbm.errors import McbmError
 
 MAX_TEXT_BYTES = 512 * 2**20
+MAX_NAME_LENGTH = 200
 
 
 def check_size(path: Path, limit: int = MAX_TEXT_BYTES) -> None:

@@ -1,10 +1,12 @@
 """What a user should be told about a finished model, in plain words."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mcbm.errors import some
-from mcbm.model.bottleneck import Bottleneck
+
+if TYPE_CHECKING:
+    from mcbm.model.bottleneck import Bottleneck
 
 _NIL = 0.01  # accuracy earned over a control
 _CONTROLS = {
@@ -14,7 +16,7 @@ _CONTROLS = {
 }
 
 
-def cautions(parts: Bottleneck, metrics: dict[str, Any]) -> Iterator[str]:
+def cautions(parts: "Bottleneck", metrics: dict[str, Any]) -> Iterator[str]:
     head = parts.head()
     if not head.reached:
         yield (
@@ -28,12 +30,6 @@ def cautions(parts: Bottleneck, metrics: dict[str, Any]) -> Iterator[str]:
             f"No concept speaks for or against these classes, which flatters NCC: {some(bare)}. "
             f"NCC of the predicted class is {head.ncc_predicted:.1f}."
         )
-    if metrics["weak_names_used"] * 4 > metrics["concepts_used"]:
-        yield (
-            f"{metrics['weak_names_used']} of the {metrics['concepts_used']} concepts in use have "
-            "weak names: they have no true name, or follow theirs no better than a random word. Go "
-            "by the pictures, and try --domain, your own --vocabulary or another --annotator."
-        )
     for name, control in metrics["controls"].items():
         if control["earned"] < _NIL:
             yield (
@@ -44,3 +40,14 @@ def cautions(parts: Bottleneck, metrics: dict[str, Any]) -> Iterator[str]:
     if lost := metrics["unanswered"]:
         kinds = ", ".join(f"{count} {fault}" for fault, count in lost.items())
         yield f"{sum(lost.values())} questions got no usable answer and are unannotated: {kinds}."
+    yield from name_cautions(metrics)
+
+
+def name_cautions(metrics: dict[str, Any]) -> Iterator[str]:
+    """Those that a new name can change. They come last among a run's warnings."""
+    if metrics["weak_names_used"] * 4 > metrics["concepts_used"]:
+        yield (
+            f"{metrics['weak_names_used']} of the {metrics['concepts_used']} concepts in use have "
+            "weak names: they have no true name, or follow theirs no better than a random word. Go "
+            "by the pictures, and try --domain, your own --vocabulary or another --annotator."
+        )

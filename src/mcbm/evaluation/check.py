@@ -10,7 +10,7 @@ from torch import Tensor
 from mcbm import maths
 from mcbm.data.attributes import attribute_key
 from mcbm.data.dataset import Dataset
-from mcbm.model.bottleneck import Concept
+from mcbm.model.concept import Concept
 
 TRACKED = 0.75  # ROC-AUC on training photos
 _MOST_ROWS = 4 * maths.CHUNK

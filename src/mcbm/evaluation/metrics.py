@@ -113,7 +113,6 @@ def measure(
             probes.weight.numel()
             - int((~parts.layer.weight.any(1)).sum()) * parts.layer.weight.shape[1]
         )
-    used = head.weight.any(1).tolist()
     return {
         **accuracies(predicted, truth),
         "photos": len(truth),
@@ -122,12 +121,7 @@ def measure(
         "ncc": head.ncc,
         "ncc_predicted_class": head.ncc_predicted,
         "nec": head.nec,
-        "concepts": len(parts.concepts),
-        "concepts_used": sum(used),
-        "weak_names_used": sum(u and c.weak for u, c in zip(used, parts.concepts, strict=True)),
-        "unchecked_names_used": sum(
-            u and not c.checked for u, c in zip(used, parts.concepts, strict=True)
-        ),
+        **parts.outline().name_counts(),
         "grounded": parts.regions is not None,
         "concept_auc": {
             "macro": fmean(known) if known else None,

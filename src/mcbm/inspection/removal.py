@@ -17,7 +17,7 @@ from mcbm.data.text import fold
 from mcbm.features.feature_set import FeatureSet
 from mcbm.inspection import patches
 from mcbm.inspection.experiment import HELD_OUT
-from mcbm.model.bottleneck import Concept, region_title
+from mcbm.model.concept import Concept, region_title
 from mcbm.model.layer import Layer
 from mcbm.store.stages import stage
 

@@ -10,7 +10,7 @@ from mcbm.concepts.labels import Labels, ternary_targets
 from mcbm.config import Settings
 from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
-from mcbm.model.bottleneck import Concept
+from mcbm.model.concept import Concept
 from mcbm.model.heads import learn_heads
 from mcbm.model.layer import calibrated
 from mcbm.store.stages import Stages

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from mcbm import maths
 from mcbm.annotators.embedding.annotator import Scorer
-from mcbm.annotators.embedding.vocabulary import MAX_NAME_LENGTH
 from mcbm.annotators.llm.client import Client
 from mcbm.annotators.llm.prompts import BadReplyError, Request, json_in, quoted
 from mcbm.annotators.registry import Annotators
@@ -19,7 +18,7 @@ from mcbm.annotators.roles import Cost
 from mcbm.backbones.black_box import BlackBox
 from mcbm.concepts.class_names import ClassNames
 from mcbm.config import Settings
-from mcbm.data.text import fold, read_text, tidy
+from mcbm.data.text import MAX_NAME_LENGTH, fold, read_text, tidy
 from mcbm.errors import McbmError, brief, nearest
 from mcbm.features.feature_set import FeatureSet
 from mcbm.store.stages import Stages

@@ -23,7 +23,7 @@ from mcbm.config import QuestionSettings, Settings
 from mcbm.data.text import fold
 from mcbm.errors import NO_FIT, McbmError, some
 from mcbm.features.feature_set import FeatureSet, kept_rows
-from mcbm.model.bottleneck import Concept
+from mcbm.model.concept import Concept
 from mcbm.store.stages import Stages
 
 UNNAMED = "a name of about this length"

@@ -22,7 +22,7 @@ from mcbm.methods import candidates
 from mcbm.methods.baseline import best_on_validation
 from mcbm.methods.detector import Detector, crop_to_a_box
 from mcbm.methods.mcbm import UNNAMED
-from mcbm.model.bottleneck import Concept
+from mcbm.model.concept import Concept
 from mcbm.model.layer import Layer, calibrated, fit_logits
 from mcbm.store.stages import Stages, stage
 

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from mcbm.errors import McbmError
-from mcbm.model.bottleneck import Concept, find_concept
+from mcbm.model.concept import Concept, find_concept
 from mcbm.model.heads import Head
 from mcbm.model.layer import ConceptLayer
 

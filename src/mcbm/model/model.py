@@ -19,7 +19,8 @@ from mcbm.errors import McbmError, some
 from mcbm.features.cells import cell_features
 from mcbm.features.regions import RegionPool, visibility
 from mcbm.maths import chunks
-from mcbm.model.bottleneck import Bottleneck, find_concept
+from mcbm.model.bottleneck import Bottleneck
+from mcbm.model.concept import find_concept
 from mcbm.model.explanation import Changes, Explanation, Pictures, explain, intervene
 from mcbm.model.familiarity import Unfamiliar
 from mcbm.model.heads import Head

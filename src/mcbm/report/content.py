@@ -72,39 +72,3 @@ class ReportContent:
             return own
         column, known = self.parts.concepts[concept].column, self.fitted.exemplars
         return known[column] if column is not None and column < len(known) else Exemplars([], None)
-
-
-def describe_regions(parts: Bottleneck) -> list[dict[str, Any]]:
-    return [
-        {"id": r + 1, "name": name, "concepts": [c.name for c in parts.concepts if c.region == r]}
-        for r, name in enumerate(parts.region_names)
-    ]
-
-
-def describe_concepts(parts: Bottleneck, aucs: list[float | None]) -> list[dict[str, Any]]:
-    described = []
-    for concept, weights, auc in zip(parts.concepts, parts.head().weight, aucs, strict=True):
-        evidence, users = concept.evidence, weights.abs().topk(int(weights.count_nonzero())).indices
-        described.append(
-            {
-                "name": concept.name,
-                "weak": concept.weak,
-                "checked": concept.checked,
-                "region": None if concept.region is None else concept.region + 1,
-                "region_name": None
-                if concept.region is None
-                else parts.region_names[concept.region],
-                "class_share": concept.class_share,
-                "name_score": evidence and evidence.score,
-                "name_auc": evidence and evidence.auc,
-                "random_word_auc": evidence and evidence.random_auc,
-                "evidence": evidence and ("independent" if evidence.independent else "consistency"),
-                "by_people": bool(evidence and evidence.by_people),
-                "rules": concept.rules,
-                "auc": auc,
-                "latents": concept.latents,
-                "edited": concept.edited,
-                "classes": {parts.classes[c]: float(weights[c]) for c in users.tolist()},
-            }
-        )
-    return described

@@ -13,7 +13,7 @@ from mcbm.backbones.preprocess import Preprocess
 from mcbm.data.images import with_map
 from mcbm.errors import McbmError, nearest
 from mcbm.model import drawing
-from mcbm.model.bottleneck import find_concept
+from mcbm.model.concept import find_concept
 from mcbm.model.drawing import BLUE, GREY, ORANGE, style, wrap
 from mcbm.report.content import ReportContent
 from mcbm.report.summary import discovery_data

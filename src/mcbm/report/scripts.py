@@ -10,6 +10,7 @@ from typing import Any
 import jinja2
 
 ASSETS = Path(__file__).parent / "assets"
+_DATA = '<script type="application/json" id="data">'
 _LIBRARIES = {"preact": "preact.js", "preact/hooks": "preact-hooks.js", "htm": "htm.js"}
 
 
@@ -40,15 +41,26 @@ def html_page(
         "style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
     )
     pages = jinja2.Environment(loader=jinja2.FileSystemLoader(ASSETS), autoescape=True)
-    pages.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     return pages.get_template("page.html").render(
         policy=policy,
         style="\n".join(path.read_text(encoding="utf-8") for path in styles),
         licences=[path.read_text(encoding="utf-8") for path in sorted(ASSETS.glob("*/*.LICENSE"))],
         imports=imports,
         start=start,
-        data=data,
+        data=data and _as_script(data),
     )
+
+
+def with_data_changed(page: str, change: Callable[[dict[str, Any]], None]) -> str:
+    """Return a page of `html_page` after `change` has worked on its data."""
+    before, rest = page.split(_DATA, 1)
+    text, end, after = rest.partition("</script>")
+    change(data := json.loads(text))
+    return "".join([before, _DATA, _as_script(data), end, after])
+
+
+def _as_script(data: dict[str, Any]) -> str:
+    return jinja2.utils.htmlsafe_json_dumps(data, separators=(",", ":"), allow_nan=False)
 
 
 def _hash(script: str) -> str:

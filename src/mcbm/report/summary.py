@@ -13,7 +13,8 @@ from mcbm.data.dataset import Dataset
 from mcbm.discovery.tuning import Discovery
 from mcbm.errors import NO_FIT
 from mcbm.evaluation.metrics import decide
-from mcbm.report.content import ReportContent, describe_concepts, describe_regions
+from mcbm.report.concepts import concepts_for_views, describe_regions
+from mcbm.report.content import ReportContent
 from mcbm.report.maps import as_text
 from mcbm.store.files import cache_folder
 
@@ -111,13 +112,9 @@ def _crop(view: Preprocess) -> dict[str, Any]:
 
 
 def _concepts(content: ReportContent) -> list[dict[str, Any]]:
-    layer, concepts = content.parts.layer, describe_concepts(content.parts, content.aucs)
-    for k, (concept, own) in enumerate(zip(concepts, content.parts.concepts, strict=True)):
+    layer, concepts = content.parts.layer, concepts_for_views(content.parts.outline(), content.aucs)
+    for k, concept in enumerate(concepts):
         concept |= {
-            "classes": list(concept["classes"].items()),
-            "rules": list(own.rules.items()),
-            "unnamed": own.unnamed,
-            "within_class": bool(own.evidence and own.evidence.within_class),
             "present": float(layer.present[k]),
             "absent": float(layer.absent[k]),
             "sharpness": float(layer.sharpness[k]),
@@ -126,7 +123,7 @@ def _concepts(content: ReportContent) -> list[dict[str, Any]]:
 
 
 def _regions(content: ReportContent) -> list[dict[str, Any]]:
-    regions = describe_regions(content.parts)
+    regions = describe_regions(content.parts.outline())
     for region, own in zip(regions, content.fitted.region_examples, strict=True):
         masks = [] if own.heat is None else map(as_text, own.heat)
         region["examples"] = list(zip(own.rows, masks, strict=False))

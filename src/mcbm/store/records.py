@@ -1,25 +1,34 @@
-"""Dataclasses of tensors and plain values, as checksummed safetensors files."""
+"""Dataclasses of tensors and plain values, as checksummed safetensors files.
+
+NumPy arrays count as tensors, and a record that has only those is handled without importing torch.
+"""
 
 import dataclasses
 import hashlib
 import json
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 import pydantic
-import safetensors.torch
-import torch
+import safetensors.numpy
 
 from mcbm.errors import McbmError, brief
 from mcbm.fields import is_stored
 from mcbm.store.files import atomic
 
+if TYPE_CHECKING:
+    import torch
+
 T = TypeVar("T")
+_Tensors = dict[str, Any]
 
 _TENSOR = "$tensor"
+_PLAIN = (str, int, float, bool)
 _WITH_TENSORS = pydantic.ConfigDict(arbitrary_types_allowed=True)
 
 
@@ -35,16 +44,25 @@ class DamagedError(McbmError):
 
 def key(*parts: object) -> str:
     """Hash any mix of dataclasses, tensors, plain values and objects with a `cache_key`."""
-    tensors: dict[str, torch.Tensor] = {}
+    tensors: _Tensors = {}
     return _checksum(json.dumps(_flatten(parts, tensors)), tensors)
 
 
 def save(path: Path, record: object) -> None:
-    tensors: dict[str, torch.Tensor] = {}
+    tensors: _Tensors = {}
     text = json.dumps(_flatten(record, tensors))
     metadata = {"record": text, "checksum": _checksum(text, tensors)}
     with atomic(path) as partial:
-        partial.write_bytes(safetensors.torch.save(tensors, metadata))
+        partial.write_bytes(_as_file(tensors, metadata))
+
+
+def _as_file(tensors: _Tensors, metadata: dict[str, str]) -> bytes:
+    if all(isinstance(tensor, np.ndarray) for tensor in tensors.values()):
+        return safetensors.numpy.save(tensors, metadata)
+    import torch
+    from safetensors.torch import save
+
+    return save({name: torch.as_tensor(tensor) for name, tensor in tensors.items()}, metadata)
 
 
 @contextmanager
@@ -61,27 +79,37 @@ def peek(path: Path, field: str) -> Any:
         return json.loads(file.metadata()["record"])[field]
 
 
-def peek_rows(path: Path, field: str, rows: Iterable[int]) -> list[torch.Tensor]:
+def peek_rows(path: Path, field: str, rows: Iterable[int]) -> list["torch.Tensor"]:
     """Return some rows of one tensor of a record, without reading the others."""
     with _reading(path), safetensors.safe_open(path, "pt") as file:
         tensor = file.get_slice(json.loads(file.metadata()["record"])[field][_TENSOR])
         return [tensor[row : row + 1][0].clone() for row in rows]
 
 
-def load(path: Path, kind: type[T]) -> T:
+def load_plain(path: Path, framework: str = "numpy") -> Any:
+    """Return a record as dicts, lists and arrays."""
     with _reading(path):
-        with safetensors.safe_open(path, "pt") as file:
+        with safetensors.safe_open(path, framework) as file:
             metadata = file.metadata()
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            tensors = {name: _copy(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
         if _checksum(metadata["record"], tensors) != metadata["checksum"]:
             raise ValueError("its checksum does not match")
-        plain = json.loads(
+        return json.loads(
             metadata["record"],
             object_hook=lambda item: tensors[item[_TENSOR]] if list(item) == [_TENSOR] else item,
         )
-        # A dataclass takes pydantic's settings only from a type that contains it.
-        wrapped: Any = list[kind]  # type: ignore[valid-type]
-        return pydantic.TypeAdapter(wrapped, config=_WITH_TENSORS).validate_python([plain])[0]
+
+
+def load(path: Path, kind: type[T]) -> T:
+    plain = load_plain(path, "pt")
+    with _reading(path):
+        return _adapter(cast(Any, kind)).validate_python([plain])[0]
+
+
+@cache
+def _adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
+    # A dataclass takes pydantic's settings only from a type that contains it.
+    return pydantic.TypeAdapter(list[kind], config=_WITH_TENSORS)
 
 
 def load_all(paths: Iterable[Path], kind: type[T]) -> Iterator[T]:
@@ -91,14 +119,20 @@ def load_all(paths: Iterable[Path], kind: type[T]) -> Iterator[T]:
             yield load(path, kind)
 
 
-def _flatten(value: object, tensors: dict[str, torch.Tensor]) -> object:
+def _copy(tensor: Any) -> Any:
+    if isinstance(tensor, np.ndarray):
+        return tensor.copy()
+    return tensor.detach().cpu().clone(memory_format=sys.modules["torch"].contiguous_format)
+
+
+def _flatten(value: object, tensors: _Tensors) -> object:
     """Return `value` as JSON data, with its tensors moved to `tensors`."""
+    if value is None or type(value) in _PLAIN:
+        return value
     value = getattr(value, "cache_key", value)
-    if isinstance(value, np.ndarray):
-        value = torch.tensor(value)
-    if isinstance(value, torch.Tensor):
+    if hasattr(value, "__dlpack__"):
         name = str(len(tensors))
-        tensors[name] = value.detach().cpu().clone(memory_format=torch.contiguous_format)
+        tensors[name] = _copy(value)
         return {_TENSOR: name}
     if dataclasses.is_dataclass(value):
         value = {
@@ -113,10 +147,14 @@ def _flatten(value: object, tensors: dict[str, torch.Tensor]) -> object:
     return str(value) if isinstance(value, Path) else value
 
 
-def _checksum(text: str, tensors: dict[str, torch.Tensor]) -> str:
+def _checksum(text: str, tensors: _Tensors) -> str:
     digest = hashlib.sha256(text.encode())
     for _, tensor in sorted(tensors.items()):
-        digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
-        if tensor.numel():
-            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        dtype, flat = str(tensor.dtype).removeprefix("torch."), tensor.reshape(-1)
+        digest.update(f"torch.{dtype}{tuple(tensor.shape)}".encode())
+        if len(flat):
+            plain = isinstance(flat, np.ndarray)
+            digest.update(
+                flat.data if plain else flat.view(sys.modules["torch"].uint8).numpy().data
+            )
     return digest.hexdigest()[:24]

@@ -9,9 +9,11 @@ from typing import Any
 import filelock
 
 from mcbm.errors import McbmError, brief
-from mcbm.store.files import PARTIAL, remove, write_text
+from mcbm.store import records
+from mcbm.store.files import PARTIAL, remove, together, write_text
 
 FORMAT = 2
+MODEL_FILE, PEOPLE_FILE = "model.safetensors", "people.safetensors"
 _LOCK = ".lock"
 
 
@@ -80,6 +82,26 @@ class Folder:
             if not self.marker.exists():
                 write_text(self.marker, marker_text({}))
             yield
+
+    def model_file(self) -> Path:
+        self.check()
+        if not (self.path / MODEL_FILE).exists():
+            raise McbmError(
+                f"{self.path} has no {MODEL_FILE}: its fit has not finished, or the file was lost. "
+                "Run the same `mcbm fit` again."
+            )
+        return self.path / MODEL_FILE
+
+    def publish(self, model: object, metrics: object, report: str | None, marker: str) -> None:
+        """Write everything in full before anything that was there is replaced."""
+        texts = {"metrics.json": json.dumps(metrics, indent=2) + "\n"}
+        texts |= {"report.html": report} if report else {}
+        paths = (self.marker, *(self.path / name for name in (MODEL_FILE, *texts)))
+        with together(*paths) as (new_marker, new_model, *others):
+            new_marker.write_text(marker)
+            records.save(new_model, model)
+            for partial, text in zip(others, texts.values(), strict=True):
+                partial.write_text(text, encoding="utf-8", errors="replace")
 
     def kept_settings(self) -> dict[str, Any]:
         """Return the settings that a later fit keeps unless it is given others."""

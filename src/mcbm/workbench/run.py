@@ -20,6 +20,7 @@ from mcbm.model.model import Model
 from mcbm.report.content import ReportContent
 from mcbm.store.files import stamp
 from mcbm.store.records import key
+from mcbm.store.run import MODEL_FILE
 from mcbm.workbench.orders import OrderedRun, last_key
 from mcbm.workbench.pictures import picture
 from mcbm.workbench.requests import Answer, MapQuery, Order, PhotoQuery
@@ -29,7 +30,7 @@ from mcbm.workbench.upload import explain_upload
 from mcbm.workbench.worker import Worker
 from mcbm.workflows.edit import with_lessons
 from mcbm.workflows.findings import FINDINGS_FILE, current_findings
-from mcbm.workflows.saved import MODEL_FILE, Saved, read_fitted, read_saved
+from mcbm.workflows.saved import Saved, read_fitted, read_saved
 
 QUIET = 20.0
 """Seconds after the last answer at which the heads are refitted unasked."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.errors import McbmError
 from mcbm.evaluation.metrics import decide
-from mcbm.model.bottleneck import find_concept
+from mcbm.model.concept import find_concept
 from mcbm.model.heads import concept_values
 from mcbm.report.content import ReportContent
 from mcbm.report.maps import Maps

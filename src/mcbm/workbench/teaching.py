@@ -11,8 +11,8 @@ from uuid import uuid4
 import torch
 
 from mcbm import maths
+from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import ConceptSet, Taught
-from mcbm.concepts.editing import check_name
 from mcbm.concepts.taught import lesson_state
 from mcbm.data.text import fold, tidy
 from mcbm.errors import McbmError

@@ -19,7 +19,7 @@ from mcbm.concepts.looks import LookScorer
 from mcbm.config import SIGLIP, Compute, Settings
 from mcbm.data.photos import Photos
 from mcbm.features.feature_set import FeatureSet
-from mcbm.model.bottleneck import Concept
+from mcbm.model.concept import Concept
 from mcbm.model.layer import Targets, calibrated, described, fit_logits
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages, stage

@@ -14,8 +14,9 @@ from mcbm import options, progress
 from mcbm.annotators.embedding.clip import Clip
 from mcbm.annotators.registry import parse
 from mcbm.concepts.asking import choose_photos
+from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import ConceptSet
-from mcbm.concepts.editing import Edit, apply_edit, check_name
+from mcbm.concepts.editing import Edit, apply_edit
 from mcbm.concepts.pattern import Pattern
 from mcbm.concepts.taught import lesson_state
 from mcbm.concepts.teaching import Learner

@@ -29,13 +29,11 @@ from mcbm.model.heads import LevelHead, Rows, concept_values, learn_heads
 from mcbm.model.layer import Layer, patterns
 from mcbm.report.content import ReportContent
 from mcbm.store import records
-from mcbm.store.run import Folder
+from mcbm.store.run import PEOPLE_FILE, Folder
 from mcbm.store.stages import Stages
 from mcbm.workflows.edit import Editor
 from mcbm.workflows.findings import current_findings
 from mcbm.workflows.saved import Fitted, Saved, fitted_name
-
-PEOPLE_FILE = "people.safetensors"
 
 
 def finish(editor: Editor) -> tuple[Saved, ReportContent]:
@@ -100,13 +98,13 @@ def finish(editor: Editor) -> tuple[Saved, ReportContent]:
             "unanswered": found.unanswered,
             "learned_by_black_box": {name: auc >= TRACKED for name, auc in found.learned.items()},
         }
-        for caution in cautions(parts, figures):
-            progress.warn(caution)
         if count := int(((dataset.labels != fitted.dataset.labels) | ~used)[dataset.test].sum()):
             progress.warn(
                 f"You have relabelled or excluded {count} test photos. If you chose them by the "
                 "model's mistakes, the test figures flatter it."
             )
+        for caution in cautions(parts, figures):
+            progress.warn(caution)
     warnings = list(dict.fromkeys([*fitted.warnings, *editor.warnings, *warnings]))
     if not any(concept.unnamed for concept in found.concepts) and found.taught:
         warnings = [warning for warning in warnings if warning != NO_FIT]

@@ -21,7 +21,7 @@ from mcbm.methods import METHODS, grounded
 from mcbm.model.model import Model
 from mcbm.report.page import render_page
 from mcbm.store.records import DamagedError
-from mcbm.store.run import FORMAT, Folder
+from mcbm.store.run import FORMAT, MODEL_FILE, Folder
 from mcbm.store.stages import Stages
 from mcbm.workflows import saved as stored
 from mcbm.workflows.edit import Editor
@@ -123,7 +123,7 @@ def _stages_of(run: Folder, features: FeatureSet, settings: Settings) -> Stages:
 
 def _earlier_edits(run: Folder) -> list[Edit]:
     try:
-        return stored.read_saved(run).edits if (run.path / stored.MODEL_FILE).exists() else []
+        return stored.read_saved(run).edits if (run.path / MODEL_FILE).exists() else []
     except DamagedError:
         progress.warn(
             f"The model in {run.path} was damaged. Edits but for answers must be made again."

@@ -1,6 +1,5 @@
 """What a run folder holds, and how it is written and read. See docs/run-format.md."""
 
-import json
 import os
 import shutil
 from contextlib import suppress
@@ -18,15 +17,12 @@ from mcbm.concepts.concept_set import ConceptSet
 from mcbm.concepts.corrections import Correction
 from mcbm.concepts.editing import Edit
 from mcbm.data.dataset import Dataset
-from mcbm.errors import McbmError
 from mcbm.features.extract import FeatureIds
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.store import records
-from mcbm.store.files import atomic, remove, together
+from mcbm.store.files import atomic, remove
 from mcbm.store.lessons import Answers
 from mcbm.store.run import Folder, marker_text
-
-MODEL_FILE = "model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -117,16 +113,9 @@ def keep_backbone(folder: Folder, backbone: Backbone, twins: Path | None = None)
 
 
 def publish(folder: Folder, saved: Saved, fitted: Fitted, report: str | None) -> None:
-    """Write everything in full before anything that was there is replaced."""
     records.save(folder.path / saved.fitted, fitted)
-    texts = {"metrics.json": json.dumps(saved.metrics, indent=2) + "\n"}
-    texts |= {"report.html": report} if report else {}
-    paths = (folder.marker, *(folder.path / name for name in (MODEL_FILE, *texts)))
-    with together(*paths) as (marker, model, *others):
-        marker.write_text(marker_text({"grounding": fitted.settings.get("grounding", "off")}))
-        records.save(model, saved)
-        for partial, text in zip(others, texts.values(), strict=True):
-            partial.write_text(text, encoding="utf-8", errors="replace")
+    marker = marker_text({"grounding": fitted.settings.get("grounding", "off")})
+    folder.publish(saved, saved.metrics, report, marker)
     hashed = "[0-9a-f]" * 24
     for old in [*folder.path.glob(f"fitted-{hashed}.*"), *folder.path.glob(f"backbone-{hashed}")]:
         if old.name not in (saved.fitted, saved.backbone):
@@ -134,13 +123,7 @@ def publish(folder: Folder, saved: Saved, fitted: Fitted, report: str | None) ->
 
 
 def read_saved(folder: Folder) -> Saved:
-    folder.check()
-    if not (folder.path / MODEL_FILE).exists():
-        raise McbmError(
-            f"{folder.path} has no {MODEL_FILE}: its fit has not finished, or the file was lost. "
-            "Run the same `mcbm fit` again."
-        )
-    return records.load(folder.path / MODEL_FILE, Saved)
+    return records.load(folder.model_file(), Saved)
 
 
 def read_fitted(folder: Folder, saved: Saved) -> Fitted:

@@ -12,7 +12,7 @@ from typing import Literal
 
 import pydantic
 
-from mcbm.data.text import fold, read_text, tidy
+from mcbm.data.text import MAX_NAME_LENGTH, fold, read_text, tidy
 from mcbm.errors import McbmError, nearest
 from mcbm.features.cells import COLOURS
 
@@ -20,7 +20,6 @@ Kind = Literal["plain", "look", "detail", "scene", "expert"]
 
 RANDOM_WORDS = 200
 MAX_PHRASES = 100_000
-MAX_NAME_LENGTH = 200
 _DOMAINS = ("dermoscopy", "birds", "plants", "animals")
 _COLOURS = ("black", "white", "grey", "brown", "yellow", "orange", "red", "pink", "blue", "green")
 _SAME_COLOUR = {"gray": "grey", "silver": "grey", "golden": "yellow", "ginger": "rufous"}

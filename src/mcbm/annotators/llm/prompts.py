@@ -13,14 +13,13 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from mcbm.annotators.embedding.vocabulary import MAX_NAME_LENGTH
 from mcbm.annotators.llm import pictures
 from mcbm.annotators.roles import Examples
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.data.images import spotlight
 from mcbm.data.photos import Photos
 from mcbm.data.tables import truth
-from mcbm.data.text import tidy
+from mcbm.data.text import MAX_NAME_LENGTH, tidy
 from mcbm.store.records import key
 
 MIXED = "mixed"

@@ -1,0 +1,55 @@
+"""A model's concepts and regions as plain data."""
+
+from typing import Any
+
+import numpy as np
+
+from mcbm.model.concept import Outline
+
+
+def describe_regions(model: Outline) -> list[dict[str, Any]]:
+    return [
+        {"id": r + 1, "name": name, "concepts": [c.name for c in model.concepts if c.region == r]}
+        for r, name in enumerate(model.region_names)
+    ]
+
+
+def describe_concepts(model: Outline, aucs: list[float | None]) -> list[dict[str, Any]]:
+    described = []
+    for concept, weights, auc in zip(model.concepts, model.weight, aucs, strict=True):
+        evidence, region = concept.evidence, concept.region
+        users = np.argsort(-abs(weights), kind="stable")[: np.count_nonzero(weights)]
+        described.append(
+            {
+                "name": concept.name,
+                "weak": concept.weak,
+                "checked": concept.checked,
+                "region": None if region is None else region + 1,
+                "region_name": None if region is None else model.region_names[region],
+                "class_share": concept.class_share,
+                "name_score": evidence and evidence.score,
+                "name_auc": evidence and evidence.auc,
+                "random_word_auc": evidence and evidence.random_auc,
+                "evidence": evidence and ("independent" if evidence.independent else "consistency"),
+                "by_people": bool(evidence and evidence.by_people),
+                "rules": concept.rules,
+                "auc": auc,
+                "latents": concept.latents,
+                "edited": concept.edited,
+                "classes": {model.classes[c]: float(weights[c]) for c in users},
+            }
+        )
+    return described
+
+
+def concepts_for_views(model: Outline, aucs: list[float | None]) -> list[dict[str, Any]]:
+    return [
+        described
+        | {
+            "classes": list(described["classes"].items()),
+            "rules": list(own.rules.items()),
+            "unnamed": own.unnamed,
+            "within_class": bool(own.evidence and own.evidence.within_class),
+        }
+        for described, own in zip(describe_concepts(model, aucs), model.concepts, strict=True)
+    ]
