@@ -5,6 +5,7 @@ Coefficients are held class by class, as (C, K + 1), with the bias last.
 
 import warnings
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from mcbm.errors import McbmError
 from mcbm.maths import chunks
 
 _RESIDENT_BELOW = 2**31  # bytes; larger inputs are read again from their storage on every pass
+_EXACT_BELOW = 550  # coefficients
 _CACHE_LINE_BUDGET = 2**18  # gathered values that still fit a core's cache
 
 
@@ -23,8 +25,15 @@ class _Block(NamedTuple):
     x: Tensor
     """(K + 1, rows), ending in a row of ones."""
     y: Tensor
+    """Ascending."""
     share: Tensor
     """Each row's share of the loss."""
+
+
+class Evaluated(NamedTuple):
+    point: Tensor
+    loss: Tensor
+    gradient: Tensor
 
 
 class Problem:
@@ -67,8 +76,9 @@ class Problem:
         yield from self._resident
         for rows in chunks(0 if self._resident else len(self.x)):
             x = self.share.new_ones(self.x.shape[1] + 1, rows.stop - rows.start)
-            x[:-1] = self.x[rows].to(self.device).T
-            yield _Block(x, self.y[None, rows], self.share[rows])
+            y, order = self.y[rows].sort(stable=True)
+            x[:-1] = self.x[rows].to(self.device)[order].T
+            yield _Block(x, y[None], self.share[rows][order])
 
     def start(self) -> Tensor:
         """Return the best coefficients without any weight."""
@@ -90,13 +100,21 @@ class Problem:
         """Turn the probabilities, in place, into the loss's gradient for the logits."""
         return probability.mul_(block.share).scatter_add_(0, block.y, -block.share[None])
 
-    def full_gradient(self, coefficients: Tensor) -> Tensor:
-        width = max(1, int(coefficients.count_nonzero(1).max()))
-        columns = coefficients.abs().topk(width).indices
-        gradient = torch.zeros_like(coefficients)
-        for block, probability in self._forward(columns, coefficients.gather(1, columns)):
+    def _probabilities(self, point: Tensor) -> Iterator[tuple[_Block, Tensor]]:
+        columns = point.abs().topk(max(1, int(point.count_nonzero(1).max()))).indices
+        return self._forward(columns, point.gather(1, columns))
+
+    @staticmethod
+    def _loss(block: _Block, probability: Tensor) -> Tensor:
+        true = probability.gather(0, block.y)[0].double().clamp_min(1e-300)
+        return -true.log() @ block.share.double()
+
+    def evaluate(self, point: Tensor) -> Evaluated:
+        loss, gradient = point.new_zeros((), dtype=torch.float64), torch.zeros_like(point)
+        for block, probability in self._probabilities(point):
+            loss += self._loss(block, probability)
             gradient.addmm_(self._residual(block, probability), block.x.T)
-        return gradient
+        return Evaluated(point, loss, gradient)
 
     def pattern(self, columns: Tensor) -> Tensor:
         """Return the sparse matrix that tells `loss` which gradients to compute."""
@@ -116,24 +134,38 @@ class Problem:
         total = torch.zeros((), dtype=torch.float64, device=self.device)
         gradient = torch.zeros_like(values)
         for block, probability in self._forward(pattern.col_indices().view_as(values), values):
-            true = probability.gather(0, block.y)[0].double().clamp_min(1e-300)
-            total -= true.log() @ block.share.double()
+            total += self._loss(block, probability)
             residual = self._residual(block, probability)
             sampled = torch.sparse.sampled_addmm(pattern, residual, block.x.T, beta=0)
             gradient += sampled.values().view_as(values)
         return total, gradient
 
-    def whole_curvature(self, columns: Tensor, values: Tensor) -> Tensor:
-        """Return the Hessian, with the blocks between classes: (1, C m, C m)."""
-        hessian = values.new_zeros(values.numel(), values.numel())
-        for block, probability in self._forward(columns, values):
-            x = functional.embedding(columns, block.x)
-            x *= (probability.clamp_min(1e-12) * block.share.sqrt())[:, None]
-            hessian.addmm_(x.flatten(0, 1), x.flatten(0, 1).T, alpha=-1)
-        width = columns.shape[1]
-        own = hessian.view(self.classes, width, self.classes, width).diagonal(dim1=0, dim2=2)
-        own.copy_(self.curvature(columns, values).permute(1, 2, 0))
-        return hessian[None]
+    def hessian(self, point: Tensor, chosen: Tensor) -> Tensor:
+        """Return the Hessian for the flagged coefficients.
+
+        Unless those are few, a row couples only its own class to the others. What that leaves out
+        is small, and the result stays positive semi-definite.
+        """
+        (classes, columns), widths = chosen.nonzero().T, chosen.sum(1).tolist()
+        between, exact = point.new_zeros(len(classes), len(classes)), len(classes) < _EXACT_BELOW
+        within, strips = [point.new_zeros(n, n) for n in widths], between.split(widths)
+        for block, probability in self._probabilities(point):
+            x = functional.embedding(columns, block.x * block.share.sqrt())
+            z = functional.embedding(classes, probability.clamp_(1e-8, 1 - 1e-7)).mul_(x)
+            counts = block.y[0].bincount(minlength=self.classes).tolist()
+            parts = x.split(widths), z.split(widths), 1 - probability, z.split(counts, dim=1)
+            for total, strip, own_x, own_z, rest, shown, stop in zip(
+                within, strips, *parts, accumulate(counts), strict=True
+            ):
+                total.addmm_(own_z * rest, own_x.T)
+                if not exact:
+                    strip.addmm_(own_z[:, stop - shown.shape[1] : stop], shown.T)
+            if exact:
+                between.addmm_(z, z.T, alpha=0.5)
+        hessian = (between + between.T).neg_()
+        for total, stop in zip(within, accumulate(widths), strict=True):
+            hessian[stop - len(total) : stop, stop - len(total) : stop] = total
+        return hessian
 
     def curvature(self, columns: Tensor, values: Tensor) -> Tensor:
         """Return each class's own block of the Hessian: (C, m, m)."""

@@ -69,7 +69,7 @@ def fit_path(
     """Yield a head per target, all from one warm-started path. Without `tau`, count NEC."""
     if not min(targets) > 0 or not 0 < alpha <= 1:
         raise McbmError("The search needs a target above 0, and alpha above 0 and at most 1.")
-    slope, (up, down) = problem.full_gradient(problem.start())[:, :-1], problem.costs[..., :-1]
+    slope, (up, down) = problem.evaluate(problem.start()).gradient[:, :-1], problem.costs[..., :-1]
     largest = max(float((-slope / up).max()), float((slope / down).max()), 1e-9) / alpha
 
     def visit(lam: float, start: Head | None) -> _Point:
