@@ -1,4 +1,4 @@
-"""The paper's method fitted to the bird photos, from which several benchmarks take real inputs."""
+"""Fits of the bird photos, from which several benchmarks take real inputs."""
 
 import mcbm
 from mcbm.store import records
@@ -6,8 +6,14 @@ from mcbm.store.run import Folder
 from mcbm.workflows.saved import Fitted, read_saved
 
 
+def grounded_run(cub, work):
+    if not (work / "grounded" / "model.safetensors").exists():
+        mcbm.fit(cub, out=work / "grounded", domain="bird species", device="cpu")
+    return work / "grounded"
+
+
 def default_run(cub, work):
-    """Return the run's folder, its `Fitted` and its features."""
+    """Fit the paper's method. Return the run's folder, its `Fitted` and its features."""
     run = work / "birds"
     if not (run / "model.safetensors").exists():
         mcbm.fit(cub, out=run, domain="bird species", device="cpu", grounding="off")

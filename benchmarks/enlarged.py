@@ -8,7 +8,7 @@ import torch
 from mcbm.concepts.concept_set import Exemplars
 from mcbm.concepts.labels import Labels
 from mcbm.store.run import Folder
-from mcbm.workflows.saved import fitted_name, publish, read_fitted, read_saved
+from mcbm.workflows.saved import publish, read_fitted, read_saved
 
 
 def enlarged_run(run, out, photos, classes=None, concepts=None):
@@ -36,7 +36,7 @@ def enlarged_run(run, out, photos, classes=None, concepts=None):
     )
     if classes:
         saved, fitted = _widened(saved, fitted, classes, concepts)
-    publish(folder, replace(saved, fitted=fitted_name(fitted)), fitted, None)
+    publish(folder, replace(saved, fitted=fitted.file_name), fitted, None)
     return out
 
 

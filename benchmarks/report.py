@@ -7,12 +7,11 @@ from pathlib import Path
 from playwright.sync_api import sync_playwright
 
 import mcbm
-from benchmarks.birds import default_run
+from benchmarks.birds import grounded_run
 from benchmarks.enlarged import enlarged_run
-from benchmarks.scale import CLASSES, CONCEPTS
 from benchmarks.timing import timed
 
-PHOTOS = 40_000
+PHOTOS, CLASSES, CONCEPTS = 40_000, 1000, 2648
 VIEWS = ("concepts", "classes", "photos", "discovery", "overview")
 
 
@@ -37,4 +36,4 @@ def measure(run):
 
 
 def run(cub, work):
-    return measure(default_run(cub, work)[0])
+    return measure(grounded_run(cub, work))

@@ -1,99 +1,70 @@
-"""The stages after extraction, at ImageNet's width and two numbers of synthetic rows (Linux)."""
+"""A whole fit, `inspect`, the report and the workbench, from files of drawn photos.
 
-import multiprocessing
-import re
+MCBM_SIZES, such as "3000 30000 300000", chooses the numbers of photos.
+"""
+
+import json
+import os
+import shutil
+import subprocess
 import sys
-import threading
 import time
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
-import torch
-from torch.nn import functional
+import psutil
 
-from benchmarks.timing import timed
-from mcbm import maths
-from mcbm.annotators.embedding.annotator import Scorer
-from mcbm.backbones.black_box import BlackBox
-from mcbm.concepts import labels
-from mcbm.concepts.examples import naming_examples
-from mcbm.discovery.codes import Codes
-from mcbm.discovery.quality import ReconstructionScorer
-from mcbm.discovery.sae import Recipe, train_sae
-from mcbm.model.heads import concept_values
-from mcbm.model.layer import calibrated, fit_logits
-from mcbm.sparse import ncc
-from mcbm.sparse.problem import Problem
-from mcbm.sparse.solver import solve_from
-from mcbm.store.cache import scratch
-
-FEATURES, LATENTS, CONCEPTS, CLASSES, EMBEDDING = 2048, 8192, 2648, 1000, 768
-ROWS = (12_800, 128_000)
-PASSES = 2
-CPU = torch.device("cpu")
+from benchmarks import dots
+from benchmarks.workbench import connect, session
 
 
-def synthetic(n):
-    """Return memory-mapped features and annotator embeddings, the labels and the class means."""
-    torch.manual_seed(0)
-    means, y = torch.randn(CLASSES, FEATURES), torch.arange(n) % CLASSES
-    features, embeddings = scratch(n, FEATURES), scratch(n, EMBEDDING)
-    for rows in maths.chunks(n):
-        features[rows] = (means[y[rows]] + torch.randn(len(y[rows]), FEATURES)).relu()
-        embeddings[rows] = functional.normalize(features[rows, :EMBEDDING] - 0.56)
-    return features, embeddings, y, means
+def watched(process, done):
+    """Return the seconds until `done()`, and the peaks of private and of all resident memory.
+
+    The difference is mapped files, which the system gives up when memory is short.
+    """
+    start, private, resident = time.perf_counter(), 0, 0
+    while not done():
+        with suppress(psutil.Error):
+            memory = process.memory_info()
+            private = max(private, memory.rss - getattr(memory, "shared", 0))
+            resident = max(resident, memory.rss)
+        time.sleep(0.05)
+    seconds = time.perf_counter() - start
+    return {"seconds": seconds, "private_gb": private / 1e9, "resident_gb": resident / 1e9}
 
 
-def stages(n):
-    """Run each stage, and yield its name."""
-    features, embeddings, y, means = synthetic(n)
-    everything, held = slice(0, n), slice(0, 1024)
-    yield "drawing the data"
-    sae = train_sae(features, features[held], Recipe(LATENTS, 0.4, epochs=1), CPU)
-    yield "SAE, 1 epoch"
-    codes = Codes.of(sae, features, CPU)
-    box = BlackBox(means / 50, torch.zeros(CLASSES), True)
-    counts = codes.totals(everything)[0]
-    ReconstructionScorer(features[held], y[held], box, False).pruning_curve(sae, counts)
-    yield "codes and pruning"
-    units = codes.grouped([[j] for j in counts.topk(CONCEPTS).indices.tolist()], everything)
-    naming_examples(units, features, everything, 0, lambda *_: None)
-    yield "naming examples"
-    scorer = Scorer(torch.randn(CONCEPTS, EMBEDDING), *torch.zeros(2, CONCEPTS))
-    targets = labels.graded_targets(scorer, embeddings, n, units, 0.5)
-    whitener = maths.Whitener(features, CPU)
-    linear = fit_logits(features, targets, whitener, labels.GRADED_RIDGE, PASSES)
-    layer = calibrated(*linear, features, labels.ternary_targets(scorer, embeddings))
-    values = concept_values(layer, features)
-    yield f"labels and concept layer, {PASSES} passes"
-    problem = Problem(values, y)
-    head = solve_from(problem, None, 1e-3, 0.99, 1e-3, PASSES)
-    ncc(values, head.weight)
-    yield f"head, {PASSES} rounds"
+def measure(count, work):
+    photos, own = dots.draw_set(work / f"dots-{count}", count), work / f"scale-{count}"
+    shutil.rmtree(own, ignore_errors=True)
+    flags = [f"--{name}={value}" for name, value in dots.settings(work / "dots-models").items()]
+    run, figures = own / "run", {"photos": count}
+
+    def start(*arguments, **options):
+        environment = os.environ | {"MCBM_CACHE": str(own / "cache")}
+        return psutil.Popen([sys.executable, "-m", "mcbm", *arguments], env=environment, **options)
+
+    for step in (["fit", photos, "--out", run, *flags], ["inspect", run], ["report", run]):
+        process = start(*step, stdout=sys.stderr)
+        figures[step[0]] = watched(process, lambda process=process: process.poll() is not None)
+        if process.returncode:
+            raise SystemExit(f"{step[0]} failed at {count:,} photos.")
+        print(json.dumps(figures), file=sys.stderr, flush=True)
+    server = start("workbench", run, "--no-browser", "--port=0", stdout=subprocess.PIPE, text=True)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            opening = pool.submit(connect, server)
+            figures["workbench_opens"] = watched(server, opening.done)
+            using = pool.submit(session, opening.result(), "an idea", refitting=False)
+            figures["workbench"] = watched(server, using.done) | {"ms": using.result()}
+    finally:
+        server.kill()
+    metrics = json.loads((run / "metrics.json").read_text())
+    figures["accuracy"] = metrics["accuracy"], metrics["black_box"]["accuracy"]
+    figures["disk_gb"] = sum(file.stat().st_size for file in own.rglob("*")) / 1e9
+    return figures
 
 
-def measure(n):
-    peak = 0
-
-    def watch():
-        nonlocal peak
-        while True:
-            status = Path("/proc/self/status").read_text()
-            peak = max(peak, int(re.search(r"RssAnon:\s*(\d+)", status)[1]) * 1024)
-            time.sleep(0.02)
-
-    threading.Thread(target=watch, daemon=True).start()
-    steps, seconds = stages(n), {}
-    next(steps)
-    while (step := timed(next, steps, None))[1]:
-        seconds[step[1]] = step[0]
-        print(f"{n:,} rows, {step[1]}: {step[0]:.0f} s, {peak / 1e9:.1f} GB", file=sys.stderr)
-    return {"seconds": seconds, "total_s": sum(seconds.values()), "peak_private_gb": peak / 1e9}
-
-
-def run(_cub, _work):
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, max_tasks_per_child=1) as pool:
-        small, large = pool.map(measure, ROWS)
-    ratio = large["total_s"] / small["total_s"]
-    return {ROWS[0]: small, ROWS[1]: large, "time_ratio": ratio, "row_ratio": ROWS[1] / ROWS[0]}
+def run(_cub, work):
+    sizes = map(int, os.environ.get("MCBM_SIZES", "3000 30000").split())
+    return [measure(count, work.absolute()) for count in sizes]

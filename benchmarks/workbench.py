@@ -11,13 +11,23 @@ from statistics import median
 
 import httpx2 as httpx
 
-import mcbm
+from benchmarks.birds import grounded_run
 from benchmarks.enlarged import enlarged_run
 from benchmarks.timing import timed
 
 PHOTOS, ROUNDS = 10_000, 5
 PACE = 0.5  # seconds between answers, as a quick person gives them
 CONNECTIONS = 6  # as a browser has
+
+
+def connect(server):
+    """Return a client, once the server's process has opened its run."""
+    address = server.stdout.readline().strip()
+    client = httpx.Client(base_url=address.split("/?")[0], trust_env=False, timeout=600)
+    client.get(address)
+    while client.get("/api/status").json()["version"] == "opening":
+        time.sleep(0.5)
+    return client
 
 
 def session(client, taught, refitting):
@@ -58,11 +68,7 @@ def measure(run):
         command = [sys.executable, "-m", "mcbm", "workbench", large, "--no-browser", "--port", "0"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
             try:
-                address = server.stdout.readline().strip()
-                client = httpx.Client(base_url=address.split("/?")[0], trust_env=False, timeout=600)
-                client.get(address)
-                while client.get("/api/status").json()["version"] == "opening":
-                    time.sleep(0.5)
+                client = connect(server)
                 return {
                     "idle": session(client, "first idea", refitting=False),
                     "with a refit after each page": session(client, "second idea", refitting=True),
@@ -72,6 +78,4 @@ def measure(run):
 
 
 def run(cub, work):
-    if not (work / "grounded" / "model.safetensors").exists():
-        mcbm.fit(cub, out=work / "grounded", domain="bird species", device="cpu")
-    return measure(work / "grounded")
+    return measure(grounded_run(cub, work))

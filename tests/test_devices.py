@@ -117,7 +117,8 @@ class Offset(nn.Module):
 def test_bfloat16_is_kept_only_if_decisions_stay(offset, kept, photos, monkeypatch):
     """Beside a large offset, an error of 0.2% in the features is all that tells photos apart."""
     monkeypatch.setattr("mcbm.backbones.backbone.has_fast_bfloat16", lambda _: True)
-    monkeypatch.setattr("mcbm.backbones.backbone._WORTH_BFLOAT16", 0)
+    monkeypatch.setattr("mcbm.backbones.backbone._WORTH_ROUNDING", 0)
+    monkeypatch.setattr("mcbm.features.precision._PHOTOS", 64)
     dataset = load_dataset(photos, DataSettings(), 0)
     extract = Extractor(small(tiny.network(), Offset(offset)), Compute(), "it")
     assert extract.fast is not extract.backbone

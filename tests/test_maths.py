@@ -66,11 +66,17 @@ def test_the_temperature_undoes_a_known_scale():
     assert fit_temperature(logits * 0.4, labels) == pytest.approx(0.4, rel=0.05)
 
 
-def test_the_saes_written_out_gradients_are_autograds():
+@pytest.mark.parametrize(("block", "sparse_below"), [(100, 0), (12, 0), (12, 1.1)])
+def test_the_saes_written_out_gradients_are_autograds(block, sparse_below, monkeypatch):
+    monkeypatch.setattr(saes, "_BLOCK", block)
+    monkeypatch.setattr(saes, "_SPARSE_BELOW", sparse_below)
     torch.manual_seed(0)
     parameters = [torch.randn(shape, dtype=torch.float64) for shape in ((7, 4), (7,), (7, 4), (4,))]
     x = torch.randn(20, 4, dtype=torch.float64)
-    ours = saes._Trainer(saes.Sae(*parameters)).gradients(x, 0.3)
+    parameters[1][3] = -100  # a latent that never fires
+    (bias, centre), *blocks = saes._Trainer(saes.Sae(*parameters)).gradients(x, 0.3)
+    encoder, decoder = map(torch.cat, zip(*blocks, strict=True))
+    ours = [encoder, bias, decoder, centre]
     encoder, bias, decoder, centre = (p.requires_grad_() for p in parameters)
     codes = ((x - centre) @ encoder.T + bias).relu()
     loss = ((x - codes @ decoder - centre).square().sum(1) + 0.3 * codes.sum(1)).mean()

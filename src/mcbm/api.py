@@ -13,8 +13,6 @@ from mcbm.config import Settings
 from mcbm.data.layouts import Data
 from mcbm.model.model import Model
 from mcbm.store.run import Folder
-from mcbm.workflows import fit as fitting
-from mcbm.workflows.prepare import prepare
 from mcbm.workflows.saved import read_saved
 
 
@@ -34,6 +32,9 @@ def fit(
     `settings` are the flags of `mcbm fit`; a dotted flag is a dict, as in `sae={"width": 256}`.
     Fitting to the same `out` again resumes, and redoes only what a changed setting affects.
     """
+    from mcbm.workflows import fit as fitting  # `load` need not wait for these.
+    from mcbm.workflows.prepare import prepare
+
     test = _test_in_memory(settings)
     resolved, module = _resolve(backbone, settings, config, preset, Folder(out))
     folder = Folder(out)
@@ -57,6 +58,9 @@ def estimate(
 
     The free stages that this takes are kept in `out`, and the fit goes on from them.
     """
+    from mcbm.workflows import fit as fitting
+    from mcbm.workflows.prepare import prepare
+
     test = _test_in_memory(settings)
     resolved, module = _resolve(backbone, settings, config, preset, Folder(out))
     with prepare(data, resolved, Folder(out), module, will_send=False, test=test) as ready:

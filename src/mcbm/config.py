@@ -141,7 +141,7 @@ class Compute:
     device: str = "auto"
     """auto, cpu, cuda, cuda:N or mps."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """auto embeds training photos in bfloat16 where that is faster and the decisions hold."""
+    """auto uses bfloat16, or int8 for the annotator, where a trial passes. float32 never does."""
     ray: str | None = None
     """Embed photos on Ray: "local", or from inside a cluster "auto" or its HOST:PORT."""
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
+from time import monotonic
 from typing import TypeVar
 
 from rich.console import Console
@@ -15,6 +17,43 @@ Watcher = Callable[[str, int, int], None]
 """Is told the present step, how many of its parts are done, and how many it has (or 0)."""
 _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 _listeners: ContextVar[tuple[list[str], ...]] = ContextVar("listeners", default=())
+
+
+@dataclass
+class _Work:
+    left: float
+    seconds: float = 0
+    """Spent on the `done` ones. Both start from a guess, which soon counts for little."""
+    done: float = 1
+
+
+_expected: ContextVar[dict[str, _Work] | None] = ContextVar("expected", default=None)
+
+
+@contextmanager
+def forecasting() -> Iterator[None]:
+    """Let every bar also show the time left for all that `expect` is told of."""
+    token = _expected.set({})
+    try:
+        yield
+    finally:
+        _expected.reset(token)
+
+
+def expect(description: str, count: int, seconds_each: float) -> None:
+    """Announce work. The bars of this description count it down, and correct its speed."""
+    if count and (expected := _expected.get()) is not None:
+        expected.setdefault(description, _Work(0, seconds_each)).left += count
+
+
+def time_left() -> str:
+    """Return words for it, or none if it is under a minute."""
+    works = (_expected.get() or {}).values()
+    minutes = sum(max(work.left, 0) * work.seconds / work.done for work in works) / 60
+    if minutes < 1:
+        return ""
+    amount = f"{minutes / 60:.1f} h" if minutes > 90 else f"{minutes:.0f} min"
+    return f"~{amount} in all"
 
 
 def say(message: str) -> None:
@@ -74,10 +113,19 @@ def bar(description: str, total: int) -> Iterator[Callable[[int], None]]:
         BarColumn(),
         MofNCompleteColumn(),
         TimeRemainingColumn(elapsed_when_finished=True),
+        TextColumn("{task.fields[overall]}", style="dim"),
     )
     with Progress(*columns, console=console, redirect_stdout=False, disable=not total) as shown:
-        task = shown.add_task(description, total=total)
-        yield lambda steps: shown.advance(task, steps)
+        task = shown.add_task(description, total=total, overall=time_left())
+        work, last = (_expected.get() or {}).get(description, _Work(0)), monotonic()
+
+        def count(steps: int) -> None:
+            nonlocal last
+            work.left, work.done = work.left - steps, work.done + steps
+            work.seconds, last = work.seconds + monotonic() - last, monotonic()
+            shown.update(task, advance=steps, overall=time_left())
+
+        yield count
 
 
 def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:

@@ -322,13 +322,17 @@ class Run:
             repeated = inspection.repeat_experiments(run, before, after, editor.features, removed)
             found = current_findings(run, after, editor.fitted.dataset, pictures=True)
             content, effects = replace(content, findings=found), {"shortcuts": repeated}
-        publish(run, after, editor.fitted, self._page(after, content))
+        publish(
+            run, after, editor.fitted, self._page(after, content), after.fitted == before.fitted
+        )
         self._change = {"before": before.metrics, "after": after.metrics, **effects}
 
     def _extractor(self, saved: Saved, fitted: Fitted) -> Extractor:
         backbone = open_backbone(self._folder.path / saved.backbone, self._own)
         compute = Compute(device=self._device, precision=fitted.settings["precision"])
-        return Extractor(backbone.to(pick_device(self._device)), compute, "the backbone")
+        return Extractor(backbone.to(pick_device(self._device)), compute, "the backbone").follow(
+            fitted.features
+        )
 
     def _features(self, saved: Saved) -> tuple[Fitted, FeatureSet]:
         if saved.fitted not in self._loaded:

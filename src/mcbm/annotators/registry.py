@@ -110,11 +110,10 @@ class Annotators:
         return Budget(store, self.settings.budget)
 
     def _build(self, kind: str, argument: str) -> Annotator:
-        settings, photos, n_train = self.settings, self.dataset.photos, self.dataset.n_train
+        settings, photos = self.settings, self.dataset.photos
         if kind == "siglip":
-            return EmbeddingAnnotator(
-                Clip(argument, self.compute, photos.bits), photos, n_train, self.vocabulary
-            )
+            clip = Clip(argument, self.compute, photos.bits)
+            return EmbeddingAnnotator(clip, self.dataset, self.vocabulary)
         if kind == "table":
             return TableAnnotator(Path(argument).expanduser(), self.dataset)
         if kind == "hf":

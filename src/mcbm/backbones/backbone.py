@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import timeit
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -24,7 +25,7 @@ Head = tuple[Tensor, Tensor]
 Reference = dict[str, Tensor]
 
 _FINE = 12  # cells a side
-_WORTH_BFLOAT16 = 5_000_000  # parameters; below this, decoding the photos takes longer
+_WORTH_ROUNDING = 5_000_000  # parameters; below this, decoding the photos takes longer
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ def trial_batch(preprocess: Preprocess) -> Tensor:
 
 class Backbone(nn.Module):
     """Maps normalised pixels (N, 3, H, W) to features (N, D)."""
+
+    precision = "float32"
 
     def __init__(self, net: nn.Module, spec: Spec, new_head: Head | None = None) -> None:
         super().__init__()
@@ -173,17 +176,23 @@ class Backbone(nn.Module):
         """Like `encode`, from `Preprocess.stack`'s bytes."""
         return self.encode(self.spec.preprocess.normalise(crops.to(self.device)), self.finer)
 
+    @property
+    def worth_rounding(self) -> bool:
+        return sum(p.numel() for p in self.parameters()) > _WORTH_ROUNDING
+
+    def seconds_a_photo(self) -> float:
+        return timeit.timeit(self._trial, number=1)
+
     def at_precision(self, precision: str) -> "Backbone":
         """Return this backbone, or a bfloat16 copy if asked for or if that is faster and runs.
 
         Whether an automatic copy decides the same is for `Extractor.settle_precision` to find.
         """
-        worth = sum(p.numel() for p in self.parameters()) > _WORTH_BFLOAT16
-        automatic = precision == "auto" and worth and has_fast_bfloat16(self.device)
+        automatic = precision == "auto" and self.worth_rounding and has_fast_bfloat16(self.device)
         if precision != "bfloat16" and not automatic:
             return self
         half = Backbone(copy.deepcopy(self.net).to(torch.bfloat16), self.spec)
-        half.identity = f"{self.identity}-bfloat16"
+        half.identity, half.precision = f"{self.identity}-bfloat16", "bfloat16"
         if self._channels_last:
             for parameter in half.parameters():
                 if parameter.ndim == 4:

@@ -20,7 +20,8 @@ def pick_device(name: str = "auto") -> torch.device:
 def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    allowed = torch.backends.cpu.get_cpu_capability() == "AVX512"  # ATEN_CPU_CAPABILITY lowers it.
+    return device.type == "cpu" and allowed and torch.cpu._is_avx512_bf16_supported()
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:

@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
+import scipy
 import torch
-from scipy.optimize import linear_sum_assignment
-from scipy.stats import binom
 from torch import Tensor
 
 from mcbm import maths, progress
@@ -61,7 +60,7 @@ def check_order(predicted: Tensor, labels: Tensor, classes: list[str]) -> None:
     # A head that is right under another order of classes is wrong under this one.
     counts = torch.zeros(2 * (int(max(predicted.max(), labels.max())) + 1,))
     counts.index_put_((labels, predicted), weight, accumulate=True)
-    rows, columns = linear_sum_assignment(counts.numpy(), maximize=True)
+    rows, columns = scipy.optimize.linear_sum_assignment(counts.numpy(), maximize=True)
     reordered = float(counts[rows, columns].sum()) / len(labels)
     misordered = reordered > score + 0.25 and len(labels) >= 10 * len(counts)
     if score < chance + 0.15 * (1 - chance) or misordered:
@@ -74,7 +73,7 @@ def check_order(predicted: Tensor, labels: Tensor, classes: list[str]) -> None:
     # A sign test: confusion between two classes goes both ways, and leaves their own hits ahead.
     best = torch.from_numpy(columns)[labels]
     gained, lost = (int(((predicted == own) & (best != labels)).sum()) for own in (best, labels))
-    if binom.sf(gained - 1, gained + lost, 0.5) < 0.005:
+    if scipy.stats.binom.sf(gained - 1, gained + lost, 0.5) < 0.005:
         moved = labels[(predicted == best) & (best != labels)].unique().tolist()
         pairs = (f"{classes[own]} as {classes[columns[own]]}" for own in moved)
         progress.warn(

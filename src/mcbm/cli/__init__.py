@@ -1,5 +1,7 @@
 """The `mcbm` command: parsing and printing only. Nothing here imports torch until it must."""
 
+import atexit
+import gc
 import io
 import os
 import re
@@ -14,6 +16,9 @@ from mcbm.errors import McbmError
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:  # The process is ours. Importing torch makes objects that never die.
+        gc.set_threshold(200_000)
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every name.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

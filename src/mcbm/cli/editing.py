@@ -8,7 +8,6 @@ from cyclopts import App
 
 from mcbm.cli import printing, teaching
 from mcbm.cli.app import FLAT, Device, Flag, Json, Many, OwnCode, app
-from mcbm.store.run import Folder
 
 if TYPE_CHECKING:
     from mcbm.run import Run
@@ -35,6 +34,7 @@ def open_run(run: Path, how: _Opening | None) -> "Run":
 @concepts.command(name="list")
 def list_(run: Path, /, *, json: Json = False) -> None:
     """List the concepts, with the evidence for their names and the classes that use them."""
+    from mcbm.store.run import Folder
     from mcbm.workflows.names import list_concepts
 
     found = list_concepts(Folder(run))
@@ -44,6 +44,7 @@ def list_(run: Path, /, *, json: Json = False) -> None:
 @concepts.command
 def rename(run: Path, old: str, new: str, /, *, how: Opening = None) -> None:
     """Give a concept another name. No prediction changes."""
+    from mcbm.store.run import Folder
     from mcbm.workflows import names
 
     printing.change(names.rename(Folder(run), old, new) or open_run(run, how).rename(old, new))
@@ -103,6 +104,7 @@ def sheet(
 @concepts.command
 def regions(run: Path, /, *, json: Json = False) -> None:
     """List the regions and their concepts. The report's Regions view has their pictures."""
+    from mcbm.store.run import Folder
     from mcbm.workflows.names import list_regions
 
     found = list_regions(Folder(run))

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from mcbm import maths
 from mcbm.annotators.embedding.annotator import Scorer
+from mcbm.annotators.embedding.clip import Clip
+from mcbm.data.dataset import Dataset
 from mcbm.discovery.codes import Codes
 from mcbm.model.layer import Targets
 
@@ -15,7 +17,7 @@ HARD_RIDGE = 1.0
 GRADED_RIDGE = 0.3
 _MOST_LATENT_SHARE = 0.7
 _GRADED_SLOPE = 0.4  # gentle, so that the layer learns the order among present photos too
-_MOST_HELD_OUT = 4_000_000
+_TEST_PHOTOS = 200
 
 
 @dataclass(frozen=True)
@@ -41,17 +43,10 @@ class Labels:
         return cls(rows[order], columns[order], present[order], concepts)
 
     @classmethod
-    def sampled(cls, targets: Targets, within: slice) -> "Labels":
-        """Hold what a dense annotator says of a range of rows: all of it, if that is small."""
-        concepts = targets(slice(0, 1)).shape[1]
-        step = 1 + (within.stop - within.start) * concepts // _MOST_HELD_OUT
-        starts = range(within.start, within.stop, maths.CHUNK * step)
-        parts = [
-            slice(start, min(start + maths.CHUNK * step, within.stop), step) for start in starts
-        ]
-        rows = torch.arange(within.start, within.stop, step)
-        columns = torch.cat([targets(part) for part in parts]).T
-        return cls.of(((k, rows, column) for k, column in enumerate(columns)), concepts)
+    def of_test_photos(cls, scorer: Scorer, clip: Clip, dataset: Dataset) -> "Labels":
+        rows = labelled_test_rows(dataset)
+        columns = scorer.labels(clip.photos(dataset.photos.take(rows.tolist()))).T
+        return cls.of(((k, rows, column) for k, column in enumerate(columns)), len(columns))
 
     def __call__(self, rows: slice) -> Tensor:
         bounds = torch.tensor([rows.start, rows.stop], dtype=torch.int32)
@@ -78,6 +73,12 @@ class Labels:
         """Say for each concept whether it is labelled both present and absent."""
         sides = (self.columns[self.present], self.columns[~self.present])
         return torch.stack([torch.bincount(s, minlength=self.concepts) > 0 for s in sides]).all(0)
+
+
+def labelled_test_rows(dataset: Dataset) -> Tensor:
+    """An image-text model labels a sample of the test photos, for the concepts' ROC-AUC."""
+    start, stop = dataset.test.start, len(dataset.photos)
+    return start + maths.sample_rows(stop - start, _TEST_PHOTOS)
 
 
 def ternary_targets(scorer: Scorer, embeddings: Tensor) -> Targets:

@@ -15,13 +15,14 @@ from mcbm.annotators.embedding.parts import match_in_photos
 from mcbm.annotators.embedding.presence import can_tell, presence
 from mcbm.annotators.embedding.vocabulary import ANYTHING, Phrase, random_words
 from mcbm.concepts.regions import training_sample
+from mcbm.data.dataset import Dataset
 from mcbm.data.text import fold
 from mcbm.discovery.regions import masks_of
 from mcbm.features.cells import COLOURS
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import colours_in
 
-_PHOTOS, _PHOTOS_PER_CLASS = 1500, 20
+_PHOTOS, _PHOTOS_PER_CLASS = 1000, 20
 _MOST_PHRASES = 1000
 _REGIONS_PER_PHRASE = 6
 _RAISED = 0.5  # deviations above the training photos' mean
@@ -45,6 +46,10 @@ class _View(NamedTuple):
     """(N, R)"""
 
 
+def scored_rows(dataset: Dataset) -> Tensor:
+    return training_sample(dataset, max(_PHOTOS, _PHOTOS_PER_CLASS * len(dataset.classes)))
+
+
 @dataclass(frozen=True)
 class LookScorer:
     """Scores a sample of training photos, `rows`, so its cost does not grow with the data."""
@@ -55,8 +60,7 @@ class LookScorer:
 
     @cached_property
     def rows(self) -> Tensor:
-        dataset = self.features.dataset
-        return training_sample(dataset, max(_PHOTOS, _PHOTOS_PER_CLASS * len(dataset.classes)))
+        return scored_rows(self.features.dataset)
 
     @cached_property
     def _training(self) -> _View:

@@ -4,7 +4,7 @@ import hashlib
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from scipy.cluster.hierarchy import DisjointSet
+import scipy
 
 from mcbm import progress
 from mcbm.data.listing import Entry
@@ -59,7 +59,7 @@ def _hold_out(
 ) -> list[Entry]:
     """Move `share` of each class from train to `split`, but never a class's last photo."""
     train = [row for row, entry in enumerate(entries) if entry.split == "train"]
-    related = DisjointSet(train)
+    related = scipy.cluster.hierarchy.DisjointSet(train)
     first: dict[tuple[str, str], int] = {}
     for row in train:
         entry = entries[row]

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
+import scipy
 import torch
-from scipy import sparse
 from torch import Tensor
 
 from mcbm.discovery.sae import Sae
@@ -16,7 +16,7 @@ _MOST_PER_PHOTO = 256  # bounds memory even if the SAE is far from sparse
 class Codes:
     """A (photos, units) matrix. A unit is a latent, or a group of merged latents."""
 
-    def __init__(self, matrix: sparse.csr_array) -> None:
+    def __init__(self, matrix: "scipy.sparse.csr_array") -> None:
         self._by_row = matrix
         self._by_unit = matrix.tocsc()
         self.photos, self.units = matrix.shape
@@ -29,8 +29,8 @@ class Codes:
             codes = sae.encode(features[rows])
             if codes.shape[1] > _MOST_PER_PHOTO:
                 codes *= codes >= codes.topk(_MOST_PER_PHOTO, sorted=False).values.amin(1, True)
-            blocks.append(sparse.csr_array(codes.cpu().numpy()))
-        return cls(sparse.vstack(blocks, format="csr"))
+            blocks.append(scipy.sparse.csr_array(codes.cpu().numpy()))
+        return cls(scipy.sparse.vstack(blocks, format="csr"))
 
     def dense(self, rows: slice) -> Tensor:
         return torch.from_numpy(self._by_row[rows].toarray())
@@ -56,10 +56,12 @@ class Codes:
     def grouped(self, groups: Sequence[Sequence[int]], train: slice) -> "Codes":
         """Make each group one unit: the largest of its members, each scaled to a top of 1."""
         top = self._by_row[train].max(0).toarray().clip(1e-12)
-        result = sparse.csr_array((self.photos, len(groups)), dtype=np.float32)
+        result = scipy.sparse.csr_array((self.photos, len(groups)), dtype=np.float32)
         for place in range(max(map(len, groups), default=0)):
             pairs = [(group[place], k) for k, group in enumerate(groups) if place < len(group)]
             members, units = np.array(pairs).T
-            pick = sparse.csr_array((1 / top[members], (members, units)), (self.units, len(groups)))
+            pick = scipy.sparse.csr_array(
+                (1 / top[members], (members, units)), (self.units, len(groups))
+            )
             result = result.maximum(self._by_row @ pick)
         return Codes(result)

@@ -1,6 +1,7 @@
 """The paper's sparse autoencoder (equation 1) and its training."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,10 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from mcbm import maths
+from mcbm.discovery.active import Active
 
 _BATCH = 256
 _STEPS = 600  # enough for small sets; larger ones get _MIN_EPOCHS
 _MIN_EPOCHS = 8
+_BLOCK = 2**18  # weights
+_SPARSE_BELOW = 0.08  # of the codes
 _PEAK_RATE = 0.25  # divided by sqrt(features): a step relative to a unit vector's entries
 
 
@@ -142,33 +146,57 @@ def _initial(centred: Tensor, width: int, norm: Tensor, random: torch.Generator)
 
 
 class _Trainer:
-    """Adam with the gradients written out: five matrix products a step, and no graph."""
+    """Adam with the gradients written out, and no graph.
+
+    On a CPU a large SAE is updated a block of latents at a time, while that is in the core's cache.
+    """
 
     def __init__(self, sae: Sae) -> None:
         self.sae = sae
         self.parameters = [sae.encoder, sae.bias, sae.decoder, sae.centre]
-        self.optimiser = torch.optim.Adam(self.parameters, betas=(0.9, 0.99), fused=True)
+        width, size = sae.decoder.shape
+        self.large = sae.bias.is_cpu and width * size > _BLOCK
+        self.blocks = list(maths.chunks(width, max(1, _BLOCK // size) if self.large else width))
+        groups = [[sae.encoder[rows], sae.decoder[rows]] for rows in self.blocks]
+        self.optimisers = [
+            torch.optim.Adam(group, betas=(0.9, 0.99), fused=True)
+            for group in [[sae.bias, sae.centre], *groups]
+        ]
 
-    def gradients(self, x: Tensor, penalty: float) -> list[Tensor]:
-        sae = self.sae
+    def gradients(self, x: Tensor, penalty: float) -> Iterator[list[Tensor]]:
+        """Yield those of the bias and the centre, then of each block's encoder and decoder."""
+        sae, scale = self.sae, 2 / len(x)
         centred = x - sae.centre
         codes = torch.addmm(sae.bias, centred, sae.encoder.T).relu_()
-        error = torch.addmm(centred, codes, sae.decoder, beta=-2 / len(x), alpha=2 / len(x))
-        back = (error @ sae.decoder.T).add_(penalty / len(x)).mul_(codes.sign())
-        bias = back.sum(0)
-        return [back.T @ centred, bias, codes.T @ error, error.sum(0) - bias @ sae.encoder]
+        if self.large and len(found := codes.nonzero()) < _SPARSE_BELOW * codes.numel():
+            active = Active(*found.T, *codes.shape)
+            values = codes[active.rows, active.columns]
+            error = active.times(values, sae.decoder).sub_(centred).mul_(scale)
+            back = active.sampled(error, sae.decoder).add_(penalty / len(x))
+            bias = torch.zeros_like(sae.bias).index_add_(0, active.columns, back)
+            blocks = active.transposed_times([(back, centred), (values, error)], self.blocks)
+        else:
+            error = torch.addmm(centred, codes, sae.decoder, beta=-scale, alpha=scale)
+            back = (error @ sae.decoder.T).add_(penalty / len(x)).mul_(codes.sign())
+            bias = back.sum(0)
+            blocks = ([back.T[own] @ centred, codes.T[own] @ error] for own in self.blocks)
+        yield [bias, error.sum(0) - bias @ sae.encoder]
+        yield from blocks
 
     def step(self, x: Tensor, penalty: float, rate: float) -> None:
-        decoder = self.sae.decoder
-        gradients = self.gradients(x, penalty)
-        # The part of the gradient that would only change a row's length is of no use.
-        along = torch.linalg.vecdot(gradients[2], decoder)[:, None]
-        gradients[2].addcmul_(decoder, along, value=-1)
-        for parameter, gradient in zip(self.parameters, gradients, strict=True):
-            parameter.grad = gradient
-        self.optimiser.param_groups[0]["lr"] = rate
-        self.optimiser.step()
-        decoder /= decoder.norm(dim=1, keepdim=True)
+        for optimiser, gradients in zip(self.optimisers, self.gradients(x, penalty), strict=True):
+            (group,) = optimiser.param_groups
+            group["lr"], decoder = rate, group["params"][1]
+            if is_block := optimiser is not self.optimisers[0]:
+                # The part of the gradient that would only change a row's length is of no use.
+                along = torch.linalg.vecdot(gradients[1], decoder)[:, None]
+                gradients[1].addcmul_(decoder, along, value=-1)
+            for parameter, gradient in zip(group["params"], gradients, strict=True):
+                parameter.grad = gradient
+            optimiser.step()
+            optimiser.zero_grad()
+            if is_block:
+                decoder /= decoder.norm(dim=1, keepdim=True)
 
     def loss(self, x: Tensor, penalty: float) -> float:
         codes = self.sae.encode(x)

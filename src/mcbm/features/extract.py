@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -12,6 +13,7 @@ from torch.nn import functional
 from mcbm import progress
 from mcbm.backbones.backbone import Backbone, trial_batch
 from mcbm.backbones.batches import ahead, batch_size, decode_batch, within_memory
+from mcbm.backbones.int8 import Int8Backbone
 from mcbm.config import Compute
 from mcbm.data.dataset import Dataset
 from mcbm.data.photos import Photos
@@ -20,7 +22,7 @@ from mcbm.errors import McbmError
 from mcbm.features import precision
 from mcbm.features.cells import cell_features
 from mcbm.features.regions import RegionPool, Regions
-from mcbm.maths import chunks
+from mcbm.maths import chunks, sample_rows
 from mcbm.store.cache import VectorCache, scratch
 from mcbm.store.records import key
 
@@ -138,6 +140,9 @@ class Extractor:
         if self._settled or not automatic or self.fast is self.backbone:
             return
         rows = precision.trial_rows(dataset.labels[dataset.train])
+        if 3 * len(rows) > 2 * dataset.n_train:  # The trial would cost more than it could save.
+            self.fast = self.backbone
+            return
         photos, self._settled = dataset.photos.take(rows.tolist()), True
         exact, rough = self(photos, exact_from=0), self(photos)
         changed = precision.changed_share(exact, rough, dataset.labels[rows])
@@ -146,6 +151,40 @@ class Extractor:
                 f"bfloat16 changes {changed:.0%} of decisions, so {self.name} uses float32."
             )
             self.fast = self.backbone
+
+    def follow(self, fitted: FeatureIds) -> "Extractor":
+        """Keep to float32 if the fit did."""
+        if fitted.first == fitted.rest == self.backbone.identity:
+            self.fast = self.backbone
+        return self
+
+    def try_int8(self, training: Photos) -> None:
+        """In place of float32 on a CPU, take int8 if it is faster and hardly moves the features."""
+        compute, exact = self.compute, self.backbone
+        possible = compute.precision == "auto" and not compute.ray and exact.device.type == "cpu"
+        pays = exact.worth_rounding and len(training) >= precision.INT8_PAYS_FROM
+        if not (possible and pays and self.fast is exact):
+            return
+        with suppress(McbmError):  # Not every model can be exported.
+            if (rough := Int8Backbone(exact)).time_share < precision.INT8_MOST_TIME:
+                self.fast = rough
+        if self.fast is not exact:
+            photos = training.take(sample_rows(len(training), precision.INT8_PHOTOS).tolist())
+            cosine = precision.centred_cosine(self(photos, exact_from=0), self(photos))
+            if not cosine >= precision.INT8_LEAST_COSINE:
+                progress.say(f"int8 keeps a cosine of only {cosine:.3f}, so it is not used.")
+                self.fast = exact
+
+    def expect(self, photos: Photos, exact: bool = False) -> float:
+        """Add these photos to the time left, unless they are cached. Return their seconds."""
+        backbone = self.backbone if exact and self.compute.precision == "auto" else self.fast
+        count = VectorCache(backbone.identity, "features").missing(photos.ids)
+        each = backbone.seconds_a_photo() if count and not self.compute.ray else 0
+        progress.expect(self._task(backbone), count, each)
+        return count * each
+
+    def _task(self, backbone: Backbone) -> str:
+        return f"Running {self.name}, {backbone.precision}"
 
     def ids(self, photos: Photos, exact_from: int | None) -> FeatureIds:
         border = (
@@ -214,7 +253,7 @@ class Extractor:
         size = batch_size(backbone.device)
         batches = [photos.take(rows[part]) for part in chunks(len(rows), size)]
         results = self._encode(backbone, batches, channels, regions)
-        with progress.bar(f"Running {self.name}", len(rows)) as advance:
+        with progress.bar(self._task(backbone), len(rows)) as advance:
             for shard in chunks(len(rows), size * _SHARD_BATCHES):
                 parts = []
                 for _ in chunks(len(rows[shard]), size):

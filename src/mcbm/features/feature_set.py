@@ -102,7 +102,8 @@ class FeatureSet:
 
     def cells(self, rows: Tensor) -> Tensor:
         """Return these photos' cells: (rows, H, W, channels)."""
-        return self.extractor()(self.dataset.photos.take(rows.tolist()), "cells")
+        exact_from = 0 if (rows >= self.ids.border).all() else None  # as their features are cached
+        return self.extractor()(self.dataset.photos.take(rows.tolist()), "cells", exact_from)
 
 
 def kept_rows(n_train: int, replicate: int | None) -> Tensor | None:

@@ -1,4 +1,4 @@
-"""Whether bfloat16 features lead to the decisions that float32 features do."""
+"""Whether features in a lower precision can stand in for those in float32."""
 
 import torch
 from torch import Tensor
@@ -9,6 +9,8 @@ from mcbm import maths
 _CLASSES, _PHOTOS = 8, 128
 _FOLDS = 4
 MOST_CHANGED = 0.01
+INT8_PHOTOS, INT8_PAYS_FROM = 12, 200
+INT8_LEAST_COSINE, INT8_MOST_TIME = 0.98, 0.85
 
 
 def trial_rows(labels: Tensor) -> Tensor:
@@ -30,3 +32,9 @@ def changed_share(exact: Tensor, rough: Tensor, labels: Tensor) -> float:
         weight = exact[~held].T @ torch.linalg.solve(kernel, targets[~held])
         changed += int(((exact[held] @ weight).argmax(1) != (rough[held] @ weight).argmax(1)).sum())
     return changed / len(labels)
+
+
+def centred_cosine(exact: Tensor, rough: Tensor) -> float:
+    """Compare what tells photos apart, and not the large part that all of them share."""
+    mean = exact.mean(0)
+    return float(torch.cosine_similarity(exact - mean, rough - mean).mean())

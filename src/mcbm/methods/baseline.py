@@ -28,7 +28,7 @@ def scored(
     labels = ternary_targets(scorer, embedder.embeddings)
     layer = calibrated(*linear, features.train, labels, rectify)
     concepts = [Concept(name, column=k) for k, name in enumerate(words)]
-    held_out = Labels.sampled(labels, features.dataset.test)
+    held_out = Labels.of_test_photos(scorer, embedder.clip, features.dataset)
     return ConceptSet(concepts, layer, f"siglip:{embedder.clip.model}", held_out, scorer)
 
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from mcbm import maths
 from mcbm.annotators.embedding.vocabulary import random_words
 from mcbm.annotators.registry import Annotators, Roles, describe
 from mcbm.annotators.roles import Cost
@@ -15,7 +14,7 @@ from mcbm.concepts import evidence, learning, regions, variants
 from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.concepts.exemplars import top_photos
-from mcbm.concepts.labels import Labels
+from mcbm.concepts.labels import Labels, labelled_test_rows
 from mcbm.concepts.latents import Groups, Latents, Places, discover, fit_saliency
 from mcbm.concepts.looks import Look, LookScorer
 from mcbm.concepts.naming import name_latents
@@ -24,8 +23,6 @@ from mcbm.config import Settings
 from mcbm.features.feature_set import FeatureSet, kept_rows
 from mcbm.methods import mcbm
 from mcbm.store.stages import Stages, stage
-
-_TEST_PHOTOS = 300
 
 
 def learn(
@@ -194,11 +191,11 @@ def _from_scores(
     return replace(result, concepts=concepts, held_out=held_out)
 
 
-@stage("test-labels", version=1)
+@stage("test-labels", version=2)
 def _label_test_photos(
     features: FeatureSet, scorer: LookScorer, looks: list[tuple[int, Look]], concepts: int
 ) -> Labels:
-    rows = features.dataset.test.start + maths.sample_rows(len(features.test), _TEST_PHOTOS)
+    rows = labelled_test_rows(features.dataset)
     chances = scorer.chances([look for _, look in looks], scorer.view(features, rows))
     chances *= features.visibility(rows, [region for _, (_, region) in looks])
     chances = chances.masked_fill((chances > 0.25) & (chances < 0.5), torch.nan)

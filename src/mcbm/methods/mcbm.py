@@ -15,7 +15,7 @@ from mcbm.backbones.black_box import BlackBox
 from mcbm.concepts import adaptive, evidence, learning
 from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.concept_set import ConceptSet
-from mcbm.concepts.labels import HARD_RIDGE, Labels, ternary_targets
+from mcbm.concepts.labels import HARD_RIDGE, Labels
 from mcbm.concepts.latents import Groups, Latents, Places, discover, find_exemplars, fit_saliency
 from mcbm.concepts.naming import name_latents
 from mcbm.concepts.regions import check_vocabulary
@@ -207,7 +207,7 @@ def _from_scores(
         name: fit(latents, groups, embedder, *own, settings.layer_passes, keep)
         for name, own in wanted.items()
     }
-    held_out = Labels.sampled(ternary_targets(scorer, embedder.embeddings), features.dataset.test)
+    held_out = Labels.of_test_photos(scorer, embedder.clip, features.dataset)
     concepts = [Concept(name, groups[name], column=k) for k, name in enumerate(groups)]
     by = describe(settings.annotator)
     return ConceptSet(concepts, layers.pop(""), by, held_out, scorer, controls=layers)

@@ -1,11 +1,7 @@
 """The model as an ONNX file."""
 
-import contextlib
-import io
 import json
-import logging
 import tempfile
-import warnings
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -16,7 +12,8 @@ from torch import Tensor, nn
 from mcbm import progress
 from mcbm.backbones.backbone import trial_batch
 from mcbm.backbones.preprocess import Preprocess
-from mcbm.errors import McbmError, brief, missing_extra
+from mcbm.backbones.tracing import to_onnx
+from mcbm.errors import McbmError
 from mcbm.model.maps import region_maps
 from mcbm.model.model import Model
 from mcbm.store.files import PARTIAL, together
@@ -39,11 +36,6 @@ class _Outputs(nn.Module):
 
 def export_onnx(model: Model, path: Path, maps: bool = False, unfamiliar: bool = False) -> float:
     """Write the file, once onnxruntime agrees with PyTorch; return their largest difference."""
-    try:
-        import onnxruntime  # noqa: F401
-        import onnxscript  # noqa: F401  (torch's exporter needs it)
-    except ImportError:
-        raise missing_extra("Export", "onnx", "onnx onnxruntime onnxscript") from None
     if maps and model._regions is None:
         raise McbmError("Only a grounded model computes maps. Fit it with --grounding on.")
     if unfamiliar and model._unfamiliar is None:
@@ -51,21 +43,7 @@ def export_onnx(model: Model, path: Path, maps: bool = False, unfamiliar: bool =
     names = ["probabilities", "concepts", *["maps"] * maps, *["unfamiliar"] * unfamiliar]
     steps = model._backbone.spec.preprocess
     wrapped, pixels = _Outputs(model, names).cpu().eval(), trial_batch(steps)
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-            program = torch.onnx.export(
-                wrapped,
-                (pixels,),
-                input_names=["image"],
-                output_names=names,
-                dynamic_shapes=({0: torch.export.Dim("batch")},),
-            )
-    except Exception as error:  # Tracing runs the backbone's own code.
-        raise McbmError(f"This backbone cannot be exported to ONNX: {brief(error)}") from error
-    assert program is not None
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with this machine's paths
+    program = to_onnx(wrapped, pixels, names, dynamic_shapes=({0: torch.export.Dim("batch")},))
     described = {
         "classes": model.classes,
         "concepts": model.concepts,

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import scipy
 import torch
-from scipy.optimize import minimize_scalar
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -15,9 +15,12 @@ from mcbm.features.feature_set import FeatureSet
 from mcbm.model.layer import Layer
 from mcbm.sparse import measures
 from mcbm.sparse.problem import Problem
-from mcbm.sparse.search import fit_path
+from mcbm.sparse.search import fit_near, fit_path
+from mcbm.sparse.solver import Head as Solution
 from mcbm.store.cache import scratch
 from mcbm.store.stages import stage
+
+FITTING_HEADS = "Fitting sparse heads"
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,9 @@ def learn_heads(
     settings: HeadSettings,
     keep: Tensor | None,
     changed: Rows | None = None,
+    near: list[LevelHead] | None = None,
 ) -> list[LevelHead]:
+    """The search starts from the heads `near`, one for each level, if there are any."""
     values, data = concept_values(layer, seen.vectors), seen.dataset
     labels, n_train = data.labels, data.n_train
     if changed:
@@ -89,8 +94,10 @@ def learn_heads(
         values, source = torch.cat([layer(changed.copies), values])[used], source[used]
         labels, n_train = labels[source], int((source < n_train).sum())
         keep = None if keep is None else keep[source[:n_train]]
-    heads = fit_heads(values, labels, n_train, levels, settings, seen.device, keep, layer.costs)
-    return list(progress.track(heads, "Fitting sparse heads", len(levels) * (len(levels) > 1)))
+    heads = fit_heads(
+        values, labels, n_train, levels, settings, seen.device, keep, layer.costs, near
+    )
+    return list(progress.track(heads, FITTING_HEADS, len(levels) * (len(levels) > 1)))
 
 
 def fit_heads(
@@ -102,6 +109,7 @@ def fit_heads(
     device: torch.device,
     keep: Tensor | None = None,
     costs: Tensor | None = None,
+    near: Sequence[LevelHead] | None = None,
     max_rounds: int = 60,
 ) -> Iterator[LevelHead]:
     """Fit to the first `n_train` rows, or those of them in `keep`; calibrate on the other rows."""
@@ -115,6 +123,12 @@ def fit_heads(
     problem = Problem(x, y, weight if keep is None else weight * keep, solver_device, signed)
     tau = settings.tau if settings.measure == "ncc" else None
     heads = fit_path(problem, levels, tau, settings.alpha, max_rounds)
+    if near:
+        starts = [
+            (Solution(h.weight, h.bias, h.lam, True, 0, h.reached), h.nec if tau is None else h.ncc)
+            for h in near
+        ]
+        heads = fit_near(problem, levels, starts, tau, settings.alpha, max_rounds)
     for level, head in zip(levels, heads, strict=True):
         w, b = head.weight.cpu(), head.bias.cpu()
         logits = held @ w + b
@@ -144,4 +158,4 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> float:
         scaled = logits / math.exp(log_temperature)
         return float(functional.cross_entropy(scaled, labels, label_smoothing=doubt))
 
-    return math.exp(minimize_scalar(loss, bounds=(-4, 4), method="bounded").x)
+    return math.exp(scipy.optimize.minimize_scalar(loss, bounds=(-4, 4), method="bounded").x)

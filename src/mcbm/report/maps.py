@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -33,8 +32,8 @@ _BACKBONE = threading.Lock()  # Its hooks serve one batch at a time.
 
 def as_text(light: Tensor) -> str:
     """Write a map (H, W), from 0 to 1, as a hexadecimal digit a cell, with "/" between rows."""
-    digits = _DIGITS[(15 * light.float().nan_to_num().clamp(0, 1)).round().long().numpy()]
-    return "/".join(row.tobytes().decode() for row in digits)
+    levels = (15 * np.nan_to_num(light.float().numpy()).clip(0, 1)).round().astype(int)
+    return b"/".join(_DIGITS[levels]).decode()
 
 
 class _PoolOfOnePhoto(RegionPool):
@@ -101,10 +100,17 @@ class Maps:
 
     def _keys(self) -> list[str]:
         """Return, for each concept, a hash of all that its maps depend on."""
-        parts, layer = self._parts, replace(self._parts.layer, costs=None)
+        parts, layer = self._parts, self._parts.layer
         shared = records.key(parts.regions, parts.lens, self._features.ids.rest)
+        probes = layer.probes and [own.numpy() for own in vars(layer.probes).values()]
+        rows = layer.weight.numpy(), layer.bias.numpy()
+
+        def own(k: int) -> list[np.ndarray]:
+            assert probes
+            return [*(x[k : k + 1] for x in rows), *(x[probes[0] == k] for x in probes[1:])]
+
         return [
-            records.key(shared, layer.take([k]), concept.region)
+            records.key(shared, own(k), concept.region)
             if k in self._grounded
             else records.key(shared, parts.patterns[k])
             for k, concept in enumerate(parts.concepts)

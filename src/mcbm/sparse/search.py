@@ -17,6 +17,7 @@ _CLOSE = 0.985  # of the target: near enough to stop refining
 _REACHED = 0.9
 _SURE_HALVINGS, _MOST_HALVINGS = 8, 14  # of the largest useful penalty
 _REFINEMENTS = 12
+_FIRST_STEP, _MOST_STEPS = 1.08, 6  # of the penalty, from a similar problem's
 
 
 class _Point(NamedTuple):
@@ -72,27 +73,66 @@ def fit_path(
     slope, (up, down) = problem.evaluate(problem.start()).gradient[:, :-1], problem.costs[..., :-1]
     largest = max(float((-slope / up).max()), float((slope / down).max()), 1e-9) / alpha
 
-    def visit(lam: float, start: Head | None) -> _Point:
-        head = solve_from(problem, start, lam, alpha, 1e-3, max_rounds)
-        return _Point(head, nec(head.weight) if tau is None else ncc(problem.x, head.weight, tau))
-
-    path = [visit(largest * 1.001, None)]
+    search = _Search(problem, tau, alpha, max_rounds)
+    path = [search.visit(largest * 1.001, None)]
     for target in targets:
         while path[-1].size <= target and _worth_going_on(path, target):
-            path.append(visit(path[-1].head.lam * 0.5, path[-1].head))
+            path.append(search.visit(path[-1].head.lam * 0.5, path[-1].head))
         # The count need not be monotone, so refine the first crossing.
         crossing = next((i for i, point in enumerate(path) if point.size > target), None)
-        seen = path[:crossing]
-        if crossing is not None:
-            under, over = path[crossing - 1], path[crossing]
-            for _ in range(_REFINEMENTS):
-                if under.size >= _CLOSE * target:
-                    break
-                share = ((1 + _CLOSE) / 2 * target - under.size) / (over.size - under.size)
-                share = min(max(share, 0.15), 0.85)
-                lam = under.head.lam * math.pow(over.head.lam / under.head.lam, share)
-                point = visit(lam, (under if share < 0.5 else over).head)
-                under, over = (under, point) if point.size > target else (point, over)
-                seen.append(under)
+        yield search.closest(path[:crossing], None if crossing is None else path[crossing], target)
+
+
+def fit_near(
+    problem: Problem,
+    targets: Sequence[float],
+    starts: Sequence[tuple[Head, float]],
+    tau: float | None,
+    alpha: float,
+    max_rounds: int = 200,
+) -> Iterator[Head]:
+    """Like `fit_path`, from each target's head for a similar problem, and that head's size."""
+    search, solved = _Search(problem, tau, alpha, max_rounds), dict[float, _Point]()
+    for target, (start, size) in zip(targets, starts, strict=True):
+        if start.lam not in solved:
+            solved[start.lam] = search.visit(start.lam, start)
+        point, under, over = solved[start.lam], list[_Point](), None
+        # Where the other problem's path ended short of the target, this one's would too.
+        ended = size < _CLOSE * target and start.lam == starts[-1][0].lam and len(starts) > 1
+        enough = 0 if ended or not start.reached else _CLOSE * target
+        for step in range(_MOST_STEPS):
+            under, over = (under, point) if point.size > target else ([*under, point], over)
+            if under and (over or under[-1].size >= enough):
+                break
+            factor = _FIRST_STEP ** (2**step * (1 if over else -1))
+            point = search.visit(point.head.lam * factor, point.head)
+        if under:
+            yield search.closest(under, over, target)
+        else:
+            yield next(fit_path(problem, [target], tau, alpha, max_rounds))
+
+
+class _Search(NamedTuple):
+    problem: Problem
+    tau: float | None
+    alpha: float
+    max_rounds: int
+
+    def visit(self, lam: float, start: Head | None) -> _Point:
+        head = solve_from(self.problem, start, lam, self.alpha, 1e-3, self.max_rounds)
+        x, tau = self.problem.x, self.tau
+        return _Point(head, nec(head.weight) if tau is None else ncc(x, head.weight, tau))
+
+    def closest(self, seen: list[_Point], over: _Point | None, target: float) -> Head:
+        """`seen` are not above the target. Refine between the last of them and one that is."""
+        for _ in range(_REFINEMENTS):
+            under = seen[-1]
+            if over is None or under.size >= _CLOSE * target:
+                break
+            share = ((1 + _CLOSE) / 2 * target - under.size) / (over.size - under.size)
+            share = min(max(share, 0.15), 0.85)
+            lam = under.head.lam * math.pow(over.head.lam / under.head.lam, share)
+            point = self.visit(lam, (under if share < 0.5 else over).head)
+            seen, over = (seen, point) if point.size > target else ([*seen, point], over)
         best = max(seen, key=lambda point: (point.size, -point.head.lam))
-        yield replace(best.head, reached=best.size >= _REACHED * target)
+        return replace(best.head, reached=best.size >= _REACHED * target)

@@ -52,6 +52,9 @@ class VectorCache:
     def _note(self, shard: str, ids: Sequence[str]) -> None:
         index.insert(self._index, dict.fromkeys([shard, *ids], shard))
 
+    def missing(self, ids: Sequence[str]) -> int:
+        return len(set(ids)) - len(index.look_up(self._index, set(ids)))
+
     def peek(self, ids: Sequence[str]) -> dict[str, torch.Tensor]:
         """Return a few cached rows, for display: their shards are neither loaded nor checked."""
         wanted, found = defaultdict(list), dict[str, torch.Tensor]()

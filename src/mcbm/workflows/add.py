@@ -57,8 +57,8 @@ def learn_added(
         photos = Photos.of([run.path / EXAMPLES / file for file in edit.examples])
         return cached(_from_examples)(features.seen, name, photos, rectify)
     model, precision = image_text_model(settings), Compute(precision=settings.precision)
-    vocabulary = vocabulary_of(fitted)
-    return cached(_from_phrase)(features, name, model, precision, vocabulary, rectify, region_names)
+    vocabulary, learn = vocabulary_of(fitted), cached(_from_phrase)
+    return learn(features, name, model, precision, fitted.int8, vocabulary, rectify, region_names)
 
 
 @stage("added", version=2)
@@ -67,19 +67,22 @@ def _from_phrase(
     name: str,
     model: str,
     compute: Compute,
+    int8: bool,
     vocabulary: Vocabulary,
     rectify: bool,
     region_names: list[str | None],
 ) -> ConceptSet:
     dataset, clip = features.dataset, Clip(model, replace(compute, device=str(features.device)))
-    annotator = EmbeddingAnnotator(clip, dataset.photos, dataset.n_train, vocabulary)
+    if int8:
+        clip.use_int8()
+    annotator = EmbeddingAnnotator(clip, dataset, vocabulary)
     if features.regions:
         return _grounded_phrase(name, LookScorer(annotator, features.seen, region_names))
     scorer, embeddings = annotator.scorer([name]), annotator.embeddings
     ternary = labels.ternary_targets(scorer, embeddings)
     graded = labels.graded_targets(scorer, embeddings, dataset.n_train)
     added = _learn(name, features, features.train, graded, ternary, labels.GRADED_RIDGE, rectify)
-    return replace(added, held_out=Labels.sampled(ternary, dataset.test), scorer=scorer)
+    return replace(added, held_out=Labels.of_test_photos(scorer, clip, dataset), scorer=scorer)
 
 
 def _grounded_phrase(name: str, scorer: LookScorer) -> ConceptSet:

@@ -191,5 +191,8 @@ class Editor:
             return None
         compute = Compute(device=str(self.features.device), precision=settings.precision)
         with suppress(McbmError):
-            return Clip(image_text_model(settings), compute)
+            clip = Clip(image_text_model(settings), compute)
+            if self.fitted.int8:
+                clip.use_int8()
+            return clip
         return None

@@ -7,7 +7,7 @@ import torch
 
 from mcbm import options, progress
 from mcbm.annotators.embedding.clip import Clip
-from mcbm.concepts.labels import Labels, ternary_targets
+from mcbm.concepts.labels import Labels
 from mcbm.config import Compute, ReadingSettings, Settings
 from mcbm.data import dataset as datasets
 from mcbm.data.dataset import Dataset
@@ -65,8 +65,7 @@ def _concept_labels(fitted: Fitted, dataset: Dataset, model: str, compute: Compu
     """Label the photos again where that is free; else use the labels that any of them have."""
     scorer = fitted.draft.scorer
     if scorer is not None:
-        embeddings = Clip(model, compute).photos(dataset.photos)
-        return Labels.sampled(ternary_targets(scorer, embeddings), dataset.test)
+        return Labels.of_test_photos(scorer, Clip(model, compute), dataset)
     place = {digest: row for row, digest in enumerate(dataset.photos.digests)}
     moved = torch.tensor([place.get(digest, -1) for digest in fitted.dataset.photos.digests])
     answers = (

@@ -33,7 +33,9 @@ from mcbm.store.run import PEOPLE_FILE, Folder
 from mcbm.store.stages import Stages
 from mcbm.workflows.edit import Editor
 from mcbm.workflows.findings import current_findings
-from mcbm.workflows.saved import Fitted, Saved, fitted_name
+from mcbm.workflows.saved import Fitted, Saved
+
+_MOSTLY = 0.8
 
 
 def finish(editor: Editor) -> tuple[Saved, ReportContent]:
@@ -47,16 +49,32 @@ def finish(editor: Editor) -> tuple[Saved, ReportContent]:
     scored = slice(None) if used[dataset.test].all() else used[dataset.test]
     truth = dataset.labels[dataset.test][scored]
 
-    def heads_for(layer: Layer, levels: Sequence[float]) -> list[LevelHead]:
-        wanted = [float(level) for level in levels]
-        return cached(learn_heads)(features.seen, layer, wanted, settings.head, keep, changed)
+    def heads_for(
+        layer: Layer, levels: Sequence[float], unedited: Layer, sources: Tensor
+    ) -> list[LevelHead]:
+        """After edits, start from the unedited heads. The result then follows from the edits alone.
+
+        `sources` has each concept's place in the unedited layer, or -1.
+        """
+        learn, wanted = cached(learn_heads), [float(level) for level in levels]
+        same = layer is unedited and features is editor.features and changed is None
+        if not same and not _mostly_kept(sources, len(unedited.bias)):
+            return learn(features.seen, layer, wanted, settings.head, keep, changed)
+        heads = learn(editor.features.seen, unedited, wanted, settings.head, keep, None)
+        if same:
+            return heads
+        near = [replace(h, weight=h.weight[sources] * (sources >= 0)[:, None]) for h in heads]
+        return learn(features.seen, layer, wanted, settings.head, keep, changed, near)
 
     with progress.collect_warnings() as warnings:
         warn_of_one_sided(found)
         ruled = under_rules(found, dataset.classes)
-        heads = heads_for(ruled, LEVELS)
+        origin = fitted.draft.layer, _sources(found, fitted.draft)
+        heads = heads_for(ruled, LEVELS, *origin)
         if settings.ncc not in LEVELS:
-            heads = sorted([*heads, *heads_for(ruled, [settings.ncc])], key=lambda h: h.level)
+            heads = sorted(
+                [*heads, *heads_for(ruled, [settings.ncc], *origin)], key=lambda h: h.level
+            )
         rows = training_sample(dataset, max(maths.CHUNK, 8 * len(dataset.classes)))
         shares = class_shares(found.layer(features.vectors[rows]), dataset.labels[rows]).tolist()
         parts = Bottleneck(
@@ -81,7 +99,7 @@ def finish(editor: Editor) -> tuple[Saved, ReportContent]:
         imbalanced = maths.is_imbalanced(dataset.labels[dataset.train])
         main, controls = "balanced_accuracy" if imbalanced else "accuracy", {}
         for name, layer in found.controls.items():
-            (head,) = heads_for(layer, [settings.ncc])
+            (head,) = heads_for(layer, [settings.ncc], layer, torch.arange(len(layer.bias)))
             predicted = metrics.decide(head, concept_values(layer, features.test))[1][scored]
             control = metrics.accuracies(predicted, truth)
             earned = figures[main] - control[main]
@@ -110,9 +128,20 @@ def finish(editor: Editor) -> tuple[Saved, ReportContent]:
         warnings = [warning for warning in warnings if warning != NO_FIT]
     figures |= {"edits": list(map(str, editor.edits)), "warnings": warnings}
     answers = {taught.name: taught.answers for taught in found.taught.values()}
-    made = fitted.backbone, fitted_name(fitted), editor.edits
+    made = fitted.backbone, fitted.file_name, editor.edits
     saved = Saved(parts, *made, aucs, figures, answers, found.corrections)
     return saved, report_content(saved, fitted, editor.features, cached, editor.run)
+
+
+def _sources(found: ConceptSet, unedited: ConceptSet) -> Tensor:
+    places = {c.column: k for k, c in enumerate(unedited.concepts) if c.column is not None}
+    return torch.tensor(
+        [places.get(c.column, -1) if c.column is not None else -1 for c in found.concepts]
+    )
+
+
+def _mostly_kept(sources: Tensor, unedited: int) -> bool:
+    return int((sources >= 0).sum()) >= _MOSTLY * max(len(sources), unedited)
 
 
 def _changed_rows(editor: Editor, used: Tensor) -> Rows | None:

@@ -54,7 +54,7 @@ def fit(
         if annotators.vocabulary.caution and annotators(settings.annotator).embedder:
             progress.warn(annotators.vocabulary.caution)
         edits = _earlier_edits(run)
-    backbone = own.extractor().backbone
+    backbone, checker = own.extractor().backbone, annotators.roles(settings).checker
     as_stored = options.as_json(settings) | {"ray": None}
     if settings.base_url:  # An address may hold a password or a key.
         as_stored["base_url"] = re.sub(r"(?<=//)[^/]*@|[?#].*", "", settings.base_url)
@@ -71,6 +71,10 @@ def fit(
             "black_box_kind": "own head" if black_box.own_head else "linear probe",
             "backbone_parameters": sum(p.numel() for p in backbone.parameters()),
             "usage": annotators.usage(),
+            "precision": {
+                "backbone": own.extractor().fast.precision,
+                "annotator": checker and checker.clip.extract.fast.precision,
+            },
         },
         sorted(dict.fromkeys([*warnings, *heard]), key=lambda warning: warning != NO_FIT),
         replicate,

@@ -10,7 +10,7 @@ from mcbm.data.images import find_images
 from mcbm.data.photos import digest_of
 from mcbm.errors import McbmError
 from mcbm.store.run import Folder
-from mcbm.workflows.saved import fitted_name, publish, read_fitted, read_saved
+from mcbm.workflows.saved import publish, read_fitted, read_saved
 
 
 def locate_photos(run: Folder, place: Path) -> None:
@@ -32,7 +32,7 @@ def locate_photos(run: Folder, place: Path) -> None:
         if copies := found.get(photos.digests[row]):
             paths[row] = str(next((p for p in copies if p.parts[-3:] == old.parts[-3:]), copies[0]))
     fitted = replace(fitted, dataset=replace(fitted.dataset, photos=replace(photos, paths=paths)))
-    publish(run, replace(saved, fitted=fitted_name(fitted)), fitted, None)
+    publish(run, replace(saved, fitted=fitted.file_name), fitted, None)
 
 
 def _search(place: Path, names: set[str], digests: set[str]) -> dict[str, list[Path]]:

@@ -5,25 +5,31 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from mcbm import maths, progress
+from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
 from mcbm.annotators.embedding.vocabulary import Vocabulary, load_vocabulary
 from mcbm.annotators.registry import Annotators, parse
 from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.black_box import BlackBox, decide, fit_probe
 from mcbm.backbones.devices import pick_device
 from mcbm.backbones.own_head import check_order, head_order, own_black_box
-from mcbm.config import Settings
+from mcbm.concepts.labels import labelled_test_rows
+from mcbm.concepts.looks import scored_rows
+from mcbm.config import LEVELS, Settings
 from mcbm.data.dataset import Dataset
 from mcbm.data.layouts import Data
 from mcbm.errors import McbmError
 from mcbm.features.extract import Extractor
 from mcbm.features.feature_set import FeatureSet
+from mcbm.model.heads import FITTING_HEADS
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages, stage
 from mcbm.workflows.inputs import earlier_fit, load_inputs
 
+_OTHER_STAGES = 0.25  # a guess at their time, as a share of the encoders'
 _EARLY_CHECK = 1024  # photos on which a large set's own head is tried before all are embedded
 
 
@@ -69,7 +75,7 @@ def prepare(
     dataset, backbone = load_inputs(data, settings, folder, device, module, test)
     order = None if settings.probe else head_order(backbone, dataset.classes, settings.classes)
     grounded = is_grounded(backbone, settings)
-    with folder.writing():
+    with folder.writing(), progress.forecasting():
         steps = backbone.spec.preprocess
         annotators = Annotators(
             settings, settings, dataset, vocabulary, steps, folder.path, will_send
@@ -82,6 +88,8 @@ def prepare(
             extract.keep_cells(len(dataset.photos))
         earlier = earlier_fit(folder)
         extract.settle_precision(dataset, earlier.features if earlier else None)
+        if all(parse(text)[0] == "siglip" for text in roles):
+            _plan_local_fit(extract, annotators.embedder(settings.annotator), dataset, settings)
         own = own_black_box(backbone.head, order) if backbone.head and order else None
         if order is not None:
             _check_own_head(extract, dataset, own, order)
@@ -93,6 +101,28 @@ def prepare(
             outputs=order,
         )
         yield Prepared(features, black_box, predict_test(black_box, features), annotators)
+
+
+def _plan_local_fit(
+    extract: Extractor, embedder: EmbeddingAnnotator, dataset: Dataset, settings: Settings
+) -> None:
+    """Choose the annotator's precision, and say how long the fit will take.
+
+    Beside a language model int8 is not tried, since a changed score could mean new paid questions.
+    """
+    photos, annotate = dataset.photos, embedder.clip.extract
+    if settings.method == "mcbm":  # The baselines are compared in float32 or bfloat16.
+        annotate.try_int8(photos.take(range(dataset.n_train)))
+    seen = torch.arange(dataset.seen.stop)
+    rows = scored_rows(dataset) if is_grounded(extract.backbone, settings) else seen
+    seconds = (
+        extract.expect(photos.take(seen.tolist()))
+        + extract.expect(photos.take(range(len(seen), len(photos))), exact=True)
+        + annotate.expect(photos.take([*rows.tolist(), *labelled_test_rows(dataset).tolist()]))
+    )
+    progress.expect(FITTING_HEADS, len(LEVELS), _OTHER_STAGES * seconds / len(LEVELS))
+    if left := progress.time_left():
+        progress.say(f"Time left: {left}.")
 
 
 def predict_test(black_box: BlackBox, features: FeatureSet) -> Tensor:

@@ -4,6 +4,7 @@ import os
 import shutil
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,15 @@ class Fitted:
     format: int = 1
     """That of the version which made the fit."""
 
+    @cached_property
+    def file_name(self) -> str:
+        return f"fitted-{records.key(self)}.safetensors"
+
+    @property
+    def int8(self) -> bool:
+        """Whether the annotator ran in it."""
+        return self.facts.get("precision", {}).get("annotator") == "int8"
+
 
 @dataclass(frozen=True)
 class Saved:
@@ -85,10 +95,6 @@ class Saved:
         )
 
 
-def fitted_name(fitted: Fitted) -> str:
-    return f"fitted-{records.key(fitted)}.safetensors"
-
-
 def backbone_names(backbone: Backbone) -> list[str]:
     """Return the name of the backbone's folder, and the name that it has in format 1."""
     ids = (backbone.identity, backbone.fingerprint)
@@ -112,8 +118,12 @@ def keep_backbone(folder: Folder, backbone: Backbone, twins: Path | None = None)
     return name
 
 
-def publish(folder: Folder, saved: Saved, fitted: Fitted, report: str | None) -> None:
-    records.save(folder.path / saved.fitted, fitted)
+def publish(
+    folder: Folder, saved: Saved, fitted: Fitted, report: str | None, stored: bool = False
+) -> None:
+    """`stored` says that the fit's file is there, and whole."""
+    if not stored:
+        records.save(folder.path / saved.fitted, fitted)
     marker = marker_text({"grounding": fitted.settings.get("grounding", "off")})
     folder.publish(saved, saved.metrics, report, marker)
     hashed = "[0-9a-f]" * 24

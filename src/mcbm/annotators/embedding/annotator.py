@@ -14,7 +14,7 @@ from mcbm.annotators.embedding.dense import region_embeddings
 from mcbm.annotators.embedding.parts import name_parts, name_things
 from mcbm.annotators.embedding.vocabulary import RANDOM_WORDS, Phrase, Vocabulary, random_words
 from mcbm.annotators.roles import Annotator, Examples, Proposal, Question, RegionExamples
-from mcbm.data.photos import Photos
+from mcbm.data.dataset import Dataset
 from mcbm.discovery.regions import layout
 from mcbm.errors import McbmError
 from mcbm.features.regions import visibility
@@ -67,8 +67,9 @@ def split_point(scores: Tensor) -> Tensor:
 class EmbeddingAnnotator(Annotator):
     """Costs nothing per label, so it can score every photo: see `scorer`."""
 
-    def __init__(self, clip: Clip, photos: Photos, n_train: int, vocabulary: Vocabulary) -> None:
-        self.clip, self.photos, self.n_train, self.vocabulary = clip, photos, n_train, vocabulary
+    def __init__(self, clip: Clip, dataset: Dataset, vocabulary: Vocabulary) -> None:
+        self.clip, self.vocabulary = clip, vocabulary
+        self.photos, self.n_train, self._seen = dataset.photos, dataset.n_train, dataset.seen.stop
         self.embedder = self
 
     @cached_property
@@ -77,7 +78,8 @@ class EmbeddingAnnotator(Annotator):
 
     @cached_property
     def embeddings(self) -> Tensor:
-        return self.clip.photos(self.photos)
+        """Those of the training and validation photos."""
+        return self.clip.photos(self.photos.take(range(self._seen)))
 
     @cached_property
     def _sample(self) -> Tensor:
@@ -165,9 +167,12 @@ class EmbeddingAnnotator(Annotator):
         return proposals
 
     def answer(self, questions: Sequence[Question]) -> list[Tensor]:
+        if not questions:
+            return []
         names = {name: i for i, name in enumerate({q.concept: 0 for q in questions})}
         scorer = self.scorer(list(names))
-        answers = []
+        answers, asked = [], torch.cat([question.rows for question in questions]).unique()
+        embeddings = self.clip.photos(self.photos.take(asked.tolist()))
         for question in questions:
             own = scorer.take(torch.tensor([names[question.concept]]))
             if len(question.references):
@@ -175,9 +180,8 @@ class EmbeddingAnnotator(Annotator):
                     (self.embeddings[question.references] - self._mean).mean(0, True)
                 )
                 own = self._calibrated(torch.lerp(own.weight, like.weight, _REFERENCE_WEIGHT))
-            answers.append(
-                (2 * (own(self.embeddings[question.rows]) - own.threshold)).sigmoid()[:, 0]
-            )
+            shown = embeddings[torch.searchsorted(asked, question.rows)]
+            answers.append((2 * (own(shown) - own.threshold)).sigmoid()[:, 0])
         return answers
 
     def name_regions(self, shown: RegionExamples) -> dict[str, list[int]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from mcbm import progress
+from mcbm.annotators.embedding import shipped
 from mcbm.annotators.embedding.vocabulary import Phrase, Vocabulary
 from mcbm.backbones import hub
 from mcbm.backbones.devices import has_fast_bfloat16, pick_device
+from mcbm.backbones.int8 import Int8Backbone
 from mcbm.backbones.loading import load_backbone
 from mcbm.backbones.purpose import Purpose
 from mcbm.config import BackboneSettings, Compute
@@ -34,10 +37,25 @@ class Clip:
         self.backbone = load_backbone(named, self.device, purpose=purpose)
         if not hasattr(self.backbone.net, "get_text_features"):
             raise McbmError(f"{model} has no text encoder. Name a SigLIP or CLIP-like model.")
-        self.extract = Extractor(self.backbone, compute, model, any_depth=True)
+        self.extract = Extractor(self.backbone, compute, Path(model).name, any_depth=True)
         fast = compute.precision == "auto" and has_fast_bfloat16(self.device)
         self._text_dtype = "bfloat16" if fast or compute.precision == "bfloat16" else "float32"
-        self.identity = key(self.backbone.fingerprint, self._text_dtype)
+        self._text_identity = key(self.backbone.fingerprint, self._text_dtype)
+        self._shipped = shipped.embeddings(self.backbone.net) if compute.precision == "auto" else {}
+
+    @property
+    def identity(self) -> str:
+        fast = self.extract.fast
+        return (
+            key(self._text_identity, fast.identity)
+            if fast.precision == "int8"
+            else self._text_identity
+        )
+
+    def use_int8(self) -> None:
+        """Embed photos as a fit did whose trial of int8 passed, and so find them in the cache."""
+        if self.device.type == "cpu":
+            self.extract.fast = Int8Backbone(self.backbone)
 
     def photos(self, photos: Photos) -> Tensor:
         embeddings = self.extract(photos)
@@ -57,9 +75,13 @@ class Clip:
     def texts(self, texts: Sequence[str]) -> Tensor:
         unique = sorted(set(texts))
         ids = [key(text) for text in unique]
-        cache = VectorCache(self.identity, "text")
+        cache = VectorCache(self._text_identity, "text")
         out = torch.zeros(len(unique), *self.backbone.shapes["features"])
-        missing = cache.read(ids, out)
+        missing, known = cache.read(ids, out), self._shipped
+        for row, text in enumerate(unique):
+            if text in known:
+                out[row] = known[text]
+        missing = [row for row in missing if unique[row] not in known]
         with progress.bar("Reading phrases", len(missing)) as advance:
             for shard in chunks(len(missing), 8 * _BATCH):
                 rows = missing[shard]

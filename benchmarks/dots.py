@@ -1,0 +1,56 @@
+"""Any number of small drawn photos in 200 classes, with a small backbone and annotator for them."""
+
+from itertools import combinations
+from random import Random
+
+import torch
+import transformers
+from PIL import Image, ImageDraw
+
+from mcbm.features.cells import COLOURS
+from tests.support import tiny
+
+CLASSES = Random(0).sample(list(combinations(COLOURS, 3)), 200)
+SIDE = 32
+
+
+def picture(colours, random):
+    """Three dots tell the class. One in twenty has a wrong colour, so some photos are hard."""
+    photo = Image.new("RGB", (SIDE, SIDE), (60, 200, 200))
+    for colour, corner in zip(colours, random.sample(range(4), 3), strict=True):
+        colour = random.choice(list(COLOURS)) if random.random() < 0.05 else colour
+        centre = [SIDE // 2 * own + random.randint(7, 9) for own in divmod(corner, 2)]
+        shade = tuple(value + random.randint(-12, 12) for value in COLOURS[colour][0])
+        ImageDraw.Draw(photo).circle(centre, random.uniform(5.5, 7.5), shade)
+    return photo
+
+
+def draw_set(folder, count):
+    random = Random(0)
+    for label, colours in enumerate([] if folder.exists() else CLASSES):
+        (own := folder / f"class {label}").mkdir(parents=True)
+        for number in range(count // len(CLASSES)):
+            picture(colours, random).save(own / f"{number}.png", compress_level=1)
+    return folder
+
+
+def settings(folder):
+    """Save the models unless they are there, and return the settings that name them."""
+    if not folder.exists():
+        torch.manual_seed(0)
+        size = {"num_stages": 1, "hidden_sizes": [96], "depths": [1], "patch_size": 8}
+        config = transformers.ConvNextConfig(**size, layer_scale_init_value=1.0)
+        net = transformers.ConvNextModel(config)
+        for weight in net.parameters():  # Large random weights make its features non-linear.
+            weight.data += 0.3 * torch.randn_like(weight)
+        processor = transformers.ViTImageProcessor(size={"height": SIDE, "width": SIDE})
+        for part in (net, processor):
+            part.save_pretrained(folder / "backbone")
+        tiny.save_clip(folder / "clip")
+        (folder / "phrases.txt").write_text("\n".join(f"{colour} colour" for colour in COLOURS))
+    return {
+        "backbone": str(folder / "backbone"),
+        "annotator": f"siglip:{folder / 'clip'}",
+        "vocabulary": folder / "phrases.txt",
+        "device": "cpu",
+    }

@@ -1,0 +1,161 @@
+"""A transformer with its linear layers in int8, run by ONNX Runtime.
+
+A few channels and tokens hold values hundreds of times the others', which ruins plain int8. So each
+channel is centred and rescaled, as in SmoothQuant (Xiao et al., 2023), and each token gets its own
+scale. The calibration uses fixed noise pictures, so the result does not depend on any data set.
+"""
+
+import copy
+import timeit
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mcbm import maths, progress
+from mcbm.backbones.backbone import Backbone
+from mcbm.backbones.preprocess import Preprocess
+from mcbm.backbones.taps import listening
+from mcbm.backbones.tracing import to_onnx
+from mcbm.store import records
+from mcbm.store.files import cache_folder, caching_in
+
+_NOISE = {3: 0.3, 6: 0.3, 13: 0.15, 30: 0.12, 70: 0.06, 224: 0.04}  # cells a side, and strength
+_FEWEST_TOKENS = 16  # A layer that sees fewer costs little, and cannot be calibrated.
+_VERSION = 1
+
+
+class Int8Linear(nn.Module):
+    """Computes something only when exported: the product is an operator of ONNX Runtime's."""
+
+    def __init__(self, layer: nn.Linear, inputs: Tensor) -> None:
+        super().__init__()
+        self.centre = inputs.median(0).values
+        relative = functional.normalize(inputs - self.centre, torch.inf)
+        spread = relative.square().mean(0).sqrt()
+        spread += 0.3 * spread.median() + 1e-9
+        smoothing = (spread / layer.weight.square().mean(0).sqrt().clamp_min(1e-9)).sqrt()
+        self.stretch = 1 / smoothing
+        self.codes, self.steps = quantised(layer.weight * smoothing)
+        self.bias = layer(self.centre)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = (x - self.centre) * self.stretch
+        scale = x.abs().amax(-1, keepdim=True) + 1e-12
+        product = torch.onnx.ops.symbolic(
+            "com.microsoft::DynamicQuantizeMatMul",
+            (x / scale, self.codes, self.steps),
+            dtype=x.dtype,
+            shape=(*x.shape[:-1], len(self.steps)),
+            version=1,
+        )
+        return product * scale + self.bias
+
+
+def quantised(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Return int8 codes (inputs, outputs) and each output's step, for a weight (outputs, inputs).
+
+    AVX2 adds the products of two neighbours in 16 bits. That cannot overflow while the two codes
+    sum to 128 at most, which costs less than the usual cure of 7 bits.
+    """
+    pairs = functional.pad(weight, (0, weight.shape[1] % 2)).unflatten(1, (-1, 2)).sum(2)
+    steps = torch.maximum(weight.abs().amax(1), pairs.abs().amax(1)).clamp_min(1e-12) / 127
+    return (weight.T / steps).round().to(torch.int8).contiguous(), steps
+
+
+@dataclass(frozen=True)
+class _Converted:
+    graph: Tensor
+    """The bytes of an ONNX file."""
+    time_share: float
+    """Of the time that float32 took on this machine."""
+
+
+class Int8Backbone(Backbone):
+    """Gives what `exact` gives. The conversion is made once, and kept in the cache."""
+
+    precision = "int8"
+
+    def __init__(self, exact: Backbone) -> None:
+        import onnxruntime
+
+        super().__init__(exact.net, exact.spec)
+        self.identity = f"{exact.identity}-int8-{_VERSION}"
+        self.shapes, self.finer = exact.shapes, exact.finer
+        folder = cache_folder("int8")
+        file = folder / f"{records.key(self.identity, onnxruntime.__version__)}.safetensors"
+        with suppress(records.DamagedError):
+            stored = records.load(file, _Converted)
+            self._open(stored.graph)
+            self.time_share = stored.time_share
+            return
+        progress.say("Converting the annotator to int8. This is done once.")
+        self._open(graph := _graph(exact))
+        pixels = _noise(exact.spec.preprocess, min(torch.get_num_threads(), 8))
+        self.time_share = _seconds(self, pixels) / _seconds(exact, pixels)
+        with caching_in(folder):
+            records.save(file, _Converted(graph, self.time_share))
+
+    def _open(self, graph: Tensor) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1  # A photo a thread scales better, and none spins idle.
+        self._session = onnxruntime.InferenceSession(
+            graph.numpy().tobytes(), options, ["CPUExecutionProvider"]
+        )
+
+    def encode(self, pixels: Tensor, finer: str | None = None) -> dict[str, Tensor]:
+        def one(photo: Tensor) -> list[Tensor]:
+            return list(map(torch.from_numpy, self._session.run(None, {"image": photo.numpy()})))
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            results = zip(*pool.map(one, pixels.contiguous().split(1)), strict=True)
+        names = (output.name for output in self._session.get_outputs())
+        return dict(zip(names, map(torch.cat, results), strict=True))
+
+
+class _Outputs(nn.Module):
+    def __init__(self, backbone: Backbone, finer: str | None) -> None:
+        super().__init__()
+        self.backbone, self.finer = backbone, finer
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.backbone.encode(pixels, self.finer).values())
+
+
+@torch.no_grad()
+def _graph(exact: Backbone) -> Tensor:
+    shared = {id(weight): weight for weight in exact.parameters()}
+    net, pixels = copy.deepcopy(exact.net, shared), _noise(exact.spec.preprocess, 2)
+    layers = {name: own for name, own in net.named_modules() if isinstance(own, nn.Linear)}
+    backbone, converted = Backbone(net, exact.spec), dict[str, Int8Linear]()
+
+    def calibrate(name: str, given: Tensor, _output: Tensor) -> None:
+        if given.ndim == 3 and given.shape[1] >= _FEWEST_TOKENS:
+            converted[name] = Int8Linear(layers[name], given.flatten(0, 1))
+
+    with listening(dict(layers), calibrate):
+        names = list(backbone.encode(pixels, exact.finer))
+    for name, layer in converted.items():
+        net.set_submodule(name, layer)
+    program = to_onnx(_Outputs(backbone, exact.finer), pixels[:1], names, optimize=False)
+    return torch.frombuffer(bytearray(program.model_proto.SerializeToString()), dtype=torch.uint8)
+
+
+def _noise(steps: Preprocess, count: int) -> Tensor:
+    """Return inputs with edges, gradients and grain at all scales."""
+    random, picture = maths.generator(0), torch.zeros(count, 3, *steps.size)
+    for k, (side, strength) in enumerate(_NOISE.items()):
+        colour, grey = (torch.randn(count, n, side, side, generator=random) for n in (3, 1))
+        mode = "bilinear" if k % 2 else "nearest"
+        picture += strength * functional.interpolate(colour / 2 + grey, steps.size, mode=mode)
+    return steps.normalise(127.5 * (1 + picture.clamp(-1, 1)).permute(0, 2, 3, 1)).contiguous()
+
+
+@torch.inference_mode()
+def _seconds(backbone: Backbone, pixels: Tensor) -> float:
+    return min(timeit.repeat(lambda: backbone.encode(pixels), repeat=2, number=1))

@@ -1,0 +1,41 @@
+"""Write the embeddings that ship with the built-in vocabularies: python -m tools.embed_phrases"""
+
+import torch
+
+from mcbm.annotators.embedding import presence, shipped
+from mcbm.annotators.embedding.clip import Clip
+from mcbm.annotators.embedding.vocabulary import RANDOM_WORDS, load_vocabulary, random_words
+from mcbm.config import SIGLIP, Compute
+from mcbm.features.cells import COLOURS
+from mcbm.store import records
+
+DOMAINS = (None, "bird", "plant", "animal", "dermoscopy")
+
+
+class Recorder(Clip):
+    """Notes which prompts are asked for, and encodes none."""
+
+    def __init__(self):
+        self.asked = set()
+
+    def texts(self, texts):
+        self.asked.update(texts)
+        return torch.full((len(texts), 1), 1.0)
+
+
+def prompts():
+    """Return those of a grounded fit in each domain, and of any fit without a domain."""
+    clip, photos = Recorder(), torch.ones(2, 1)
+    for vocabulary in map(load_vocabulary, DOMAINS):
+        presence.vocabulary_fits(clip, photos, torch.arange(2), vocabulary)
+        presence.presence(clip, photos, vocabulary.phrases)
+        clip.texts([p.thing if p.colour else p.text for p in vocabulary.phrases])
+        clip.texts([f"{colour} {vocabulary.surface or 'colour'}" for colour in COLOURS])
+    general = load_vocabulary(None)
+    clip.contrasts(general.phrases + general.lookup(random_words(RANDOM_WORDS, 0)), general)
+    return sorted(clip.asked)
+
+
+if __name__ == "__main__":
+    clip, texts = Clip(SIGLIP, Compute(device="cpu", precision="bfloat16")), prompts()
+    records.save(shipped.FILE, shipped.Packed.of(clip.backbone.net, texts, clip.texts(texts)))
