@@ -34,18 +34,32 @@ def draw_set(folder, count):
     return folder
 
 
+def save_backbone(folder):
+    """Train a one-block ConvNeXt to tell which colours a photo has."""
+    torch.manual_seed(0)
+    size = {"num_stages": 1, "hidden_sizes": [64], "depths": [1], "patch_size": 8}
+    net = transformers.ConvNextModel(
+        transformers.ConvNextConfig(**size, layer_scale_init_value=1.0)
+    )
+    processor = transformers.ViTImageProcessor(size={"height": SIDE, "width": SIDE})
+    random, labels = Random(1), CLASSES * 20
+    pixels = processor([picture(own, random) for own in labels], return_tensors="pt").pixel_values
+    has = torch.tensor([[float(colour in own) for colour in COLOURS] for own in labels])
+    head = torch.nn.Linear(64, len(COLOURS))
+    optimiser = torch.optim.Adam([*net.parameters(), *head.parameters()], 3e-3)
+    for rows in torch.randint(len(labels), (1000, 32)):
+        optimiser.zero_grad()
+        logits = head(net(pixels[rows]).pooler_output)
+        torch.nn.functional.binary_cross_entropy_with_logits(logits, has[rows]).backward()
+        optimiser.step()
+    for part in (net, processor):
+        part.save_pretrained(folder)
+
+
 def settings(folder):
     """Save the models unless they are there, and return the settings that name them."""
     if not folder.exists():
-        torch.manual_seed(0)
-        size = {"num_stages": 1, "hidden_sizes": [96], "depths": [1], "patch_size": 8}
-        config = transformers.ConvNextConfig(**size, layer_scale_init_value=1.0)
-        net = transformers.ConvNextModel(config)
-        for weight in net.parameters():  # Large random weights make its features non-linear.
-            weight.data += 0.3 * torch.randn_like(weight)
-        processor = transformers.ViTImageProcessor(size={"height": SIDE, "width": SIDE})
-        for part in (net, processor):
-            part.save_pretrained(folder / "backbone")
+        save_backbone(folder / "backbone")
         tiny.save_clip(folder / "clip")
         (folder / "phrases.txt").write_text("\n".join(f"{colour} colour" for colour in COLOURS))
     return {

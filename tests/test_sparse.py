@@ -6,7 +6,8 @@ from scipy.special import log_softmax, softmax
 from sklearn.linear_model import LogisticRegression
 
 import mcbm
-from mcbm.sparse import problem
+from mcbm.sparse import problem, solver
+from mcbm.sparse.search import fit_near, fit_path
 from mcbm.sparse.solver import solve_from
 
 
@@ -135,3 +136,56 @@ def test_signed_costs_and_constraints_match_a_bounded_solver(seed):
     assert head.converged
     assert (weight[np.isinf(costs[0])] <= 0).all() and (weight[np.isinf(costs[1])] >= 0).all()
     np.testing.assert_allclose(weight, parts[0] - parts[1], atol=2e-3)
+
+
+@pytest.mark.parametrize("few", [0, 10_000], ids=["blocks", "newton"])
+def test_both_kinds_of_round_reach_the_optimum_on_nearly_separable_classes(few, monkeypatch):
+    monkeypatch.setattr(solver, "_FEW", few)
+    monkeypatch.setattr(solver, "_AFFORDABLE", few)
+    monkeypatch.setattr(problem, "_EXACT_BELOW", 0)
+    (x, y), lam = sample(3, n=300, k=30, classes=20, rank=16), 2e-3
+    oracle = LogisticRegression(
+        solver="saga", l1_ratio=0.99, C=1 / (lam * len(y)), tol=1e-5, max_iter=5000
+    ).fit(x, y)
+    head = mcbm.sparse.solve(x, y, lam)
+    ours = objective(x, y, head.weight.numpy(), head.bias.numpy(), lam, 0.99)
+    assert head.converged
+    assert ours <= objective(x, y, oracle.coef_.T, oracle.intercept_, lam, 0.99) + 1e-6
+
+
+def test_the_hessian_is_autograds():
+    x, y = map(torch.tensor, sample(0, n=50, k=5))
+    point = torch.randn(4, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    chosen = (point > -0.5).index_fill(1, torch.tensor(5), True)
+
+    def loss(values):
+        own = point.masked_scatter(chosen, values)
+        return torch.nn.functional.cross_entropy(x @ own[:, :-1].T + own[:, -1], y)
+
+    expected = torch.autograd.functional.hessian(loss, point[chosen])
+    found = problem.Problem(x, y).hessian(point, chosen)
+    torch.testing.assert_close(found, expected, atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_search_from_another_problems_heads_meets_targets_and_constraints(seed):
+    (x, y), targets = sample(seed, n=600, k=40, classes=12, rank=10), [3, 6]
+    heads = list(fit_path(problem.Problem(x, y), targets, 0.95, 0.99))
+    costs = torch.ones(2, 40, 12)
+    costs[0, (used := heads[0].weight.sum(1).topk(5).indices)] = torch.inf
+    starts = [(head, mcbm.sparse.ncc(x, head.weight)) for head in heads]
+    changed = problem.Problem(x, y, costs=costs)
+    for target, head in zip(targets, fit_near(changed, targets, starts, 0.95, 0.99), strict=True):
+        assert 0.95 * target <= mcbm.sparse.ncc(x, head.weight) <= target
+        assert (head.weight[used] <= 0).all()
+        cold = solve_from(changed, None, head.lam, 0.99, 1e-3, 200)
+        torch.testing.assert_close(head.weight, cold.weight, atol=0.02, rtol=0)
+
+
+def test_a_search_that_starts_on_a_sample_ends_at_the_optimum_of_all_rows(monkeypatch):
+    x, y = sample(4, n=3000, k=30, classes=6, rank=10)
+    monkeypatch.setattr("mcbm.sparse.search._SAMPLE", 0)
+    head = mcbm.sparse.fit_to_ncc(x, y, 4)
+    assert 0.95 * 4 <= mcbm.sparse.ncc(x, head.weight) <= 4
+    whole = mcbm.sparse.solve(x, y, head.lam)
+    torch.testing.assert_close(head.weight, whole.weight, atol=5e-3, rtol=0)

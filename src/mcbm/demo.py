@@ -23,7 +23,8 @@ def demo(out: Path, device: str) -> tuple[dict[str, Any], dict[str, str | None]]
         if not pictures.exists():
             drawn.draw_set(pictures)
     # Two concepts tell any class. They are true of whole pictures, so none is tied to a region.
-    model = fit(pictures, out=out, device=device, ncc=2, grounding="off")
+    small = {"size": 112}  # The shapes are large, and this takes a quarter of the time.
+    model = fit(pictures, out=out, device=device, ncc=2, grounding="off", preprocess=small)
     predictions = model.predict(pictures / "test")
     truth = [drawn.CLASSES[Path(p.image or "").parent.name] for p in predictions]
     values = torch.tensor([list(p.concepts.values()) for p in predictions])

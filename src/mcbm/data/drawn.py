@@ -53,7 +53,7 @@ def draw(colour: str, shape: str, pattern: str, random: Random) -> Image.Image:
     return Image.composite(fill, background, mask).reduce(2)
 
 
-def draw_set(folder: Path, per_class: int = 12, seed: int = 0) -> None:
+def draw_set(folder: Path, per_class: int = 16, seed: int = 0) -> None:
     """Write train and test folders, a quarter of the pictures being for the test."""
     random = Random(seed)
     with atomic(folder) as partial:

@@ -194,7 +194,11 @@ class Extractor:
         return FeatureIds(self.fast.identity, self.backbone.identity, border, width)
 
     def __call__(
-        self, photos: Photos, channel: str | Regions = "features", exact_from: int | None = None
+        self,
+        photos: Photos,
+        channel: str | Regions = "features",
+        exact_from: int | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
         """Return one row per photo. Rows from `exact_from` on are computed as `predict` would.
 
@@ -202,13 +206,7 @@ class Extractor:
         """
         if not self._any_depth:
             photos = self._at_own_depth(photos)
-        if isinstance(channel, Regions):
-            out = scratch(len(photos), *channel.shape)
-        elif channel == "maps":
-            out = scratch(len(photos), *_map_shape(self.backbone), dtype=torch.bfloat16)
-        else:
-            shape = self._cell_shape if channel == "cells" else self.backbone.shapes[channel]
-            out = scratch(len(photos), *shape)
+        out = self._empty(len(photos), channel) if out is None else out
         border = self.ids(photos, exact_from).border
         if border:
             self._fill(self.fast, photos.take(range(border)), channel, out[:border])
@@ -216,6 +214,14 @@ class Extractor:
             rest = photos.take(range(border, len(photos)))
             self._fill(self.backbone, rest, channel, out[border:])
         return out
+
+    def _empty(self, count: int, channel: str | Regions) -> Tensor:
+        if isinstance(channel, Regions):
+            return scratch(count, *channel.shape)
+        if channel == "maps":
+            return scratch(count, *_map_shape(self.backbone), dtype=torch.bfloat16)
+        shape = self._cell_shape if channel == "cells" else self.backbone.shapes[channel]
+        return scratch(count, *shape)
 
     def _at_own_depth(self, photos: Photos) -> Photos:
         bits = self.backbone.spec.preprocess.bit_depth

@@ -1,5 +1,6 @@
 """A data set with its features."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -37,10 +38,13 @@ class FeatureSet:
     def with_regions(self, regions: Regions | None) -> "FeatureSet":
         if regions is None:
             return self
-        pooled = self.extractor()(self.dataset.photos, regions, self.ids.border).flatten(1)
-        vectors = scratch(len(pooled), self.ids.width + pooled.shape[1])
-        vectors[:, : self.ids.width], vectors[:, self.ids.width :] = self.pooled, pooled
-        ids = replace(self.ids, regions=channel_of(regions), region_width=pooled.shape[1])
+        photos, width, region_width = self.dataset.photos, self.ids.width, math.prod(regions.shape)
+        vectors = scratch(len(photos), width + region_width)
+        vectors[:, :width] = self.pooled
+        self.extractor()(
+            photos, regions, self.ids.border, vectors[:, width:].unflatten(1, regions.shape)
+        )
+        ids = replace(self.ids, regions=channel_of(regions), region_width=region_width)
         return replace(self, vectors=vectors, ids=ids, regions=regions)
 
     @cached_property

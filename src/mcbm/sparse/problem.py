@@ -14,9 +14,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from mcbm.errors import McbmError
-from mcbm.maths import chunks
+from mcbm.maths import CHUNK, chunks, generator
 
 _RESIDENT_BELOW = 2**31  # bytes; larger inputs are read again from their storage on every pass
+_CURVATURE_ROWS = 200  # a class
 _EXACT_BELOW = 550  # coefficients
 _CACHE_LINE_BUDGET = 2**18  # gathered values that still fit a core's cache
 
@@ -87,8 +88,25 @@ class Problem:
         coefficients[:, -1] = prior.clamp_min(1e-9).log()
         return coefficients
 
-    def _forward(self, columns: Tensor, values: Tensor) -> Iterator[tuple[_Block, Tensor]]:
+    def sample(self, each: int) -> "Problem":
+        """Return the problem for up to `each` rows of a class. The classes keep their shares."""
+        rows = torch.randperm(len(self.y), generator=generator(0)).to(self.device)
+        rows = rows[self.share[rows] > 0]
+        rows = rows[self.y[rows].argsort(stable=True)]
+        counts = self.y[rows].bincount(minlength=self.classes)
+        rows = torch.cat([own[:each] for own in rows.split(counts.tolist())]).sort().values
+        share = self.share[rows] * (counts / each).clamp_min(1)[self.y[rows]]
+        x = self.x[rows.to(self.x.device)]
+        return Problem(x, self.y[rows], share, self.device, self.costs[..., :-1].mT)
+
+    def _forward(
+        self, columns: Tensor, values: Tensor, step: int = 1
+    ) -> Iterator[tuple[_Block, Tensor]]:
+        """With a `step`, each row stands for that many."""
         for block in self._blocks():
+            if step > 1:
+                x, y, share = (own[..., ::step].contiguous() for own in block)
+                block = _Block(x, y, share * step)
             # A weighted bag of rows is a sparse product, and the fastest that torch has.
             logits = functional.embedding_bag(
                 columns, block.x, mode="sum", per_sample_weights=values
@@ -172,7 +190,8 @@ class Problem:
         width = columns.shape[1]
         hessian = values.new_zeros(self.classes, width, width)
         budget = _CACHE_LINE_BUDGET * (1 if self.device.type == "cpu" else 512)
-        for block, probability in self._forward(columns, values):
+        step = len(self.y) // max(_CURVATURE_ROWS * self.classes, 8 * CHUNK)
+        for block, probability in self._forward(columns, values, step):
             root = (probability * (1 - probability) * block.share).clamp_min_(1e-20).sqrt_()
             for part in chunks(self.classes, max(2, budget // (width * len(block.share)))):
                 x = functional.embedding(columns[part], block.x).mul_(root[part, None])

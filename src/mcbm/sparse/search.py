@@ -17,6 +17,7 @@ _CLOSE = 0.985  # of the target: near enough to stop refining
 _REACHED = 0.9
 _SURE_HALVINGS, _MOST_HALVINGS = 8, 14  # of the largest useful penalty
 _REFINEMENTS = 12
+_SAMPLE, _SAMPLE_A_CLASS = 8000, 30  # rows
 _FIRST_STEP, _MOST_STEPS = 1.08, 6  # of the penalty, from a similar problem's
 
 
@@ -70,6 +71,18 @@ def fit_path(
     """Yield a head per target, all from one warm-started path. Without `tau`, count NEC."""
     if not min(targets) > 0 or not 0 < alpha <= 1:
         raise McbmError("The search needs a target above 0, and alpha above 0 and at most 1.")
+    each = max(_SAMPLE_A_CLASS, _SAMPLE // problem.classes)
+    if len(problem.y) > 3 * each * problem.classes:  # A sample shows where to look.
+        small = problem.sample(each)
+        rough = _whole_path(small, targets, tau, alpha, max_rounds)
+        starts = [(head, _size(small, head, tau)) for head in rough]
+        return fit_near(problem, targets, starts, tau, alpha, max_rounds)
+    return _whole_path(problem, targets, tau, alpha, max_rounds)
+
+
+def _whole_path(
+    problem: Problem, targets: Sequence[float], tau: float | None, alpha: float, max_rounds: int
+) -> Iterator[Head]:
     slope, (up, down) = problem.evaluate(problem.start()).gradient[:, :-1], problem.costs[..., :-1]
     largest = max(float((-slope / up).max()), float((slope / down).max()), 1e-9) / alpha
 
@@ -109,7 +122,11 @@ def fit_near(
         if under:
             yield search.closest(under, over, target)
         else:
-            yield next(fit_path(problem, [target], tau, alpha, max_rounds))
+            yield next(_whole_path(problem, [target], tau, alpha, max_rounds))
+
+
+def _size(problem: Problem, head: Head, tau: float | None) -> float:
+    return nec(head.weight) if tau is None else ncc(problem.x, head.weight, tau)
 
 
 class _Search(NamedTuple):
@@ -120,8 +137,7 @@ class _Search(NamedTuple):
 
     def visit(self, lam: float, start: Head | None) -> _Point:
         head = solve_from(self.problem, start, lam, self.alpha, 1e-3, self.max_rounds)
-        x, tau = self.problem.x, self.tau
-        return _Point(head, nec(head.weight) if tau is None else ncc(x, head.weight, tau))
+        return _Point(head, _size(self.problem, head, self.tau))
 
     def closest(self, seen: list[_Point], over: _Point | None, target: float) -> Head:
         """`seen` are not above the target. Refine between the last of them and one that is."""

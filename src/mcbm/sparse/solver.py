@@ -20,7 +20,7 @@ from mcbm.sparse.penalty import Penalty
 from mcbm.sparse.problem import Problem
 
 _FEW, _AFFORDABLE = 1000, 4000  # coefficients
-_PATIENCE = 4  # rounds by blocks, before Newton's are afforded
+_PATIENCE = 3  # rounds by blocks for each _FEW coefficients, before Newton's are afforded
 _STAGE = 0.15
 
 
@@ -82,7 +82,8 @@ def solve_from(
         if stage == lam and (residual <= enough or done == max_rounds):
             break
         chosen = working_set(at.point, violation)
-        if chosen.sum() <= (_FEW if by_blocks < _PATIENCE else _AFFORDABLE):
+        size = int(chosen.sum())
+        if size <= _FEW or (size <= _AFFORDABLE and by_blocks >= _PATIENCE * size / _FEW):
             at, damping = newton_round(problem, at, chosen, penalty, damping)
         else:
             close = max(enough / 2, (stage - lam) / 4)

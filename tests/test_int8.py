@@ -1,0 +1,72 @@
+"""The annotator in int8, the embeddings that ship, and the time left."""
+
+import shutil
+
+import pytest
+import torch
+
+import mcbm
+from mcbm import progress
+from mcbm.annotators.embedding.clip import Clip
+from mcbm.backbones import int8
+from mcbm.config import SIGLIP, Compute
+from tools.embed_phrases import prompts
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_codes_cannot_overflow_on_avx2_and_round_to_the_nearest_step(seed):
+    weight = torch.randn(9, 31 + seed, generator=torch.Generator().manual_seed(seed))
+    weight[0], weight[1] = 1, 0
+    codes, steps = int8.quantised(weight)
+    pairs = codes[:-1:2].int() + codes[1::2].int()
+    assert 255 * pairs.abs().max() < 2**15
+    assert ((codes * steps - weight.T).abs() <= 0.501 * steps).all()
+
+
+def test_int8_is_used_only_if_its_trial_passes_and_edits_reuse_it(
+    photos, quick, tmp_path, monkeypatch, empty_cache, embedded
+):
+    def precision(out, **settings):
+        model = mcbm.fit(photos, out=tmp_path / out, **quick, controls=False, **settings)
+        assert model.metrics["accuracy"] > 0.9
+        return model.metrics["precision"]
+
+    monkeypatch.setattr("mcbm.backbones.backbone.has_fast_bfloat16", lambda _: False)
+    monkeypatch.setattr("mcbm.backbones.backbone._WORTH_ROUNDING", 0)
+    monkeypatch.setattr("mcbm.features.precision.INT8_PAYS_FROM", 0)
+    monkeypatch.setattr("mcbm.features.precision.INT8_MOST_TIME", 1e9)
+    assert precision("a") == {"backbone": "float32", "annotator": "int8"}
+    embedded.clear()
+    mcbm.Run(tmp_path / "a").add("red thing")
+    assert precision("a")["annotator"] == "int8" and not embedded
+    assert precision("b", precision="float32")["annotator"] == "float32"
+    for limit, value in (("INT8_LEAST_COSINE", 1.0), ("INT8_MOST_TIME", 0)):
+        with monkeypatch.context() as patch:
+            patch.setattr(f"mcbm.features.precision.{limit}", value)
+            assert precision(limit)["annotator"] == "float32"
+    shutil.rmtree(empty_cache / "int8")
+    monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: 1 / 0)
+    assert precision("c")["annotator"] == "float32"
+
+
+def test_the_shipped_embeddings_are_siglips_and_cover_the_vocabularies(empty_cache):
+    texts, auto = prompts(), Clip(SIGLIP, Compute(device="cpu"))
+    found = auto.texts(texts)[::150]
+    assert not list(empty_cache.glob("vectors/*/text/*.safetensors"))
+    exact = Clip(SIGLIP, Compute(device="cpu", precision="float32")).texts(texts[::150])
+    assert not torch.equal(found, exact)
+    assert torch.cosine_similarity(found - exact.mean(0), exact - exact.mean(0)).min() > 0.999
+
+
+def test_the_time_left_follows_the_measured_speed(monkeypatch):
+    now = [0]
+    monkeypatch.setattr(progress, "monotonic", lambda: now[0])
+    with progress.forecasting():
+        progress.expect("first", 1000, 0.3)
+        progress.expect("second", 100, 3)
+        assert progress.time_left() == "~10 min in all"
+        with progress.bar("first", 1000) as advance:
+            now[0] += 600
+            advance(500)
+        assert progress.time_left() == "~15 min in all"
+    assert progress.time_left() == ""
