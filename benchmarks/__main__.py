@@ -9,10 +9,14 @@ from pathlib import Path
 
 NAMES = (
     "fitting",
+    "demo",
+    "runtimes",
+    "edits",
     "head",
     "sae",
     "predict",
     "scale",
+    "cluster",
     "report",
     "workbench",
     "adaptive",

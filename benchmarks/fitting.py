@@ -1,5 +1,6 @@
-"""A first `fit` against its encoders' bare forward passes, and a `fit` with cached embeddings."""
+"""A first default `fit` against its image encoders' bare float32 passes, and a cached one."""
 
+import json
 import os
 import subprocess
 import sys
@@ -9,10 +10,8 @@ import torch
 import transformers
 
 from benchmarks.timing import timed
-from mcbm.backbones.devices import has_fast_bfloat16
 from mcbm.config import SIGLIP, Settings
 from mcbm.data.dataset import load_dataset
-from mcbm.store import records
 
 BATCH = 16
 
@@ -25,34 +24,27 @@ def run(cub, work):
     dino = transformers.AutoModel.from_pretrained(Settings.backbone)
     siglip = transformers.AutoModel.from_pretrained(SIGLIP)
     transformers.AutoTokenizer.from_pretrained(SIGLIP)  # No download is timed.
-    pixels, tokens = torch.randn(BATCH, 3, 224, 224), torch.randint(1000, (BATCH, 64))
+    pixels = torch.randn(BATCH, 3, 224, 224)
 
     @torch.inference_mode()
-    def seconds_each():
-        photo = timed(lambda: (dino(pixels), siglip.vision_model(pixels)))[0]
-        return photo / BATCH, timed(lambda: siglip.text_model(tokens))[0] / BATCH
+    def seconds_a_photo():
+        return timed(lambda: (dino(pixels), siglip.vision_model(pixels)))[0] / BATCH
 
     def fit(out):
-        command = ["fit", cub, "--out", work / out, "--device", "cpu", "--grounding", "off"]
+        command = ["fit", cub, "--out", work / out, "--device", "cpu", "--domain", "bird species"]
         environment = os.environ | {"MCBM_CACHE": str(cache)}
         call = [sys.executable, "-m", "mcbm", *command]
         return timed(lambda: subprocess.run(call, env=environment, check=True, stdout=2))[0]
 
-    seconds_each()
-    samples = [seconds_each() for _ in range(3)]
-    first = fit("first")
-    samples += [seconds_each() for _ in range(3)]
+    samples = [seconds_a_photo() for _ in range(2)][1:]
+    first = fit("grounded")
+    samples.append(seconds_a_photo())
     cached = fit("cached")
-    photos = len(load_dataset(cub, Settings(), 0).photos)
-    prompts = sum(len(records.peek(f, "ids")) for f in cache.glob("vectors/*/text/*.safetensors"))
-    per_photo, per_prompt = map(mean, zip(*samples, strict=True))
-    bare = photos * per_photo + prompts * per_prompt
+    samples.append(seconds_a_photo())
+    bare = len(load_dataset(cub, Settings(), 0).photos) * mean(samples)
     return {
-        "bfloat16": has_fast_bfloat16(torch.device("cpu")),
-        "photos": photos,
-        "prompts": prompts,
-        "bare_image_encoders_s": photos * per_photo,
-        "bare_text_encoder_s": prompts * per_prompt,
+        "precision": json.loads((work / "grounded" / "metrics.json").read_text())["precision"],
+        "bare_s": bare,
         "first_fit_s": first,
         "cached_fit_s": cached,
         "first_over_bare": first / bare,

@@ -13,7 +13,7 @@ from benchmarks.timing import fastest, timed
 from mcbm import maths, sparse
 
 ALPHA = 0.99
-PATIENCE = 300  # A peer is stopped after this many times mcbm's time.
+PATIENCE = 1000  # A peer is stopped after this many times mcbm's time.
 
 
 def synthetic(rows, concepts, classes, rank=48):
@@ -57,13 +57,14 @@ def scikit_learn_epochs(x, y, lam):
         spent, epochs = seconds, 2 * epochs
 
 
-def race(x, y, ncc):
+def race(x, y, ncc, peers=True):
     lam = sparse.fit_to_ncc(x, y, ncc).lam
     head, ours = sparse.solve(x, y, lam), fastest(lambda: sparse.solve(x, y, lam))
     best = objective(x, y, head.weight, head.bias, lam)
     figures = {"shape": [len(x), *head.weight.shape], "ncc": ncc, "converged": head.converged}
     figures["mcbm_s"] = ours
-    for name, peer in (("glm_saga", glm_saga_epochs), ("scikit_learn", scikit_learn_epochs)):
+    both = (("glm_saga", glm_saga_epochs), ("scikit_learn", scikit_learn_epochs))
+    for name, peer in both if peers else ():
         total = 0.0
         for seconds, weight, bias in peer(x, y, lam):
             total += seconds
@@ -81,7 +82,6 @@ def run(cub, work):
     real = fitted.draft.layer(features[train]), fitted.dataset.labels[train]
     return [
         race(*real, 5),
-        race(*real, 10),
+        race(*real, 10, peers=False),
         race(*synthetic(3000, 278, 100), 10),
-        race(*synthetic(5400, 278, 200), 5),
     ]

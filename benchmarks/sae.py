@@ -5,14 +5,16 @@ from dataclasses import replace
 
 import torch
 from matplotlib import cm, pyplot
+from torch.nn import functional
 
 from benchmarks.birds import default_run
-from benchmarks.timing import fastest, timed
+from benchmarks.timing import timed
 from mcbm import maths
 from mcbm.discovery import sae as ours
 
 SLACK = 1.03  # on both the error and L0
-PATIENCE = 12  # A setting of the peer is stopped after this many times mcbm's time.
+PEER_ROWS = 5120  # between two looks at its scores
+CPU = torch.device("cpu")
 
 
 def scores(x, codes, rebuilt):
@@ -37,41 +39,60 @@ def peer_time(train, held, width, penalty, rate, goal, limit):
 
     while True:
         order = torch.randperm(len(train), generator=random)
-        batches = train[order].tensor_split(math.ceil(len(train) / 256))
-        total += timed(train_sae, model, batches, loss, optimiser, nb_epochs=1, monitoring=0)[0]
-        with torch.no_grad():
-            found = scores(held, *model.eval()(held)[1:])
-        met = meets(found, goal)
-        if met or total > limit:
-            return {"rate": rate, "seconds": total, "met": met, "error_and_l0": found}
+        for part in order.split(PEER_ROWS):
+            batches = train[part].tensor_split(math.ceil(len(part) / 256))
+            total += timed(train_sae, model, batches, loss, optimiser, nb_epochs=1, monitoring=0)[0]
+            with torch.no_grad():
+                found = scores(held, *model.eval()(held)[1:])
+            met = meets(found, goal)
+            if met or total > limit:
+                return {"rate": rate, "seconds": total, "met": met, "error_and_l0": found}
 
 
-def run(cub, work):
-    _, fitted, features = default_run(cub, work)
-    chosen, dataset = fitted.draft.discovery.chosen, fitted.dataset
-    # Both get centred features of unit mean square norm, and the same objective.
-    features = features - features[dataset.train].mean(0)
-    features /= features[dataset.train].square().sum(1).mean().sqrt()
-    train, held = features[dataset.train], features[dataset.val]
-    recipe, cpu = ours.Recipe(chosen.width, chosen.penalty), torch.device("cpu")
+def race(train, held, recipe, shorter, rates, patience):
+    """Both get centred features of unit mean square norm, and the same objective."""
+    mean = train.mean(0)
+    scale = (train - mean).square().sum(1).mean().sqrt()
+    train, held = (train - mean) / scale, (held - mean) / scale
 
     def own(epochs):
-        def work():
-            return ours.train_sae(train, held, replace(recipe, epochs=epochs), cpu)
-
-        sae = work()
+        seconds, sae = timed(ours.train_sae, train, held, replace(recipe, epochs=epochs), CPU)
         found = scores(held, sae.encode(held), sae.decode(sae.encode(held)))
-        return {"epochs": epochs, "seconds": fastest(work), "error_and_l0": found}
+        return {"epochs": epochs, "seconds": seconds, "error_and_l0": found}
 
-    default = own(None)
+    torch.optim.Adam([torch.zeros(1)])  # Its first call imports much.
+    default = own(recipe.epochs)
     goal = default["error_and_l0"]
     # The rate decays over the whole schedule, so mcbm starts over for each length.
-    shorter = (own(epochs) for epochs in range(10, 100, 5))
-    first = next((found for found in shorter if meets(found["error_and_l0"], goal)), default)
-    tries, limit = [], PATIENCE * default["seconds"]
-    for rate in (3e-3, 2e-3, 5e-3, 1e-3, 1e-2):
-        tries.append(peer_time(train, held, chosen.width, chosen.penalty, rate, goal, limit))
+    first = next((x for x in map(own, shorter) if meets(x["error_and_l0"], goal)), default)
+    tries, limit = [], patience * default["seconds"]
+    for rate in rates:
+        tries.append(peer_time(train, held, recipe.width, recipe.penalty, rate, goal, limit))
         limit = min(limit, tries[-1]["seconds"])
     peer = min(found["seconds"] for found in tries)
     ratios = {"to_goal": peer / first["seconds"], "default": peer / default["seconds"]}
     return {"default": default, "to_goal": first, "overcomplete": tries, "ratios": ratios}
+
+
+def birds(cub, work):
+    _, fitted, features = default_run(cub, work)
+    chosen, dataset = fitted.draft.discovery.chosen, fitted.dataset
+    recipe, rates = ours.Recipe(chosen.width, chosen.penalty), (3e-3, 2e-3, 5e-3, 1e-3, 1e-2)
+    return race(
+        features[dataset.train], features[dataset.val], recipe, range(10, 100, 5), rates, 12
+    )
+
+
+def wide():
+    """ImageNet's width. A row is a class's direction, 5 of 1,000 parts, and noise."""
+    torch.manual_seed(0)
+    atoms, rows = functional.normalize(torch.randn(2000, 2048)), 21_000
+    picks = torch.cat([torch.randint(1000, (rows, 1)), torch.randint(1000, 2000, (rows, 5))], 1)
+    weights = (0.5 + torch.rand(rows, 6)) * torch.tensor([2.0, 1, 1, 1, 1, 1])
+    x = functional.embedding_bag(picks, atoms, mode="sum", per_sample_weights=weights)
+    x += 0.02 * torch.randn_like(x)
+    return race(x[1000:], x[:1000], ours.Recipe(8192, 0.1, epochs=2), [], (1e-3, 3e-3), 5)
+
+
+def run(cub, work):
+    return {"birds": birds(cub, work), "wide": wide()}

@@ -102,6 +102,7 @@ class Int8Backbone(Backbone):
     def _open(self, graph: Tensor) -> None:
         import onnxruntime
 
+        onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # A photo a thread scales better, and none spins idle.
         self._session = onnxruntime.InferenceSession(

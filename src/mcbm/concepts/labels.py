@@ -45,8 +45,11 @@ class Labels:
     @classmethod
     def of_test_photos(cls, scorer: Scorer, clip: Clip, dataset: Dataset) -> "Labels":
         rows = labelled_test_rows(dataset)
-        columns = scorer.labels(clip.photos(dataset.photos.take(rows.tolist()))).T
-        return cls.of(((k, rows, column) for k, column in enumerate(columns)), len(columns))
+        return cls.of_rows(rows, scorer.labels(clip.photos(dataset.photos.take(rows.tolist()))))
+
+    @classmethod
+    def of_rows(cls, rows: Tensor, labels: Tensor) -> "Labels":
+        return cls.of(((k, rows, own) for k, own in enumerate(labels.T)), labels.shape[1])
 
     def __call__(self, rows: slice) -> Tensor:
         bounds = torch.tensor([rows.start, rows.stop], dtype=torch.int32)

@@ -64,7 +64,9 @@ def _details(crops: Tensor, points: Tensor) -> Tensor:
     pixels = functional.interpolate(
         crops.permute(0, 3, 1, 2).float(), (_SIDE, _SIDE), mode="bilinear", antialias=True
     )
-    detail = pixels - functional.avg_pool2d(pixels, 5, 1, 2, count_include_pad=False)
+    near = ((torch.arange(_SIDE)[:, None] - torch.arange(_SIDE)).abs() <= 2).float()
+    blur = functional.normalize(near, p=1)  # As two products, this is far faster than pooling.
+    detail = pixels - blur @ pixels @ blur.T
     padded, side = functional.pad(detail, (_SEARCH,) * 4), 2 * _SEARCH
     corners = zip(padded, (points * _SIDE).long().tolist(), strict=False)
     return torch.stack([photo[:, y : y + side, x : x + side] for photo, (y, x) in corners])

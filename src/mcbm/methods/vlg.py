@@ -11,7 +11,7 @@ from mcbm.annotators.registry import Annotators, describe
 from mcbm.annotators.roles import Cost, Question
 from mcbm.backbones.black_box import BlackBox
 from mcbm.concepts.concept_set import ConceptSet
-from mcbm.concepts.labels import Labels
+from mcbm.concepts.labels import Labels, labelled_test_rows
 from mcbm.concepts.latents import fit_saliency
 from mcbm.concepts.learning import fit_layer
 from mcbm.config import Settings
@@ -51,6 +51,7 @@ def learn(
     by, scorer, crops = describe(settings.annotator), None, None
     # 1 is present, 0 absent, and -1 not known.
     present = torch.zeros(len(dataset.labels), len(names), dtype=torch.int8)
+    tested = labelled_test_rows(dataset)
     if settings.baseline.detector:
         by = f"detector:{settings.baseline.detector}"
         crops = _detect(features, names, mask, settings, present)
@@ -59,8 +60,10 @@ def learn(
         scorer = (
             embedder.random_scorer(len(names), settings.seed) if random else embedder.scorer(names)
         )
-        for rows in maths.chunks(len(present)):
+        for rows in maths.chunks(len(embedder.embeddings)):
             present[rows] = scorer(embedder.embeddings[rows]) > scorer.threshold
+        shown = embedder.clip.photos(dataset.photos.take(tested.tolist()))
+        present[tested] = (scorer(shown) > scorer.threshold).to(torch.int8)
     else:
         questions = _questions(dataset, names, mask, settings.seed)
         present.fill_(-1)
@@ -71,7 +74,7 @@ def learn(
     known, passes = present[dataset.train], settings.layer_passes
     found = (known > 0).any(0)
     concepts = [Concept(name, column=k) for k, name in enumerate(names) if found[k]]
-    held_out = Labels.sampled(lambda rows: _as_targets(present[rows]), dataset.test)
+    held_out = Labels.of_rows(tested, _as_targets(present[tested]))
     layers = (cached(_learn_layer)(features.seen, known, crops, r, passes, keep) for r in _RIDGES)
     options = (ConceptSet(concepts, layer.take(found), by, held_out, scorer) for layer in layers)
     best = best_on_validation(options, features.seen, settings, cached, keep)

@@ -82,6 +82,7 @@ def _described(steps: Preprocess) -> dict[str, Any]:
 def _largest_difference(model: nn.Module, file: Path, pixels: Tensor) -> float:
     import onnxruntime
 
+    onnxruntime.disable_telemetry_events()
     session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
     theirs = (torch.from_numpy(x).float() for x in session.run(None, {"image": pixels.numpy()}))
     pairs = zip((x.float() for x in model(pixels)), theirs, strict=True)

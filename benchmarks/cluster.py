@@ -1,0 +1,68 @@
+"""A grounded fit on two Ray nodes, with a worker killed midway, against a local fit."""
+
+import os
+import shutil
+import threading
+import time
+from contextlib import suppress
+
+import psutil
+import ray
+import torch
+from ray.cluster_utils import Cluster
+
+import mcbm
+from benchmarks import dots
+from benchmarks.timing import timed
+
+PHOTOS = 3000
+
+
+def workers():
+    """Return the embedding actors that this process's own cluster has started."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            found += [process] * any("MapWorker" in word for word in process.cmdline()[:1])
+    return found
+
+
+def kill_one(cache, killed):
+    """Wait until the first results are in the cache."""
+    while not (list(cache.glob("vectors/*/features/[!.]*.safetensors")) and workers()):
+        time.sleep(0.02)
+    (victim := workers()[0]).kill()
+    killed.append(victim.pid)
+
+
+def run(_cub, work):
+    photos, own = dots.draw_set(work / f"dots-{PHOTOS}", PHOTOS), work.absolute() / "cluster"
+    settings, killed = dots.settings(work.absolute() / "dots-models") | {"controls": False}, []
+    shutil.rmtree(own, ignore_errors=True)
+
+    def fit(name, **more):
+        os.environ["MCBM_CACHE"] = str(own / name / "cache")
+        return timed(mcbm.fit, photos.absolute(), out=own / name / "run", **settings, **more)
+
+    torch.set_num_threads(1)  # as each worker has
+    earlier, local = os.environ["MCBM_CACHE"], fit("local")
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 2**29}
+    cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
+    try:
+        cluster.add_node(**node)
+        ray.init(cluster.address, log_to_driver=False, _node_ip_address="127.0.0.1")
+        threading.Thread(target=kill_one, args=(own / "ray/cache", killed), daemon=True).start()
+        remote, nodes = fit("ray", ray=cluster.address), len(ray.nodes())
+    finally:
+        ray.shutdown()
+        cluster.shutdown()
+        os.environ["MCBM_CACHE"] = earlier
+    same = [a.state_dict().values() for a in (local[1], remote[1])]
+    return {
+        "nodes": nodes,
+        "killed": len(killed),
+        "seconds": {"local": local[0], "ray": remote[0]},
+        "same_concepts": local[1].concepts == remote[1].concepts,
+        "same_weights": all(torch.equal(a, b) for a, b in zip(*same, strict=True)),
+    }
