@@ -306,3 +306,13 @@ def test_a_sheet_spends_its_budget_as_ask_does(grounded_run, cli, tmp_path):
     first = [row["image"] for row in rows if row["concept"] == rows[0]["concept"]]
     assert len(rows) == 50 and len(first) == 17
     assert first == list(map(os.fspath, mcbm.Run(grounded_run).ask(rows[0]["concept"], 17)))
+
+
+def test_asking_embeds_no_photo_that_the_fit_did_not(
+    pair_photos, by_default, tmp_path, monkeypatch, empty_cache, embedded
+):
+    for name in ("looks._PHOTOS", "regions._REGION_PHOTOS", "regions._FIT_PHOTOS"):
+        monkeypatch.setattr(f"mcbm.concepts.{name}", 60)
+    mcbm.fit(pair_photos, out=tmp_path / "run", **by_default, controls=False)
+    embedded.clear()
+    assert len(mcbm.Run(tmp_path / "run").ask("red things")) == 15 and not embedded

@@ -8,6 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 from uuid import uuid4
 
+import torch
 from torch import Tensor
 
 from mcbm import options, progress
@@ -17,6 +18,7 @@ from mcbm.concepts.asking import choose_photos
 from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.concepts.editing import Edit, apply_edit
+from mcbm.concepts.looks import scored_rows
 from mcbm.concepts.pattern import Pattern
 from mcbm.concepts.taught import lesson_state
 from mcbm.concepts.teaching import Learner
@@ -169,10 +171,11 @@ class Editor:
         def phrase(rows: Tensor) -> Tensor | None:
             with suppress(McbmError):  # The photos may have moved, and it is only a hint.
                 if clip := self._clip:
-                    return (
-                        clip.photos(self.fitted.dataset.photos.take(rows.tolist()))
-                        @ clip.texts([name])[0]
-                    )
+                    # Only photos that the fit has embedded are scored; the others count as usual.
+                    known = torch.isin(rows, scored_rows(self.fitted.dataset))
+                    photos = self.fitted.dataset.photos.take(rows[known].tolist())
+                    scores = clip.photos(photos) @ clip.texts([name])[0]
+                    return scores.median().repeat(len(rows)).masked_scatter(known, scores)
             return None
 
         def latents(rows: Tensor) -> Tensor | None:
