@@ -186,7 +186,7 @@ class Backbone(nn.Module):
     def at_precision(self, precision: str) -> "Backbone":
         """Return this backbone, or a bfloat16 copy if asked for or if that is faster and runs.
 
-        Whether an automatic copy decides the same is for `Extractor.settle_precision` to find.
+        Whether an automatic copy decides the same is for `settle_precision` to find.
         """
         automatic = precision == "auto" and self.worth_rounding and has_fast_bfloat16(self.device)
         if precision != "bfloat16" and not automatic:

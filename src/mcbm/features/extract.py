@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -13,16 +12,13 @@ from torch.nn import functional
 from mcbm import progress
 from mcbm.backbones.backbone import Backbone, trial_batch
 from mcbm.backbones.batches import ahead, batch_size, decode_batch, within_memory
-from mcbm.backbones.int8 import Int8Backbone
 from mcbm.config import Compute
-from mcbm.data.dataset import Dataset
 from mcbm.data.photos import Photos
 from mcbm.data.scale import warn_of_other_depth
 from mcbm.errors import McbmError
-from mcbm.features import precision
 from mcbm.features.cells import cell_features
 from mcbm.features.regions import RegionPool, Regions
-from mcbm.maths import chunks, sample_rows
+from mcbm.maths import chunks
 from mcbm.store.cache import VectorCache, scratch
 from mcbm.store.records import key
 
@@ -105,7 +101,7 @@ class Extractor:
         self.backbone = backbone
         self.compute = compute
         self.name = name
-        self._any_depth, self._settled = any_depth, False
+        self._any_depth, self.settled = any_depth, False
         self._along = [name for name in backbone.shapes if name != "maps"]
         """What every pass caches, so that asking for it later costs no second pass."""
 
@@ -130,50 +126,11 @@ class Extractor:
     def fast(self) -> Backbone:
         return self.backbone.at_precision(self.compute.precision)
 
-    def settle_precision(self, dataset: Dataset, earlier: FeatureIds | None = None) -> None:
-        """Give up an automatic bfloat16 if it changes decisions on some of the training photos.
-
-        A run that has such features from an `earlier` fit keeps them.
-        """
-        self._settled |= earlier is not None and earlier.first == self.fast.identity
-        automatic = self.compute.precision == "auto" and dataset.n_train > 0
-        if self._settled or not automatic or self.fast is self.backbone:
-            return
-        rows = precision.trial_rows(dataset.labels[dataset.train])
-        if 3 * len(rows) > 2 * dataset.n_train:  # The trial would cost more than it could save.
-            self.fast = self.backbone
-            return
-        photos, self._settled = dataset.photos.take(rows.tolist()), True
-        exact, rough = self(photos, exact_from=0), self(photos)
-        changed = precision.changed_share(exact, rough, dataset.labels[rows])
-        if changed > precision.MOST_CHANGED:
-            progress.say(
-                f"bfloat16 changes {changed:.0%} of decisions, so {self.name} uses float32."
-            )
-            self.fast = self.backbone
-
     def follow(self, fitted: FeatureIds) -> "Extractor":
         """Keep to float32 if the fit did."""
         if fitted.first == fitted.rest == self.backbone.identity:
             self.fast = self.backbone
         return self
-
-    def try_int8(self, training: Photos) -> None:
-        """In place of float32 on a CPU, take int8 if it is faster and hardly moves the features."""
-        compute, exact = self.compute, self.backbone
-        possible = compute.precision == "auto" and not compute.ray and exact.device.type == "cpu"
-        pays = exact.worth_rounding and len(training) >= precision.INT8_PAYS_FROM
-        if not (possible and pays and self.fast is exact):
-            return
-        with suppress(McbmError):  # Not every model can be exported.
-            if (rough := Int8Backbone(exact)).time_share < precision.INT8_MOST_TIME:
-                self.fast = rough
-        if self.fast is not exact:
-            photos = training.take(sample_rows(len(training), precision.INT8_PHOTOS).tolist())
-            cosine = precision.centred_cosine(self(photos, exact_from=0), self(photos))
-            if not cosine >= precision.INT8_LEAST_COSINE:
-                progress.say(f"int8 keeps a cosine of only {cosine:.3f}, so it is not used.")
-                self.fast = exact
 
     def expect(self, photos: Photos, exact: bool = False) -> float:
         """Add these photos to the time left, unless they are cached. Return their seconds."""

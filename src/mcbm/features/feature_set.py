@@ -11,6 +11,7 @@ from torch import Tensor
 from mcbm import maths
 from mcbm.data.dataset import Dataset
 from mcbm.features.extract import Extractor, FeatureIds, channel_of
+from mcbm.features.precision import settle_precision
 from mcbm.features.regions import Regions
 from mcbm.store.cache import scratch
 from mcbm.store.records import key
@@ -30,7 +31,7 @@ class FeatureSet:
     @classmethod
     def of(cls, extract: Extractor, dataset: Dataset, exact_from: int | None) -> "FeatureSet":
         """Rows from `exact_from` on get the precision of `predict`."""
-        extract.settle_precision(dataset)
+        settle_precision(extract, dataset)
         vectors = extract(dataset.photos, exact_from=exact_from)
         ids = extract.ids(dataset.photos, exact_from)
         return cls(dataset, vectors, ids, extract.backbone.device, lambda: extract)

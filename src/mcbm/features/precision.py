@@ -1,16 +1,67 @@
 """Whether features in a lower precision can stand in for those in float32."""
 
+from contextlib import suppress
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mcbm import maths
+from mcbm import maths, progress
+from mcbm.backbones.int8 import Int8Backbone
+from mcbm.data.dataset import Dataset
+from mcbm.data.photos import Photos
+from mcbm.errors import McbmError
+from mcbm.features.extract import Extractor, FeatureIds
 
 _CLASSES, _PHOTOS = 8, 128
 _FOLDS = 4
-MOST_CHANGED = 0.01
-INT8_PHOTOS, INT8_PAYS_FROM = 12, 120
-INT8_LEAST_COSINE, INT8_MOST_TIME = 0.98, 0.85
+_MOST_CHANGED = 0.01
+_INT8_PHOTOS, _INT8_PAYS_FROM = 12, 120
+_INT8_LEAST_COSINE, _INT8_MOST_TIME = 0.98, 0.85
+
+
+def settle_precision(
+    extract: Extractor, dataset: Dataset, earlier: FeatureIds | None = None
+) -> None:
+    """Give up an automatic bfloat16 if it changes decisions on some of the training photos.
+
+    A run that has such features from an `earlier` fit keeps them.
+    """
+    extract.settled |= earlier is not None and earlier.first == extract.fast.identity
+    automatic = extract.compute.precision == "auto" and dataset.n_train > 0
+    if extract.settled or not automatic or extract.fast is extract.backbone:
+        return
+    rows = trial_rows(dataset.labels[dataset.train])
+    was_rough = earlier is not None and earlier.first != earlier.rest
+    if 3 * len(rows) > 2 * dataset.n_train and not was_rough:  # The trial costs more than it saves.
+        extract.fast = extract.backbone
+        return
+    photos, extract.settled = dataset.photos.take(rows.tolist()), True
+    exact, rough = extract(photos, exact_from=0), extract(photos)
+    changed = changed_share(exact, rough, dataset.labels[rows])
+    if changed > _MOST_CHANGED:
+        progress.say(
+            f"bfloat16 changes {changed:.0%} of decisions, so {extract.name} uses float32."
+        )
+        extract.fast = extract.backbone
+
+
+def try_int8(extract: Extractor, training: Photos) -> None:
+    """In place of float32 on a CPU, take int8 if it is faster and hardly moves the features."""
+    compute, exact = extract.compute, extract.backbone
+    possible = compute.precision == "auto" and not compute.ray and exact.device.type == "cpu"
+    pays = exact.worth_rounding and len(training) >= _INT8_PAYS_FROM
+    if not (possible and pays and extract.fast is exact):
+        return
+    with suppress(McbmError):  # Not every model can be exported.
+        if (rough := Int8Backbone(exact)).time_share < _INT8_MOST_TIME:
+            extract.fast = rough
+    if extract.fast is not exact:
+        photos = training.take(maths.sample_rows(len(training), _INT8_PHOTOS).tolist())
+        cosine = centred_cosine(extract(photos, exact_from=0), extract(photos))
+        if not cosine >= _INT8_LEAST_COSINE:
+            progress.say(f"int8 keeps a cosine of only {cosine:.3f}, so it is not used.")
+            extract.fast = exact
 
 
 def trial_rows(labels: Tensor) -> Tensor:

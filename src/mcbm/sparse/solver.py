@@ -70,7 +70,9 @@ def solve_from(
     point = problem.start()
     if start is not None:
         point = torch.cat([start.weight.T, start.bias[:, None]], dim=1).to(point)
-        point = point.masked_fill(torch.where(point > 0, *problem.costs).isinf(), 0)
+        point = point.masked_fill(
+            torch.where(point > 0, problem.costs[0], problem.costs[1]).isinf(), 0
+        )
     at, damping, by_blocks = problem.evaluate(point), FIRST_DAMPING, 0
     enough = max(tol * lam, 2e-6 if problem.dtype == torch.float32 else 1e-9)
     stage = lam if start else float(at.gradient.abs().max())

@@ -24,6 +24,7 @@ from mcbm.data.layouts import Data
 from mcbm.errors import McbmError
 from mcbm.features.extract import Extractor
 from mcbm.features.feature_set import FeatureSet
+from mcbm.features.precision import settle_precision, try_int8
 from mcbm.model.heads import FITTING_HEADS
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages, stage
@@ -69,8 +70,8 @@ def prepare(
     """Check all that can be checked, cheapest first; then lock the folder and embed the photos."""
     folder.check_writable()
     roles = [text for text in (settings.annotator, settings.namer, settings.judge) if text]
-    for text in roles:
-        parse(text)
+    # Beside a language model less is rounded: a changed score could mean new paid questions.
+    local = {parse(text)[0] for text in roles} == {"siglip"}
     vocabulary, device = vocabulary_for(settings), pick_device(settings.device)
     dataset, backbone = load_inputs(data, settings, folder, device, module, test)
     order = None if settings.probe else head_order(backbone, dataset.classes, settings.classes)
@@ -80,15 +81,16 @@ def prepare(
         annotators = Annotators(
             settings, settings, dataset, vocabulary, steps, folder.path, will_send
         )
-        for text in roles:
-            annotators(text)
+        for own in map(annotators, roles):
+            if own.embedder and not local:
+                own.embedder.clip.encode_all_phrases()
         extract = Extractor(backbone, settings, "the backbone")
         extract.keep_maps_if_small(len(dataset.photos))
         if grounded:
             extract.keep_cells(len(dataset.photos))
         earlier = earlier_fit(folder)
-        extract.settle_precision(dataset, earlier.features if earlier else None)
-        if all(parse(text)[0] == "siglip" for text in roles):
+        settle_precision(extract, dataset, earlier.features if earlier else None)
+        if local:
             _plan_local_fit(extract, annotators.embedder(settings.annotator), dataset, settings)
         own = own_black_box(backbone.head, order) if backbone.head and order else None
         if order is not None:
@@ -106,13 +108,10 @@ def prepare(
 def _plan_local_fit(
     extract: Extractor, embedder: EmbeddingAnnotator, dataset: Dataset, settings: Settings
 ) -> None:
-    """Choose the annotator's precision, and say how long the fit will take.
-
-    Beside a language model int8 is not tried, since a changed score could mean new paid questions.
-    """
+    """Choose the annotator's precision, and say how long the fit will take."""
     photos, annotate = dataset.photos, embedder.clip.extract
     if settings.method == "mcbm":  # The baselines are compared in float32 or bfloat16.
-        annotate.try_int8(photos.take(range(dataset.n_train)))
+        try_int8(annotate, photos.take(range(dataset.n_train)))
     seen = torch.arange(dataset.seen.stop)
     rows = scored_rows(dataset) if is_grounded(extract.backbone, settings) else seen
     seconds = (

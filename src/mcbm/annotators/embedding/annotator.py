@@ -83,7 +83,8 @@ class EmbeddingAnnotator(Annotator):
 
     @cached_property
     def _sample(self) -> Tensor:
-        return self.embeddings[maths.sample_rows(self.n_train, maths.CHUNK)]
+        rows = maths.sample_rows(self.n_train, maths.CHUNK)
+        return self.clip.photos(self.photos.take(rows.tolist()))
 
     def scorer(self, names: Sequence[str]) -> Scorer:
         """Return the scorer for any names, from their words alone."""

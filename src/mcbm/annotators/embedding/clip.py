@@ -52,6 +52,10 @@ class Clip:
             else self._text_identity
         )
 
+    def encode_all_phrases(self) -> None:
+        """Do without the shipped embeddings, which are rounded."""
+        self._shipped = {}
+
     def use_int8(self) -> None:
         """Embed photos as a fit did whose trial of int8 passed, and so find them in the cache."""
         if self.device.type == "cpu":
