@@ -48,6 +48,14 @@ def trial_batch(preprocess: Preprocess) -> Tensor:
     return preprocess.normalise(crops.permute(0, 2, 3, 1)).contiguous()
 
 
+def _tokens_first(_module: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Lay out the keys of SigLIP's pooling head, or torch copies its weights for every token."""
+    if len(inputs) != 3 or inputs[1] is not inputs[2] or inputs[0] is inputs[1]:
+        return inputs
+    keys = inputs[1].transpose(0, 1).contiguous().transpose(0, 1)
+    return inputs[0], keys, keys
+
+
 class Backbone(nn.Module):
     """Maps normalised pixels (N, 3, H, W) to features (N, D)."""
 
@@ -197,6 +205,9 @@ class Backbone(nn.Module):
             for parameter in half.parameters():
                 if parameter.ndim == 4:
                     parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+        for module in half.modules():
+            if isinstance(module, nn.MultiheadAttention) and module.batch_first:
+                module.register_forward_pre_hook(_tokens_first)
         if not automatic:
             return half
         try:
