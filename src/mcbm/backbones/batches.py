@@ -17,6 +17,8 @@ from mcbm.backbones.devices import is_out_of_memory
 from mcbm.data.photos import Photos
 from mcbm.errors import McbmError
 
+_IN_CACHE = 4  # photos a thread. With more, a large network's activations leave the CPU's cache.
+
 A = TypeVar("A")
 B = TypeVar("B")
 
@@ -29,8 +31,10 @@ def within_memory(
     backbone: Backbone, work: Callable[[Tensor], dict[str, Tensor]], crops: Tensor
 ) -> dict[str, Tensor]:
     """Return `work(crops)`. When memory runs out, this and later batches are done in halves."""
+    large = backbone.device.type == "cpu" and backbone.worth_rounding
+    most = _IN_CACHE * torch.get_num_threads() if large else len(crops)
     while True:
-        size = min(backbone.most_photos or len(crops), len(crops))
+        size = min(backbone.most_photos or most, most, len(crops))
         try:
             parts = [work(part) for part in crops.split(size)]
             return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
