@@ -10,8 +10,10 @@ from pathlib import Path
 from random import Random
 
 import pytest
+import torch
 
 import mcbm
+from mcbm.store import records
 from mcbm.store.cache import VectorCache
 from mcbm.store.files import caching_in, sweep_cache
 from mcbm.store.run import Folder
@@ -184,3 +186,12 @@ def test_a_format_1_run_still_opens_whole_and_predicts_the_same(tmp_path):
         assert found.concepts == pytest.approx(expected["concepts"], abs=1e-3)
     assert mcbm.Run(run).evaluate()["edits"] and mcbm.Run(run).concepts()[0]["classes"]
     assert records.load(run / read_saved(Folder(run)).fitted, Fitted).draft.discovery.curve
+
+
+@pytest.mark.parametrize("tensors", [[], [torch.arange(3)]])
+def test_a_record_may_be_longer_than_a_safetensors_header(tensors, tmp_path):
+    record = ["é" * 2**20] * 17, tensors  # Its JSON has 107 MB, as a million paths do.
+    records.save(tmp_path / "long", record)
+    assert records.key(
+        records.load(tmp_path / "long", tuple[list[str], list[torch.Tensor]])
+    ) == records.key(record)

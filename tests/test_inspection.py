@@ -206,3 +206,13 @@ def test_unfamiliar_photos_are_flagged_everywhere_and_still_labelled(run, photos
     pixels = torch.stack([model.preprocess(path) for path in (odd, *usual)]).numpy()
     *_, flags = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"image": pixels})
     assert flags.tolist() == [one.unfamiliar for one in model.predict([odd, *usual])]
+
+
+def test_the_report_holds_only_the_first_of_many_findings(run, photos, monkeypatch):
+    monkeypatch.setattr("mcbm.report.summary._MOST_LISTED", 2)
+    first, second = sorted((photos / "train").iterdir())[:2]
+    mcbm.Run(run).relabel(dict.fromkeys(sorted(first.iterdir())[:5], second.name))
+    doubts = mcbm.Run(run).inspect()["doubtful_labels"]
+    text = (run / "report.html").read_text("utf-8").split('id="data">')[1].split("</script>")[0]
+    shown = json.loads(text)["run"]["findings"]
+    assert len(shown["doubtful_labels"]) == 2 < len(doubts) == shown["totals"]["doubtful_labels"]

@@ -20,6 +20,7 @@ from mcbm.store.files import cache_folder
 
 _DENSITY_BINS = 24
 _MOST_SLICE_PHOTOS = 12
+_MOST_LISTED = 500  # doubtful labels, and duplicates
 _PLAIN_FOLDERS = {"train", "training", "images", "image", "imgs", "photos", "data"}
 
 
@@ -149,11 +150,12 @@ def _findings(findings: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
         "slices": [
             own | {"photos": rows(own["photos"])[:_MOST_SLICE_PHOTOS]} for own in findings["slices"]
         ],
-        "doubtful_labels": with_ids(findings["doubtful_labels"]),
+        "doubtful_labels": with_ids(findings["doubtful_labels"][:_MOST_LISTED]),
         "duplicates": [
             _without(own, "images") | {"photos": rows(own["images"])}
-            for own in findings["duplicates"]
+            for own in findings["duplicates"][:_MOST_LISTED]
         ],
+        "totals": {name: len(findings[name]) for name in ("doubtful_labels", "duplicates")},
     }
 
 

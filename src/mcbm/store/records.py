@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 _Tensors = dict[str, Any]
 
-_TENSOR = "$tensor"
+_TENSOR, _RECORD = "$tensor", "record"
+_LONGEST_HEADER = 2**25  # safetensors allows 100 MB, so a longer record becomes a tensor of bytes
 _PLAIN = (str, int, float, bool)
 _WITH_TENSORS = pydantic.ConfigDict(arbitrary_types_allowed=True)
 
@@ -52,6 +53,8 @@ def save(path: Path, record: object) -> None:
     tensors: _Tensors = {}
     text = json.dumps(_flatten(record, tensors))
     metadata = {"record": text, "checksum": _checksum(text, tensors)}
+    if len(text) > _LONGEST_HEADER:
+        tensors[_RECORD], metadata["record"] = np.frombuffer(bytearray(text, "ascii"), np.uint8), ""
     with atomic(path) as partial:
         partial.write_bytes(_as_file(tensors, metadata))
 
@@ -74,7 +77,7 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def peek(path: Path, field: str) -> Any:
-    """Return one plain field of a record, without reading its tensors."""
+    """Return one plain field of a small record, without reading its tensors."""
     with _reading(path), safetensors.safe_open(path, "pt") as file:
         return json.loads(file.metadata()["record"])[field]
 
@@ -92,10 +95,11 @@ def load_plain(path: Path, framework: str = "numpy") -> Any:
         with safetensors.safe_open(path, framework) as file:
             metadata = file.metadata()
             tensors = {name: _copy(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
-        if _checksum(metadata["record"], tensors) != metadata["checksum"]:
+        text = metadata["record"] or np.asarray(tensors.pop(_RECORD)).tobytes().decode()
+        if _checksum(text, tensors) != metadata["checksum"]:
             raise ValueError("its checksum does not match")
         return json.loads(
-            metadata["record"],
+            text,
             object_hook=lambda item: tensors[item[_TENSOR]] if list(item) == [_TENSOR] else item,
         )
 

@@ -147,7 +147,7 @@ const kindsOf = (found) => ({
     noun: "label",
     size: 24,
     items: found.doubtful_labels,
-    pressing: found.doubtful_labels.length,
+    pressing: found.totals.doubtful_labels,
     about: "Photos that a model trained without them puts in another class, the likeliest first.",
     draw: (/** @type {Findings["doubtful_labels"]} */ page) => html`<${Doubts} doubts=${page} />`,
   },
@@ -156,7 +156,7 @@ const kindsOf = (found) => ({
     noun: "group",
     size: 12,
     items: found.duplicates,
-    pressing: found.duplicates.length,
+    pressing: found.totals.duplicates,
     about: "Nearly the same photo in two splits flatters the accuracy. In two classes, one of the labels is wrong.",
     draw: (/** @type {Findings["duplicates"]} */ page) =>
       html`<div class="columns">${page.map((own) => html`<${Twins} twins=${own} />`)}</div>`,
@@ -190,5 +190,6 @@ export function FindingsView() {
     )}
     </nav>
     <${Note}>${kind.about}<//>
+    ${kind.pressing > kind.items.length && html`<${Note}>These are the first ${kind.items.length}. <code>mcbm inspect RUN --json</code> lists all.<//>`}
     ${kind.items.length ? html`<${Paged} items=${kind.items} size=${kind.size} noun=${kind.noun}>${kind.draw}<//>` : html`<${Card}><p>None was found.</p><//>`}`;
 }

@@ -53,7 +53,7 @@ function firstLooks(run) {
   const { findings, classes, confusions } = run;
   const mistakes = confusions.filter(([truth, label]) => truth !== label);
   const [weak, shortcuts] = [inUse(run).filter((c) => standing(c) === "weak" && !c.unnamed), suspects(findings)];
-  const [slice, doubts] = [findings?.slices[0], findings?.doubtful_labels.length];
+  const [slice, doubts] = [findings?.slices[0], findings?.totals.doubtful_labels];
   return [
     run.noVocabulary && [
       run.regions.length ? "#regions" : "#concepts",

@@ -103,6 +103,7 @@ interface Findings {
   slices: Slice[];
   doubtful_labels: { id: number; label: string; suggested: string; probability: number }[];
   duplicates: { photos: number[]; labels: string[]; splits: string[]; similarity: number }[];
+  totals: { doubtful_labels: number; duplicates: number };
   warnings: string[];
   outdated: boolean;
 }
