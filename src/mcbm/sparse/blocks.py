@@ -9,20 +9,20 @@ import torch
 from torch import Tensor
 
 from mcbm.sparse.penalty import L1, Penalty
-from mcbm.sparse.problem import Problem
+from mcbm.sparse.problem import Evaluated, Problem
 
-_STEPS = 6
-_NEW_PER_ROUND = 6
+_STEPS = 4
+_NEW_PER_ROUND = 10
 _INNER_STEPS = 16
 _RHO = 0.15  # the Douglas-Rachford step, relative to the diagonal
 
 
 def block_round(
-    problem: Problem, point: Tensor, violation: Tensor, penalty: Penalty, enough: float
+    problem: Problem, at: Evaluated, violation: Tensor, penalty: Penalty, enough: float
 ) -> Tensor:
-    columns = _working_set(point, violation)
+    point, columns = at.point, _working_set(at.point, violation)
     own = Penalty(L1(*(side.gather(1, columns) for side in penalty.l1)), penalty.l2[columns])
-    values = _round(problem, columns, point.gather(1, columns), own, enough)
+    values = _round(problem, columns, point.gather(1, columns), own, float(at.loss), enough)
     return torch.zeros_like(point).scatter_(1, columns, values)
 
 
@@ -34,12 +34,17 @@ def _working_set(point: Tensor, violation: Tensor) -> Tensor:
 
 
 def _round(
-    problem: Problem, columns: Tensor, start: Tensor, penalty: Penalty, enough: float
+    problem: Problem,
+    columns: Tensor,
+    start: Tensor,
+    penalty: Penalty,
+    first_loss: float,
+    enough: float,
 ) -> Tensor:
     """Return a point of the working set that is no worse than `start`."""
     pattern, (l1, l2) = problem.pattern(columns), penalty
     # The blocks can understate the Hessian by up to 2, and do so exactly with two classes.
-    hessian = problem.curvature(columns, start) * (1 + 2 / problem.classes)
+    hessian = problem.curvature(columns, start, first_loss) * (1 + 2 / problem.classes)
     model = _NewtonModel(hessian + torch.diag_embed(l2), l1)
     point = best = best_target = start
     lowest = torch.full((), torch.inf, dtype=torch.float64, device=start.device)
@@ -53,7 +58,7 @@ def _round(
         better = value <= lowest * (1 + torch.finfo(start.dtype).eps)
         best, lowest = torch.where(better, point, best), torch.where(better, value, lowest)
         step += 1
-        if step > _STEPS and (step > 6 * _STEPS or not torch.equal(best, start)):
+        if step > _STEPS and (step > 9 * _STEPS or not torch.equal(best, start)):
             return best
         gradient = gradient + l2 * point
         # Looking costs nothing on a CPU, but would stall a GPU.

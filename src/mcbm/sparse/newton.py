@@ -9,7 +9,7 @@ from torch import Tensor
 from mcbm.sparse.penalty import Penalty
 from mcbm.sparse.problem import Evaluated, Problem
 
-_NEW_PER_CLASS = 2
+_NEW_PER_CLASS = 3
 _RELEASING, _MOST_PIVOTS = 3, 12
 _SHORTEST = 1e-4  # of a step
 FIRST_DAMPING, _LEAST_DAMPING, _MOST_DAMPING = 3e-2, 1e-6, 1e6

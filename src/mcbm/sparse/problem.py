@@ -17,7 +17,7 @@ from mcbm.errors import McbmError
 from mcbm.maths import CHUNK, chunks, generator
 
 _RESIDENT_BELOW = 2**31  # bytes; larger inputs are read again from their storage on every pass
-_CURVATURE_ROWS = 200  # a class
+_CURVATURE_ROWS, _DOUBTFUL_ROWS = 200, 15  # a class
 _EXACT_BELOW = 550  # coefficients
 _CACHE_LINE_BUDGET = 2**18  # gathered values that still fit a core's cache
 
@@ -185,12 +185,16 @@ class Problem:
             hessian[stop - len(total) : stop, stop - len(total) : stop] = total
         return hessian
 
-    def curvature(self, columns: Tensor, values: Tensor) -> Tensor:
-        """Return each class's own block of the Hessian: (C, m, m)."""
+    def curvature(self, columns: Tensor, values: Tensor, loss: float) -> Tensor:
+        """Estimate each class's own block of the Hessian: (C, m, m).
+
+        Only doubtful rows add to it, so the higher the loss, the fewer rows are needed.
+        """
         width = columns.shape[1]
         hessian = values.new_zeros(self.classes, width, width)
         budget = _CACHE_LINE_BUDGET * (1 if self.device.type == "cpu" else 512)
         step = len(self.y) // max(_CURVATURE_ROWS * self.classes, 8 * CHUNK)
+        step = max(step, min(3, int(len(self.y) / self.classes / _DOUBTFUL_ROWS * min(loss, 1))))
         for block, probability in self._forward(columns, values, step):
             root = (probability * (1 - probability) * block.share).clamp_min_(1e-20).sqrt_()
             for part in chunks(self.classes, max(2, budget // (width * len(block.share)))):

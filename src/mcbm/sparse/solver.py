@@ -21,6 +21,7 @@ from mcbm.sparse.problem import Problem
 
 _FEW, _AFFORDABLE = 1000, 4000  # coefficients
 _PATIENCE = 3  # rounds by blocks for each _FEW coefficients, before Newton's are afforded
+_FEW_CLASSES = 64  # With more, each depends less on any other.
 _STAGE = 0.15
 
 
@@ -85,11 +86,12 @@ def solve_from(
             break
         chosen = working_set(at.point, violation)
         size = int(chosen.sum())
-        if size <= _FEW or (size <= _AFFORDABLE and by_blocks >= _PATIENCE * size / _FEW):
+        few = size <= _FEW and problem.classes <= _FEW_CLASSES
+        if few or (size <= _AFFORDABLE and by_blocks >= _PATIENCE * max(size / _FEW, 2)):
             at, damping = newton_round(problem, at, chosen, penalty, damping)
         else:
             close = max(enough / 2, (stage - lam) / 4)
-            at = problem.evaluate(block_round(problem, at.point, violation, penalty, close))
+            at = problem.evaluate(block_round(problem, at, violation, penalty, close))
             by_blocks += 1
     weight, bias = at.point[:, :-1].T.contiguous(), at.point[:, -1]
     return Head(weight, bias - bias.mean(), lam, residual <= enough, residual)
