@@ -14,6 +14,7 @@ from ray.cluster_utils import Cluster
 import mcbm
 from benchmarks import dots
 from benchmarks.timing import timed
+from mcbm.features.ray_data import on_this_machine
 
 PHOTOS = 3000
 
@@ -44,20 +45,19 @@ def run(_cub, work):
         os.environ["MCBM_CACHE"] = str(own / name / "cache")
         return timed(mcbm.fit, photos.absolute(), out=own / name / "run", **settings, **more)
 
-    torch.set_num_threads(1)  # as each worker has
     earlier, local = os.environ["MCBM_CACHE"], fit("local")
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "object_store_memory": 2**29}
-    cluster = Cluster(initialize_head=True, head_node_args=node | {"include_dashboard": False})
-    try:
-        cluster.add_node(**node)
-        ray.init(cluster.address, log_to_driver=False, _node_ip_address="127.0.0.1")
-        threading.Thread(target=kill_one, args=(own / "ray/cache", killed), daemon=True).start()
-        remote, nodes = fit("ray", ray=cluster.address), len(ray.nodes())
-    finally:
-        ray.shutdown()
-        cluster.shutdown()
-        os.environ["MCBM_CACHE"] = earlier
+    node = {"num_cpus": 2, "object_store_memory": 2**29}
+    with on_this_machine():
+        cluster = Cluster(initialize_head=True, head_node_args=node | {"num_cpus": 1})
+        try:
+            cluster.add_node(**node)
+            ray.init(cluster.address, log_to_driver=False)
+            threading.Thread(target=kill_one, args=(own / "ray/cache", killed), daemon=True).start()
+            remote, nodes = fit("ray", ray=cluster.address), len(ray.nodes())
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+            os.environ["MCBM_CACHE"] = earlier
     same = [a.state_dict().values() for a in (local[1], remote[1])]
     return {
         "nodes": nodes,

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -47,9 +48,18 @@ def test_ray_writes_the_same_cache_even_if_a_worker_is_killed(
     regions, _ = find_clusters(local(few, "cells"), 24, 0)
     pooled = local(few, regions)
     monkeypatch.setenv("MCBM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("RAY_worker_niceness", "0")  # or other tests starve the workers
     embedded.clear()
+    started, popen = [], subprocess.Popen.__init__
+    monkeypatch.setattr(
+        subprocess.Popen,
+        "__init__",
+        lambda s, args, *a, **k: started.append(str(args)) or popen(s, args, *a, **k),
+    )
     remote = Extractor(backbone, Compute(ray="local"), "it")
     torch.testing.assert_close(remote(listed), plain)
     torch.testing.assert_close(local(listed), plain)
     torch.testing.assert_close(remote(few, regions), pooled, atol=1e-3, rtol=1e-3)
     assert (tmp_path / "killed").exists() and not embedded
+    assert any("--node_ip_address=127.0.0.1" in command for command in started)
+    assert not any("dashboard.py" in command for command in started)

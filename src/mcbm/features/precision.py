@@ -16,7 +16,7 @@ from mcbm.features.extract import Extractor, FeatureIds
 _CLASSES, _PHOTOS = 8, 128
 _FOLDS = 4
 _MOST_CHANGED = 0.01
-_INT8_PHOTOS, _INT8_PAYS_FROM = 12, 120
+_INT8_PHOTOS, _INT8_PAYS_FROM = 12, 200
 _INT8_LEAST_COSINE, _INT8_MOST_TIME = 0.98, 0.85
 
 

@@ -3,7 +3,9 @@
 import logging
 import os
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import safetensors.torch
@@ -34,6 +36,21 @@ class _Worker:
         return {"number": batch["number"], "result": np.array(results, dtype=object)}
 
 
+@contextmanager
+def on_this_machine() -> Iterator[None]:
+    """Keep a cluster that is started meanwhile on loopback, and without its dashboard process.
+
+    Ray has no option for the second. That process asks cloud providers' metadata addresses where
+    it runs, even with the dashboard and usage statistics turned off.
+    """
+    with (
+        patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0"),
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        patch("ray._private.services.start_api_server", return_value=(None, None)),
+    ):
+        yield
+
+
 def encode_on_ray(
     address: str, backbone: Backbone, batches: list[Photos], encode: Encode
 ) -> Iterator[dict[str, Tensor]]:
@@ -53,9 +70,8 @@ def encode_on_ray(
     ours = not ray.is_initialized()
     try:
         if ours:
-            local = {"include_dashboard": False, "_node_ip_address": "127.0.0.1"}
-            options = local if address == "local" else {}
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
+            with on_this_machine() if address == "local" else nullcontext():
+                ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         yield from _run(ray, backbone, batches, encode)
     except (ConnectionError, ray.exceptions.RayError) as error:
         raise McbmError(
