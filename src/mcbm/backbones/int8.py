@@ -20,6 +20,7 @@ from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.backbones.taps import listening
 from mcbm.backbones.tracing import to_onnx
+from mcbm.errors import McbmError, brief
 from mcbm.store import records
 from mcbm.store.files import cache_folder, caching_in
 
@@ -105,9 +106,12 @@ class Int8Backbone(Backbone):
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1  # A photo a thread scales better, and none spins idle.
-        self._session = onnxruntime.InferenceSession(
-            graph.numpy().tobytes(), options, ["CPUExecutionProvider"]
-        )
+        try:
+            self._session = onnxruntime.InferenceSession(
+                graph.numpy().tobytes(), options, ["CPUExecutionProvider"]
+            )
+        except Exception as error:  # ONNX Runtime's errors have no common base.
+            raise McbmError(f"ONNX Runtime cannot run this model: {brief(error)}") from error
 
     def encode(self, pixels: Tensor, finer: str | None = None) -> dict[str, Tensor]:
         def one(photo: Tensor) -> list[Tensor]:
