@@ -81,9 +81,9 @@ def prepare(
         annotators = Annotators(
             settings, settings, dataset, vocabulary, steps, folder.path, will_send
         )
-        for own in map(annotators, roles):
-            if own.embedder and not local:
-                own.embedder.clip.encode_all_phrases()
+        for annotator in map(annotators, roles):
+            if annotator.embedder and not local:
+                annotator.embedder.clip.encode_all_phrases()
         extract = Extractor(backbone, settings, "the backbone")
         extract.keep_maps_if_small(len(dataset.photos))
         if grounded:
