@@ -1,5 +1,6 @@
 """A grounded fit on two Ray nodes, with a worker killed midway, against a local fit."""
 
+import json
 import os
 import shutil
 import threading
@@ -15,6 +16,7 @@ import mcbm
 from benchmarks import dots
 from benchmarks.timing import timed
 from mcbm.features.ray_data import on_this_machine
+from tests.support import loopback
 
 PHOTOS = 3000
 
@@ -36,7 +38,19 @@ def kill_one(cache, killed):
     killed.append(victim.pid)
 
 
-def run(_cub, work):
+def run(cub, work):
+    if loopback.is_inside():
+        return compare(work)
+    if not loopback.is_available():
+        return {"skipped": loopback.MISSING}
+    options = "--only", "cluster", "--work", work.absolute()
+    inner = loopback.run("-m", "benchmarks", cub.absolute(), *options)
+    if inner.returncode:
+        raise SystemExit(inner.stderr)
+    return json.loads(inner.stdout.splitlines()[-1])["cluster"]
+
+
+def compare(work):
     photos, own = dots.draw_set(work / f"dots-{PHOTOS}", PHOTOS), work.absolute() / "cluster"
     settings, killed = dots.settings(work.absolute() / "dots-models") | {"controls": False}, []
     shutil.rmtree(own, ignore_errors=True)

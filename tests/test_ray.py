@@ -1,4 +1,4 @@
-"""Extraction on a real local Ray."""
+"""Extraction on a real local Ray, in a network namespace that has loopback alone."""
 
 import os
 import signal
@@ -15,7 +15,7 @@ from mcbm.config import BackboneSettings, Compute, DataSettings
 from mcbm.data.dataset import load_dataset
 from mcbm.discovery.regions import find_clusters
 from mcbm.features.extract import Extractor
-from tests.support import tiny
+from tests.support import loopback, tiny
 
 ray = pytest.importorskip("ray")
 
@@ -37,8 +37,14 @@ class DiesOnce(nn.Module):
 
 
 def test_ray_writes_the_same_cache_even_if_a_worker_is_killed(
-    photos, tmp_path, monkeypatch, embedded
+    photos, tmp_path, monkeypatch, embedded, request
 ):
+    if not loopback.is_inside():
+        if not loopback.is_available():
+            pytest.skip(loopback.MISSING)
+        inner = loopback.run("-m", "pytest", request.node.nodeid, f"--basetemp={tmp_path}/inner")
+        assert inner.returncode == 0 and "1 passed" in inner.stdout, inner.stdout + inner.stderr
+        return
     ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
     module = nn.Sequential(DiesOnce(tmp_path / "killed"), tiny.network())
     backbone = load_backbone(BackboneSettings(), torch.device("cpu"), module)
