@@ -5,10 +5,13 @@ import torch
 from torch import nn
 
 import mcbm
+from mcbm.annotators.embedding.clip import Clip
 from mcbm.backbones.loading import load_backbone, saved_references
-from mcbm.config import BackboneSettings
+from mcbm.config import BackboneSettings, Compute, DataSettings
+from mcbm.data.dataset import load_dataset
 from mcbm.store.cache import VectorCache
 from mcbm.store.stages import Stages, stage
+from tests.support import tiny
 
 
 class Block(nn.Module):
@@ -99,3 +102,19 @@ def test_the_cache_finds_shards_that_its_index_lacks(empty_cache):
     for harm in (lambda index: index.unlink(), lambda index: index.write_bytes(b"junk" * 999)):
         harm(cache.folder / "index.sqlite")
         assert cache.read(["b", "c", "a"], out.zero_()) == [1] and out.tolist() == [[2], [0], [1]]
+
+
+@pytest.mark.parametrize("first", [1, 3, 17])
+def test_an_embedding_does_not_depend_on_what_was_cached_before(
+    first, photos, quick, tmp_path, monkeypatch
+):
+    listed = load_dataset(photos, DataSettings(), 0).photos.take(range(20))
+    texts = ["red", *(f"a photo of something with {text}." for text in tiny.PHRASES)]
+    results = []
+    for counts in ([20], [first, 20]):
+        monkeypatch.setenv("MCBM_CACHE", str(tmp_path / str(len(counts))))
+        clip = Clip(quick["annotator"].removeprefix("siglip:"), Compute(device="cpu"))
+        for count in counts:
+            embedded = clip.photos(listed.take(range(count))), clip.texts(texts[:count])
+        results.append(torch.cat(embedded))
+    assert torch.equal(*results)

@@ -4,6 +4,7 @@ These are threads and not a DataLoader's processes: Pillow releases the GIL, and
 make users guard their scripts with `if __name__ == "__main__"` on Windows and macOS.
 """
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -28,16 +29,26 @@ def batch_size(device: torch.device) -> int:
 
 
 def within_memory(
-    backbone: Backbone, work: Callable[[Tensor], dict[str, Tensor]], crops: Tensor
+    backbone: Backbone,
+    work: Callable[[Tensor], dict[str, Tensor]],
+    crops: Tensor,
+    padded: bool = False,
 ) -> dict[str, Tensor]:
-    """Return `work(crops)`. When memory runs out, this and later batches are done in halves."""
-    large = backbone.device.type == "cpu" and backbone.worth_rounding
-    most = _IN_CACHE * torch.get_num_threads() if large else len(crops)
+    """Return `work(crops)`. When memory runs out, this and later batches are done in halves.
+
+    Kernels round differently for each size of batch. If `padded`, all batches have one size, so
+    that a photo's result does not depend on the photos that came with it.
+    """
+    count = len(crops)
+    most = batch_size(backbone.device) if padded else count
+    if backbone.device.type == "cpu" and backbone.worth_rounding:
+        most = min(most, _IN_CACHE * 2 ** int(math.log2(torch.get_num_threads())))
     while True:
-        size = min(backbone.most_photos or most, most, len(crops))
+        size = min(backbone.most_photos or most, most)
+        filler = crops[[0] * (-count % size * padded)]
         try:
-            parts = [work(part) for part in crops.split(size)]
-            return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+            parts = [work(part) for part in torch.cat([crops, filler]).split(size)]
+            return {name: torch.cat([part[name] for part in parts])[:count] for name in parts[0]}
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise

@@ -35,7 +35,8 @@ def encode_batch(
     backbone: Backbone, crops: Tensor, channels: Sequence[str], regions: Regions | None = None
 ) -> Encoded:
     """Return the channels in the form in which they are cached."""
-    return within_memory(backbone, partial(_encode_part, backbone, channels, regions), crops)
+    encode = partial(_encode_part, backbone, channels, regions)
+    return within_memory(backbone, encode, crops, padded=True)
 
 
 def _encode_part(

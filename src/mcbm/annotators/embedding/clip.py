@@ -25,7 +25,7 @@ from mcbm.maths import chunks
 from mcbm.store.cache import VectorCache
 from mcbm.store.records import key
 
-_BATCH = 32
+_BATCH = 8
 
 
 class Clip:
@@ -87,7 +87,7 @@ class Clip:
                 out[row] = known[text]
         missing = [row for row in missing if unique[row] not in known]
         with progress.bar("Reading phrases", len(missing)) as advance:
-            for shard in chunks(len(missing), 8 * _BATCH):
+            for shard in chunks(len(missing), 32 * _BATCH):
                 rows = missing[shard]
                 for part in chunks(len(rows), _BATCH):
                     out[rows[part]] = self._encode([unique[row] for row in rows[part]])
@@ -99,16 +99,17 @@ class Clip:
     @torch.inference_mode()
     def _encode(self, texts: list[str]) -> Tensor:
         net, tokenizer = self._text_model
-        # SigLIP reads its last position, so it needs the padding that it was trained with.
+        # Every batch has one shape, or a text's last digits would depend on the texts beside it.
+        # SigLIP also needs this padding, since it reads its last position.
         tokens = tokenizer(
-            [text.lower() for text in texts],
-            padding="max_length" if "siglip" in net.config.model_type else True,
+            [text.lower() for text in texts + texts[:1] * (_BATCH - len(texts))],
+            padding="max_length",
             max_length=min(77, net.config.text_config.max_position_embeddings),
             truncation=True,
             return_tensors="pt",
         )
         embeddings = net.get_text_features(**tokens.to(self.device)).pooler_output
-        return functional.normalize(embeddings.float()).cpu()
+        return functional.normalize(embeddings.float())[: len(texts)].cpu()
 
     def contrasts(self, phrases: Sequence[Phrase], vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
         """Return two directions per phrase: the whole phrase, and its first word alone.
