@@ -120,13 +120,13 @@ def test_taking_joining_averaging_and_subtracting_act_on_the_values(parts):
         torch.testing.assert_close(changed(x), expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_ridge_and_its_leave_one_out_predictions_are_scikit_learns(seed):
-    x, y = torch.randn(2, 30, 6, generator=maths.generator(seed), dtype=torch.float64)
-    weight, left_out = probes.ridge(x, y, 2.0)
+@pytest.mark.parametrize("rows", [4, 6, 30])
+def test_ridge_and_its_leave_one_out_predictions_are_scikit_learns(rows):
+    x, y = torch.randn(2, rows, 6, generator=maths.generator(rows), dtype=torch.float64)
+    weight, left_out = probes.regress(x, y, 2.0)
     scaled = (x * torch.tensor([10, 1, 1, 1, 1, 1])).numpy()  # The first has 1% of the penalty.
     oracle = Ridge(2.0 * probes._RIDGE, fit_intercept=False)
-    np.testing.assert_allclose(x @ weight.T, oracle.fit(scaled, y).predict(scaled), atol=1e-8)
+    np.testing.assert_allclose(x @ weight, oracle.fit(scaled, y).predict(scaled), atol=1e-8)
     np.testing.assert_allclose(
         left_out[0], oracle.fit(scaled[1:], y[1:]).predict(scaled[:1])[0], atol=1e-8
     )

@@ -1,6 +1,7 @@
 """Small pieces of mathematics that several stages share. All of them stream over rows."""
 
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -75,6 +76,29 @@ def auc_within(scores: Tensor, present: Tensor, groups: Tensor) -> float | None:
         if own := int(flags.sum()) * int((~flags).sum()):
             wins, pairs = wins + own * float(auc(scores[rows, None], flags[:, None])), pairs + own
     return wins / pairs if pairs else None
+
+
+class Ridge(NamedTuple):
+    weight: Tensor
+    """(F, K)"""
+    left_out: Tensor
+    """(N, K): each row, as the other rows predict it."""
+
+
+def ridge(x: Tensor, y: Tensor, penalty: float | Tensor) -> Ridge:
+    """Regress y (N, K) on x (N, F), without an intercept. The penalty is one, or one a feature."""
+    scale = torch.as_tensor(penalty, dtype=torch.float64).rsqrt()
+    z, wide = x.double() * scale, len(x) < x.shape[1]
+    gram = z @ z.T if wide else z.T @ z
+    gram.diagonal().add_(1)
+    inverse = torch.linalg.inv(gram)
+    if wide:
+        error = inverse @ y.double()
+        weight, slack = z.T @ error, inverse.diagonal()
+    else:
+        weight = inverse @ (z.T @ y.double())
+        error, slack = y - z @ weight, 1 - (z @ inverse * z).sum(1)
+    return Ridge((weight.T * scale).T.to(x.dtype), (y - error / slack[:, None]).to(x.dtype))
 
 
 def top_rows(rows_of: Callable[[slice], Tensor], n: int, count: int) -> Tensor:

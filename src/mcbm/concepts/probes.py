@@ -25,23 +25,16 @@ def inputs(features: FeatureSet, rows: Tensor, region: int | None) -> Tensor:
     return torch.cat([torch.ones(len(rows), 1), (features.pooled[rows] - mean) / scale], dim=1)
 
 
-def ridge(x: Tensor, y: Tensor, strength: float = 1.0) -> tuple[Tensor, Tensor]:
-    """Regress y (N, K) on x (N, F); return the weight (K, F) and the leave-one-out predictions.
-
-    The first feature stands for the intercept, and is hardly penalised. `strength` scales the
-    penalty.
-    """
-    gram, strength = x.T @ x, strength * _RIDGE
-    gram.diagonal().add_(strength)
-    gram[0, 0] -= 0.99 * strength
-    solved = torch.linalg.inv(gram.double()).to(x.dtype) @ x.T
-    weight, leverage = solved @ y, (x * solved.T).sum(1, keepdim=True)
-    return weight.T, (x @ weight - leverage * y) / (1 - leverage)
+def regress(x: Tensor, y: Tensor, strength: float = 1.0) -> maths.Ridge:
+    """The first feature stands for the intercept, and is hardly penalised."""
+    penalty = torch.full(x.shape[1:], strength * _RIDGE, dtype=torch.float64)
+    penalty[0] /= 100
+    return maths.ridge(x, y, penalty)
 
 
 def explained(x: Tensor, y: Tensor) -> Tensor:
     """Return the share of each column's variance that a ridge probe predicts, cross-validated."""
-    error = (ridge(x, y)[1] - y).square().mean(0)
+    error = (regress(x, y).left_out - y).square().mean(0)
     return 1 - error / y.var(0, correction=0).clamp_min(1e-12)
 
 
@@ -49,7 +42,7 @@ def standard_probes(x: Tensor, y: Tensor) -> Tensor:
     """Fit y where the region is in sight; return weights whose outputs there are standardised."""
     visible = x[:, :1]
     weight, mass = (
-        ridge(x, visible * maths.standardise(y))[0],
+        regress(x, visible * maths.standardise(y)).weight.T,
         visible.square().sum().clamp_min(1e-9),
     )
     weight[:, 0] -= (x @ weight.T * visible).sum(0) / mass
@@ -129,5 +122,5 @@ def learn_in_regions(
         chosen.append(everywhere[int(quality[k].argmax())] if given[k] is None else given[k])
         some = maths.sample_rows(len(rows), _MOST_ROWS)
         x = inputs(seen, rows[some], chosen[-1])
-        parts.append(layer_of(seen, chosen[-1], ridge(x, present[some, None], 0.5)[0]))
+        parts.append(layer_of(seen, chosen[-1], regress(x, present[some, None], 0.5).weight.T))
     return Layer.joined(parts), chosen

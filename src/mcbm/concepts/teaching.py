@@ -127,17 +127,15 @@ class Learner:
         if region is None and len(weights) > 1 and 0 < present.sum() < n:
             weights = _weigh(x[:, -_MOST_WEIGHED:], target[-_MOST_WEIGHED:], weights)
         weights = _heaviest(weights)
-        both = _side_by_side(x, weights)
-        covariance = both @ both.T + 1 + _BASE_VARIANCE * z.outer(z) + NOISE * torch.eye(n)
-        precision = torch.linalg.inv(covariance.double()).float()
-        alpha = precision @ target
-        return Posterior(
-            weights,
-            weights[:, None] * (alpha @ x),
-            mean + float(alpha.sum()),
-            _BASE_SLOPE + _BASE_VARIANCE * float(alpha @ z),
-            present - alpha / precision.diag(),
-        )
+        # With linear kernels, the process's mean is a ridge regression.
+        both = torch.cat([_side_by_side(x, weights), torch.ones(n, 1), z[:, None]], dim=1)
+        penalty = torch.full(both.shape[1:], NOISE)
+        penalty[-1] /= _BASE_VARIANCE
+        weight, left_out = (own[:, 0] for own in maths.ridge(both, target[:, None], penalty))
+        linear, used = torch.zeros_like(x[:, 0]), weights > 0
+        linear[used] = weight[:-2].view(-1, x.shape[2]) * weights[used, None].sqrt()
+        offset, slope = mean + float(weight[-2]), _BASE_SLOPE + float(weight[-1])
+        return Posterior(weights, linear, offset, slope, present - target + left_out)
 
     def on_pool(self, found: Posterior, base: Layer | None) -> Tensor:
         """Return the predicted answer, from about 0 to 1, for each photo of the pool."""

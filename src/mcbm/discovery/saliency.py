@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
+
+from mcbm.maths import ridge
 
 
 @dataclass(frozen=True)
@@ -22,10 +23,9 @@ class Saliency:
     @classmethod
     def fit(cls, features: Tensor, mean_maps: Tensor) -> "Saliency":
         centre = mean_maps.mean(0)
-        x, y = (features - features.mean(0)).double(), (mean_maps - centre).double()
-        gram = x.T @ x
-        gram.diagonal().add_(1e-3 * gram.diagonal().mean() + 1e-12)
-        return cls(torch.linalg.solve(gram, x.T @ y).float(), centre)
+        x = features - features.mean(0)
+        penalty = 1e-3 * float(x.square().sum(0).mean()) + 1e-12
+        return cls(ridge(x, mean_maps - centre, penalty).weight, centre)
 
     def heat(self, maps: Tensor, direction: Tensor) -> Tensor:
         return heat(maps, self.centre, direction @ self.lift)

@@ -78,9 +78,8 @@ def changed_share(exact: Tensor, rough: Tensor, labels: Tensor) -> float:
     exact, rough = (exact - mean).double(), (rough - mean).double()
     for fold in range(_FOLDS):
         held = torch.arange(len(labels)) % _FOLDS == fold
-        kernel = exact[~held] @ exact[~held].T
-        kernel.diagonal().add_(0.1 * kernel.diagonal().mean() + 1e-30)
-        weight = exact[~held].T @ torch.linalg.solve(kernel, targets[~held])
+        penalty = 0.1 * float(exact[~held].square().sum(1).mean()) + 1e-30
+        weight = maths.ridge(exact[~held], targets[~held], penalty).weight
         changed += int(((exact[held] @ weight).argmax(1) != (rough[held] @ weight).argmax(1)).sum())
     return changed / len(labels)
 

@@ -80,20 +80,20 @@ class Indifference:
         vars(own)["pooled_moments"] = self.seen.pooled_moments
         return probes.inputs(own, rows, region)
 
-    def _system(self, region: int | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the inputs, the matrix of the fit's errors, and that of the penalty."""
-        x = self._inputs(self.clean, region).double()
-        moves = (self._inputs(self.marked, region) - self._inputs(self.unmarked, region)).double()
-        fit = x.T @ x / len(x)
-        fit.diagonal().add_(_RIDGE * fit.diagonal()[1:].mean() + 1e-9)
-        return x, fit, _STIFFNESS * moves.T @ moves / len(moves)
+    def _regress(self, region: int | None, x: Tensor, y: Tensor, start: Tensor) -> Tensor:
+        """Return a weight (F, K) near `start`, which adds y to its outputs and ignores the pairs."""
+        moves = self._inputs(self.marked, region) - self._inputs(self.unmarked, region)
+        moves *= math.sqrt(_STIFFNESS * len(x) / len(moves))
+        penalty = _RIDGE * float(x[:, 1:].square().sum(0).mean()) + 1e-9 * len(x)
+        rows, targets = torch.cat([x, moves]), torch.cat([y, -moves @ start])
+        return start + maths.ridge(rows, targets, penalty).weight
 
     def corrected(self, layer: Layer) -> Layer:
         """Return concepts that are as they were without the pattern, and the same with it."""
 
         def solve(region: int | None, weight: Tensor) -> Tensor:
-            _, fit, penalty = self._system(region)
-            return torch.linalg.solve(fit + penalty, fit @ weight.double().T).T.float()
+            x = self._inputs(self.clean, region)
+            return self._regress(region, x, torch.zeros(len(x), len(weight)), weight.T).T
 
         if layer.weight.any():
             mean, scale = self.seen.pooled_moments
@@ -118,14 +118,16 @@ class Indifference:
         regions = self.seen.regions
         places, values = [None, *range(regions.shape[0] if regions else 0)], layer(self.original)
         floor = values.quantile(0.25, dim=0)  # A region that is out of sight gives this.
-        y, weights, losses = (values - floor).double(), [], []
+        y, weights, losses = values - floor, [], []
         for region in places:
-            x, fit, penalty = self._system(region)
-            weights.append(weight := torch.linalg.solve(fit + penalty, x.T @ y / len(x)))
+            x = self._inputs(self.clean, region)
+            weights.append(
+                weight := self._regress(region, x, y, torch.zeros(x.shape[1], y.shape[1]))
+            )
             losses.append(-(weight * (x.T @ y)).sum(0))
         best = torch.stack(losses).argmin(0).tolist()
         parts = [
-            probes.layer_of(self.seen, places[r], weights[r][:, k].float()[None])
+            probes.layer_of(self.seen, places[r], weights[r][:, k][None])
             for k, r in enumerate(best)
         ]
         new = Layer.joined(parts)

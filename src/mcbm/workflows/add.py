@@ -100,7 +100,7 @@ def _grounded_phrase(name: str, scorer: LookScorer) -> ConceptSet:
     ]
     best = int(torch.cat(fits).argmax())
     target, region = targets[:, best, None], regions[best]
-    weight = probes.ridge(probes.inputs(seen, rows, region), target)[0]
+    weight = probes.regress(probes.inputs(seen, rows, region), target).weight.T
     layer = probes.layer_of(seen, region, weight).standardised(seen.train)
     layer = described(layer, seen.vectors[rows], lambda own: target[own] / target.max())
     return ConceptSet([Concept(name, region=region)], layer, "", Labels.of([], 1))
