@@ -50,11 +50,11 @@ def _widened(saved, fitted, classes, concepts):
         parts,
         classes=names,
         concepts=[
-            replace(parts.concepts[old], name=f"concept {k}", column=k)
+            replace(parts.concepts[old], name=f"concept {k}", column=k, id="")
             for k, old in enumerate(copied)
         ],
         layer=replace(parts.layer.take(copied), costs=None),
-        patterns=parts.patterns[copied],
+        directions=parts.directions[copied],
         heads=[replace(h, weight=weight, bias=torch.zeros(classes)) for h in parts.heads],
     )
     shown = [

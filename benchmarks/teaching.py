@@ -5,10 +5,10 @@ from statistics import median
 import torch
 
 from benchmarks.timing import timed
-from mcbm.concepts.asking import choose_photos
-from mcbm.concepts.teaching import Learner
 from mcbm.data.dataset import Dataset
 from mcbm.data.photos import Photos
+from mcbm.editing.asking import choose_photos
+from mcbm.editing.teaching import Learner
 from mcbm.features.extract import FeatureIds
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import Regions

@@ -9,9 +9,10 @@ import torch
 import mcbm
 from mcbm import maths
 from mcbm.annotators.roles import Proposal
-from mcbm.concepts import editing, naming, sampling
+from mcbm.concepts import naming, sampling
 from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.labels import Labels
+from mcbm.editing import edits as editing
 from mcbm.model.layer import Layer
 from tests.support import tiny
 from tests.support.server import completion

@@ -11,6 +11,9 @@ from pathlib import Path
 import pytest
 
 import mcbm
+from mcbm.store.run import Folder
+from mcbm.workflows.locate import locate_photos
+from tests.support import tiny
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format-2"
 
@@ -35,6 +38,40 @@ def test_it_opens_whole_and_explains_the_same(stored, tmp_path):
     assert run.answers(tmp_path / "answers.csv").read_text().count("some red") > 15
 
 
+def values(run, name):
+    return [found.concepts[name] for found in mcbm.load(run).predict(FIXTURE / "photos" / "test")]
+
+
+def test_its_variants_are_not_named_and_an_edit_leaves_their_values(stored):
+    run = mcbm.Run(stored)
+    first, second, *_ = variants = [c for c in run.concepts() if c["kind"] == "variant"]
+    assert not any(concept["named"] for concept in variants)
+    before = values(stored, second["name"])
+    locate_photos(Folder(stored), FIXTURE / "photos")
+    assert 0 <= run.drop(first["name"])["after"]["named_share"] < 1
+    assert values(stored, second["name"]) == pytest.approx(before, abs=2e-3)
+    assert second["id"] in [concept["id"] for concept in run.concepts()]
+    assert json.loads((stored / "run.json").read_text())["format"] == 3
+
+
+def test_a_refit_keeps_a_renamed_and_a_ruled_variant_as_they_are(stored, by_default):
+    run = mcbm.Run(stored)
+    renamed, ruled = [c["name"] for c in run.concepts() if c["name"] in tiny.PHRASES][:2]
+    locate_photos(Folder(stored), FIXTURE / "photos")
+    with run.batch():
+        run.rename(renamed, "mine"), run.rule(ruled, "alfa", "never")
+    before = {name: values(stored, name) for name in ("mine", ruled)}
+    for seed in (0, 1):
+        model = mcbm.fit(FIXTURE / "photos", out=stored, **by_default, controls=False, seed=seed)
+        now = {concept["name"]: concept for concept in run.concepts()}
+        assert len(now) == len(model.concepts) and now[ruled]["rules"] == {"alfa": "never"}
+        assert [name for name, own in now.items() if own["kind"] == "variant"] == [*before]
+        assert now[renamed]["kind"] == "named"
+        for name, expected in before.items():
+            assert values(stored, name) == pytest.approx(expected, abs=2e-3)
+            assert not now[name]["named"]
+
+
 def test_a_refit_keeps_its_answers_and_rules(stored, by_default):
     model = mcbm.fit(FIXTURE / "photos", out=stored, **by_default, controls=False)
     taught = mcbm.Run(stored).concepts()[-1]
@@ -55,5 +92,4 @@ def test_an_inspected_run_opens_whole_and_a_refit_keeps_its_edits(by_default, tm
     settings = by_default | {"preprocess": {"size": 96}, "controls": False}
     again = mcbm.fit(fixture / "photos", out=stored, **settings).metrics
     assert (again["edits"], again["photos"]) == (model.metrics["edits"], 11)
-    skipped = [warning for warning in again["warnings"] if "is not applied" in warning]
-    assert all("`rename" in warning for warning in skipped)  # Names differ by machine.
+    assert not [warning for warning in again["warnings"] if "is not applied" in warning]

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from torch import nn
 
 import mcbm
-from mcbm.concepts import regions
+from mcbm.annotators.embedding import annotator
 from mcbm.features import extract
 from tests.support import tiny, varied
 from tests.support.server import completion
@@ -31,8 +31,10 @@ def side_of(reason, path):
 
 
 def shares_of_support(model, photos):
-    """The share of all support whose colour is in the photo, and whose peak is on its side."""
-    cited = [(c, side_of(c, p)) for p in photos.rglob("*.png") for c in reasons(model, p)]
+    """The share of the support in words whose colour is in the photo, and peak on its side."""
+    cited = [
+        (c, side_of(c, p)) for p in photos.rglob("*.png") for c in reasons(model, p) if c.named
+    ]
     total = sum(c.contribution for c, _ in cited)
     true = sum(c.contribution for c, side in cited if side is not None)
     pointing = sum(c.contribution for c, side in cited if side == int(2 * c.peak[0]))
@@ -42,28 +44,28 @@ def shares_of_support(model, photos):
 def test_reasons_are_true(grounded, pair_photos):
     model = mcbm.load(grounded)
     assert model.metrics["grounded"] and model.metrics["accuracy"] > 0.85
-    assert shares_of_support(model, pair_photos / "test")[0] > 0.8
+    assert (
+        shares_of_support(model, pair_photos / "test")[0] > 0.9
+        and model.metrics["named_share"] > 0.5
+    )
     assert np.mean([*name_truth(model.predict(pair_photos / "test")).values()]) > 0.8
 
 
 def test_a_look_points_at_its_colour(grounded_run, pair_photos, by_default):
-    """A latent of this random backbone may read both shapes, so here latents have no share."""
     model = mcbm.fit(pair_photos, out=grounded_run, **by_default, lean=0, controls=False)
     assert shares_of_support(model, pair_photos / "test")[1] > 0.7
 
 
-def test_variants_are_numbered_and_the_metrics_are_the_models(grounded, pair_photos):
+def test_each_name_has_one_concept_and_the_metrics_are_the_models(grounded, pair_photos):
     model, found = mcbm.load(grounded), mcbm.load(grounded).predict(pair_photos / "test")
-    plain = [re.sub(r", \d+$", "", name) for name in model.concepts if "pattern" not in name]
-    assert set(plain) <= set(tiny.PHRASES) and len(set(plain)) < len(plain)
+    assert {name for name in model.concepts if "pattern" not in name} == set(tiny.PHRASES)
     assert len(set(model.concepts)) == len(model.concepts)
     assert model.metrics["accuracy"] == np.mean([p.label in p.image for p in found])
     assert set(model.metrics["controls"]) == {"random_words", "shuffled_names", "random_projection"}
     again = mcbm.Run(grounded).evaluate(pair_photos / "test")
-    assert (again["accuracy"], again["black_box"]) == (
-        model.metrics["accuracy"],
-        model.metrics["black_box"],
-    )
+    for name in ("accuracy", "black_box"):
+        assert again[name] == model.metrics[name]
+    assert again["named_share"] == pytest.approx(model.metrics["named_share"], abs=1e-4)
 
 
 def test_a_peak_is_a_place_in_the_upright_uncropped_photo(pair_photos, by_default, tmp_path):
@@ -111,7 +113,7 @@ def test_a_backbone_without_a_map_is_not_grounded(photos, by_default, tmp_path):
 def test_a_vocabulary_that_does_not_fit_is_said_first(
     photos, by_default, cli, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(regions, "vocabulary_fits", lambda *_: False)
+    monkeypatch.setattr(annotator, "vocabulary_fits", lambda *_: False)
     status, out, _ = cli("fit", photos, out=tmp_path / "run", **by_default)
     run = mcbm.Run(tmp_path / "run")
     assert status == 0 and out.startswith("The vocabulary does not fit")
@@ -134,6 +136,7 @@ def test_edits_work_and_can_be_undone(grounded_run, grounded, pair_photos, empty
         top = sorted(found, key=lambda p: -p.concepts[name])[:8]
         assert all(colour in varied.colours_of(p.image) for p in top)
     assert {c["name"]: c["checked"] for c in run.concepts()}["red"] is False
+    assert len({concept["id"] for concept in run.concepts()}) == len(found[0].concepts)
 
 
 def test_onnx_has_maps_only_with_the_flag(grounded, fitted, pair_photos, cli, tmp_path):
@@ -145,7 +148,7 @@ def test_onnx_has_maps_only_with_the_flag(grounded, fitted, pair_photos, cli, tm
     np.testing.assert_allclose(concepts, expected, atol=2e-3)
     assert cli("export", grounded, "--maps", onnx=tmp_path / "b.onnx")[0] == 0
     *_, maps = onnxruntime.InferenceSession(tmp_path / "b.onnx").run(None, pixels)
-    assert np.ptp(concepts - maps.sum((2, 3)), axis=0).max() < 1e-2  # They differ by the bias.
+    assert np.ptp(concepts - maps.sum((2, 3)), axis=0).max() < 1e-2  # They differ by a constant.
     assert "grounded" in cli("export", fitted, "--maps", onnx=tmp_path / "c.onnx")[2]
 
 

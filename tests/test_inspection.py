@@ -26,7 +26,8 @@ def stamped(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def settings(by_default):
-    return by_default | {"preprocess": {"size": 96}, "controls": False}
+    """The model leans on patterns, since a pattern is what takes up the stamp."""
+    return by_default | {"preprocess": {"size": 96}, "controls": False, "lean": 1}
 
 
 @pytest.fixture(scope="module")

@@ -87,10 +87,15 @@ def few_flowers(real_photos, tmp_path):
 
 
 def test_real_photos_get_names_that_fit(few_flowers, tmp_path):
-    (tmp_path / "phrases.txt").write_text("white petals\nyellow petals\na vehicle\na keyboard")
+    """The wrong phrases share a noun with the subject, so they all match it well."""
+    words = "woollen plastic concrete leather rusty electric frosted toothed armoured hinged"
+    words += " tiled chequered numbered burnt rubber liquid brick glass woven metal"
+    wrong = [f"{word} petals" for word in words.split()] + ["a vehicle", "a keyboard"]
+    (tmp_path / "phrases.txt").write_text("\n".join(["white petals", "yellow petals", *wrong]))
     mcbm.fit(few_flowers, out=tmp_path / "run", vocabulary=tmp_path / "phrases.txt", controls=False)
     run = mcbm.Run(tmp_path / "run")
     assert run.evaluate()["accuracy"] > 0.7 and NO_FIT not in run.evaluate()["warnings"]
+    assert sum(concept["name"] in wrong for concept in run.concepts()) < 0.05 * len(wrong)
     for label, name in (("sunflowers", "yellow petals"), ("daisy", "white petals")):
         first = max(run.concepts(), key=lambda concept: concept["classes"].get(label, 0))
         assert first["name"].startswith(name)

@@ -20,6 +20,7 @@ from mcbm.features.cells import COLOURS, colour_shares
 from mcbm.features.regions import RegionPool, colours_in
 from mcbm.model.layer import ConceptLayer, Layer, Probes
 from mcbm.model.maps import peak, region_maps
+from mcbm.model.presence import centred_on_presence
 
 BIRDS = load_vocabulary("birds")
 
@@ -103,6 +104,16 @@ def test_a_map_sums_to_the_value_and_other_regions_change_nothing(seed, parts):
     assert change[0] < 1e-3 and change[1] > 0.5
     hidden = torch.where((kind == 0)[..., None], cells[:, 4:5], cells)
     assert (values(hidden)[:, 0] - layer.bias[0]).abs().max() < 1e-2
+
+
+def test_the_map_of_a_bent_concept_sums_to_its_value(parts):
+    cells, _, regions = parts
+    pool = RegionPool(regions)
+    x = torch.cat([torch.zeros(40, 5), pool(cells).flatten(1)], dim=1)
+    plain = random_layer(regions, 0).standardised(x).with_softness(3)
+    layer = ConceptLayer(centred_on_presence(plain, x))
+    total = region_maps(layer, pool, cells).sum((2, 3)) + layer.bent(layer.bias)
+    torch.testing.assert_close(total, layer(x), atol=1e-3, rtol=1e-3)
 
 
 def test_taking_joining_averaging_and_subtracting_act_on_the_values(parts):

@@ -31,7 +31,7 @@ ANNOTATOR = """domain annotator=siglip base-url budget questions.samples=500 que
     llm.temperature llm.reasoning-effort llm.concurrency=4 llm.attempts=3 llm.timeout=300
     llm.embedder llm.merge-threshold"""
 FIT = f"""{DATA} {BACKBONE} {COMPUTE} {ANNOTATOR} out preset ncc=5 method=mcbm classes probe=False
-    no-probe vocabulary namer judge lean=0.5 max-concepts controls=True no-controls
+    no-probe vocabulary namer judge lean max-concepts controls=True no-controls
     random-words=False no-random-words layer-passes=100 sae.width sae.penalty sae.focus
     sae.learning-rate sae.epochs sae.patience=50 sae.normalise=True sae.no-normalise
     sae.tolerance=0.01 head.measure=ncc head.tau=0.95 head.alpha=0.99 head.balance head.no-balance

@@ -58,10 +58,23 @@ def test_the_first_screen_names_the_data_and_answers_three_questions(page, groun
     assert page.locator("h1").inner_text() == pair_photos.name
     accuracy, names, first = page.locator(".answer").all()
     assert f"{metrics['accuracy']:.1%}" in accuracy.inner_text()
-    assert f"of {metrics['concepts_used']}" in names.inner_text()
+    assert f"{metrics['named_share']:.0%}" in names.inner_text()
     assert first.bounding_box()["y"] + first.bounding_box()["height"] < 800
-    first.get_by_role("link", name="weak name").click()
-    expect(page.locator(".pager")).to_contain_text(f"{metrics['weak_names_used']} concept")
+    names.get_by_role("link", name="with no name").click()
+    expect(page.locator(".pager")).to_contain_text(f"{metrics['patterns_used']} concept")
+
+
+def test_a_cited_pattern_stands_beside_like_patches_and_its_classes(page, grounded, pair_photos):
+    photo = min(pair_photos.glob("test/alfa/*"))
+    why = mcbm.load(grounded).explain(photo)
+    pattern = next(c for c in why.contributions if c.kind == "pattern")
+    open_report(page, grounded)
+    visit(page, "photos", q=f"alfa/{photo.name}")
+    page.locator(".tile > a").first.click()
+    expect(page.locator(".in-words")).to_contain_text(f"{why.named_share:.0%}")
+    shown = page.locator(f".reason[data-concept='{pattern.concept}'] .patches")
+    expect(shown.locator("img")).to_have_count(4)
+    expect(shown).to_contain_text(f"Mostly seen in {pattern.seen_in[0]}")
 
 
 def test_keys_alone_lead_from_a_class_to_a_concept_to_a_photo_and_back(page, grounded):
@@ -92,11 +105,12 @@ def test_keys_alone_lead_from_a_class_to_a_concept_to_a_photo_and_back(page, gro
         assert page.locator("h1").inner_text() == title
 
 
-def test_search_puts_the_exact_name_first_and_survives_a_reload(page, grounded):
-    open_report(page, grounded)
-    concepts = mcbm.Run(grounded).concepts()
-    use = {c["name"]: sum(map(abs, c["classes"].values())) for c in concepts}
-    name = next(a for a in use if any(b.startswith(f"{a},") and use[b] > use[a] for b in use))
+def test_search_puts_the_exact_name_first_and_survives_a_reload(page, grounded_run):
+    run = mcbm.Run(grounded_run)
+    by_use = sorted(run.concepts(), key=lambda c: sum(map(abs, c["classes"].values())))
+    name = by_use[0]["name"]
+    run.rename(by_use[-1]["name"], f"{name}, too")
+    open_report(page, grounded_run)
     visit(page, "concepts")
     page.get_by_label("Find a concept").fill(name.upper())
     page.reload()

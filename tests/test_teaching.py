@@ -16,7 +16,7 @@ from sklearn.gaussian_process.kernels import DotProduct
 from sklearn.metrics import roc_auc_score
 
 import mcbm
-from mcbm.concepts import teaching
+from mcbm.editing import teaching
 from mcbm.store.run import Folder
 from mcbm.workflows.saved import read_saved
 from tests.support import child, tiny, varied
@@ -110,14 +110,14 @@ def test_a_rare_concept_finds_its_positives_and_says_when_it_is_learned(
 
 def test_answers_correct_a_discovered_concept(grounded_run, pair_photos):
     before = mcbm.load(grounded_run)
-    name = next(name for name in before.concepts if name.startswith("blue"))
+    name = next(name for name in before.concepts if name.startswith("red"))
     run = mcbm.Run(grounded_run)
     with run.batch():
-        answer(run, name, "blue", pages=4)
+        answer(run, name, "red", pages=4)
     after, aucs = mcbm.load(grounded_run), []
     for model in (before, after):
         found = model.predict(pair_photos / "test")
-        aucs.append(roc_auc_score(has("blue", found), [p.concepts[name] for p in found]))
+        aucs.append(roc_auc_score(has("red", found), [p.concepts[name] for p in found]))
     assert after.concepts == before.concepts and aucs[1] > aucs[0]
 
 
@@ -213,15 +213,15 @@ def test_rules_are_exact_and_their_cost_is_printed(run, cli):
 def test_naming_a_region_renames_its_concepts_but_not_another_fits(
     grounded_run, pair_photos, by_default, cli
 ):
-    before, photo = mcbm.load(grounded_run), next(pair_photos.glob("test/*/*"))
-    top = before.explain(photo).contributions[0]
+    before, photo = mcbm.load(grounded_run), next(pair_photos.glob("test/alfa/*"))
+    top = next(c for c in before.explain(photo).contributions if c.kind == "pattern")
     regions = json.loads(cli("concepts", "regions", grounded_run, "--json")[1])
     own = next(region for region in regions if top.concept in region["concepts"])
     assert cli("concepts", "name-region", grounded_run, own["id"], "the core")[0] == 0
     after = mcbm.load(grounded_run)
     renamed = [name for name in after.concepts if "in the core" in name]
     assert len(renamed) == len(own["concepts"]) and len({*after.concepts}) == len(before.concepts)
-    again = after.explain(photo).contributions[0]
+    again = next(c for c in after.explain(photo).contributions if c.kind == "pattern")
     assert (again.region, again.contribution) == ("the core", top.contribution)
     assert "There is no region 999" in cli("concepts", "name-region", grounded_run, 999, "x")[2]
     other = mcbm.fit(pair_photos, out=grounded_run, **by_default, seed=1, controls=False)
@@ -311,8 +311,9 @@ def test_a_sheet_spends_its_budget_as_ask_does(grounded_run, cli, tmp_path):
 def test_asking_embeds_no_photo_that_the_fit_did_not(
     pair_photos, by_default, tmp_path, monkeypatch, empty_cache, embedded
 ):
-    for name in ("looks._PHOTOS", "regions._REGION_PHOTOS", "regions._FIT_PHOTOS"):
-        monkeypatch.setattr(f"mcbm.concepts.{name}", 60)
+    for name in ("looks._PHOTOS", "regions._REGION_PHOTOS"):
+        monkeypatch.setattr(f"mcbm.grounding.{name}", 60)
+    monkeypatch.setattr("mcbm.concepts.naming._FIT_PHOTOS", 60)
     mcbm.fit(pair_photos, out=tmp_path / "run", **by_default, controls=False)
     embedded.clear()
     assert len(mcbm.Run(tmp_path / "run").ask("red things")) == 15 and not embedded

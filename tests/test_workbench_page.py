@@ -1,6 +1,7 @@
 """The workbench in Chromium, against a real server."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,6 @@ from playwright.sync_api import expect
 
 import mcbm
 from benchmarks.enlarged import enlarged_run
-from mcbm.errors import NO_FIT
 from mcbm.store.lessons import read_lessons
 from mcbm.store.run import Folder
 from mcbm.workflows import saved as stored
@@ -137,7 +137,8 @@ def test_a_run_without_a_vocabulary_opens_on_its_next_step(page, grounded_run):
     folder = Folder(grounded_run)
     saved = stored.read_saved(folder)
     fitted = stored.read_fitted(folder, saved)
-    fitted.warnings.append(NO_FIT), saved.metrics["warnings"].append(NO_FIT)
+    fitted = replace(fitted, draft=replace(fitted.draft, vocabulary_fits=False))
+    saved.metrics["vocabulary_fits"] = False
     stored.publish(folder, saved, fitted, None)
     with serving(grounded_run) as client:
         enter(page, client, "regions")
@@ -149,6 +150,21 @@ def test_a_run_without_a_vocabulary_opens_on_its_next_step(page, grounded_run):
         enter(page, client, "teach")
     names = {region["name"] for region in mcbm.Run(grounded_run).regions()}
     assert {"left side", "right side"} <= names
+
+
+def test_naming_a_pattern_starts_teaching(page, grounded_run):
+    run = mcbm.Run(grounded_run)
+    pattern = next(concept for concept in run.concepts() if concept["kind"] == "pattern")
+    with serving(grounded_run) as client:
+        enter(page, client)
+        visit(page, "concept", name=pattern["name"])
+        expect(page.locator(".patches img")).to_have_count(4)
+        page.get_by_role("button", name="Name it").click()
+        type_into(page, "What its pictures show", "some red")
+        expect(page.locator("h1")).to_have_text("Does the photo show “some red”?")
+        expect(page.locator(".question")).to_have_count(15)
+    (now,) = (concept for concept in run.concepts() if concept["id"] == pattern["id"])
+    assert (now["name"], now["named"], now["checked"]) == ("some red", False, False)
 
 
 def test_a_dropped_photo_is_explained_with_maps(page, grounded, pair_photos):

@@ -52,8 +52,8 @@ class SaeSettings:
     penalty: Positive | None = None
     """The L1 coefficient. Searched for if not given."""
     focus: Annotated[float, Ge(0), Le(0.95)] | None = None
-    """The least share of the loss for what the black box's head reads. If not given: 0, as in the
-    paper, or 0.7 where that recovers too little."""
+    """The least share of the loss for what the black box's head reads. If not given: 0.9 in a
+    grounded fit; else 0, as in the paper, or 0.7 where that recovers too little."""
     learning_rate: Positive | None = None
     """Adam's step, held constant. If not given, a fast decaying schedule."""
     epochs: Count | None = None
@@ -212,8 +212,9 @@ class Settings(Compute, AnnotatorSettings, BackboneSettings, DataSettings):
     """What names concepts, if not the annotator."""
     judge: str | None = None
     """A second annotator that checks the names independently."""
-    lean: Share = 0.5
-    """From 0, for the truest names, to 1, for the highest accuracy."""
+    lean: Share | None = None
+    """From 0, for words only, to 1, for the highest accuracy. If not given: the most words that
+    cost little cross-validated accuracy, or 0.5 with --grounding off."""
     max_concepts: Count | None = None
     """Name only this many latents: those that matter most to the black box."""
     controls: bool = True

@@ -18,14 +18,14 @@ from mcbm.backbones.loading import check_backbone, open_backbone
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.concepts import sheet as sheets
 from mcbm.concepts.concept_set import Quality
-from mcbm.concepts.corrections import corrections_for
-from mcbm.concepts.editing import Edit
-from mcbm.concepts.taught import lesson_state
+from mcbm.concepts.corrections import corrected, corrections_for
 from mcbm.config import Compute
 from mcbm.data.photos import check_photos
 from mcbm.data.text import tidy
+from mcbm.editing.edits import Edit
+from mcbm.editing.taught import lesson_state
 from mcbm.errors import McbmError
-from mcbm.evaluation.check import PeoplesLabels, check
+from mcbm.evaluation.check import PeoplesLabels, check, check_decisions
 from mcbm.features.extract import Extractor
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.heads import concept_values
@@ -99,10 +99,11 @@ class Run:
         with self._editing() as editor:
             editor.teach(tidy(name), photos)
             k, taught = lesson_state(editor.concepts, tidy(name))
-            region = None if k is None else editor.concepts.concepts[k].region
+            concept = None if k is None else editor.concepts.concepts[k]
         quality = asdict(taught.quality or Quality(0, 0, 0, None, None, False))
-        place = {"region": None if region is None else region + 1}
-        return {"name": taught.name, **quality, **place, **self._change}
+        region = None if concept is None or concept.region is None else concept.region + 1
+        standing = {"region": region, "named": concept is not None and concept.named}
+        return {"name": taught.name, **quality, **standing, **self._change}
 
     def answers(self, out: str | Path) -> Path:
         """Write all taught answers as a CSV table that `annotator="table:FILE"` reads."""
@@ -132,14 +133,20 @@ class Run:
         return self._edit(Edit("name-region", new=tidy(name), region=region - 1))
 
     def check(self, table: str | Path) -> dict[str, Any]:
-        """Score the concepts against people's labels. A match by name becomes its evidence."""
+        """Score the concepts, and the reasons that the model gives, against people's labels.
+
+        A match by name becomes the concept's evidence.
+        """
         with self._editing() as editor:
             dataset, found = editor.fitted.dataset, editor.concepts
             read = TableAnnotator(Path(table).expanduser(), dataset)
             people = PeoplesLabels(read.concepts, dataset.photos.digests, read.labels)
             values = concept_values(found.layer, editor.features.vectors)
             records.save(self._folder.path / PEOPLE_FILE, people)
-            return check(found.concepts, values, dataset, people)
+            result = check(found.concepts, values, dataset, people)
+        saved = read_saved(self._folder)
+        labelled = corrected(dataset, saved.corrections)
+        return result | check_decisions(saved.parts, editor.features.vectors, *labelled, people)
 
     def rename(self, old: str, new: str) -> Change:
         if not self._batch and (change := naming.rename(self._folder, old, new)):

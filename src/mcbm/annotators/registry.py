@@ -80,7 +80,7 @@ class Annotators:
 
     def roles(self, settings: Settings) -> Roles:
         labeller, namer = self(settings.annotator), self(settings.namer or settings.annotator)
-        checker = labeller.embedder or namer.embedder
+        checker = next((a for a in (labeller, namer) if isinstance(a, EmbeddingAnnotator)), None)
         if settings.judge is None:
             judge = labeller if labeller.concepts is not None else checker
             return Roles(namer, labeller, checker, judge, False)
@@ -90,7 +90,8 @@ class Annotators:
 
     def embedder(self, text: str) -> EmbeddingAnnotator:
         """Return this annotator if it is an image-text model, and else the default one."""
-        return self(text).embedder or self.embedder("siglip")
+        own = self(text)
+        return own if isinstance(own, EmbeddingAnnotator) else self.embedder("siglip")
 
     def writer(self, text: str | None) -> Client | None:
         """Return the language model that `text` names, if it names one."""

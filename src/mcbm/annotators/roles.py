@@ -2,14 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, field
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from mcbm.backbones.preprocess import Preprocess
-
-if TYPE_CHECKING:
-    from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
 
 
 @dataclass(frozen=True)
@@ -76,8 +73,6 @@ class Cost:
 
 
 class _Role(Protocol):
-    embedder: "EmbeddingAnnotator | None" = None
-    """Set if it can score any phrase on every photo, for free."""
     concepts: list[str] | None = None
     """Set if it knows these concepts and no others, as a table does."""
 
@@ -98,6 +93,10 @@ class Namer(_Role, Protocol):
         self, latents: Sequence[Examples], forbidden: Callable[[str], bool]
     ) -> list[list[Proposal]]:
         """Return names for each latent, best first; none if it cannot be named."""
+
+    def has_words_for(self, rows: Tensor, classes: Tensor) -> bool:
+        """Say whether it can name what these photos, of these classes, show."""
+        return True
 
     def embed_names(self, names: list[str]) -> tuple[Tensor, float] | None:
         """If two of its names can mean the same: unit vectors, and the cosine at which they do."""

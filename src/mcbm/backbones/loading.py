@@ -31,7 +31,7 @@ class _Saved:
     checksums: dict[str, str]
     new_head: Head | None
     reference: Reference | None = None
-    """Format 1 has none."""
+    """Without it, the backbone's outputs are not checked."""
 
 
 def load_backbone(

@@ -64,16 +64,19 @@ def _headline(m: Figures, extra: Sequence[tuple[str, Figures]] = ()) -> None:
         (name, _accuracy(f, "accuracy"), _accuracy(f, "balanced_accuracy")) for name, f in models
     ]
     table([(f"{m['photos']:,} test photos", "Accuracy (95% interval)", "Balanced accuracy"), *rows])
-    used, unchecked = m["concepts_used"], m.get("unchecked_names_used", 0)
-    names = (
-        f"{m['weak_names_used']} of them with weak names"
-        + f" and {unchecked} not checked" * bool(unchecked)
-    )
-    if unchecked == used:
-        names = "their names are not checked"
-    print(
-        f"\n{used} of {m['concepts']} concepts are in use, {names}. Labelled by {m['labelled_by']}."
-    )
+    patterns, unchecked = m["patterns_used"], m.get("unchecked_names_used", 0)
+    kinds = {
+        "named": m.get("named_used"),
+        "patterns": patterns,
+        "with weak names": m["weak_names_used"] - patterns,
+        "not checked": unchecked,
+    }
+    counts = ", ".join(f"{count} {kind}" for kind, count in kinds.items() if count)
+    print()
+    if (share := m["named_share"]) is not None:
+        print(f"In words: {share:.0%} of what speaks for a decision comes from named concepts.")
+    used = f"{m['concepts_used']} of {m['concepts']} concepts are in use"
+    print(f"{used}{f': {counts}' * bool(counts)}. Labelled by {m['labelled_by']}.")
     if m["controls"]:
         earned = (
             f"{100 * c['earned']:+.1f} over {n.replace('_', ' ')}" for n, c in m["controls"].items()
@@ -82,7 +85,7 @@ def _headline(m: Figures, extra: Sequence[tuple[str, Figures]] = ()) -> None:
 
 
 def summary(metrics: Figures, out: Path) -> None:
-    if NO_FIT in metrics["warnings"]:
+    if not metrics["vocabulary_fits"]:
         print(f"{NO_FIT}\n")
     _headline(metrics)
     if learned := metrics.get("learned_by_black_box"):
@@ -179,18 +182,26 @@ def explanation(shown: "Explanation") -> None:
             *((f"{x:+.2f}", n, "", "", "") for x, n in totals),
         ]
     )
+    print(f"\nIn words: {shown.named_share:.0%} of what speaks for this class.")
+    for c in shown.contributions:
+        if c.kind == "pattern" and c.value > 0 and c.seen_in:
+            print(f"{c.concept} is mostly seen in: {', '.join(c.seen_in)}.")
     if shown.flip:
         changes = ", ".join(f"{name} {state}" for name, state in shown.flip.changes.items())
         print(f"\nIt would be {shown.flip.label} with: {changes}.")
+
+
+def _standing(concept: Figures) -> str:
+    if concept["kind"] == "pattern" or not concept["checked"]:
+        return "pattern" if concept["checked"] else "not checked"
+    return number(concept["name_score"], "+.2f") + " weak" * concept["weak"]
 
 
 def concepts(found: list[Figures]) -> None:
     rows = [
         (
             c["name"],
-            (number(c["name_score"], "+.2f") + " weak" * c["weak"])
-            if c["checked"]
-            else "not checked",
+            _standing(c),
             number(c["class_share"], ".0%"),
             number(c["auc"]),
             some((f"{'NOT ' * (weight < 0)}{name}" for name, weight in c["classes"].items()), 3),
@@ -210,10 +221,11 @@ def change(figures: dict[str, Figures]) -> None:
             f"{m['balanced_accuracy']:.1%}",
             f"{m['ncc']:.2f}",
             str(m["concepts"]),
+            number(m["named_share"], ".0%"),
         )
         for when, m in figures.items()
     ]
-    table([("", "Accuracy", "Balanced", "NCC", "Concepts"), *rows])
+    table([("", "Accuracy", "Balanced", "NCC", "Concepts", "In words"), *rows])
 
 
 def audit(result: Figures) -> None:

@@ -19,6 +19,10 @@ def taught(result: Figures) -> None:
         f"Cross-validated ROC-AUC {number(result['auc'])}; "
         f"within a class {number(result['within_class_auc'])}."
     )
+    if result["named"]:
+        print("The answers bear the name out, so it counts towards the share in words.")
+    else:
+        print("The answers do not bear the name out yet, so it does not count as named.")
     print("More answers no longer help.\n" if result["enough"] else "More answers would help.\n")
     change({when: result[when] for when in ("before", "after")})
 
@@ -51,3 +55,18 @@ def checked(result: Figures) -> None:
     table([("Concept", "Attribute", "Matched by", "AUC", "Within class"), *rows])
     if result["missing"]:
         print(f"\nNo concept tracks: {'; '.join(result['missing'])}.")
+    reasons = {name: number(share, ".0%") for name, share in result["reasons"].items()}
+    print(
+        f"\nThe table can score {reasons['scored']} of the reasons for the test photos. Of those:"
+    )
+    table(
+        [
+            ("  True of the photo", reasons["true"]),
+            ("  Usual for its class", reasons["usual"]),
+            ("  False: not in the photo, and rare in its class", reasons["false"]),
+            ("  Carried: what other classes with the attribute get", reasons["carried"]),
+            (f"Accuracy on {result['test_photos']:,} test photos", f"{result['accuracy']:.1%}"),
+            ("  with concepts set to each photo's labels", f"{result['corrected_accuracy']:.1%}"),
+            ("  or to what its class agrees on", f"{result['corrected_by_class_accuracy']:.1%}"),
+        ]
+    )

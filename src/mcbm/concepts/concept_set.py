@@ -60,8 +60,7 @@ class ConceptSet:
     """Labels new photos as `held_out` was labelled, if an image-text model did that."""
     exemplars: list[Exemplars] = field(default_factory=list)
     discovery: Discovery | None = None
-    lens: Saliency | None = None
-    """Stored under this name since format 1."""
+    saliency: Saliency | None = None
     controls: dict[str, Layer] = field(default_factory=dict)
     unanswered: dict[str, int] = field(default_factory=dict)
     """Questions that were given up, by their last fault."""
@@ -75,3 +74,9 @@ class ConceptSet:
     removed: list[Pattern] = field(default_factory=list)
     """The patterns that the concepts were made indifferent to."""
     corrections: list[Correction] = field(default_factory=list)
+    vocabulary_fits: bool = True
+    """False if the namer had no words for these photos."""
+    lean: float | None = None
+    """How far the head may lean on patterns."""
+    patches: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By a pattern's id and a training photo's digest: a patch that has it, as a data URL."""

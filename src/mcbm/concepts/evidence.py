@@ -15,7 +15,6 @@ from mcbm.annotators.embedding.vocabulary import RANDOM_WORDS
 from mcbm.annotators.roles import Judge, Question
 from mcbm.concepts.held_out import HeldOut, Sample
 from mcbm.concepts.latents import Groups, Latents
-from mcbm.concepts.looks import Look, LookScorer
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.concept import Evidence
 from mcbm.model.heads import concept_values
@@ -24,7 +23,6 @@ from mcbm.store.stages import stage
 
 _LUCKY = 0.95  # the quantile of random words that a name must beat
 _GRID = (12, 13)  # photos where a concept is high, and low
-_FEWEST_PAIRS = 10
 _ALL_CLASS = 0.95
 
 
@@ -55,7 +53,7 @@ def by_people(auc: float | None, within_class_auc: float | None) -> Evidence:
     return Evidence(within_class_auc if within else auc, None, True, within, True)
 
 
-def _against_random_words(
+def against_random_words(
     values: Tensor, named: Tensor, random: Tensor, labels: Tensor, independent: bool
 ) -> list[Evidence]:
     own = concordance(values, named, labels).diag().tolist()
@@ -79,28 +77,7 @@ def score_names(
         judge.random_scorer(RANDOM_WORDS, 0)(embeddings),
     )
     values, labels = layer(seen.vectors[rows]), seen.dataset.labels[rows]
-    return _against_random_words(values, named, random, labels, independent)
-
-
-@stage("evidence", version=1)
-def score_looks(
-    judge: LookScorer, layer: Layer, looks: list[Look], independent: bool
-) -> list[Evidence]:
-    """Only photos that show a concept's region are compared."""
-    seen, rows = judge.features, judge.rows
-    found: dict[int, Evidence] = {}
-    values, odds = concept_values(layer, seen.vectors[rows]), judge.chances(looks).logit(0.03)
-    for region in dict.fromkeys(region for _, region in looks):
-        own = [k for k, look in enumerate(looks) if look[1] == region]
-        shown = seen.visibility(rows, [region])[:, 0] > 0.5
-        labels = seen.dataset.labels[rows][shown]
-        if len(labels) - len(labels.unique()) >= _FEWEST_PAIRS:
-            random = judge.random(RANDOM_WORDS, 0, region)[shown]
-            pair = values[shown][:, own], odds[shown][:, own]
-            found |= dict(
-                zip(own, _against_random_words(*pair, random, labels, independent), strict=True)
-            )
-    return [found.get(k, Evidence(None, None, independent, True)) for k in range(len(looks))]
+    return against_random_words(values, named, random, labels, independent)
 
 
 @stage("evidence", version=1)

@@ -1,6 +1,6 @@
 """Ternary concept labels: present, absent or not annotated (paper, equation 2)."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -63,6 +63,10 @@ class Labels:
         counts = torch.bincount(self.columns, minlength=self.concepts).tolist()
         groups = self.columns.argsort(stable=True).split(counts)
         return [(k, self.rows[g].long(), self.present[g].float()) for k, g in enumerate(groups)]
+
+    def take(self, concepts: Sequence[int]) -> "Labels":
+        answers = self.answers()
+        return Labels.of(((k, *answers[old][1:]) for k, old in enumerate(concepts)), len(concepts))
 
     def within(self, split: slice) -> "Labels":
         inside = (self.rows >= split.start) & (self.rows < split.stop)

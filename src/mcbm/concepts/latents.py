@@ -12,7 +12,7 @@ from mcbm.annotators.roles import Examples
 from mcbm.backbones.black_box import BlackBox
 from mcbm.concepts.concept_set import Exemplars
 from mcbm.concepts.examples import naming_examples
-from mcbm.config import SaeSettings
+from mcbm.config import SaeSettings, Settings
 from mcbm.discovery import tuning
 from mcbm.discovery.codes import Codes
 from mcbm.discovery.regions import masks_of
@@ -20,7 +20,7 @@ from mcbm.discovery.sae import Sae
 from mcbm.discovery.saliency import Saliency
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import Regions
-from mcbm.store.stages import stage
+from mcbm.store.stages import Stages, stage
 
 _EXEMPLARS = 5
 _SALIENCY_PHOTOS = 1024
@@ -101,6 +101,14 @@ class Latents:
         return lambda rows, latents: saliency.heat(
             maps[torch.searchsorted(fetched, rows.contiguous())], self.sae.decoder[latents].sum(0)
         )
+
+
+def find_latents(
+    seen: FeatureSet, black_box: BlackBox, settings: Settings, cached: Stages
+) -> tuple[tuning.Discovery, Latents]:
+    discovery = cached(discover)(seen, black_box, settings.sae, settings.seed)
+    discovery = discovery.first(settings.max_concepts)
+    return discovery, Latents(discovery.sae, seen, cached(fit_saliency)(seen), settings.seed)
 
 
 @stage("exemplars", version=1)

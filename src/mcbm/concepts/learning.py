@@ -7,15 +7,19 @@ from torch import Tensor
 
 from mcbm import maths, progress
 from mcbm.annotators.embedding.annotator import EmbeddingAnnotator, Scorer
+from mcbm.annotators.embedding.vocabulary import random_words
+from mcbm.annotators.registry import Annotators, describe
 from mcbm.annotators.roles import Labeller, Question
 from mcbm.concepts import adaptive, labels, sampling
+from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.labels import Labels
 from mcbm.concepts.latents import Groups, Latents
-from mcbm.concepts.probes import learn_in_regions
-from mcbm.config import QuestionSettings
+from mcbm.config import QuestionSettings, Settings
+from mcbm.data.text import fold
+from mcbm.errors import McbmError, some
 from mcbm.features.feature_set import FeatureSet
-from mcbm.model.layer import Layer, Targets, calibrated, described, fit_logits
-from mcbm.store.stages import stage
+from mcbm.model.layer import Layer, Targets, calibrated, fit_logits
+from mcbm.store.stages import Stages, stage
 
 _LATENTS_SUMMED = 5
 
@@ -71,6 +75,70 @@ def annotate(
     return Annotated(Labels.of(answers, len(groups)), labeller.take_unanswered())
 
 
+def concepts_to_label(
+    groups: Groups, labeller: Labeller, class_names: ClassNames, settings: Settings
+) -> Groups:
+    if settings.random_words:
+        return dict(zip(random_words(len(groups), settings.seed), groups.values(), strict=True))
+    if labeller.concepts is None:
+        return groups
+    latents = {fold(name): members for name, members in groups.items()}
+    wanted = (name for name in labeller.concepts if not class_names.is_class(name))
+    return {name: latents.get(fold(name), []) for name in wanted}
+
+
+def as_asked(
+    groups: Groups, annotators: Annotators, settings: Settings
+) -> tuple[Groups, QuestionSettings]:
+    """A random word is asked about after the subject, and without reference photos."""
+    if not settings.random_words or annotators(settings.annotator).concepts:
+        return groups, settings.questions
+    subject = annotators.vocabulary.subject.rpartition(" ")[2]
+    asked = {f"{subject} {word}": members for word, members in groups.items()}
+    return asked, replace(settings.questions, references=0)
+
+
+@dataclass(frozen=True)
+class Answered:
+    train: Labels
+    test: Labels
+    learnable: Tensor
+    """Flags the concepts that are labelled both present and absent."""
+    unanswered: dict[str, int]
+    learned: dict[str, float]
+    """As in `ConceptSet`."""
+
+
+def ask_labeller(
+    features: FeatureSet,
+    latents: Latents,
+    groups: Groups,
+    annotators: Annotators,
+    settings: Settings,
+    cached: Stages,
+) -> Answered:
+    labeller, (asked, asking) = (
+        annotators(settings.annotator),
+        as_asked(groups, annotators, settings),
+    )
+    everywhere = replace(latents, features=features)
+    annotated = cached(annotate)(everywhere, asked, labeller, asking, settings.layer_passes)
+    train, test = map(annotated.labels.within, (features.dataset.train, features.dataset.test))
+    learnable = train.learnable()
+    if not learnable.any():
+        raise McbmError(
+            f"{describe(settings.annotator)} labelled no concept as both present and absent on "
+            f"training photos ({some(annotated.unanswered) or 'no faults'}), so there is nothing "
+            "to learn. A small model may need --questions.grid 1."
+        )
+    if unusable := [name for name, ok in zip(groups, learnable, strict=True) if not ok]:
+        progress.warn(
+            f"Concepts never labelled both present and absent are dropped: {some(unusable)}."
+        )
+    aucs = zip(groups, latent_aucs(latents, train), strict=True) if labeller.concepts else ()
+    return Answered(train, test, learnable, annotated.unanswered, dict(aucs))
+
+
 def fit_layer(
     seen: FeatureSet,
     targets: Targets,
@@ -93,15 +161,6 @@ def learn_from_labels(
     seen: FeatureSet, known: Labels, ridge: float, passes: int, keep: Tensor | None
 ) -> Layer:
     return fit_layer(seen, known, ridge, passes, keep)
-
-
-@stage("layer", version=1)
-def learn_grounded(
-    seen: FeatureSet, known: Labels, given: list[int | None], keep: Tensor | None
-) -> tuple[Layer, list[int | None]]:
-    """Return the layer, and each concept's region: the one that is given, or else the best."""
-    layer, regions = learn_in_regions(seen, known, given, keep)
-    return described(layer.standardised(seen.train), seen.train, known), regions
 
 
 @stage("layer", version=1)

@@ -25,6 +25,12 @@ def stratified(rows: Tensor, labels: Tensor, count: int) -> Tensor:
     return rows[turn.argsort(stable=True)[:count]]
 
 
+def training_sample(dataset: Dataset, count: int) -> Tensor:
+    """Return training rows with the classes in turn, so a small sample is part of a larger."""
+    rows = torch.randperm(dataset.n_train, generator=maths.generator(0))
+    return stratified(rows, dataset.labels, count)
+
+
 def choose_active(
     active: Tensor, labels: Tensor, cap: int, batch: int, random: torch.Generator
 ) -> Tensor:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 _NIL = 0.01  # accuracy earned over a control
 _CONTROLS = {
     "random_words": "the same pipeline with random words",
-    "shuffled_names": "the same latents under shuffled names",
+    "shuffled_names": "the same concepts under shuffled names",
     "random_projection": "a random projection of the features",
 }
 
@@ -31,7 +31,8 @@ def cautions(parts: "Bottleneck", metrics: dict[str, Any]) -> Iterator[str]:
             f"NCC of the predicted class is {head.ncc_predicted:.1f}."
         )
     for name, control in metrics["controls"].items():
-        if control["earned"] < _NIL:
+        # Grounded concepts are the same detectors under any names, so that control can be as good.
+        if control["earned"] < _NIL and not (metrics["grounded"] and name == "shuffled_names"):
             yield (
                 f"The concepts earn no accuracy over {_CONTROLS[name]} "
                 f"({100 * control['earned']:+.1f} points), so accuracy is no evidence for "
@@ -45,9 +46,12 @@ def cautions(parts: "Bottleneck", metrics: dict[str, Any]) -> Iterator[str]:
 
 def name_cautions(metrics: dict[str, Any]) -> Iterator[str]:
     """Those that a new name can change. They come last among a run's warnings."""
-    if metrics["weak_names_used"] * 4 > metrics["concepts_used"]:
+    weak, all_ = (
+        metrics[n] - metrics["patterns_used"] for n in ("weak_names_used", "concepts_used")
+    )
+    if weak * 4 > all_:
         yield (
-            f"{metrics['weak_names_used']} of the {metrics['concepts_used']} concepts in use have "
-            "weak names: they have no true name, or follow theirs no better than a random word. Go "
-            "by the pictures, and try --domain, your own --vocabulary or another --annotator."
+            f"{weak} of the {all_} names in use are weak names: their concepts follow them no "
+            "better than a random word. Go by the pictures, and try --domain, your own "
+            "--vocabulary or another --annotator."
         )

@@ -10,7 +10,10 @@ from torch import Tensor
 from mcbm import maths
 from mcbm.data.attributes import attribute_key
 from mcbm.data.dataset import Dataset
+from mcbm.evaluation.reasons import check_reasons, class_rates
+from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.concept import Concept
+from mcbm.model.heads import concept_values
 
 TRACKED = 0.75  # ROC-AUC on training photos
 _MOST_ROWS = 4 * maths.CHUNK
@@ -85,3 +88,19 @@ def check(
         "matched_on": int(labelled[dataset.train].sum()),
         "scored_on": int(labelled[dataset.n_train :].sum()),
     }
+
+
+def check_decisions(
+    parts: Bottleneck, features: Tensor, dataset: Dataset, used: Tensor, people: PeoplesLabels
+) -> dict[str, Any]:
+    """Score the reasons for the test photos that are `used`, by the attributes of their names."""
+    named, given = people.named(parts.concepts), people.of(dataset)
+    given[~used] = -1
+    labels = torch.full((len(given), len(parts.concepts)), -1, dtype=given.dtype)
+    labels[:, list(named)] = given[:, list(named.values())]
+    rows = torch.arange(len(given))[dataset.test]
+    rows = rows[(given[rows] >= 0).any(1)] if (given[rows] >= 0).any() else rows[used[rows]]
+    values = concept_values(parts.layer, features[dataset.test])[rows - dataset.test.start]
+    rates = class_rates(labels, dataset.labels, len(dataset.classes))
+    figures = check_reasons(parts, values, labels[rows], dataset.labels[rows], rates)
+    return figures | {"test_photos": len(rows)}

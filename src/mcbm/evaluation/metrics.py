@@ -1,6 +1,7 @@
 """A model's figures on labelled photos."""
 
 import math
+from dataclasses import replace
 from statistics import NormalDist, fmean
 from typing import Any
 
@@ -12,7 +13,9 @@ from mcbm import maths
 from mcbm.concepts.labels import Labels
 from mcbm.config import LEVELS
 from mcbm.model.bottleneck import Bottleneck
+from mcbm.model.explanation import support
 from mcbm.model.heads import Head, LevelHead
+from mcbm.model.layer import ConceptLayer
 
 _BINS = 10
 _Z = NormalDist().inv_cdf(0.975)
@@ -80,6 +83,16 @@ def concept_aucs(
     return aucs
 
 
+def with_support(parts: Bottleneck, values: Tensor) -> Bottleneck:
+    """Give each concept its mean share of the support for these photos' decisions."""
+    head, layer = parts.head(), ConceptLayer(parts.layer)
+    predicted, total = decide(head, values)[1], torch.zeros(values.shape[1], dtype=torch.float64)
+    for rows in maths.chunks(len(values)):
+        total += support(layer, values[rows], head.weight.T[predicted[rows]]).sum(0)
+    shares = zip(parts.concepts, (total / len(values)).tolist(), strict=True)
+    return replace(parts, concepts=[replace(concept, support=own) for concept, own in shares])
+
+
 def by_level(heads: list[LevelHead], values: Tensor, truth: Tensor) -> dict[str, Any]:
     return {
         f"{h.level:g}": accuracies(decide(h, values)[1], truth)
@@ -121,7 +134,7 @@ def measure(
         "ncc": head.ncc,
         "ncc_predicted_class": head.ncc_predicted,
         "nec": head.nec,
-        **parts.outline().name_counts(),
+        **with_support(parts, values).outline().name_figures(),
         "grounded": parts.regions is not None,
         "concept_auc": {
             "macro": fmean(known) if known else None,

@@ -81,7 +81,7 @@ class Indifference:
         return probes.inputs(own, rows, region)
 
     def _regress(self, region: int | None, x: Tensor, y: Tensor, start: Tensor) -> Tensor:
-        """Return a weight (F, K) near `start`, which adds y to its outputs and ignores the pairs."""
+        """Return a weight (F, K) that adds y to the outputs of `start`, and ignores the pairs."""
         moves = self._inputs(self.marked, region) - self._inputs(self.unmarked, region)
         moves *= math.sqrt(_STIFFNESS * len(x) / len(moves))
         penalty = _RIDGE * float(x[:, 1:].square().sum(0).mean()) + 1e-9 * len(x)
@@ -154,5 +154,6 @@ def without_pattern(found: ConceptSet, seen: FeatureSet, pairs: Pairs, last: Pai
             looks = (f"relearned pattern {n} in" for n in itertools.count(1))
             look = next(look for look in looks if not any(n.startswith(look) for n in names))
             names.add(fold(name := f"{look} {place}"))
-            concepts[k] = Concept(name, edited=True, region=region, look=look, unnamed=True)
+            relearned = Concept(name, edited=True, region=region, look=look, kind="pattern")
+            concepts[k] = relearned.among(concepts)
     return replace(found, concepts=concepts, layer=layer.standardised(seen.train))

@@ -65,7 +65,7 @@ def learn(
                 linear = weight[passed], torch.zeros(len(kept))
                 options.append(scored(features, embedder, kept, linear))
     best = best_on_validation(options, seen, settings, cached, keep)
-    return features, replace(best, lens=cached(fit_saliency)(seen))
+    return features, replace(best, saliency=cached(fit_saliency)(seen))
 
 
 def text_similarity(clip: Tensor, sentence: Tensor, random_clip: Tensor) -> Tensor:

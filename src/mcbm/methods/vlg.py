@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from mcbm import maths, progress
+from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
 from mcbm.annotators.embedding.vocabulary import random_words
 from mcbm.annotators.registry import Annotators, describe
 from mcbm.annotators.roles import Cost, Question
@@ -21,7 +22,7 @@ from mcbm.features.feature_set import FeatureSet, kept_rows
 from mcbm.methods import candidates
 from mcbm.methods.baseline import best_on_validation
 from mcbm.methods.detector import Detector, crop_to_a_box
-from mcbm.methods.mcbm import UNNAMED
+from mcbm.methods.estimating import UNNAMED
 from mcbm.model.concept import Concept
 from mcbm.model.layer import Layer, calibrated, fit_logits
 from mcbm.store.stages import Stages, stage
@@ -55,7 +56,7 @@ def learn(
     if settings.baseline.detector:
         by = f"detector:{settings.baseline.detector}"
         crops = _detect(features, names, mask, settings, present)
-    elif embedder := labeller.embedder:
+    elif isinstance(embedder := labeller, EmbeddingAnnotator):
         random = settings.random_words
         scorer = (
             embedder.random_scorer(len(names), settings.seed) if random else embedder.scorer(names)
@@ -79,7 +80,7 @@ def learn(
     options = (ConceptSet(concepts, layer.take(found), by, held_out, scorer) for layer in layers)
     best = best_on_validation(options, features.seen, settings, cached, keep)
     saliency = cached(fit_saliency)(features.seen)
-    return features, replace(best, lens=saliency, unanswered=labeller.take_unanswered())
+    return features, replace(best, saliency=saliency, unanswered=labeller.take_unanswered())
 
 
 def estimate(

@@ -20,12 +20,14 @@ class Bottleneck:
     heads: list[LevelHead]
     level: float
     """The level of the head that is used unless another is asked for."""
-    lens: Saliency | None
-    patterns: Tensor
+    saliency: Saliency | None
+    directions: Tensor
     """Each concept's direction in feature space, for saliency."""
     regions: Regions | None = None
     region_names: list[str | None] = field(default_factory=list)
     familiarity: Familiarity | None = None
+    patches: dict[str, list[str]] = field(default_factory=dict)
+    """By a pattern's id: patches of training photos that have it, as data URLs."""
 
     def head(self) -> LevelHead:
         return next(head for head in self.heads if head.level == self.level)

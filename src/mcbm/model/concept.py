@@ -2,14 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 
 from mcbm.data.text import fold
 from mcbm.errors import McbmError, nearest
+from mcbm.store.records import key
 
 _ACROSS_CLASSES_FLOOR, _ACROSS_CLASSES_WEAK, _CLEARLY_SEEN = 0.75, -0.05, 0.8
 _FLOOR = 0.55
+
+Kind = Literal["named", "pattern", "variant"]
+"""A named concept is meant to detect what its name says. A pattern is a latent, with a neutral
+name. A variant mixes a name with a latent: no fit makes one, but a stored run may hold some."""
 
 
 @dataclass(frozen=True)
@@ -53,26 +59,52 @@ class Concept:
     """The region that it reads; None for the whole photo, or for several regions."""
     look: str | None = None
     """What stands before the region's name in its own, if naming the region renames it."""
-    unnamed: bool = False
-    """No true name was found, so it has a neutral one."""
+    kind: Kind = "named"
+    admitted: bool = False
+    """Whether labels for its name bear the name out."""
     class_share: float | None = None
     """The share of its variance, on training photos, that the class alone explains."""
     rules: dict[str, str] = field(default_factory=dict)
     """By class: "for", "against" or "never"."""
+    seen_in: list[str] = field(default_factory=list)
+    """The classes of most of the training photos that have it."""
+    support: float | None = None
+    """Its mean share, where it is present, of all that speaks for a test photo's decision."""
+    id: str = ""
+    """It stays through every edit. If none is given, it follows from the first name."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "id", self.id or key(fold(self.name)))
+
+    @property
+    def is_pattern(self) -> bool:
+        return self.kind == "pattern"
 
     @property
     def weak(self) -> bool:
         """Whether it has no true name, or a check did not bear its name out."""
-        return self.unnamed or (self.evidence is not None and self.evidence.weak)
+        return self.is_pattern or (self.evidence is not None and self.evidence.weak)
+
+    @property
+    def named(self) -> bool:
+        """Whether it counts towards the share in words."""
+        return self.admitted and not self.weak
 
     @property
     def checked(self) -> bool:
-        return self.unnamed or (self.evidence is not None and self.evidence.auc is not None)
+        judged = self.evidence is not None and self.evidence.auc is not None
+        return self.weak or (self.admitted and judged)
 
     def renamed(self, name: str, answered: bool = False) -> "Concept":
         """The evidence was for the old name, unless it is from the user's answers."""
-        evidence = self.evidence if answered else None
-        return replace(self, name=name, evidence=evidence, edited=True, look=None, unnamed=False)
+        own = self if answered else replace(self, evidence=None, admitted=False)
+        kind: Kind = "named" if self.is_pattern else self.kind
+        return replace(own, name=name, kind=kind, edited=True, look=None)
+
+    def among(self, others: Sequence["Concept"]) -> "Concept":
+        """Return it with an id that none of the others has."""
+        taken = any(other.id == self.id for other in others)
+        return replace(self, id=key(self.id)).among(others) if taken else self
 
 
 @dataclass(frozen=True)
@@ -84,11 +116,16 @@ class Outline:
     region_names: list[str | None]
     weight: np.ndarray
 
-    def name_counts(self) -> dict[str, int]:
+    def name_figures(self) -> dict[str, Any]:
+        measured = all(concept.support is not None for concept in self.concepts)
+        in_words = sum(concept.support or 0.0 for concept in self.concepts if concept.named)
         used = [c for c, weights in zip(self.concepts, self.weight, strict=True) if weights.any()]
         return {
+            "named_share": min(float(in_words), 1.0) if measured else None,
             "concepts": len(self.concepts),
             "concepts_used": len(used),
+            "named_used": sum(concept.named for concept in used),
+            "patterns_used": sum(concept.is_pattern for concept in used),
             "weak_names_used": sum(concept.weak for concept in used),
             "unchecked_names_used": sum(not concept.checked for concept in used),
         }

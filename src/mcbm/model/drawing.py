@@ -12,8 +12,9 @@ from matplotlib.figure import Figure
 from PIL import ImageOps
 
 from mcbm.data.images import with_map
+from mcbm.data.pictures import from_data_url, mosaic
 from mcbm.errors import McbmError
-from mcbm.model.explanation import Pictures
+from mcbm.model.explanation import Explanation
 from mcbm.store.files import atomic
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -71,24 +72,37 @@ def draw_bars(axes: Any, title: str, bars: Sequence[tuple[str, float]], rest: fl
 
 
 @style
-def explanation(
-    title: str, bars: Sequence[tuple[str, float]], rest: float, shown: Pictures | None
-) -> Figure:
+def explanation(title: str, why: Explanation) -> Figure:
+    """The bars; below them each reason's map; and below a pattern's map, its like patches."""
+    shown, bars = why._pictures, [(item.title, item.contribution) for item in why.contributions]
     mapped = shown is not None and any(heat is not None for heat in shown.maps)
-    figure = Figure(figsize=(9, 5.6 if mapped else 3.4), layout="constrained")
-    rows: Any = figure.subfigures(2, 1, height_ratios=(3, 2)) if mapped else [figure]
+    by_example = shown is not None and any(shown.patches[:_MOST_MAPS])
+    heights = [3.4, *[2.2] * mapped, *[2.4] * by_example]
+    figure = Figure(figsize=(9, sum(heights)), layout="constrained")
+    rows: Any = figure.subfigures(len(heights), 1, height_ratios=heights, squeeze=False)[:, 0]
     left, right = rows[0].subplots(1, 2, width_ratios=(2, 3))
     left.set_axis_off()
-    draw_bars(right, title, bars, rest)
+    draw_bars(right, title, bars, why.rest)
     if shown is None:
         return figure
     photo = ImageOps.contain(shown.photo, (640, 640))
     left.imshow(with_map(photo, shown.box, None))
     if mapped:
-        panels = rows[1].subplots(1, _MOST_MAPS)
-        for axes in panels:
-            axes.set_axis_off()
-        for axes, (name, _), heat in zip(panels, bars, shown.maps, strict=False):
+        for axes, (name, _), heat in zip(_panels(rows[1]), bars, shown.maps, strict=False):
             axes.imshow(with_map(photo, shown.box, None if heat is None else heat.numpy()))
             axes.set_title(wrap(name, 22), fontsize=9)
+    if by_example:
+        panels = zip(_panels(rows[-1]), why.contributions, shown.patches, strict=False)
+        for axes, item, patches in panels:
+            if patches:
+                axes.imshow(mosaic([from_data_url(patch) for patch in patches]))
+                where = f", mostly in {', '.join(item.seen_in)}" * bool(item.seen_in)
+                axes.set_title(textwrap.fill(f"Like these{where}", 28, max_lines=4), fontsize=8)
     return figure
+
+
+def _panels(row: Any) -> Any:
+    panels = row.subplots(1, _MOST_MAPS)
+    for axes in panels:
+        axes.set_axis_off()
+    return panels

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from mcbm.errors import McbmError
-from mcbm.model.concept import Concept, find_concept
+from mcbm.model.concept import Concept, Kind, find_concept
 from mcbm.model.heads import Head
 from mcbm.model.layer import ConceptLayer
 
@@ -25,7 +25,7 @@ Changes = Mapping[str, float | str]
 class Contribution:
     concept: str
     value: float
-    """The standardised logit: below zero is below average."""
+    """In deviations from the average photo. If it is grounded, above zero is present."""
     contribution: float
     probability: float
     """That the concept is present."""
@@ -36,11 +36,24 @@ class Contribution:
     """The name of the region that it reads, if that has one."""
     peak: tuple[float, float] | None = None
     """Where its map is highest, as (x, y) fractions of the upright, uncropped photo."""
+    named: bool = False
+    """Whether it detects what its name says, and so counts towards the share in words."""
+    kind: Kind = "named"
+    seen_in: list[str] = field(default_factory=list)
+    """The classes of most of the training photos that have it."""
 
     @property
     def title(self) -> str:
-        mark = " (weak name)" if self.weak else " (not checked)" * (not self.checked)
-        return f"{'NOT ' * (self.value < 0)}{self.concept}{mark}"
+        present = self.probability > 0.5
+        marks = {
+            "below average": present and self.value < 0,
+            "probably absent": not present and self.value > 0,
+            "weak name": self.weak and self.kind != "pattern",
+            "not checked": not self.checked,
+        }
+        said = ", ".join(mark for mark, holds in marks.items() if holds)
+        negated = not present and self.value < 0
+        return "NOT " * negated + self.concept + f" ({said})" * bool(said)
 
 
 @dataclass(frozen=True)
@@ -58,6 +71,8 @@ class Pictures(NamedTuple):
     """The crop that the model saw, as fractions."""
     maps: list[Tensor | None]
     """Over that crop, for each contribution."""
+    patches: list[list[str]]
+    """For each contribution that is shown by example: like patches, as data URLs."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +89,8 @@ class Explanation:
     _pictures: "Pictures | None" = field(default=None, repr=False, compare=False)
     unfamiliar: bool | None = None
     """As in `Prediction`."""
+    named_share: float = 0.0
+    """How much of what speaks for the class comes from named concepts that are present."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -82,6 +99,7 @@ class Explanation:
             "rest": self.rest,
             "flip": self.flip and asdict(self.flip),
             "unfamiliar": self.unfamiliar,
+            "named_share": self.named_share,
         }
 
     def save(self, path: str | Path) -> None:
@@ -98,9 +116,15 @@ class Explanation:
     def _figure(self) -> Any:
         from mcbm.model import drawing
 
-        bars = [(item.title, item.contribution) for item in self.contributions]
-        title = f"{self.label} ({self.probability:.0%})" + ", unfamiliar" * bool(self.unfamiliar)
-        return drawing.explanation(title, bars, self.rest, self._pictures)
+        title = f"{self.label} ({self.probability:.0%}), {self.named_share:.0%} in words"
+        return drawing.explanation(title + ", unfamiliar" * bool(self.unfamiliar), self)
+
+
+def support(layer: ConceptLayer, values: Tensor, weights: Tensor) -> Tensor:
+    """Return each present concept's share of all that speaks for a class. All are (..., K)."""
+    speaking = (values * weights).relu()
+    present = (values > 0) & (values > layer.border)
+    return speaking * present / speaking.sum(-1, keepdim=True).clamp_min(1e-12)
 
 
 def intervene(
@@ -151,9 +175,13 @@ def explain(
             float(chances[k]),
             concepts[k].weak,
             concepts[k].checked,
+            named=concepts[k].named,
+            kind=concepts[k].kind,
+            seen_in=concepts[k].seen_in,
         )
         for k in shown
     ]
+    supports = zip(concepts, support(layer, values, head.weight[label]).tolist(), strict=True)
     flip = None
     if changes := _smallest_flip(concepts, layer, head, values, logits):
         outcome = head.forward(intervene(concepts, layer, values, changes)).argmax()
@@ -166,6 +194,7 @@ def explain(
         contributions,
         float(shares[order[len(shown) :]].sum()),
         flip,
+        named_share=min(sum((own for concept, own in supports if concept.named), 0.0), 1.0),
     )
 
 

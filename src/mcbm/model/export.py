@@ -14,7 +14,7 @@ from mcbm.backbones.backbone import trial_batch
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.backbones.tracing import to_onnx
 from mcbm.errors import McbmError
-from mcbm.model.maps import region_maps
+from mcbm.model.maps import region_maps, with_whole_photo
 from mcbm.model.model import Model
 from mcbm.store.files import PARTIAL, together
 
@@ -30,7 +30,11 @@ class _Outputs(nn.Module):
         model, trace = self.model, dict[str, Tensor]()
         trace["probabilities"] = model(image, _trace=trace).softmax(1)
         if "maps" in self.names and model._regions is not None:
-            trace["maps"] = region_maps(model._layer, model._regions, trace["cells"])
+            maps = region_maps(model._layer, model._regions, trace["cells"])
+            if model._directions is not None and model._centre is not None:
+                salient = (trace["maps"].float() - model._centre) @ model._directions.T
+                maps = with_whole_photo(maps, salient, model._layer, trace["concepts"])
+            trace["maps"] = maps
         return tuple(trace[name] for name in self.names)
 
 
@@ -39,7 +43,7 @@ def export_onnx(model: Model, path: Path, maps: bool = False, unfamiliar: bool =
     if maps and model._regions is None:
         raise McbmError("Only a grounded model computes maps. Fit it with --grounding on.")
     if unfamiliar and model._unfamiliar is None:
-        raise McbmError("A run of format 1 cannot tell unfamiliar photos. Fit it again first.")
+        raise McbmError("This run cannot tell unfamiliar photos yet. Fit it again first.")
     names = ["probabilities", "concepts", *["maps"] * maps, *["unfamiliar"] * unfamiliar]
     steps = model._backbone.spec.preprocess
     wrapped, pixels = _Outputs(model, names).cpu().eval(), trial_batch(steps)
@@ -47,6 +51,7 @@ def export_onnx(model: Model, path: Path, maps: bool = False, unfamiliar: bool =
     described = {
         "classes": model.classes,
         "concepts": model.concepts,
+        "named_concepts": [concept.name for concept in model._concepts if concept.named],
         "weak_concepts": [concept.name for concept in model._concepts if concept.weak],
         "preprocessing": _described(steps),
     }

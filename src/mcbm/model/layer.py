@@ -12,6 +12,7 @@ from mcbm import maths
 Targets = Callable[[slice], Tensor]
 """Gives some rows' labels, (rows, K): from 0 for absent to 1 for present, NaN if not known."""
 
+WORD_SOFTNESS = 3.0
 _RESIDENT_BELOW = 2**26  # labels; more are computed again on every pass
 
 
@@ -63,6 +64,12 @@ class Layer:
     probes: Probes | None = None
     costs: Tensor | None = None
     """(K, 2, C): the head's penalty for counting a concept for, and against, each class."""
+    softness: Tensor | None = None
+    """If the finished model centres values on presence: how soon each levels off; NaN for never."""
+    bend: Tensor | None = None
+    """(K, 4): the centre, the softness and the gains above and below, of `ConceptLayer.bent`."""
+    threshold: Tensor | None = None
+    """The value between absent and present, if that is not half-way between their means."""
 
     def __call__(self, features: Tensor) -> Tensor:
         return ConceptLayer(self)(features)
@@ -88,6 +95,8 @@ class Layer:
             shift += len(layer.bias)
         if shapes := [layer.costs.shape[1:] for layer in layers if layer.costs is not None]:
             layers = [layer.with_costs(shapes[0][-1]) for layer in layers]
+        if any(layer.softness is not None for layer in layers):
+            layers = [layer.with_softness(WORD_SOFTNESS) for layer in layers]
         rows = {name: torch.cat([x._rows()[name] for x in layers]) for name in layers[0]._rows()}
         return Layer(**rows, probes=probes)
 
@@ -100,6 +109,10 @@ class Layer:
     def with_costs(self, classes: int) -> "Layer":
         plain = torch.ones(len(self.bias), 2, classes)
         return replace(self, costs=plain if self.costs is None else self.costs)
+
+    def with_softness(self, default: float) -> "Layer":
+        plain = torch.full_like(self.bias, default)
+        return replace(self, softness=plain if self.softness is None else self.softness)
 
     def averaged(self) -> "Layer":
         """Return one concept that is the mean of all."""
@@ -166,11 +179,13 @@ class ConceptLayer(nn.Module):
     absent: Tensor
     sharpness: Tensor
     floor: Tensor | None
+    bend: Tensor | None
+    threshold: Tensor | None
 
     def __init__(self, layer: Layer) -> None:
         super().__init__()
         self.weight, self.bias = nn.Parameter(layer.weight, False), nn.Parameter(layer.bias, False)
-        for name in ("present", "absent", "sharpness", "floor"):
+        for name in ("present", "absent", "sharpness", "floor", "bend", "threshold"):
             self.register_buffer(name, getattr(layer, name))
         self.probes = RegionProbes(layer.probes) if layer.probes else None
 
@@ -189,10 +204,26 @@ class ConceptLayer(nn.Module):
                 regions = pooled[:, width:].unflatten(1, ((pooled.shape[1] - width) // size, size))
             outputs = self.probes(regions)
             values = values.scatter_add(1, self.probes.concept.expand_as(outputs), outputs)
-        return values if self.floor is None else values.maximum(self.floor)
+        return self.bent(values if self.floor is None else values.maximum(self.floor))
+
+    def bent(self, scores: Tensor) -> Tensor:
+        """Apply a rising curve that passes zero at its centre, and levels off on both sides."""
+        if self.bend is None:
+            return scores
+        centre, softness, above, below = self.bend.unbind(1)
+        lead = scores - centre
+        return torch.where(lead > 0, above, below) * lead / (1 + softness * lead.abs())
+
+    @property
+    def border(self) -> Tensor:
+        """The value above which a concept is present."""
+        return (self.present + self.absent) / 2 if self.threshold is None else self.threshold
 
     def probability(self, values: Tensor) -> Tensor:
-        return (self.sharpness * (values - (self.present + self.absent) / 2)).sigmoid()
+        """The log-odds are 0 at the border, and equal and opposite at the two means."""
+        lead, typical = values - self.border, self.sharpness * (self.present - self.absent) / 2
+        reach = torch.where(lead > 0, self.present - self.border, self.border - self.absent)
+        return (typical * lead / reach).sigmoid()
 
 
 def fit_logits(
@@ -255,7 +286,7 @@ def described(layer: Layer, features: Tensor, labels: Targets) -> Layer:
     return replace(layer, present=present, absent=absent, sharpness=sharpness)
 
 
-def patterns(layer: Layer, features: Tensor) -> Tensor:
+def directions_of(layer: Layer, features: Tensor) -> Tensor:
     """Return how the pooled features move, on average, with each concept: (K, D)."""
     sample = features[maths.sample_rows(len(features), maths.CHUNK)]
     pooled = sample[:, : layer.weight.shape[1]]

@@ -2,17 +2,19 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from mcbm.features.regions import RegionPool
 from mcbm.model.layer import ConceptLayer
 
 _BLUR = 0.09  # of the crop
+_NIL = 1e-4
 
 
 def region_maps(layer: ConceptLayer, pool: RegionPool, cells: Tensor) -> Tensor:
     """Return what each cell adds to each concept's value: (N, K, H, W).
 
-    A map sums to the value, less the concept's bias and what it reads from the whole photo.
+    A map sums to the value, less what the concept is with all its regions out of sight.
     """
     maps = torch.zeros_like(cells.flatten(1, 2)[..., :1]).repeat(1, 1, len(layer.bias))
     if (probes := layer.probes) is not None:
@@ -23,7 +25,19 @@ def region_maps(layer: ConceptLayer, pool: RegionPool, cells: Tensor) -> Tensor:
         active = ~probes.rectified | (parts.sum(1, keepdim=True) > 0)
         parts = parts * active * probes.scale.float()
         maps = maps.scatter_add(2, probes.concept.expand_as(parts), parts)
+    if layer.bend is not None:  # Every cell's part is scaled as the bend scales their sum.
+        total, bias = maps.sum(1, keepdim=True), layer.bias.float()
+        total = total.where(total.abs() > _NIL, _NIL)
+        maps = maps * (layer.bent(bias + total) - layer.bent(bias)) / total
     return maps.mT.unflatten(2, cells.shape[1:3])
+
+
+def with_whole_photo(maps: Tensor, salient: Tensor, layer: ConceptLayer, values: Tensor) -> Tensor:
+    """Share what concepts read from the whole photo among the cells, by saliency (N, h, w, K)."""
+    weights = functional.interpolate(salient.permute(0, 3, 1, 2), maps.shape[2:], mode="bilinear")
+    weights = weights.relu() + _NIL
+    rest = (values - layer.absent - maps.sum((2, 3))) * (layer.weight.abs().sum(1) > 0)
+    return maps + rest[..., None, None] * weights / weights.sum((2, 3), keepdim=True)
 
 
 def lit(maps: Tensor) -> Tensor:

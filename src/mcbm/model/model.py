@@ -26,6 +26,7 @@ from mcbm.model.familiarity import Unfamiliar
 from mcbm.model.heads import Head
 from mcbm.model.layer import ConceptLayer
 from mcbm.model.maps import lit, peak, region_maps
+from mcbm.store import migrate
 
 _IN_SIGHT = 0.05
 
@@ -41,7 +42,7 @@ class Prediction:
     concepts: dict[str, float] = field(repr=False)
     """Each concept's standardised logit."""
     unfamiliar: bool | None = None
-    """Whether the photo is unlike the training photos. None for a run of format 1."""
+    """Whether the photo is unlike the training photos. None if the run cannot tell."""
 
 
 class Model(nn.Module):
@@ -59,17 +60,17 @@ class Model(nn.Module):
         self._backbone = backbone
         self._finer = backbone.finer if parts.regions else None
         self._regions = RegionPool(parts.regions) if parts.regions else None
-        self._region_names = parts.region_names
+        self._region_names, self._patches = parts.region_names, parts.patches
         self._layer = ConceptLayer(parts.layer)
         self._head = Head(parts.head())
         self._unfamiliar = Unfamiliar(parts.familiarity) if parts.familiarity else None
         others = [head for head in parts.heads if head.level != parts.level]
         self._levels = [head.level for head in others]
         self._heads = nn.ModuleList(map(Head, others))
-        saliency = parts.lens
-        self.register_buffer("_directions", parts.patterns @ saliency.lift if saliency else None)
+        saliency = parts.saliency
+        self.register_buffer("_directions", parts.directions @ saliency.lift if saliency else None)
         self.register_buffer("_centre", saliency.centre if saliency else None)
-        self.register_load_state_dict_pre_hook(_complete_first_release)
+        self.register_load_state_dict_pre_hook(migrate.state_dict)
         self.to(backbone.device).eval()
 
     def preprocess(self, image: Photo | Array) -> Tensor:
@@ -187,19 +188,20 @@ class Model(nn.Module):
         modules, outputs = (self._layer, self._head_at(ncc)), (trace["concepts"], trace["logits"])
         explanation = explain(self.classes, self._concepts, *modules, *(x[0] for x in outputs))
         left, top, right, bottom = box = steps.box(photo.size)
-        located, maps = [], []
+        located, maps, patches = [], [], []
         if self._regions is not None:
             trace["concept_maps"] = region_maps(self._layer, self._regions, trace["cells"])
         for item in explanation.contributions:
             k = find_concept(self._concepts, item.concept)
             maps.append(shown := self._shown_map(trace, k, item.value > 0))
+            patches.append([] if item.named else self._patches.get(self._concepts[k].id, []))
             at = None if shown is None else peak(shown)
             at = at and (left + at[0] * (right - left), top + at[1] * (bottom - top))
             region = self._concepts[k].region
             name = None if region is None else self._region_names[region]
             located.append(replace(item, peak=at, region=name))
         explanation = replace(explanation, contributions=located, unfamiliar=_flags(trace)[0])
-        return replace(explanation, _pictures=Pictures(photo, box, maps))
+        return replace(explanation, _pictures=Pictures(photo, box, maps, patches))
 
     def _shown_map(self, trace: dict[str, Tensor], concept: int, present: bool) -> Tensor | None:
         """Return what each cell adds to a grounded concept, and else the concept's saliency.
@@ -242,13 +244,3 @@ def gather(images: Images) -> list[Photo]:
         else:
             raise McbmError(f"There are no photos in {item}.")
     return photos
-
-
-def _complete_first_release(model: Model, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """A state dict of the first release has only the backbone, the layer and the main head."""
-    if f"{prefix}_head.weight" in state and f"{prefix}_head.temperature" not in state:
-        if f"{prefix}_floor" in state:
-            state[f"{prefix}_layer.floor"] = state.pop(f"{prefix}_floor")
-        for name, value in model.state_dict(prefix=prefix).items():
-            if not name.startswith(f"{prefix}_backbone."):
-                state.setdefault(name, value)

@@ -21,12 +21,17 @@ def describe_concepts(model: Outline, aucs: list[float | None]) -> list[dict[str
         users = np.argsort(-abs(weights), kind="stable")[: np.count_nonzero(weights)]
         described.append(
             {
+                "id": concept.id,
                 "name": concept.name,
+                "kind": concept.kind,
+                "named": concept.named,
                 "weak": concept.weak,
                 "checked": concept.checked,
                 "region": None if region is None else region + 1,
                 "region_name": None if region is None else model.region_names[region],
                 "class_share": concept.class_share,
+                "support": concept.support,
+                "seen_in": concept.seen_in,
                 "name_score": evidence and evidence.score,
                 "name_auc": evidence and evidence.auc,
                 "random_word_auc": evidence and evidence.random_auc,
@@ -48,7 +53,7 @@ def concepts_for_views(model: Outline, aucs: list[float | None]) -> list[dict[st
         | {
             "classes": list(described["classes"].items()),
             "rules": list(own.rules.items()),
-            "unnamed": own.unnamed,
+            "unnamed": own.is_pattern,
             "within_class": bool(own.evidence and own.evidence.within_class),
         }
         for described, own in zip(describe_concepts(model, aucs), model.concepts, strict=True)

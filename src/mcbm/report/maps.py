@@ -62,11 +62,11 @@ class Maps:
         grounded = {row: [k for k in own if k in self._grounded] for row, own in wanted.items()}
         for row, cells in self._read("cells", [row for row, own in grounded.items() if own]):
             found[row] |= self._in_regions(row, cells[None], grounded[row])
-        if lens := self._parts.lens:
+        if saliency := self._parts.saliency:
             others = {row: set(own) - self._grounded for row, own in wanted.items()}
             for row, maps in self._read("maps", [row for row, own in others.items() if own]):
                 for k in others[row]:
-                    found[row][k] = as_text(lens.heat(maps[None], self._parts.patterns[k])[0])
+                    found[row][k] = as_text(saliency.heat(maps[None], self._parts.directions[k])[0])
         return found
 
     @torch.inference_mode()
@@ -101,9 +101,9 @@ class Maps:
     def _keys(self) -> list[str]:
         """Return, for each concept, a hash of all that its maps depend on."""
         parts, layer = self._parts, self._parts.layer
-        shared = records.key(parts.regions, parts.lens, self._features.ids.rest)
+        shared = records.key(parts.regions, parts.saliency, self._features.ids.rest)
         probes = layer.probes and [own.numpy() for own in vars(layer.probes).values()]
-        rows = layer.weight.numpy(), layer.bias.numpy()
+        rows = [own.numpy() for own in (layer.weight, layer.bias, layer.bend) if own is not None]
 
         def own(k: int) -> list[np.ndarray]:
             assert probes
@@ -112,7 +112,7 @@ class Maps:
         return [
             records.key(shared, own(k), concept.region)
             if k in self._grounded
-            else records.key(shared, parts.patterns[k])
+            else records.key(shared, parts.directions[k])
             for k, concept in enumerate(parts.concepts)
         ]
 

@@ -13,6 +13,7 @@ from mcbm.data.dataset import Dataset
 from mcbm.discovery.tuning import Discovery
 from mcbm.errors import NO_FIT
 from mcbm.evaluation.metrics import decide
+from mcbm.model.layer import ConceptLayer
 from mcbm.report.concepts import concepts_for_views, describe_regions
 from mcbm.report.content import ReportContent
 from mcbm.report.maps import as_text
@@ -33,7 +34,7 @@ def summarise(content: ReportContent, view: Preprocess) -> dict[str, Any]:
         "crop": _crop(view),
         "metrics": content.metrics,
         "settings": content.settings,
-        "noVocabulary": NO_FIT if NO_FIT in content.metrics["warnings"] else None,
+        "noVocabulary": None if content.metrics["vocabulary_fits"] else NO_FIT,
         "classes": parts.classes,
         "concepts": _concepts(content),
         "regions": _regions(content),
@@ -114,11 +115,14 @@ def _crop(view: Preprocess) -> dict[str, Any]:
 
 def _concepts(content: ReportContent) -> list[dict[str, Any]]:
     layer, concepts = content.parts.layer, concepts_for_views(content.parts.outline(), content.aucs)
+    border = ConceptLayer(layer).border
     for k, concept in enumerate(concepts):
         concept |= {
             "present": float(layer.present[k]),
             "absent": float(layer.absent[k]),
             "sharpness": float(layer.sharpness[k]),
+            "border": float(border[k]),
+            "patches": content.parts.patches.get(concept["id"], []),
         }
     return concepts
 

@@ -1,45 +1,26 @@
 """Small copies of photos, kept in the run so that a report can be rebuilt without them."""
 
-import base64
-import io
-import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from PIL import Image
-
 from mcbm import progress
 from mcbm.data.images import UnreadableImageError
 from mcbm.data.photos import Photos
-from mcbm.store import records
+from mcbm.data.pictures import data_url
+from mcbm.store import migrate, records
 
 _SIDES = ((1000, 384), (3000, 256), (6000, 160))  # up to so many photos, so many pixels
 _SMALLEST = 96
 _MOST_KEPT = 9000
-_FINE = 80  # Above this quality a picture is for the screen, where speed counts more than size.
 
 
 class Thumbnail(NamedTuple):
     url: str | None
     """A data URL, or None if the photo is gone."""
     cropped: bool = False
-    """Whether it shows only the model's crop, which is all that format 1 kept."""
-
-
-def encoded(photo: Image.Image, kind: str, side: int | None, quality: int) -> bytes:
-    """Return the photo as a file without metadata, and with no side longer than `side`."""
-    small, buffer = photo.copy(), io.BytesIO()
-    small.thumbnail((side, side) if side else photo.size)
-    small.info.clear()
-    small.save(buffer, kind, quality=quality, optimize=quality < _FINE)
-    return buffer.getvalue()
-
-
-def data_url(photo: Image.Image, kind: str, side: int | None = None, quality: int = 72) -> str:
-    text = base64.b64encode(encoded(photo, kind, side, quality)).decode()
-    return f"data:image/{kind};base64,{text}"
+    """Whether it shows only the model's crop."""
 
 
 def thumbnails(photos: Photos, run: Path) -> list[Thumbnail]:
@@ -50,7 +31,7 @@ def thumbnails(photos: Photos, run: Path) -> list[Thumbnail]:
 
     def make(row: int) -> str | None:
         with suppress(UnreadableImageError):
-            return data_url(photos.open(row), "jpeg", side, quality=62)
+            return data_url(photos.open(row), side, quality=62)
         return None
 
     names = [f"{digest}-photo" for digest in photos.digests]
@@ -73,10 +54,9 @@ def thumbnails(photos: Photos, run: Path) -> list[Thumbnail]:
 
 
 def _of_any_size(folder: Path) -> dict[str, Thumbnail]:
-    """Return, by digest, what earlier reports kept. The key's ending tells the stored form."""
+    """Return, by digest, what earlier reports kept."""
     found = {}
     for stored in records.load_all(folder.glob("thumbnails-*.safetensors"), dict[str, str]):
         for name, text in stored.items():
-            digest, _, form = name.partition("-")
-            found[digest] = Thumbnail(json.loads(text)[0] if form == "whole" else text, not form)
+            found[name.partition("-")[0]] = Thumbnail(*migrate.thumbnail(name, text))
     return found

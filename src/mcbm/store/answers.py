@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mcbm.errors import McbmError, brief
+from mcbm.store import migrate
 
 SERVER_FAULTS = ("timed out", "server error", "too long", "filtered")
 """Faults that are not the model's own answer. They are billed, but never final."""
@@ -24,8 +25,7 @@ class Answer:
 
     @property
     def from_model(self) -> bool:
-        # The first release stored an error with status 200, and a filter's, as an empty reply.
-        empty = self.fault in ("malformed", "refused") and not (self.text or self.input_tokens)
+        empty = migrate.is_server_fault(self.fault, self.text, self.input_tokens)
         return self.fault not in SERVER_FAULTS and not empty
 
 

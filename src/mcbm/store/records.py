@@ -7,7 +7,7 @@ import dataclasses
 import hashlib
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -104,10 +104,10 @@ def load_plain(path: Path, framework: str = "numpy") -> Any:
         )
 
 
-def load(path: Path, kind: type[T]) -> T:
+def load(path: Path, kind: type[T], migrated: Callable[[Any], Any] = lambda plain: plain) -> T:
     plain = load_plain(path, "pt")
     with _reading(path):
-        return _adapter(cast(Any, kind)).validate_python([plain])[0]
+        return _adapter(cast(Any, kind)).validate_python([migrated(plain)])[0]
 
 
 @cache

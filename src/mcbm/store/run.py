@@ -9,10 +9,10 @@ from typing import Any
 import filelock
 
 from mcbm.errors import McbmError, brief
-from mcbm.store import records
+from mcbm.store import migrate, records
 from mcbm.store.files import PARTIAL, remove, together, write_text
+from mcbm.store.migrate import FORMAT
 
-FORMAT = 2
 MODEL_FILE, PEOPLE_FILE = "model.safetensors", "people.safetensors"
 _LOCK = ".lock"
 
@@ -108,8 +108,7 @@ class Folder:
         if not self.marker.exists():
             return {}
         self.check()
-        marker = json.loads(self.marker.read_bytes())
-        return {"grounding": "off"} if marker["format"] == 1 else marker.get("settings", {})
+        return migrate.kept_settings(json.loads(self.marker.read_bytes()))
 
 
 def marker_text(kept_settings: dict[str, Any]) -> str:

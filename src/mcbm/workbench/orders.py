@@ -5,7 +5,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from mcbm.concepts.editing import Edit
+from mcbm.editing.edits import Edit
 from mcbm.errors import McbmError
 from mcbm.run import Run
 from mcbm.store.records import key

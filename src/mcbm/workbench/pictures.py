@@ -2,7 +2,7 @@
 
 from mcbm.data.images import UnreadableImageError, open_image
 from mcbm.data.photos import Photos
-from mcbm.report.thumbnails import encoded
+from mcbm.data.pictures import encoded
 
 _SMALL, _LARGE = 400, 4096  # pixels
 
@@ -12,7 +12,7 @@ def picture(photos: Photos, row: int, large: bool) -> bytes:
         raise UnreadableImageError(f"There is no photo {row}.")
     photo, path = photos.open(row), photos.paths[row]
     if not large:
-        return encoded(photo, "jpeg", _SMALL, quality=82)
+        return encoded(photo, _SMALL, quality=82)
     if path.lower().endswith((".jpg", ".jpeg")):  # `open` decodes a large one at a reduced size.
         photo = open_image(path, at_least=_LARGE)
-    return encoded(photo, "jpeg", _LARGE, quality=92)
+    return encoded(photo, _LARGE, quality=92)

@@ -14,7 +14,7 @@ import torch
 from mcbm import progress
 from mcbm.api import load
 from mcbm.concepts.corrections import corrected
-from mcbm.concepts.editing import Edit
+from mcbm.editing.edits import Edit
 from mcbm.errors import brief
 from mcbm.model.model import Model
 from mcbm.report.content import ReportContent

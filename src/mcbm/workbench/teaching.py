@@ -13,11 +13,11 @@ import torch
 from mcbm import maths
 from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import ConceptSet, Taught
-from mcbm.concepts.taught import lesson_state
 from mcbm.data.text import fold, tidy
+from mcbm.editing.taught import lesson_state
 from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
-from mcbm.model.layer import patterns
+from mcbm.model.layer import directions_of
 from mcbm.report.maps import Maps
 from mcbm.store import lessons
 from mcbm.store.run import Folder
@@ -88,6 +88,7 @@ class Teaching:
         answers = [(now.row_of[d], own) for d, own in taught.answers.items() if d in now.row_of]
         state: dict[str, Any] = {
             "name": taught.name,
+            "named": k is not None and found.concepts[k].named,
             "answers": answers,
             "quality": taught.quality and asdict(taught.quality),
             "highest": [],
@@ -161,8 +162,8 @@ def _preview(
     passed_over = answered | now.content.excluded
     top = maths.top_rows(lambda rows: layer(train[rows]), len(train), _HIGHEST + len(passed_over))
     highest = [row for row in top[0].tolist() if row not in passed_over][:_HIGHEST]
-    directions = torch.empty(1, 0) if layer.probes else patterns(layer, train)
-    parts = replace(now.saved.parts, concepts=[concept], layer=layer, patterns=directions)
+    directions = torch.empty(1, 0) if layer.probes else directions_of(layer, train)
+    parts = replace(now.saved.parts, concepts=[concept], layer=layer, directions=directions)
     maps = Maps(parts, features).of_concepts({row: [0] for row in highest + shown if now.has(row)})
     return {
         "highest": now.describe(highest),

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from mcbm.data.images import UnreadableImageError
+from mcbm.data.pictures import data_url
 from mcbm.model.model import Model
 from mcbm.report.maps import as_text
-from mcbm.report.thumbnails import data_url
 
 _SIDE = 1280
 
@@ -23,7 +23,7 @@ def explain_upload(model: Model, content: bytes) -> dict[str, Any]:
     assert explanation._pictures is not None
     maps = zip(explanation.contributions, explanation._pictures.maps, strict=True)
     return {
-        "picture": data_url(explanation._pictures.photo, "jpeg", _SIDE, quality=88),
+        "picture": data_url(explanation._pictures.photo, _SIDE, quality=88),
         "values": list(prediction.concepts.items()),
         "unfamiliar": prediction.unfamiliar,
         "maps": [(own.concept, as_text(heat)) for own, heat in maps if heat is not None],

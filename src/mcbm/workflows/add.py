@@ -9,16 +9,21 @@ from torch import Tensor
 from mcbm import maths
 from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
 from mcbm.annotators.embedding.clip import Clip
-from mcbm.annotators.embedding.vocabulary import Vocabulary, load_vocabulary
+from mcbm.annotators.embedding.vocabulary import Phrase, Vocabulary, load_vocabulary
 from mcbm.annotators.registry import parse
 from mcbm.concepts import labels, probes
 from mcbm.concepts.concept_set import ConceptSet
-from mcbm.concepts.editing import Edit
 from mcbm.concepts.labels import Labels
-from mcbm.concepts.looks import LookScorer
 from mcbm.config import SIGLIP, Compute, Settings
 from mcbm.data.photos import Photos
+from mcbm.editing.edits import Edit
 from mcbm.features.feature_set import FeatureSet
+from mcbm.grounding import admit
+from mcbm.grounding.costs import costs_of
+from mcbm.grounding.learn import learn_detectors
+from mcbm.grounding.looks import LookScorer
+from mcbm.grounding.propose import Candidate
+from mcbm.grounding.score import score_answers, score_looks
 from mcbm.model.concept import Concept
 from mcbm.model.layer import Targets, calibrated, described, fit_logits
 from mcbm.store.run import Folder
@@ -36,7 +41,7 @@ def image_text_model(settings: Settings) -> str:
 
 
 def vocabulary_of(fitted: Fitted) -> Vocabulary:
-    """Format 1 kept only the file's path, so there the file is read again if it still exists."""
+    """A fit that stored none has its file read again, if that still exists."""
     file = Path(fitted.settings["vocabulary"] or "")
     return fitted.vocabulary or load_vocabulary(
         fitted.settings["domain"], file if file.is_file() else None
@@ -61,7 +66,7 @@ def learn_added(
     return learn(features, name, model, precision, fitted.int8, vocabulary, rectify, region_names)
 
 
-@stage("added", version=2)
+@stage("added", version=3)
 def _from_phrase(
     features: FeatureSet,
     name: str,
@@ -86,27 +91,24 @@ def _from_phrase(
 
 
 def _grounded_phrase(name: str, scorer: LookScorer) -> ConceptSet:
-    """Learn the phrase in the region, of those it could be true of, that predicts it best."""
-    seen, rows, embedder = scorer.features, scorer.rows, scorer.embedder
-    if looks := scorer.place(embedder.vocabulary.lookup([name])):
-        regions, targets = [region for _, region in looks], scorer.chances(looks)
-    else:  # The model hardly sees it, so all that is left is which photos match it most.
-        embeddings = embedder.clip.photos(seen.dataset.photos.take(rows.tolist()))
-        regions, targets = [None], (2 * embedder.scorer([name])(embeddings) - 1).sigmoid()
-    targets = targets * seen.visibility(rows, regions)
-    inputs = (probes.inputs(seen, rows, region) for region in regions)
-    fits = [
-        probes.explained(x, y[:, None]) * y.std() for x, y in zip(inputs, targets.T, strict=True)
-    ]
-    best = int(torch.cat(fits).argmax())
-    target, region = targets[:, best, None], regions[best]
-    weight = probes.regress(probes.inputs(seen, rows, region), target).weight.T
-    layer = probes.layer_of(seen, region, weight).standardised(seen.train)
-    layer = described(layer, seen.vectors[rows], lambda own: target[own] / target.max())
-    return ConceptSet([Concept(name, region=region)], layer, "", Labels.of([], 1))
+    """Score and admit the phrase as a fit would, but learn it even if it is not admitted."""
+    seen, embedder = scorer.features, scorer.embedder
+    (phrase,) = embedder.vocabulary.lookup([name])
+    regions = [region for _, region in scorer.place([phrase])]
+    (scored,) = score_looks(scorer, [Candidate(phrase, regions or [None], given=True)])
+    learned = admit.learnable(seen, [scored])
+    (admitted,) = admit.admitted([scored], learned, lambda _: scorer.beside_decoys(phrase))
+    if not any(learned):  # The model hardly sees it, so all that is left is where it matches most.
+        embeddings = embedder.clip.photos(seen.dataset.photos.take(scored.rows.tolist()))
+        chances = (2 * embedder.scorer([name])(embeddings) - 2).sigmoid()[:, 0]
+        scored = replace(scored, reads=[None], chances=chances)
+    region = scored.reads[0] if len(scored.reads) == 1 else None
+    layer = replace(learn_detectors(seen, [scored], None), softness=None)
+    concept = Concept(name, region=region, admitted=admitted)
+    return ConceptSet([concept], layer, "", Labels.of([], 1))
 
 
-@stage("added", version=1)
+@stage("added", version=2)
 def _from_examples(seen: FeatureSet, name: str, photos: Photos, rectify: bool) -> ConceptSet:
     """The examples are present; random training photos stand for absent."""
     present, digests = seen.extractor()(photos), seen.dataset.photos.digests
@@ -118,9 +120,15 @@ def _from_examples(seen: FeatureSet, name: str, photos: Photos, rectify: bool) -
     if seen.regions:
         both = replace(seen, vectors=x, dataset=replace(seen.dataset, n_train=len(x)))
         known = Labels.of([(0, torch.arange(len(x)), flags[:, 0])], 1)
-        layer, (region,) = probes.learn_in_regions(both, known, [None], None)
-        layer = described(layer.standardised(seen.train), x, known)
-        return ConceptSet([Concept(name, region=region)], layer, "", Labels.of([], 1))
+        (scored,) = score_answers(both, [Candidate(Phrase(name), [], given=True)], known)
+        region, y = scored.reads[0], scored.chances[:, None]
+        fit = probes.regress(probes.inputs(both, scored.rows, region), y, scored.ridge)
+        layer = probes.layer_of(both, region, fit.weight.T).standardised(seen.train)
+        layer = described(layer, x, known)
+        (admitted,) = admit.learnable(both, [scored])
+        concept = Concept(name, region=region, admitted=admitted)
+        layer = replace(layer, costs=costs_of(layer, seen))
+        return ConceptSet([concept], layer, "", Labels.of([], 1))
     ridge = labels.HARD_RIDGE * len(x) / (2 * len(present))  # Fewer examples, a stronger penalty.
     return _learn(name, seen, x, flags.__getitem__, flags.__getitem__, ridge, rectify)
 

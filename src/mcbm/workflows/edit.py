@@ -14,18 +14,18 @@ from torch import Tensor
 from mcbm import options, progress
 from mcbm.annotators.embedding.clip import Clip
 from mcbm.annotators.registry import parse
-from mcbm.concepts.asking import choose_photos
 from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import ConceptSet
-from mcbm.concepts.editing import Edit, apply_edit
-from mcbm.concepts.looks import scored_rows
 from mcbm.concepts.pattern import Pattern
-from mcbm.concepts.taught import lesson_state
-from mcbm.concepts.teaching import Learner
 from mcbm.config import Compute, Settings
 from mcbm.data.photos import digest_of
-from mcbm.errors import NO_FIT, McbmError
+from mcbm.editing.asking import choose_photos
+from mcbm.editing.edits import Edit, apply_edit
+from mcbm.editing.taught import lesson_state
+from mcbm.editing.teaching import Learner
+from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
+from mcbm.grounding.looks import scored_rows
 from mcbm.inspection.removal import Indifference, Pairs, learn_pairs, without_pattern
 from mcbm.store import lessons
 from mcbm.store.records import key
@@ -112,10 +112,10 @@ class Editor:
         return Pairs.joined([self._pairs[key(pattern)] for pattern in patterns])
 
     def apply(self, edit: Edit) -> None:
-        found = self.concepts
+        found, edit = self.concepts, edit.tied_to(self.concepts)
         with progress.collect_warnings() as heard:
-            self.concepts = self._applied(found, edit.tied_to(found))
-        self.edits, self.warnings = [*self.edits, edit.tied_to(found)], [*self.warnings, *heard]
+            self.concepts = self._applied(found, edit)
+        self.edits, self.warnings = [*self.edits, edit], [*self.warnings, *heard]
 
     def follow(self, edits: list[Edit]) -> None:
         """Take on another list of edits. If it only has more answers, only those are learned."""
@@ -190,7 +190,7 @@ class Editor:
     def _clip(self) -> Clip | None:
         """The run's image-text model, if it has one that has words for these photos."""
         settings = self.settings
-        if parse(settings.annotator)[0] != "siglip" or NO_FIT in self.fitted.warnings:
+        if parse(settings.annotator)[0] != "siglip" or not self.fitted.draft.vocabulary_fits:
             return None
         compute = Compute(device=str(self.features.device), precision=settings.precision)
         with suppress(McbmError):

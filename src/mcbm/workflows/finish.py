@@ -12,21 +12,25 @@ from mcbm import maths, progress
 from mcbm.concepts.concept_set import ConceptSet, Exemplars
 from mcbm.concepts.corrections import corrected
 from mcbm.concepts.evidence import by_people, class_shares
-from mcbm.concepts.exemplars import top_photos
-from mcbm.concepts.regions import training_sample
-from mcbm.concepts.rules import under_rules
-from mcbm.concepts.taught import warn_of_one_sided
+from mcbm.concepts.sampling import training_sample
 from mcbm.config import LEVELS
+from mcbm.data.dataset import Dataset
 from mcbm.discovery.tuning import Discovery
+from mcbm.editing.rules import under_rules
+from mcbm.editing.taught import warn_of_one_sided
 from mcbm.errors import NO_FIT, McbmError
 from mcbm.evaluation import metrics
 from mcbm.evaluation.cautions import cautions
 from mcbm.evaluation.check import TRACKED, PeoplesLabels, held_out_figures
 from mcbm.features.feature_set import FeatureSet, kept_rows
+from mcbm.grounding.admit import beats_shuffled
+from mcbm.grounding.exemplars import top_photos
 from mcbm.model.bottleneck import Bottleneck
+from mcbm.model.concept import Concept
 from mcbm.model.familiarity import Familiarity, learn_familiarity, unfamiliar_share
 from mcbm.model.heads import LevelHead, Rows, concept_values, learn_heads
-from mcbm.model.layer import Layer, patterns
+from mcbm.model.layer import ConceptLayer, Layer, directions_of
+from mcbm.model.presence import centred_on_presence
 from mcbm.report.content import ReportContent
 from mcbm.store import records
 from mcbm.store.run import PEOPLE_FILE, Folder
@@ -36,6 +40,7 @@ from mcbm.workflows.findings import current_findings
 from mcbm.workflows.saved import Fitted, Saved
 
 _MOSTLY = 0.8
+_SEEN_IN, _MOST_CLASSES = 0.15, 3
 
 
 def finish(editor: Editor) -> tuple[Saved, ReportContent]:
@@ -66,31 +71,38 @@ def finish(editor: Editor) -> tuple[Saved, ReportContent]:
         near = [replace(h, weight=h.weight[sources] * (sources >= 0)[:, None]) for h in heads]
         return learn(features.seen, layer, wanted, settings.head, keep, changed, near)
 
+    has_own = found.taught and not any(concept.is_pattern for concept in found.concepts)
+    no_words = not found.vocabulary_fits and not has_own
     with progress.collect_warnings() as warnings:
+        if no_words:
+            progress.warn(NO_FIT)
         warn_of_one_sided(found)
-        ruled = under_rules(found, dataset.classes)
-        origin = fitted.draft.layer, _sources(found, fitted.draft)
+        unedited = centred_on_presence(fitted.draft.layer, features.train)
+        same = found.layer is fitted.draft.layer
+        layer = unedited if same else centred_on_presence(found.layer, features.train)
+        ruled = under_rules(replace(found, layer=layer), dataset.classes)
+        origin = unedited, _sources(found, fitted.draft)
         heads = heads_for(ruled, LEVELS, *origin)
         if settings.ncc not in LEVELS:
             heads = sorted(
                 [*heads, *heads_for(ruled, [settings.ncc], *origin)], key=lambda h: h.level
             )
-        rows = training_sample(dataset, max(maths.CHUNK, 8 * len(dataset.classes)))
-        shares = class_shares(found.layer(features.vectors[rows]), dataset.labels[rows]).tolist()
         parts = Bottleneck(
             dataset.classes,
-            [replace(c, class_share=s) for c, s in zip(found.concepts, shares, strict=True)],
-            found.layer,
+            _with_classes(found.concepts, layer, features),
+            layer,
             heads,
             settings.ncc,
-            found.lens,
-            patterns(found.layer, features.train),
+            found.saliency,
+            directions_of(found.layer, features.train),
             found.regions,
             found.region_names,
-            _familiarity(features, used, cached) if fitted.format > 1 else None,
+            _familiarity(features, used, cached),
+            _patches(found),
         )
 
-        values = concept_values(found.layer, features.test)
+        values = concept_values(layer, features.test)
+        parts = metrics.with_support(parts, values[scored])
         aucs = metrics.concept_aucs(parts, values, found.held_out, dataset.test.start)
         size = fitted.facts["backbone_parameters"]
         black_box = fitted.black_box_test[scored]
@@ -98,19 +110,22 @@ def finish(editor: Editor) -> tuple[Saved, ReportContent]:
         figures["unfamiliar"] = unfamiliar_share(parts.familiarity, features.pooled[dataset.test])
         imbalanced = maths.is_imbalanced(dataset.labels[dataset.train])
         main, controls = "balanced_accuracy" if imbalanced else "accuracy", {}
-        for name, layer in found.controls.items():
-            (head,) = heads_for(layer, [settings.ncc], layer, torch.arange(len(layer.bias)))
-            predicted = metrics.decide(head, concept_values(layer, features.test))[1][scored]
+        for name, linear in found.controls.items():
+            own = centred_on_presence(linear, features.train)
+            (head,) = heads_for(own, [settings.ncc], own, torch.arange(len(own.bias)))
+            predicted = metrics.decide(head, concept_values(own, features.test))[1][scored]
             control = metrics.accuracies(predicted, truth)
             earned = figures[main] - control[main]
             controls[name] = control | {
                 "ncc": head.ncc,
-                "concepts": len(layer.bias),
+                "concepts": len(own.bias),
                 "earned": earned,
             }
         figures |= fitted.facts | {
             "main_measure": main,
             "labelled_by": found.labelled_by,
+            "vocabulary_fits": not no_words,
+            "lean": found.lean,
             "controls": controls,
             "sae": found.discovery and _sae_figures(found.discovery),
             "unanswered": found.unanswered,
@@ -123,9 +138,8 @@ def finish(editor: Editor) -> tuple[Saved, ReportContent]:
             )
         for caution in cautions(parts, figures):
             progress.warn(caution)
-    warnings = list(dict.fromkeys([*fitted.warnings, *editor.warnings, *warnings]))
-    if not any(concept.unnamed for concept in found.concepts) and found.taught:
-        warnings = [warning for warning in warnings if warning != NO_FIT]
+    first = [NO_FIT] * no_words
+    warnings = list(dict.fromkeys([*first, *fitted.warnings, *editor.warnings, *warnings]))
     figures |= {"edits": list(map(str, editor.edits)), "warnings": warnings}
     answers = {taught.name: taught.answers for taught in found.taught.values()}
     made = fitted.backbone, fitted.file_name, editor.edits
@@ -134,10 +148,35 @@ def finish(editor: Editor) -> tuple[Saved, ReportContent]:
 
 
 def _sources(found: ConceptSet, unedited: ConceptSet) -> Tensor:
-    places = {c.column: k for k, c in enumerate(unedited.concepts) if c.column is not None}
-    return torch.tensor(
-        [places.get(c.column, -1) if c.column is not None else -1 for c in found.concepts]
+    places = {concept.id: k for k, concept in enumerate(unedited.concepts)}
+    return torch.tensor([places.get(concept.id, -1) for concept in found.concepts])
+
+
+def _with_classes(concepts: list[Concept], layer: Layer, features: FeatureSet) -> list[Concept]:
+    """Say of each concept how much the class explains of it, and in which it is mostly seen."""
+    classes = features.dataset.classes
+    rows = training_sample(features.dataset, max(maths.CHUNK, 8 * len(classes)))
+    values, labels = layer(features.vectors[rows]), features.dataset.labels[rows]
+    presence = (values - ConceptLayer(layer).border).relu()
+    mass = torch.zeros(len(classes), len(concepts)).index_add_(0, labels, presence)
+    parts, tops = (mass / mass.sum(0)).T.topk(min(_MOST_CLASSES, len(classes)))
+    seen_in = (
+        [classes[c] for c in top[part > _SEEN_IN]] for part, top in zip(parts, tops, strict=True)
     )
+    found = zip(concepts, class_shares(values, labels).tolist(), seen_in, strict=True)
+    return [replace(concept, class_share=share, seen_in=own) for concept, share, own in found]
+
+
+def _patches(found: ConceptSet) -> dict[str, list[str]]:
+    """Those of excluded photos are left out."""
+    labels = {own.digest: own.label for own in found.corrections}
+    return {
+        c.id: [
+            url for digest, url in found.patches[c.id].items() if labels.get(digest, "") is not None
+        ]
+        for c in found.concepts
+        if c.id in found.patches
+    }
 
 
 def _mostly_kept(sources: Tensor, unedited: int) -> bool:
@@ -170,8 +209,16 @@ def _with_peoples_evidence(found: ConceptSet, features: FeatureSet, run: Folder)
         figures = held_out_figures(own, labels[:, attribute], features.dataset)
         if figures["auc"] is not None:
             evidence = by_people(figures["auc"], figures["within_class_auc"])
-            concepts[k] = replace(concepts[k], evidence=evidence)
+            admitted = concepts[k].admitted or _follows(own, labels[:, attribute], features.dataset)
+            concepts[k] = replace(concepts[k], evidence=evidence, admitted=admitted)
     return replace(found, concepts=concepts)
+
+
+def _follows(values: Tensor, labels: Tensor, dataset: Dataset) -> bool:
+    """Say whether a concept follows the labels of held-out photos better than shuffled ones."""
+    rows = dataset.n_train + (labels[dataset.n_train :] >= 0).nonzero()[:, 0]
+    rows = rows[maths.sample_rows(len(rows), maths.CHUNK)]
+    return bool(beats_shuffled(values[rows, None].expand_as, labels[rows, None].float()))
 
 
 def report_content(
@@ -180,11 +227,13 @@ def report_content(
     parts, shown = saved.parts, dict[int, Exemplars]()
     if parts.regions:
         # A rename keeps the concept's latents and its column, and so its pictures.
-        fitted_as = {(c.column, *c.latents) for c in fitted.draft.concepts}
+        fitted_as = {(c.column, *c.latents) for c in fitted.draft.concepts if c.column is not None}
         new = [k for k, c in enumerate(parts.concepts) if (c.column, *c.latents) not in fitted_as]
         with suppress(McbmError):  # Maps need the backbone, and the photos or their cached cells.
             found = (
-                cached(top_photos)(features.seen, parts.layer.take(new), parts.lens) if new else []
+                cached(top_photos)(features.seen, parts.layer.take(new), parts.saliency)
+                if new
+                else []
             )
             shown = dict(zip(new, found, strict=True))
     dataset, used = corrected(fitted.dataset, saved.corrections)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mcbm import progress
 from mcbm.concepts.corrections import corrected
+from mcbm.data.pictures import data_url
 from mcbm.errors import McbmError, some
 from mcbm.evaluation.metrics import decide
 from mcbm.features.feature_set import FeatureSet
@@ -25,7 +26,6 @@ from mcbm.inspection.slices import Condition, Slice, failing_slices
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.heads import concept_values
 from mcbm.model.layer import ConceptLayer
-from mcbm.report.thumbnails import data_url
 from mcbm.store import records
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages
@@ -99,7 +99,7 @@ def _priority(shortcut: Shortcut) -> float:
 
 def _trial(experiment: Experiment, parts: Bottleneck) -> Trial:
     def picture(crop: Tensor) -> str:
-        return data_url(Image.fromarray(crop.numpy()), "jpeg")
+        return data_url(Image.fromarray(crop.numpy()))
 
     model = concept_model(parts)
     shown = experiment.examples(model)
@@ -118,7 +118,7 @@ def _slices(
         use, present = head.weight.abs().sum(1), ConceptLayer(parts.layer).probability(values) > 0.5
         for k in use.topk(min(_SLICE_CONCEPTS, int(use.count_nonzero()))).indices.tolist():
             concept = parts.concepts[k]
-            title = concept.name + " (weak name)" * concept.weak
+            title = concept.name + " (weak name)" * (concept.weak and not concept.is_pattern)
             yield Condition(title, concept.name, present[:, k])
             yield Condition(f"NOT {title}", concept.name, ~present[:, k])
         for column in columns.values():

@@ -1,6 +1,5 @@
 """Listing and renaming a run's concepts from its model file alone, without importing torch."""
 
-import json
 from dataclasses import replace
 from typing import Any
 
@@ -9,25 +8,24 @@ import pydantic
 from mcbm import progress
 from mcbm.concepts.class_names import check_name
 from mcbm.data.text import fold, tidy
-from mcbm.errors import NO_FIT
 from mcbm.evaluation.cautions import name_cautions
 from mcbm.model.concept import Concept, Outline, find_concept
 from mcbm.report.concepts import concepts_for_views, describe_concepts, describe_regions
 from mcbm.report.scripts import with_data_changed
-from mcbm.store import records
+from mcbm.store import migrate, records
 from mcbm.store.lessons import read_lessons
-from mcbm.store.run import FORMAT, PEOPLE_FILE, Folder
+from mcbm.store.run import PEOPLE_FILE, Folder, marker_text
 
 Plain = dict[str, Any]
 
 
 def list_concepts(run: Folder) -> list[Plain]:
-    saved = records.load_plain(run.model_file())
+    saved = _read(run)
     return describe_concepts(_outline(saved["parts"]), saved["aucs"])
 
 
 def list_regions(run: Folder) -> list[Plain]:
-    return describe_regions(_outline(records.load_plain(run.model_file())["parts"]))
+    return describe_regions(_outline(_read(run)["parts"]))
 
 
 def rename(run: Folder, old: str, new: str) -> dict[str, Plain] | None:
@@ -37,7 +35,7 @@ def rename(run: Folder, old: str, new: str) -> dict[str, Plain] | None:
     """
     run.model_file()
     with run.writing():
-        saved, new = records.load_plain(run.model_file()), tidy(new)
+        saved, new = _read(run), tidy(new)
         if not _only_the_name_changes(run, saved, {fold(old), fold(new)}):
             return None
         parts, before = saved["parts"], saved["metrics"]
@@ -47,19 +45,18 @@ def rename(run: Folder, old: str, new: str) -> dict[str, Plain] | None:
         parts["concepts"] = [c.renamed(new) if c is concept else c for c in model.concepts]
         model = replace(model, concepts=parts["concepts"])
 
-        after = before | model.name_counts()
+        after = before | model.name_figures()
         after["edits"] = [*before["edits"], f"rename {old!r} as {new!r}"]
         kept = [own for own in before["warnings"] if own not in name_cautions(before)]
         after["warnings"] = [*kept, *name_cautions(after)]
         score = before[before["main_measure"]]
         scores = [*(saved["earlier_scores"] or [None] * len(saved["edits"])), score]
-        edit = {"action": "rename", "names": [old], "new": new}
-        edit |= {"numbering": records.key(parts["regions"])} if concept.unnamed else {}
+        edit = {"action": "rename", "names": [old], "new": new, "ids": [concept.id]}
         saved |= {"edits": [*saved["edits"], edit], "metrics": after, "earlier_scores": scores}
 
         def update(data: Plain) -> None:
             shown = data["run"]
-            if shown["metrics"] != before:
+            if any(before.get(name) != own for name, own in shown["metrics"].items()):
                 raise ValueError("The page is of another model.")
             shown |= {"metrics": after, "accuracies": [*scores, score]}
             described = [*concepts_for_views(model, saved["aucs"]), *describe_regions(model)]
@@ -70,7 +67,7 @@ def rename(run: Folder, old: str, new: str) -> dict[str, Plain] | None:
             page = with_data_changed((run.path / "report.html").read_text("utf-8"), update)
         except (FileNotFoundError, ValueError, KeyError):
             return None
-        run.publish(saved, after, page, run.marker.read_text())
+        run.publish(saved, after, page, marker_text(run.kept_settings()))
     for warning in after["warnings"]:
         if warning not in before["warnings"]:
             progress.warn(warning)
@@ -79,18 +76,20 @@ def rename(run: Folder, old: str, new: str) -> dict[str, Plain] | None:
 
 def _only_the_name_changes(run: Folder, saved: Plain, names: set[str]) -> bool:
     """Taught answers and a checked table go by names, and new answers wait for the next edit."""
-    if json.loads(run.marker.read_bytes())["format"] != FORMAT or "earlier_scores" not in saved:
-        return False
     learned = {edit.get("lesson") for edit in saved["edits"]}
     return (
         not (run.path / PEOPLE_FILE).exists()
         and names.isdisjoint(map(fold, saved["answers"]))
-        and not (saved["answers"] and NO_FIT in saved["metrics"]["warnings"])
+        and (saved["metrics"]["vocabulary_fits"] or not saved["answers"])
         and all((own.id in learned) != own.undone for own in read_lessons(run.path))
     )
+
+
+def _read(run: Folder) -> Plain:
+    return migrate.model(records.load_plain(run.model_file()))
 
 
 def _outline(parts: Plain) -> Outline:
     concepts = pydantic.TypeAdapter(list[Concept]).validate_python(parts["concepts"])
     head = next(head for head in parts["heads"] if head["level"] == parts["level"])
-    return Outline(parts["classes"], concepts, parts.get("region_names", []), head["weight"])
+    return Outline(parts["classes"], concepts, parts["region_names"], head["weight"])

@@ -17,7 +17,6 @@ from mcbm.backbones.black_box import BlackBox, decide, fit_probe
 from mcbm.backbones.devices import pick_device
 from mcbm.backbones.own_head import check_order, head_order, own_black_box
 from mcbm.concepts.labels import labelled_test_rows
-from mcbm.concepts.looks import scored_rows
 from mcbm.config import LEVELS, Settings
 from mcbm.data.dataset import Dataset
 from mcbm.data.layouts import Data
@@ -25,6 +24,7 @@ from mcbm.errors import McbmError
 from mcbm.features.extract import Extractor
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.precision import settle_precision, try_int8
+from mcbm.grounding.looks import scored_rows
 from mcbm.model.heads import FITTING_HEADS
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages, stage
@@ -82,8 +82,8 @@ def prepare(
             settings, settings, dataset, vocabulary, steps, folder.path, will_send
         )
         for annotator in map(annotators, roles):
-            if annotator.embedder and not local:
-                annotator.embedder.clip.encode_all_phrases()
+            if isinstance(annotator, EmbeddingAnnotator) and not local:
+                annotator.clip.encode_all_phrases()
         extract = Extractor(backbone, settings, "the backbone")
         extract.keep_maps_if_small(len(dataset.photos))
         if grounded:

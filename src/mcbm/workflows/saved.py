@@ -16,11 +16,11 @@ from mcbm.backbones.black_box import BlackBox
 from mcbm.backbones.loading import check_backbone, save_backbone
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.concepts.corrections import Correction
-from mcbm.concepts.editing import Edit
 from mcbm.data.dataset import Dataset
+from mcbm.editing.edits import Edit
 from mcbm.features.extract import FeatureIds
 from mcbm.model.bottleneck import Bottleneck
-from mcbm.store import records
+from mcbm.store import migrate, records
 from mcbm.store.files import atomic, remove
 from mcbm.store.lessons import Answers
 from mcbm.store.run import Folder, marker_text
@@ -44,9 +44,8 @@ class Fitted:
     warnings: list[str]
     replicate: int | None = None
     vocabulary: Vocabulary | None = None
-    """Format 1 has only the setting."""
-    format: int = 1
-    """That of the version which made the fit."""
+    """Without it, the settings say which to load."""
+    format: int = migrate.FORMAT
 
     @cached_property
     def file_name(self) -> str:
@@ -75,6 +74,7 @@ class Saved:
     """Those of the edits that apply to this fit."""
     earlier_scores: list[float | None] = field(default_factory=list)
     """This fit's main measure before each edit; None where the heads were not fitted."""
+    format: int = migrate.FORMAT
 
     @property
     def history(self) -> list[float | None]:
@@ -96,8 +96,8 @@ class Saved:
 
 
 def backbone_names(backbone: Backbone) -> list[str]:
-    """Return the name of the backbone's folder, and the name that it has in format 1."""
-    ids = (backbone.identity, backbone.fingerprint)
+    """Return the name of the backbone's folder, and others that it may have in a stored run."""
+    ids = migrate.backbone_ids(backbone)
     return [f"backbone-{records.key(own, backbone.new_head)}" for own in ids]
 
 
@@ -124,7 +124,7 @@ def publish(
     """`stored` says that the fit's file is there, and whole."""
     if not stored:
         records.save(folder.path / saved.fitted, fitted)
-    marker = marker_text({"grounding": fitted.settings.get("grounding", "off")})
+    marker = marker_text({"grounding": fitted.settings["grounding"]})
     folder.publish(saved, saved.metrics, report, marker)
     hashed = "[0-9a-f]" * 24
     for old in [*folder.path.glob(f"fitted-{hashed}.*"), *folder.path.glob(f"backbone-{hashed}")]:
@@ -133,8 +133,8 @@ def publish(
 
 
 def read_saved(folder: Folder) -> Saved:
-    return records.load(folder.model_file(), Saved)
+    return records.load(folder.model_file(), Saved, migrate.model)
 
 
 def read_fitted(folder: Folder, saved: Saved) -> Fitted:
-    return records.load(folder.path / saved.fitted, Fitted)
+    return records.load(folder.path / saved.fitted, Fitted, migrate.fit)

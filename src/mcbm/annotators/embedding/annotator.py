@@ -12,6 +12,7 @@ from mcbm import maths
 from mcbm.annotators.embedding.clip import Clip, prompts_for
 from mcbm.annotators.embedding.dense import region_embeddings
 from mcbm.annotators.embedding.parts import name_parts, name_things
+from mcbm.annotators.embedding.presence import vocabulary_fits
 from mcbm.annotators.embedding.vocabulary import RANDOM_WORDS, Phrase, Vocabulary, random_words
 from mcbm.annotators.roles import Annotator, Examples, Proposal, Question, RegionExamples
 from mcbm.data.dataset import Dataset
@@ -70,7 +71,6 @@ class EmbeddingAnnotator(Annotator):
     def __init__(self, clip: Clip, dataset: Dataset, vocabulary: Vocabulary) -> None:
         self.clip, self.vocabulary = clip, vocabulary
         self.photos, self.n_train, self._seen = dataset.photos, dataset.n_train, dataset.seen.stop
-        self.embedder = self
 
     @cached_property
     def cache_key(self) -> str:
@@ -145,6 +145,10 @@ class EmbeddingAnnotator(Annotator):
     @cached_property
     def _mean(self) -> Tensor:
         return self._sample.mean(0)
+
+    def has_words_for(self, rows: Tensor, classes: Tensor) -> bool:
+        embeddings = self.clip.photos(self.photos.take(rows.tolist()))
+        return vocabulary_fits(self.clip, embeddings, classes, self.vocabulary)
 
     def propose(
         self, latents: Sequence[Examples], forbidden: Callable[[str], bool]

@@ -35,14 +35,16 @@ def can_tell(clip: Clip, embeddings: Tensor) -> bool:
     return bool(_random_scores(clip, embeddings).std(1).mean() < _SCATTERED)
 
 
-def _leads(clip: Clip, embeddings: Tensor, phrases: Sequence[Phrase]) -> tuple[Tensor, Tensor]:
-    """Return the scores (N, phrases) and the random words' (N, words), standardised by those.
-
-    The prompts name no subject, which would match the photos whatever followed it.
-    """
+def matches(clip: Clip, embeddings: Tensor, phrases: Sequence[Phrase]) -> Tensor:
+    """Return cosines (N, phrases). The prompts name no subject, which would match every photo."""
     starts = {"scene": "a photo"}
     prompts = [f"{starts.get(p.kind, 'a photo of something')} with {p.text}." for p in phrases]
-    scores, chance = embeddings @ clip.texts(prompts).T, _random_scores(clip, embeddings)
+    return embeddings @ clip.texts(prompts).T
+
+
+def _leads(clip: Clip, embeddings: Tensor, phrases: Sequence[Phrase]) -> tuple[Tensor, Tensor]:
+    """Return the scores (N, phrases) and the random words' (N, words), standardised by those."""
+    scores, chance = matches(clip, embeddings, phrases), _random_scores(clip, embeddings)
     mean, spread = chance.mean(1, keepdim=True), chance.std(1, keepdim=True).clamp_min(1e-6)
     return (scores - mean) / spread, (chance - mean) / spread
 

@@ -140,6 +140,14 @@ def random_words(count: int, seed: int) -> list[str]:
     return list(islice(chain(words, pairs), count))
 
 
+def decoys(phrase: Phrase) -> list[Phrase]:
+    """Return wrong phrases of the same form: "knitted tail" for "forked tail", or random nouns."""
+    words = (_FOLDER / "decoy_words.txt").read_text("utf-8").split()
+    *qualifiers, noun = re.sub(r"^(an?|the) ", "", phrase.text).split()
+    texts = [f"{word} {noun}" for word in words] if qualifiers else random_words(len(words), 0)
+    return [Phrase(text, kind=phrase.kind) for text in texts if text != phrase.text]
+
+
 def _built_in(name: str) -> _File:
     return _parse((_FOLDER / f"{name}.toml").read_text("utf-8"), name)
 

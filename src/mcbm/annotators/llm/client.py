@@ -131,7 +131,7 @@ class Client:
             # A fault belongs to this server and reply length. A good answer holds for any.
             failed = key(good, attempt, self.backend.host, self.settings.max_tokens)
             if (earlier := store.get(failed)) is not None and not earlier.from_model:
-                earlier = store.get(failed := key(failed))  # The first release took this place.
+                earlier = store.get(failed := key(failed))  # A server's fault took this place.
             if earlier is not None:
                 fault = earlier.fault
                 continue

@@ -1,6 +1,7 @@
 import { link, param } from "report/address.js";
 import { fixed, percent, SPLITS, signed, sum } from "report/format.js";
 import { ClassLink, judge, nameScore, RegionLink, Standing, standing } from "report/names.js";
+import { Patches } from "report/patches.js";
 import { Gallery } from "report/pictures.js";
 import { search } from "report/search.js";
 import {
@@ -18,7 +19,13 @@ import {
   useAround,
 } from "report/ui.js";
 
-const SHOWN = { all: "All names", weak: "Weak names", unchecked: "Names not checked", passed: "Names that passed" };
+const SHOWN = {
+  all: "All names",
+  weak: "Weak names",
+  unchecked: "Names not checked",
+  passed: "Names that passed",
+  pattern: "Patterns",
+};
 const USES = { all: "All concepts", used: "In use", edited: "Edited" };
 const ORDERS = {
   used: "Most used",
@@ -88,6 +95,7 @@ function Evidence({ concept }) {
   const compared = concept.within_class ? "two photos of one class" : "two photos";
   return html`
     <p>${nameScore(concept)}</p>
+    <${Patches} concept=${concept} />
     ${
       concept.name_score != null &&
       html`
@@ -96,6 +104,7 @@ function Evidence({ concept }) {
     }
     <ul class="facts">
       <li>${concept.region == null ? "It reads the whole photo, or several regions." : html`It reads <${RegionLink} id=${concept.region} />.`}</li>
+      ${concept.support != null && html`<li>It gives ${percent(concept.support)} of what speaks for the test photos' decisions.</li>`}
       ${concept.class_share != null && html`<li>The class alone explains ${percent(concept.class_share, 0)} of it.</li>`}
       ${concept.auc != null && html`<li>ROC-AUC ${fixed(concept.auc)} against its annotator's labels of test photos.</li>`}
     </ul>`;
@@ -134,7 +143,7 @@ export function ConceptView() {
     <${Heading} title=${html`${concept.name} <${Standing} concept=${concept} />`} />
     <${Slot} name="concept" concept=${concept} />
     <div class="columns">
-      <${Card} title="Is the name true?"><${Evidence} concept=${concept} /><//>
+      <${Card} title=${concept.unnamed ? "What is it?" : "Is the name true?"}><${Evidence} concept=${concept} /><//>
       <${Card} title="Classes that use it">
         <${Users} concept=${concept} most=${Infinity} />
         ${concept.classes.length > 0 && html`<${Note}>A weight above zero counts for the class, and one below zero against it.<//>`}

@@ -36,11 +36,19 @@ export function changed(concept, value, change) {
   return change && Math.abs(Number(change)) < 1e6 ? Number(change) : value;
 }
 
-/** A value is measured from the average photo, so its sign can differ from presence. @param {Concept} concept @param {number} value */
-export function stateOf({ present, absent, sharpness }, value) {
+/** How much of what speaks for a class comes from named concepts that are present. @param {Concept[]} concepts @param {number[]} values @param {Map<number, number>} shares */
+export function namedShare(concepts, values, shares) {
+  const speaking = [...shares].filter(([, share]) => share > 0);
+  const inWords = speaking.filter(([k]) => concepts[k].named && values[k] > Math.max(0, concepts[k].border));
+  return sum(inWords.map(([, share]) => share)) / (sum(speaking.map(([, share]) => share)) || 1);
+}
+
+/** A value is measured from the average photo. Unless its border is zero, its sign can differ from presence. @param {Concept} concept @param {number} value */
+export function stateOf({ present, absent, sharpness, border }, value) {
   if (value === 0) return "average, so it counts for nothing";
-  const chance = 1 / (1 + Math.exp(-sharpness * (value - (present + absent) / 2)));
+  const reach = value > border ? present - border : border - absent;
+  const chance = 1 / (1 + Math.exp((((-sharpness * (present - absent)) / 2) * (value - border)) / reach));
   const sure = percent(Math.min(0.99, Math.max(chance, 1 - chance)), 0);
-  if (chance >= 0.5) return `present (${sure} sure)${value < 0 ? ", yet below average" : ""}`;
+  if (value > border) return `present (${sure} sure)${value < 0 ? ", yet below average" : ""}`;
   return `absent (${sure} sure)${value > 0 ? ", yet above average" : ""}`;
 }

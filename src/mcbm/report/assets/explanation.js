@@ -3,9 +3,10 @@
 import { useState } from "preact/hooks";
 import { address, here, param, replace } from "report/address.js";
 import { Bar } from "report/charts.js";
-import { changed, decide, largest, stateOf } from "report/decision.js";
+import { changed, decide, largest, namedShare, stateOf } from "report/decision.js";
 import { fixed, percent, SPLITS, signed, sum } from "report/format.js";
 import { ClassLink, ConceptLink, RegionLink } from "report/names.js";
+import { Patches } from "report/patches.js";
 import { changesByPhoto, lastGallery, Picture, photoLink } from "report/pictures.js";
 import {
   Badge,
@@ -70,6 +71,7 @@ function Reason({ photo, concept, map, value, original, share, scale }) {
       <div class="what">
         <span><${ConceptLink} name=${name} /> ${value !== original && html`<${Badge} kind="changed">changed from ${fixed(original)}<//>`}</span>
         <small>${stateOf(concept, value)}</small>
+        <${Patches} concept=${concept} />
       </div>
       <${Bar} share=${share} largest=${scale} />
       <div class="controls"><${ValueInput} name=${name} value=${value} />${presets}</div>
@@ -134,8 +136,8 @@ function Stage({ photo, map }) {
     </div>`;
 }
 
-/** @param {{photo: Photo, decision: Decision, before: Decision}} props */
-function Verdict({ photo, decision: { label, probabilities, logits }, before }) {
+/** @param {{photo: Photo, decision: Decision, before: Decision, inWords: number}} props */
+function Verdict({ photo, decision: { label, probabilities, logits }, before, inWords }) {
   const { classes } = useAround().run;
   const undo = html`
     <span>Without your changes: ${classes[before.label]} (${percent(before.probabilities[before.label])})</span>
@@ -144,6 +146,7 @@ function Verdict({ photo, decision: { label, probabilities, logits }, before }) 
   return html`
     <div class="verdict" aria-live="polite" data-label=${classes[label]} data-logit=${logits[label]} data-probability=${probabilities[label]}>
       <h2><${ClassLink} name=${classes[label]} /> (${percent(probabilities[label])}) ${photo.label != null && html`<${Badge} kind=${mark[0]}>${mark[1]}<//>`}</h2>
+      <p class="in-words">${percent(inWords, 0)} of what speaks for this class is in words.</p>
       ${photo.unfamiliar && html`<p class="problem">This photo is unlike the training photos, so do not rely on its class.</p>`}
       <p class="tried">${readChanges().size ? undo : html`<span class="note">Change a concept below, and the decision follows.</span>`}</p>
     </div>`;
@@ -177,7 +180,7 @@ export function Explanation({ photo, loadMaps }) {
       ${stage}
       <div class="stack">
         <${Card}>
-          <${Verdict} photo=${photo} decision=${decision} before=${before} />
+          <${Verdict} photo=${photo} decision=${decision} before=${before} inWords=${namedShare(concepts, values, shares)} />
           ${shown.map(
             (k) => html`
             <${Reason} key=${concepts[k].name} photo=${photo} concept=${concepts[k]} map=${maps.get(concepts[k].name)} value=${values[k]} original=${original[k]} share=${shares.get(k) ?? 0} scale=${scale} />`,

@@ -4,10 +4,16 @@ import { link } from "report/address.js";
 import { fixed, signed } from "report/format.js";
 import { Badge, html, useAround } from "report/ui.js";
 
-export const STANDINGS = { passed: "passed the check", weak: "weak", unchecked: "not checked" };
+export const STANDINGS = {
+  passed: "passed the check",
+  weak: "weak",
+  unchecked: "not checked",
+  pattern: "with no name",
+};
 
 /** A name that scores below zero is never shown as passed. @param {Concept} concept */
 export function standing(concept) {
+  if (concept.unnamed) return "pattern";
   if (concept.weak || (concept.name_score ?? 0) < 0) return "weak";
   return concept.checked ? "passed" : "unchecked";
 }
@@ -16,13 +22,14 @@ export function standing(concept) {
 export function Standing({ concept }) {
   const own = standing(concept);
   if (own === "passed") return null;
-  const weak = concept.unnamed ? "no name yet" : concept.weak ? "weak name" : "below its baseline";
-  return html`<${Badge} kind=${own}>${own === "weak" ? weak : "not checked"}<//>`;
+  const weak = concept.weak ? "weak name" : "below its baseline";
+  return html`<${Badge} kind=${own}>${{ weak, pattern: "no name yet", unchecked: "not checked" }[own]}<//>`;
 }
 
 /** The name score as the subtraction that it is. @param {Concept} concept */
 export function nameScore({ name_score: score, name_auc: auc, random_word_auc: random, unnamed, by_people }) {
-  if (score == null || auc == null) return unnamed ? "No true name was found." : "The name was not checked.";
+  if (score == null || auc == null)
+    return unnamed ? "A pattern that the black box has learned. There is no word for it." : "The name was not checked.";
   const baseline = auc - score;
   const what = random != null && random >= baseline - 1e-6 ? "a lucky random word" : "the floor";
   const shown = Number(fixed(auc)) - Number(fixed(baseline));

@@ -31,18 +31,19 @@ function Accuracy() {
 }
 
 function Names() {
-  const used = inUse(useAround().run);
+  const { run } = useAround();
+  const [{ metrics }, used] = [run, inUse(run)];
   const groups = Object.entries(STANDINGS).map(([kind, label]) => ({
     kind,
     label,
     count: used.filter((c) => standing(c) === kind).length,
   }));
-  const [shown, [passed, , unchecked]] = [groups.filter(({ count }) => count), groups];
-  const none = unchecked.count === used.length;
+  const [shown, share] = [groups.filter(({ count }) => count), metrics.named_share];
   return html`
-    <${Card} title="Can the names be trusted?" kind="answer">
-      <strong>${none ? "Not checked" : `${passed.count} of ${used.length}`}</strong>
-      <p>${!none && "concepts in use have a name that passed its check. "}${judge(used)}</p>
+    <${Card} title="How much of it is in words?" kind="answer">
+      <strong>${share == null ? "Not measured" : percent(share, 0)}</strong>
+      <p>${share != null && "of what speaks for a decision comes from named concepts that are present. "}
+        ${metrics.patterns_used > 0 && "Where words run out, it uses patterns, which are shown by example. "}${judge(used)}</p>
       <div class="shares" aria-hidden="true">${shown.map(({ kind, count }) => html`<span class=${kind} style=${{ flexGrow: count }} />`)}</div>
       <p class="legend">${shown.map(({ kind, label, count }) => html`<a class=${kind} href=${link("concepts", { show: kind, use: "used" })}>${count} ${label}</a>`)}</p>
     <//>`;
@@ -52,7 +53,7 @@ function Names() {
 function firstLooks(run) {
   const { findings, classes, confusions } = run;
   const mistakes = confusions.filter(([truth, label]) => truth !== label);
-  const [weak, shortcuts] = [inUse(run).filter((c) => standing(c) === "weak" && !c.unnamed), suspects(findings)];
+  const [weak, shortcuts] = [inUse(run).filter((c) => standing(c) === "weak"), suspects(findings)];
   const [slice, doubts] = [findings?.slices[0], findings?.totals.doubtful_labels];
   return [
     run.noVocabulary && [

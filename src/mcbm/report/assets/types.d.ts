@@ -19,6 +19,8 @@ interface Metrics extends Scores {
   black_box: Scores;
   black_box_kind: string;
   agreement: number;
+  named_share: number | null;
+  patterns_used: number;
   ncc: number;
   ncc_predicted_class: number;
   by_ncc: Record<string, Scores & { ncc: number }>;
@@ -34,8 +36,11 @@ interface Metrics extends Scores {
 
 interface Concept {
   name: string;
+  /** Whether it counts towards the share in words. */
+  named: boolean;
   weak: boolean;
   checked: boolean;
+  /** Whether it is a pattern. */
   unnamed: boolean;
   edited: boolean;
   region: number | null;
@@ -53,6 +58,12 @@ interface Concept {
   present: number;
   absent: number;
   sharpness: number;
+  /** The value above which it is present. */
+  border: number;
+  support: number | null;
+  seen_in: string[];
+  /** The addresses of like patches of training photos. */
+  patches: string[];
 }
 
 interface Region {

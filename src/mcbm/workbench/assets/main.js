@@ -10,7 +10,7 @@ import { History } from "workbench/history.js";
 import { Live, usePolling } from "workbench/live.js";
 import { source } from "workbench/server.js";
 import { Teach } from "workbench/teach.js";
-import { tools } from "workbench/tools.js";
+import { tools, toTeach } from "workbench/tools.js";
 import { acceptDrops, NewPhoto } from "workbench/upload.js";
 
 const PLACES = {
@@ -30,7 +30,7 @@ function detour(run, status) {
   if (address().view !== "concept" || has(param("name"))) return null;
   const order = status.jobs.findLast((job) => !job.result?.error && job.order.names.includes(param("name")))?.order;
   const name = order && [order.new, ...order.names].find(has);
-  return order && (name ? link("concept", { name }) : "#concepts");
+  return order && (name ? link(toTeach.delete(param("name")) ? "teach" : "concept", { name }) : "#concepts");
 }
 
 function Workbench() {

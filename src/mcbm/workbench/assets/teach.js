@@ -52,7 +52,7 @@ function useLesson(name, ids) {
 }
 
 /** @param {{lesson: Lesson, answers: Map<number, Verdict>}} props */
-function Quality({ lesson: { name, quality, region, highest, maps }, answers }) {
+function Quality({ lesson: { name, named, quality, region, highest, maps }, answers }) {
   const { status, submit, outbox } = useLive();
   const [yes, no] = [true, false].map((verdict) => [...answers.values()].filter((own) => own === verdict).length);
   const updating = status.jobs.some((job) => !job.result && job.order.action === "learn");
@@ -71,6 +71,7 @@ function Quality({ lesson: { name, quality, region, highest, maps }, answers }) 
         <${Figure} label="ROC-AUC" value=${fixed(quality?.auc)}>${quality?.within_class_auc == null ? "Chance is 0.5" : `${fixed(quality.within_class_auc)} within a class`}<//>
       </div>
       <p><${Badge} kind=${quality?.enough ? "passed" : ""}>${advice}<//></p>
+      ${yes > 0 && no > 0 && html`<${Note}>${named ? "Your answers bear the name out, so it counts as named." : "Your answers do not bear the name out yet."}<//>`}
       ${
         highest.length > 0 &&
         html`

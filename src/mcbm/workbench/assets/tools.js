@@ -14,6 +14,9 @@ const RULES = {
   free: "there is no rule",
 };
 
+/** The patterns that are being named. Teaching starts when the new name has landed. @type {Set<string>} */
+export const toTeach = new Set();
+
 const Waiting = () => html`<${Badge} kind="changed">under way<//>`;
 
 /** @param {{order: Order, kind?: string, children: Content}} props */
@@ -24,7 +27,7 @@ function OrderButton({ order, kind, children }) {
 }
 
 /** @param {{concept: Concept}} props */
-function ConceptTools({ concept: { name } }) {
+function ConceptTools({ concept: { name, unnamed } }) {
   const [{ run }, { submit }, [open, setOpen]] = [useAround(), useLive(), useState("")];
   const rule = useRef(/** @type {HTMLSelectElement | null} */ (null));
   /** @param {Order} order */
@@ -32,8 +35,18 @@ function ConceptTools({ concept: { name } }) {
     setOpen("");
     submit({ names: [name], ...order });
   };
+  /** @param {string} text */
+  const nameAndTeach = (text) => {
+    toTeach.add(name);
+    act({ action: "rename", new: text });
+  };
   /** @type {Record<string, () => Content>} */
   const forms = {
+    ...(unnamed && {
+      "Name it": () => html`
+        <${TextForm} label="What its pictures show" action="Name and teach" limit=${NAME_LIMIT} onSubmit=${nameAndTeach} />
+        <${Note}>You are then asked which photos show it. It counts as named once your answers bear the name out.<//>`,
+    }),
     Rename: () =>
       html`<${TextForm} label="New name" action="Save the name" value=${name} limit=${NAME_LIMIT} onSubmit=${(/** @type {string} */ text) => act({ action: "rename", new: text })} />`,
     Merge: () => html`
@@ -51,8 +64,8 @@ function ConceptTools({ concept: { name } }) {
   return html`
     <div>
       <div class="actions">
-        <a class="button primary" href=${link("teach", { name })}>Correct it by answers</a>
-        ${Object.keys(forms).map((title) => html`<button type="button" aria-expanded=${open === title} onClick=${() => setOpen(open === title ? "" : title)}>${title}</button>`)}
+        ${!unnamed && html`<a class="button primary" href=${link("teach", { name })}>Correct it by answers</a>`}
+        ${Object.keys(forms).map((title) => html`<button type="button" class=${title === "Name it" ? "primary" : ""} aria-expanded=${open === title} onClick=${() => setOpen(open === title ? "" : title)}>${title}</button>`)}
         <${OrderButton} order=${{ action: "drop", names: [name] }}>Drop<//>
       </div>
       ${open && html`<div key=${open} ref=${focusOnce}>${forms[open]()}</div>`}

@@ -63,6 +63,7 @@ interface Answer {
 }
 
 interface Lesson {
+  named: boolean;
   name: string;
   answers: [number, Verdict][];
   quality: { auc: number | null; within_class_auc: number | null; enough: boolean } | null;

@@ -12,9 +12,9 @@ from mcbm import maths
 from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
 from mcbm.annotators.embedding.dense import region_embeddings
 from mcbm.annotators.embedding.parts import match_in_photos
-from mcbm.annotators.embedding.presence import can_tell, presence
-from mcbm.annotators.embedding.vocabulary import ANYTHING, Phrase, random_words
-from mcbm.concepts.regions import training_sample
+from mcbm.annotators.embedding.presence import can_tell, matches, presence
+from mcbm.annotators.embedding.vocabulary import ANYTHING, Phrase, decoys, random_words
+from mcbm.concepts.sampling import training_sample
 from mcbm.data.dataset import Dataset
 from mcbm.data.text import fold
 from mcbm.discovery.regions import masks_of
@@ -50,6 +50,12 @@ def scored_rows(dataset: Dataset) -> Tensor:
     return training_sample(dataset, max(_PHOTOS, _PHOTOS_PER_CLASS * len(dataset.classes)))
 
 
+def part_of(phrase: Phrase, region_names: Sequence[str | None]) -> int | None:
+    """Return the region that has the name of the phrase's thing."""
+    names = [name and fold(name) for name in region_names]
+    return names.index(fold(phrase.thing)) if phrase.thing and fold(phrase.thing) in names else None
+
+
 @dataclass(frozen=True)
 class LookScorer:
     """Scores a sample of training photos, `rows`, so its cost does not grow with the data."""
@@ -77,13 +83,7 @@ class LookScorer:
         return _View(clip.photos(photos), inside, colours_in(own), own[..., 0].clone())
 
     def part_of(self, phrase: Phrase) -> int | None:
-        """Return the region that has the name of the phrase's thing."""
-        names = [name and fold(name) for name in self.region_names]
-        return (
-            names.index(fold(phrase.thing))
-            if phrase.thing and fold(phrase.thing) in names
-            else None
-        )
+        return part_of(phrase, self.region_names)
 
     def place(self, phrases: Sequence[Phrase]) -> list[Look]:
         """Return each phrase with the regions that it could be true of."""
@@ -143,6 +143,29 @@ class LookScorer:
                 j = column[phrase]
                 chances[:, k] = _WORDS_ALONE * there[:, j] * which[:, j] * raised[:, j]
         return chances
+
+    def anywhere(
+        self, places: Sequence[tuple[Phrase, Sequence[int | None]]], view: _View | None = None
+    ) -> Tensor:
+        """Return (photos, phrases): the chance that each is seen in one of its regions."""
+        view = view or self._training
+        looks = [(phrase, region) for phrase, regions in places for region in regions]
+        visible = torch.cat([view.visible, torch.ones(len(view.visible), 1)], dim=1)
+        chances = self.chances(looks, view) * visible[:, [-1 if r is None else r for _, r in looks]]
+        blocks = chances.split([len(regions) for _, regions in places], dim=1)
+        return torch.stack([block.amax(1) for block in blocks], dim=1)
+
+    def beside_decoys(self, phrase: Phrase) -> Tensor | None:
+        """Return (photos, 1 + decoys): how well the phrase matches, and each of its decoys.
+
+        The colour of a region has none, since pixels are counted for it.
+        """
+        if phrase.colour:
+            if self.part_of(phrase) is not None or phrase.thing in ANYTHING:
+                return None
+            phrase = Phrase(phrase.thing)
+        clip, photos = self.embedder.clip, self._training.whole
+        return matches(clip, photos, [phrase, *decoys(phrase)]) if can_tell(clip, photos) else None
 
     def _colour_scores(self, view: _View) -> Tensor:
         """Return the model's scores (N, R, colours), scaled to a spread of 1 on training photos."""

@@ -2,23 +2,16 @@
 
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
-from mcbm import maths, progress
-from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
-from mcbm.annotators.embedding.presence import vocabulary_fits
+from mcbm import progress
 from mcbm.annotators.roles import Namer, RegionExamples
 from mcbm.concepts.concept_set import Exemplars
-from mcbm.concepts.sampling import stratified
-from mcbm.data.dataset import Dataset
+from mcbm.concepts.sampling import training_sample
 from mcbm.discovery.regions import find_clusters, masks_of, typical_photos, united
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import Regions
 from mcbm.store.stages import stage
 
 _REGION_PHOTOS = 512
-_FIT_PHOTOS = 256
 _EXAMPLES = 5
 _NARROW = 8  # clusters. Those of a wider region are also kept as regions of their own.
 
@@ -34,23 +27,7 @@ class Clusters:
 class NamedRegions:
     regions: Regions
     names: list[str | None]
-    examples: list[Exemplars]
     unanswered: dict[str, int]
-
-
-def training_sample(dataset: Dataset, count: int) -> Tensor:
-    """Return training rows with the classes in turn, so a small sample is part of a larger."""
-    rows = torch.randperm(dataset.n_train, generator=maths.generator(0))
-    return stratified(rows, dataset.labels, count)
-
-
-@stage("fit", version=1)
-def check_vocabulary(seen: FeatureSet, embedder: EmbeddingAnnotator) -> bool:
-    rows = training_sample(seen.dataset, max(_FIT_PHOTOS, 2 * len(seen.dataset.classes)))
-    embeddings = embedder.clip.photos(seen.dataset.photos.take(rows.tolist()))
-    return vocabulary_fits(
-        embedder.clip, embeddings, seen.dataset.labels[rows], embedder.vocabulary
-    )
 
 
 @stage("clusters", version=1)
@@ -68,7 +45,7 @@ def region_examples(seen: FeatureSet, clusters: Clusters) -> RegionExamples:
     )
 
 
-@stage("regions", version=2)
+@stage("regions", version=3)
 def name_regions(seen: FeatureSet, clusters: Clusters, namer: Namer | None) -> NamedRegions:
     """Clusters with one name become one region. The others, and the whole subject, get numbers."""
     shown = region_examples(seen, clusters)
@@ -80,10 +57,16 @@ def name_regions(seen: FeatureSet, clusters: Clusters, namer: Namer | None) -> N
         2 * len({*group} & {*subject}) > len(subject) for group in named.values()
     ):
         numbered.insert(0, subject)
-    cells = seen.cells(shown.rows)
-    regions, examples = united(clusters.regions, [*named.values(), *numbered], cells), []
-    for masks in masks_of(regions, cells).unbind(1):
-        picks = typical_photos(masks, _EXAMPLES)
-        examples.append(Exemplars(shown.rows[picks].tolist(), masks[picks]))
+    regions = united(clusters.regions, [*named.values(), *numbered], seen.cells(shown.rows))
     unanswered = namer.take_unanswered() if namer else {}
-    return NamedRegions(regions, [*named, *[None] * len(numbered)], examples, unanswered)
+    return NamedRegions(regions, [*named, *[None] * len(numbered)], unanswered)
+
+
+@stage("exemplars", version=1)
+def typical_of_regions(seen: FeatureSet) -> list[Exemplars]:
+    assert seen.regions is not None
+    rows, examples = training_sample(seen.dataset, _REGION_PHOTOS), []
+    for masks in masks_of(seen.regions, seen.cells(rows)).unbind(1):
+        picks = typical_photos(masks, _EXAMPLES)
+        examples.append(Exemplars(rows[picks].tolist(), masks[picks]))
+    return examples

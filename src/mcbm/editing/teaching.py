@@ -16,8 +16,9 @@ from mcbm import maths
 from mcbm.concepts import probes
 from mcbm.concepts.concept_set import Quality
 from mcbm.concepts.evidence import class_shares
-from mcbm.concepts.regions import training_sample
+from mcbm.concepts.sampling import training_sample
 from mcbm.features.feature_set import FeatureSet
+from mcbm.grounding.admit import beats_shuffled
 from mcbm.model.layer import Layer, Probes, described
 from mcbm.store.lessons import Answers
 
@@ -119,23 +120,33 @@ class Learner:
         self, rows: Tensor, present: Tensor, base: Layer | None, region: int | None
     ) -> Posterior:
         """`base` is the discovered concept that the answers correct; `region` holds it in place."""
-        x, n = self._inputs(rows), len(rows)
-        z = torch.zeros(n) if base is None else base(self.seen.vectors[rows])[:, 0]
+        x, z, n = self._inputs(rows), self._values(base, rows), len(rows)
         target = present - _BASE_SLOPE * z
         mean = float(target.mean()) if 0 < present.sum() < n else 0.5
         target, weights = target - mean, self.prior(region)
         if region is None and len(weights) > 1 and 0 < present.sum() < n:
             weights = _weigh(x[:, -_MOST_WEIGHED:], target[-_MOST_WEIGHED:], weights)
         weights = _heaviest(weights)
-        # With linear kernels, the process's mean is a ridge regression.
-        both = torch.cat([_side_by_side(x, weights), torch.ones(n, 1), z[:, None]], dim=1)
-        penalty = torch.full(both.shape[1:], NOISE)
-        penalty[-1] /= _BASE_VARIANCE
-        weight, left_out = (own[:, 0] for own in maths.ridge(both, target[:, None], penalty))
+        weight, left_out = (own[:, 0] for own in _regress(x, weights, z, target[:, None]))
         linear, used = torch.zeros_like(x[:, 0]), weights > 0
         linear[used] = weight[:-2].view(-1, x.shape[2]) * weights[used, None].sqrt()
         offset, slope = mean + float(weight[-2]), _BASE_SLOPE + float(weight[-1])
         return Posterior(weights, linear, offset, slope, present - target + left_out)
+
+    def _values(self, base: Layer | None, rows: Tensor) -> Tensor:
+        return torch.zeros(len(rows)) if base is None else base(self.seen.vectors[rows])[:, 0]
+
+    def _borne_out(
+        self, rows: Tensor, present: Tensor, base: Layer | None, region: int | None
+    ) -> bool:
+        """The regions keep their prior weights here, since fitted ones have seen every answer."""
+        x, z = self._inputs(rows), self._values(base, rows)
+        weights, start = _heaviest(self.prior(region)), _BASE_SLOPE * z[:, None]
+
+        def predict(answers: Tensor) -> Tensor:
+            return start + _regress(x, weights, z, answers - 0.5 - start).left_out
+
+        return bool(beats_shuffled(predict, present[:, None]))
 
     def on_pool(self, found: Posterior, base: Layer | None) -> Tensor:
         """Return the predicted answer, from about 0 to 1, for each photo of the pool."""
@@ -148,8 +159,8 @@ class Learner:
 
     def learn(
         self, answers: Answers, base: Layer | None, region: int | None
-    ) -> tuple[Layer, int | None, Quality]:
-        """Return the concept as a layer, the region that it lives in, and how good it is."""
+    ) -> tuple[Layer, int | None, Quality, bool]:
+        """Return the concept, its region, how good it is, and whether its name is admitted."""
         rows, present = self.known(answers)
         found, seen = self.posterior(rows, present, base, region), self.seen
         values, enough = self.on_pool(found, base), False
@@ -170,7 +181,8 @@ class Learner:
         layer = described(
             layer.standardised(seen.train), seen.vectors[rows], lambda r: present[r, None]
         )
-        return layer, self._home(found.weights) if region is None else region, quality
+        home = self._home(found.weights) if region is None else region
+        return layer, home, quality, self._borne_out(rows, present, base, region)
 
     def _layer(self, found: Posterior, absent: float) -> Layer:
         _, mean, scale, axes, _ = self._standard
@@ -194,6 +206,14 @@ class Learner:
         holds = (members @ members.T == members.sum(1)).float() @ weights > _INSIDE
         sizes = members.sum(1).masked_fill(~holds, torch.inf)
         return int(sizes.argmin() if holds.any() else weights.argmax())
+
+
+def _regress(x: Tensor, weights: Tensor, base: Tensor, targets: Tensor) -> maths.Ridge:
+    """With linear kernels, the process's mean is a ridge regression."""
+    both = torch.cat([_side_by_side(x, weights), torch.ones(len(base), 1), base[:, None]], dim=1)
+    penalty = torch.full(both.shape[1:], NOISE)
+    penalty[-1] /= _BASE_VARIANCE
+    return maths.ridge(both, targets, penalty)
 
 
 def _weigh(x: Tensor, target: Tensor, prior: Tensor) -> Tensor:

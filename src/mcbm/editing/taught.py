@@ -6,12 +6,12 @@ import torch
 
 from mcbm import progress
 from mcbm.concepts.concept_set import ConceptSet, Taught
-from mcbm.concepts.teaching import Learner
-from mcbm.concepts.variants import ABSENCE_COST
 from mcbm.data.text import fold
+from mcbm.editing.teaching import Learner
 from mcbm.errors import McbmError
+from mcbm.grounding.costs import costs_of
 from mcbm.model.concept import Concept, Evidence
-from mcbm.model.layer import ConceptLayer, Layer
+from mcbm.model.layer import Layer
 from mcbm.store.lessons import Answers
 
 _FEWEST_CHECKED = 3  # answers of each kind
@@ -27,9 +27,9 @@ def lesson_state(found: ConceptSet, name: str) -> tuple[int | None, Taught]:
     if k is not None and taught and not taught.dropped:
         return k, taught
     answers = taught.answers if taught else {}
-    if k is not None:  # A neutral name promises no place, so the answers may move it.
+    if k is not None:  # Only a name that was found in a place holds the concept there.
         concept = found.concepts[k]
-        region = None if concept.unnamed else concept.region
+        region = concept.region if concept.admitted or concept.kind == "variant" else None
         return k, Taught(concept.name, answers, found.layer.take([k]), region)
     places = (
         r
@@ -50,31 +50,19 @@ def teach(found: ConceptSet, name: str, answers: Answers, learner: Learner) -> C
         if taught.base is None and len(found.concepts) == 1:
             raise McbmError("A model needs at least one concept, so these answers must stay.")
         return _placed(found, k, found.concepts[k], taught.base)
-    layer, region, quality = learner.learn(taught.answers, taught.base, taught.region)
+    layer, region, quality, admitted = learner.learn(taught.answers, taught.base, taught.region)
     found.taught[fold(name)] = replace(taught, quality=quality)
     fewest = min(quality.present, quality.absent)
     if found.layer.floor is not None:
         layer = replace(layer, floor=torch.full_like(layer.bias, -1e6))
-    layer = replace(layer, costs=_costs(layer, taught.base, learner, usable=bool(fewest)))
+    seen = learner.seen
+    costs = costs_of(layer, seen) if seen.regions else torch.ones(1, 2, len(seen.dataset.classes))
+    layer = replace(layer, costs=costs if fewest or taught.base else costs + torch.inf)
     evidence = Evidence(quality.auc, None, True, False, True) if fewest >= _FEWEST_CHECKED else None
-    concept = Concept(name) if k is None else found.concepts[k]
-    concept = replace(concept, evidence=evidence, column=None, edited=True, region=region)
+    concept = Concept(name).among(found.concepts) if k is None else found.concepts[k]
+    concept = replace(concept, evidence=evidence, admitted=admitted, region=region)
+    concept = replace(concept, column=None, edited=True)
     return _placed(found, k, concept, layer)
-
-
-def _costs(layer: Layer, base: Layer | None, learner: Learner, usable: bool) -> torch.Tensor:
-    """A new concept counts once it has both answers; a corrected one, also where it now is."""
-    seen, classes = learner.seen, len(learner.seen.dataset.classes)
-    if base is None:
-        own = torch.tensor([1, ABSENCE_COST if seen.regions else 1.0]) * (
-            1 if usable else torch.inf
-        )
-        return own[None, :, None].repeat(1, 1, classes)
-    costs, labels = base.with_costs(classes).costs, seen.dataset.labels[learner.pool]
-    assert costs is not None
-    chances = ConceptLayer(layer).probability(layer(seen.vectors[learner.pool]))[:, 0]
-    usual = torch.bincount(labels, chances, classes) / torch.bincount(labels, minlength=classes)
-    return torch.stack([costs[:, 0].where(~(usual > 0.8), 1), costs[:, 1]], dim=1)
 
 
 def _placed(found: ConceptSet, k: int | None, concept: Concept, layer: Layer | None) -> ConceptSet:

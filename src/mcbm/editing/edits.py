@@ -13,13 +13,13 @@ from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.concepts.corrections import Correction, corrected
 from mcbm.concepts.pattern import Pattern
-from mcbm.concepts.rules import with_rule
-from mcbm.concepts.taught import teach
-from mcbm.concepts.teaching import Learner
 from mcbm.data.text import MAX_NAME_LENGTH, fold
+from mcbm.editing.rules import with_rule
+from mcbm.editing.taught import teach
+from mcbm.editing.teaching import Learner
 from mcbm.errors import McbmError, some
 from mcbm.features.feature_set import FeatureSet
-from mcbm.model.concept import find_concept
+from mcbm.model.concept import Concept, find_concept
 from mcbm.model.layer import ConceptLayer, Layer
 from mcbm.store.lessons import Answers
 from mcbm.store.records import key
@@ -55,9 +55,13 @@ class Edit:
     """A class, and one of `rules.RULES`."""
     region: int | None = None
     numbering: str | None = None
-    """If it names a region or a concept by a number: the regions that the number belongs to."""
+    """If it holds a region's number: the regions that the number belongs to."""
     pattern: Pattern | None = None
     photos: list[Correction] = field(default_factory=list)
+    ids: list[str] = field(default_factory=list)
+    """Those of the concepts in `names`."""
+    every_pattern: bool = False
+    """Whether it dropped all patterns, and so also drops those of a later fit."""
 
     def __str__(self) -> str:
         if self.pattern:
@@ -73,10 +77,36 @@ class Edit:
         return " ".join(filter(None, words))
 
     def tied_to(self, found: ConceptSet) -> "Edit":
-        """Note the regions, if the edit would mean something else among others."""
-        named = [found.concepts[find_concept(found.concepts, name)] for name in self.names]
-        numbered = self.region is not None or any(concept.unnamed for concept in named)
-        return replace(self, numbering=key(found.regions)) if numbered else self
+        """Note what the names and the region's number mean now."""
+        ids = [found.concepts[find_concept(found.concepts, name)].id for name in self.names]
+        patterns = {concept.id for concept in found.concepts if concept.is_pattern}
+        return replace(
+            self,
+            ids=ids,
+            numbering=None if self.region is None else key(found.regions),
+            every_pattern=self.action == "drop" and bool(patterns) and patterns <= set(ids),
+        )
+
+    def followed_to(self, concepts: Sequence[Concept]) -> "Edit":
+        """Return it with the names that its concepts have among these.
+
+        If a concept is gone, one of the same name takes its place; but no pattern, whose name is
+        only a number. A drop goes on without those that have no match.
+        """
+        known = {concept.id: concept.name for concept in concepts}
+        names = [concept.name for concept in concepts if concept.is_pattern] * self.every_pattern
+        fault = None
+        for name, own in itertools.zip_longest(self.names, self.ids):
+            try:
+                alike = concepts[find_concept(concepts, known.get(own, name))]
+                if own and own != alike.id and alike.is_pattern:
+                    raise McbmError(f"{name!r} was a pattern of another fit.")
+                names.append(alike.name)
+            except McbmError as error:
+                fault = error
+        if fault and not (self.action == "drop" and (names or self.every_pattern)):
+            raise fault
+        return replace(self, names=names)
 
 
 def apply_edit(
@@ -87,8 +117,9 @@ def apply_edit(
     learner: Learner,
 ) -> ConceptSet:
     """Return the edited concepts. `learn` makes the one concept that an edit adds."""
-    if edit.numbering and edit.numbering != key(found.regions):
+    if edit.numbering and not edit.every_pattern and edit.numbering != key(found.regions):
         raise McbmError("Its numbers are those of another fit's regions.")
+    edit = edit.followed_to(found.concepts)
     if edit.photos:
         corrected(features.dataset, corrections := [*found.corrections, *edit.photos])
         return replace(found, corrections=corrections)
@@ -150,6 +181,8 @@ def _changed(
         check_name(edit.new, rest, dataset.classes)
     if edit.action == "add":
         return _with(found, learn(edit), train)
+    if not chosen:
+        return found
     first = found.concepts[chosen[0]]
     if edit.action == "rename":
         named = first.renamed(edit.new or "", fold(first.name) in found.taught)
@@ -164,7 +197,7 @@ def _changed(
     if len(chosen) < 2:
         raise McbmError("Merging needs at least two different concepts.")
     members = [found.concepts[k] for k in chosen]
-    named = first.renamed(edit.new) if edit.new else replace(first, edited=True)
+    named = first.renamed(edit.new) if edit.new else replace(first, edited=True, admitted=False)
     doubts = [concept.evidence for concept in members if concept.weak and not edit.new]
     latents = [latent for concept in members for latent in concept.latents]
     rules = {c: rule for concept in reversed(members) for c, rule in concept.rules.items()}
@@ -184,7 +217,7 @@ def _with(found: ConceptSet, added: ConceptSet, train: Tensor) -> ConceptSet:
             f"{new!r} is a near copy of {old!r} "
             f"(correlation {likeness.max():.2f}), so it adds little. Undo it, or merge the two."
         )
-    concept = replace(added.concepts[0], column=None, edited=True)
+    concept = replace(added.concepts[0], column=None, edited=True).among(found.concepts)
     if added.scorer is not None and found.scorer is not None:
         concept = replace(concept, column=found.held_out.concepts)
         found = replace(

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from mcbm.concepts.teaching import NOISE, Learner
+from mcbm.editing.teaching import NOISE, Learner
 from mcbm.model.layer import Layer
 from mcbm.store.lessons import Answers
 

@@ -1,0 +1,1 @@
+"""What a person does to a model: edits, rules and teaching."""

@@ -1,0 +1,67 @@
+"""A name earns its place on evidence that a wrong word would not get, whoever gave the scores."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from mcbm import maths
+from mcbm.concepts import probes
+from mcbm.features.feature_set import FeatureSet
+from mcbm.grounding.score import CLEARLY, Scored, sharing_inputs
+from mcbm.store.stages import stage
+
+_SHUFFLES, _LUCKY = 200, 0.98
+_FEWEST, _MOST_NEEDED, _NEEDED_SHARE = 3, 12, 0.02  # photos
+
+
+def beats_shuffled(predict: Callable[[Tensor], Tensor], labels: Tensor) -> Tensor:
+    """Flag the columns of labels (N, K) that enough photos have, and that a detector follows.
+
+    `predict` learns detectors for any columns, and returns each photo as the others predict it.
+    A detector must follow its labels better than nearly any does for the same labels shuffled.
+    """
+    random, (photos, count) = maths.generator(0), labels.shape
+    orders = torch.rand(photos, _SHUFFLES, generator=random).argsort(0)
+    both = torch.cat([labels, labels[orders, torch.arange(_SHUFFLES) % count]], dim=1)
+    skill = (maths.standardise(predict(both)) * maths.standardise(both)).mean(0)
+    enough = ((labels > CLEARLY).sum(0)).minimum((labels <= CLEARLY).sum(0)) >= _needed(photos)
+    return enough & (skill[:count] > skill[count:].quantile(_LUCKY).clamp_min(0))
+
+
+def beats_decoys(scores: Tensor) -> bool:
+    """Say whether the first column of scores (N, 1 + decoys) stands out more than any other.
+
+    What a photo gives to every phrase, and what a phrase gets on every photo, are taken out first.
+    A wrong word is as likely as any decoy to come first, so one in 1 + decoys passes.
+    """
+    leads = maths.standardise(scores.T).T
+    peaks = (leads - leads.mean(0)).topk(_needed(len(scores)), dim=0).values[-1]
+    return bool(peaks[0] > peaks[1:].max())
+
+
+def _needed(photos: int) -> int:
+    return min(max(int(_NEEDED_SHARE * photos), _FEWEST), _MOST_NEEDED)
+
+
+@stage("admitted", version=1)
+def learnable(seen: FeatureSet, names: list[Scored]) -> list[bool]:
+    def left_out(x: Tensor, first: Scored, y: Tensor) -> Tensor:
+        return probes.regress(x, y, first.ridge, len(first.reads)).left_out
+
+    passed = torch.zeros(len(names), dtype=torch.bool)
+    for members, first, x, y in sharing_inputs(seen, names):
+        passed[members] = beats_shuffled(partial(left_out, x, first), y)
+    return passed.tolist()
+
+
+def admitted(
+    names: list[Scored], learned: list[bool], beside_decoys: Callable[[Scored], Tensor | None]
+) -> list[bool]:
+    """Of the names that are `learned`, those pass that also beat their decoys, if they have any."""
+    rivals = (beside_decoys(own) if ok else None for own, ok in zip(names, learned, strict=True))
+    return [
+        ok and (scores is None or beats_decoys(scores))
+        for ok, scores in zip(learned, rivals, strict=True)
+    ]

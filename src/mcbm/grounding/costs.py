@@ -1,0 +1,41 @@
+"""What the head pays to count a concept for a class, and against it."""
+
+import torch
+from torch import Tensor
+
+from mcbm import maths
+from mcbm.concepts.sampling import training_sample
+from mcbm.features.feature_set import FeatureSet
+from mcbm.model.layer import ConceptLayer, Layer
+
+_USUAL, _RARE = 0.25, 0.1  # a name's mean chance on the photos of a class
+_AGAINST = 20.0
+_PHOTOS_PER_CLASS = 20
+
+
+def word_costs(chances: Tensor, seen: FeatureSet, rows: Tensor) -> Tensor:
+    """Return (K, 2, C), from each name's chances (rows, K) on a fair sample of every class.
+
+    The less often a name is true of a class, the more it costs to cite. It may count against a
+    class only if it is rare there, and usual for another.
+    """
+    labels, count = seen.dataset.labels[rows], len(seen.dataset.classes)
+    sums = torch.zeros(count, chances.shape[1]).index_add_(0, labels, chances)
+    rates = (sums / torch.bincount(labels, minlength=count).clamp_min(1)[:, None]).T
+    usual = rates > _USUAL
+    against = torch.where((rates < _RARE) & usual.any(1, keepdim=True), _AGAINST, torch.inf)
+    return torch.stack([torch.where(usual, rates**-2, torch.inf), against], dim=1)
+
+
+def costs_of(layer: Layer, seen: FeatureSet) -> Tensor:
+    """Like `word_costs`, by where the concepts themselves are present."""
+    count = max(maths.CHUNK, _PHOTOS_PER_CLASS * len(seen.dataset.classes))
+    rows, module = training_sample(seen.dataset, count), ConceptLayer(layer)
+    present = [module(seen.vectors[own]) > module.border for own in rows.split(maths.CHUNK)]
+    return word_costs(torch.cat(present).float(), seen, rows)
+
+
+def pattern_costs(patterns: int, classes: int, lean: float) -> Tensor:
+    """A pattern counts only for a class: that it is missing would tell a reader nothing."""
+    own = torch.tensor([lean**-4 if lean else torch.inf, torch.inf])
+    return own[None, :, None].repeat(patterns, 1, classes)

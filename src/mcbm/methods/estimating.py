@@ -1,0 +1,104 @@
+"""The dry run: a method's own steps, up to the first that would ask a language model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from mcbm.annotators.registry import Annotators, Roles
+from mcbm.annotators.roles import Cost, Labeller, Question
+from mcbm.backbones.black_box import BlackBox
+from mcbm.concepts import adaptive, evidence, learning
+from mcbm.concepts.concept_set import ConceptSet
+from mcbm.concepts.latents import Groups, Latents, find_latents
+from mcbm.concepts.naming import name_latents
+from mcbm.config import QuestionSettings, Settings
+from mcbm.features.feature_set import FeatureSet
+from mcbm.grounding.regions import name_regions, region_examples
+from mcbm.store.stages import Stages
+
+UNNAMED = "a name of about this length"
+_JUDGED_PHOTOS = 25
+
+
+@dataclass
+class _Unasked(Exception):
+    """Ends a dry run at a paid step."""
+
+    cost: Cost
+    """That of this step, unless it is the judge's."""
+    concepts: int | None = None
+    """None while the latents have no names."""
+
+
+class _DryRun(Stages):
+    def __init__(self, real: Stages) -> None:
+        self.folder, self.given = real.folder, real.given
+
+    def __call__(self, function: Any) -> Any:
+        run = super().__call__(function)
+
+        def call(*args: Any) -> Any:
+            if unasked := self._unasked(function, args):
+                raise unasked
+            return run(*args)
+
+        return call
+
+    def _unasked(self, function: Any, args: Any) -> _Unasked | None:
+        if function is learning.annotate and args[2].side:  # Even if stored, it may have gaps.
+            return _Unasked(_labelling_cost(*args[:4]), len(args[1]))
+        asking = (name_regions, name_latents, evidence.ask_judge, evidence.ask_judge_across_classes)
+        if function not in asking or self.stored(function, *args) is not None:
+            return None
+        if function is name_regions:
+            cost = args[2].region_naming_cost(region_examples(*args[:2])) if args[2] else Cost()
+            return _Unasked(cost) if cost.calls else None
+        if function is name_latents:
+            return _Unasked(Cost()) if args[1].generative else None
+        names, judge = args[-3:-1]
+        return _Unasked(Cost(), len(names)) if judge.side else None
+
+
+def dry_run(
+    learn: Callable[..., tuple[FeatureSet, ConceptSet]],
+    features: FeatureSet,
+    black_box: BlackBox,
+    annotators: Annotators,
+    settings: Settings,
+    cached: Stages,
+) -> tuple[int, Cost]:
+    """Return the concepts and the cost. Until latents are named, each counts as a concept."""
+    roles = annotators.roles(settings)
+    try:
+        found = learn(features, black_box, annotators, settings, _DryRun(cached), None)[1]
+        return len(found.concepts), Cost()
+    except _Unasked as unasked:
+        count, cost = unasked.concepts, unasked.cost
+    if count is None:
+        latents = find_latents(features.seen, black_box, settings, cached)[1]
+        groups = {f"{UNNAMED} {j}": [j] for j in range(len(latents.sae.bias))}
+        count, cost = len(groups), cost + roles.namer.naming_cost(latents.examples)
+        if roles.labeller.side:
+            asked, asking = learning.as_asked(groups, annotators, settings)
+            cost += _labelling_cost(
+                replace(latents, features=features), asked, roles.labeller, asking
+            )
+    return count, cost + _judging_cost(count, roles, features.seen)
+
+
+def _labelling_cost(
+    latents: Latents, groups: Groups, labeller: Labeller, asking: QuestionSettings
+) -> Cost:
+    train, test = learning.plan_questions(latents, groups, labeller, asking)
+    if asking.adaptive:  # Which photos is not known yet, only how many at most.
+        most, test = adaptive.allot(train, test, (labeller.side or 1) ** 2)
+        train = [replace(q, rows=torch.arange(len(latents.features.train))[:most]) for q in train]
+    return labeller.labelling_cost([*train, *test])
+
+
+def _judging_cost(concepts: int, roles: Roles, seen: FeatureSet) -> Cost:
+    rows = seen.dataset.labels.argsort()[:_JUDGED_PHOTOS]
+    questions = [Question(f"{UNNAMED} {k}", rows, rows[:0]) for k in range(concepts)]
+    return roles.judge.labelling_cost(questions) if roles.judge else Cost()
