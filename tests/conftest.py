@@ -96,9 +96,14 @@ def cli(capsys):
 
 @pytest.fixture
 def embedded(monkeypatch):
-    """The size of every batch of photos that goes through any model from now on."""
+    """The photos in every batch that goes through any model from now on, less its filler."""
     sizes, real = [], Backbone.encode_crops
-    monkeypatch.setattr(Backbone, "encode_crops", lambda b, x: sizes.append(len(x)) or real(b, x))
+
+    def counted(backbone, crops):
+        sizes.append(len(crops.unique(dim=0)))
+        return real(backbone, crops)
+
+    monkeypatch.setattr(Backbone, "encode_crops", counted)
     return sizes
 
 
@@ -123,8 +128,9 @@ def by_default(quick):
 
 @pytest.fixture(scope="session")
 def grounded(pair_photos, by_default, tmp_path_factory):
+    """It has both kinds of concept. Left to choose its lean, it could do with words alone."""
     out = tmp_path_factory.mktemp("runs") / "grounded"
-    mcbm.fit(pair_photos, out=out, **by_default)
+    mcbm.fit(pair_photos, out=out, **by_default, lean=0.5)
     return out
 
 

@@ -61,8 +61,10 @@ def test_a_refit_keeps_a_renamed_and_a_ruled_variant_as_they_are(stored, by_defa
     with run.batch():
         run.rename(renamed, "mine"), run.rule(ruled, "alfa", "never")
     before = {name: values(stored, name) for name in ("mine", ruled)}
+    (backbone,) = FIXTURE.glob("run/backbone-*")
+    settings = by_default | {"backbone": str(backbone), "controls": False}
     for seed in (0, 1):
-        model = mcbm.fit(FIXTURE / "photos", out=stored, **by_default, controls=False, seed=seed)
+        model = mcbm.fit(FIXTURE / "photos", out=stored, **settings, seed=seed)
         now = {concept["name"]: concept for concept in run.concepts()}
         assert len(now) == len(model.concepts) and now[ruled]["rules"] == {"alfa": "never"}
         assert [name for name, own in now.items() if own["kind"] == "variant"] == [*before]

@@ -93,7 +93,7 @@ def test_the_share_in_words_is_that_of_present_named_concepts(grounded, explaine
             for x, c in zip(values, concepts, strict=True)
         ]
         named = (p for p, x, c in zip(parts, values, concepts, strict=True) if c["named"] and x > 0)
-        shares.append(sum(named) / sum(parts))
+        shares.append(sum(named) / (sum(parts) or 1))
     assert [why.named_share for why in explained.values()] == pytest.approx(shares, abs=1e-3)
     assert 0 < model.metrics["named_share"] == pytest.approx(np.mean(shares), abs=1e-3)
     photo = next(iter(explained))
@@ -104,13 +104,23 @@ def test_the_share_in_words_is_that_of_present_named_concepts(grounded, explaine
     assert f"In words: {np.mean(shares):.0%}" in cli("evaluate", grounded)[1]
 
 
-def test_lean_trades_words_against_accuracy(grounded, grounded_run, pair_photos, by_default):
+def test_lean_trades_words_against_accuracy(grounded_run, pair_photos, by_default):
     settings = by_default | {"out": grounded_run, "controls": False}
     words = mcbm.fit(pair_photos, lean=0, **settings).metrics
     assert not patterns_of(grounded_run)
-    leaning, chosen = mcbm.fit(pair_photos, lean=1, **settings).metrics, mcbm.load(grounded).metrics
-    assert words["lean"] == 0 < chosen["lean"] < leaning["lean"] == 1
+    leaning, chosen = (mcbm.fit(pair_photos, lean=own, **settings).metrics for own in (1, None))
+    assert words["lean"] == 0 <= chosen["lean"] < leaning["lean"] == 1
     assert min(words["named_share"], chosen["named_share"]) > leaning["named_share"] + 0.2
+
+
+def test_patterns_take_over_where_words_run_out(pair_photos, by_default, tmp_path):
+    (tmp_path / "one.txt").write_text("blue paint")
+    settings = by_default | {"vocabulary": tmp_path / "one.txt", "controls": False}
+    words, chosen = (
+        mcbm.fit(pair_photos, out=tmp_path / "run", lean=own, **settings).metrics
+        for own in (0, None)
+    )
+    assert chosen["lean"] > 0 and chosen["accuracy"] > words["accuracy"] + 0.1
 
 
 @pytest.mark.parametrize(
@@ -174,7 +184,9 @@ def test_a_refit_keeps_a_renamed_pattern_and_drops_all_others_again(
     before = [p.concepts["mine"] for p in mcbm.load(grounded_run).predict(pair_photos / "test")]
     model = mcbm.fit(pair_photos, out=grounded_run, **by_default, seed=1, lean=0.5, controls=False)
     after = [p.concepts["mine"] for p in model.predict(pair_photos / "test")]
-    assert after == pytest.approx(before, abs=1e-3) and not patterns_of(grounded_run)
+    # Another seed has other training photos, which rescale each side of zero.
+    assert np.array_equal(np.sign(after), np.sign(before))
+    assert np.array_equal(np.argsort(after), np.argsort(before)) and not patterns_of(grounded_run)
     assert not any("not applied" in warning for warning in model.metrics["warnings"])
 
 
@@ -199,7 +211,7 @@ def test_a_check_scores_the_reasons_and_the_corrections(
             n: max(x, 0) * max(weights[n].get(found.label, 0), 0) for n, x in found.concepts.items()
         }
         for name, present in says(path).items():
-            share, pairs = parts[name] / sum(parts.values()), varied.PAIRS[path.parent.name]
+            share, pairs = parts[name] / (sum(parts.values()) or 1), varied.PAIRS[path.parent.name]
             never = not any(says(path.with_stem("-".join(pair)))[name] for pair in pairs)
             for figure, counts in (("scored", 1), ("true", present), ("false", never)):
                 total[figure] += share * counts

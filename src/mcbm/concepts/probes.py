@@ -10,7 +10,8 @@ from mcbm.features.feature_set import FeatureSet
 from mcbm.model.layer import Layer, Probes
 
 _RIDGE = 2.5  # for features of about unit length
-_MOST_COMPARED = 2048  # rows
+MOST_COMPARED = 2048
+"""Rows, on which regions are compared."""
 
 
 def inputs(features: FeatureSet, rows: Tensor, region: int | None) -> Tensor:
@@ -46,13 +47,16 @@ def layer_of(features: FeatureSet, region: int | None, weight: Tensor) -> Layer:
     return Layer(torch.zeros(count, features.ids.width), 0 * one, one, -one, one, probes=probes)
 
 
-def best_regions(seen: FeatureSet, rows: Tensor, y: Tensor) -> list[int | None]:
-    """Return the region that predicts each column of y best, or None for the whole photo."""
+def best_regions(seen: FeatureSet, rows: Tensor, y: Tensor) -> tuple[list[int | None], Tensor]:
+    """Return the region that predicts each column of y best, or None for the whole photo.
+
+    With them comes each row as that region's probe predicts it from the other rows.
+    """
     assert seen.regions is not None
     everywhere = [None, *range(seen.regions.shape[0])]
-    some = maths.sample_rows(len(rows), _MOST_COMPARED)
-    fits = torch.stack([explained(inputs(seen, rows[some], r), y[some]) for r in everywhere])
-    return [everywhere[best] for best in fits.argmax(0).tolist()]
+    left_out = torch.stack([regress(inputs(seen, rows, r), y).left_out for r in everywhere])
+    best = (left_out - y).square().sum(1).argmin(0)
+    return [everywhere[k] for k in best.tolist()], left_out.gather(0, best.expand(1, *y.shape))[0]
 
 
 def summed(features: FeatureSet, regions: Sequence[int | None], weight: Tensor) -> Layer:

@@ -1,6 +1,7 @@
 """A name earns its place on evidence that a wrong word would not get, whoever gave the scores."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -45,14 +46,24 @@ def _needed(photos: int) -> int:
     return min(max(int(_NEEDED_SHARE * photos), _FEWEST), _MOST_NEEDED)
 
 
-@stage("admitted", version=1)
+@stage("admitted", version=2)
 def learnable(seen: FeatureSet, names: list[Scored]) -> list[bool]:
+    """Where a name's labels chose its region, shuffled ones get the same choice."""
+
     def left_out(x: Tensor, first: Scored, y: Tensor) -> Tensor:
         return probes.regress(x, y, first.ridge, len(first.reads)).left_out
 
+    def anywhere(rows: Tensor, y: Tensor) -> Tensor:
+        return probes.best_regions(seen, rows, y)[1]
+
     passed = torch.zeros(len(names), dtype=torch.bool)
-    for members, first, x, y in sharing_inputs(seen, names):
-        passed[members] = beats_shuffled(partial(left_out, x, first), y)
+    alike = [own if own.candidate.regions else replace(own, reads=[None]) for own in names]
+    for members, first, x, y in sharing_inputs(seen, alike):
+        if all(names[k].candidate.regions for k in members):
+            passed[members] = beats_shuffled(partial(left_out, x, first), y)
+        else:
+            some = maths.sample_rows(len(y), probes.MOST_COMPARED)
+            passed[members] = beats_shuffled(partial(anywhere, first.rows[some]), y[some])
     return passed.tolist()
 
 

@@ -108,7 +108,9 @@ def score_answers(seen: FeatureSet, candidates: list[Candidate], known: Labels) 
             # A table labels many concepts on the same photos, and they share the work.
             alike = [j for j in range(k, len(answers)) if torch.equal(answers[j][0], rows)]
             y = torch.stack([answers[j][1] for j in alike], dim=1)
-            found |= dict(zip(alike, probes.best_regions(seen, rows, y), strict=True))
+            some = maths.sample_rows(len(rows), probes.MOST_COMPARED)
+            best, _ = probes.best_regions(seen, rows[some], y[some])
+            found |= dict(zip(alike, best, strict=True))
         some, reads = maths.sample_rows(len(rows), _MOST_ROWS), own.regions or [found[k]]
         scored.append(Scored(own, reads, rows[some], present[some], _HARD_RIDGE, False))
     return scored
