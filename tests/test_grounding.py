@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 from torch import nn
 
 import mcbm
-from mcbm.annotators.embedding import annotator
+from mcbm.annotators.llm.pictures import outlined
 from mcbm.features import extract
 from tests.support import tiny, varied
 from tests.support.server import completion
@@ -93,7 +93,7 @@ def test_a_run_keeps_its_grounding_unless_it_is_given(
     run, grounded_run, photos, pair_photos, by_default
 ):
     stages = set((grounded_run / "stages").iterdir())
-    assert mcbm.fit(pair_photos, out=grounded_run, **by_default).metrics["grounded"]
+    assert mcbm.fit(pair_photos, out=grounded_run, **by_default, lean=0.7).metrics["grounded"]
     assert set((grounded_run / "stages").iterdir()) == stages
     assert not mcbm.fit(photos, out=run, **by_default).metrics["grounded"]
     assert mcbm.fit(photos, out=run, **by_default, grounding="auto").metrics["grounded"]
@@ -110,11 +110,10 @@ def test_a_backbone_without_a_map_is_not_grounded(photos, by_default, tmp_path):
     assert {c.peak for c in model.explain(next(photos.rglob("*.png"))).contributions} == {None}
 
 
-def test_a_vocabulary_that_does_not_fit_is_said_first(
-    photos, by_default, cli, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(annotator, "vocabulary_fits", lambda *_: False)
-    status, out, _ = cli("fit", photos, out=tmp_path / "run", **by_default)
+def test_a_vocabulary_that_does_not_fit_is_said_first(photos, by_default, cli, tmp_path):
+    (tmp_path / "own.txt").write_text("purple paint\npink patch")
+    settings = by_default | {"vocabulary": tmp_path / "own.txt"}
+    status, out, _ = cli("fit", photos, out=tmp_path / "run", **settings)
     run = mcbm.Run(tmp_path / "run")
     assert status == 0 and out.startswith("The vocabulary does not fit")
     assert "concepts ask" in run.evaluate()["warnings"][0] and run.evaluate()["accuracy"] > 0.9
@@ -177,7 +176,7 @@ def test_a_language_model_names_regions_and_sees_each_latents(photos, by_default
     assert not server.calls
     model = mcbm.fit(photos, **paid)
     assert len(server.calls) <= plan["calls"] and model.metrics["accuracy"] > 0.9
-    assert any(re.search(r'The lit part is "\w+ side"', call.text) for call in server.calls)
+    assert any(re.search(r'The place may be "\w+ side"', call.text) for call in server.calls)
     top = reasons(model, photos / "test" / "alfa" / "alfa-test0.png")[0]
     assert top.concept == "red paint" and top.region in (None, "red side")
     server.calls.clear()
@@ -193,6 +192,38 @@ def test_a_language_model_names_while_siglip_labels(photos, by_default, server, 
         "green paint"
     )
     assert all(call.naming for call in server.calls)
+
+
+def test_several_names_are_tried_and_a_latent_without_one_stays_a_pattern(
+    pair_photos, by_default, server, tmp_path
+):
+    def script(call):
+        if '{"names"' in call.text:
+            own = json.loads(call.truthful()[1]["choices"][0]["message"]["content"])["names"]
+            names = [] if own == ["red paint"] else ["alfa paint", "purple paint", *own]
+            return completion(json.dumps({"names": names}))
+
+    server.script = script
+    mixed = {"namer": "openai:x", "base_url": server.url, "controls": False, "lean": 0.5}
+    model = mcbm.fit(pair_photos, out=tmp_path / "run", **by_default | mixed)
+    asked = [call for call in server.calls if '{"names"' in call.text]
+    assert len(asked) == model.metrics["sae"]["kept"] and not model.metrics["unanswered"]
+    for call in asked:
+        assert '["alfa", "bravo", "charlie"]' in call.text and "response_format" in call.body
+    named = [c for c in mcbm.Run(tmp_path / "run").concepts() if c["kind"] == "named"]
+    assert {c["name"] for c in named} == {"green paint", "blue paint", "yellow paint"}
+    assert min(c["auc"] for c in named) > 0.9
+    assert model.metrics["patterns_used"] and model.metrics["accuracy"] > 0.85
+
+
+def test_an_outline_shows_on_a_black_photo_and_on_a_white_one():
+    heat = np.zeros((8, 8))
+    heat[2:5, 3:6] = 1
+    for shade in (0, 255):
+        shown = np.asarray(outlined(Image.new("RGB", (64, 64), (shade,) * 3), heat))
+        rows, columns = np.nonzero(shown[..., 0] != shade)
+        assert [rows.min(), rows.max(), columns.min()] == pytest.approx([56, 140, 84], abs=6)
+        assert (shown[70:126, 98:154] == shade).all()
 
 
 def test_compare_grounds_only_mcbm(pair_photos, by_default, cli, tmp_path):

@@ -101,15 +101,20 @@ def test_real_photos_get_names_that_fit(few_flowers, tmp_path):
         assert first["name"].startswith(name)
 
 
-def test_a_vocabulary_of_other_things_does_not_fit_blood_cells(real_photos, tmp_path):
-    for name in ("basophil", "monocyte"):
-        (tmp_path / "cells" / name).mkdir(parents=True)
-        for photo in sorted((real_photos / "blood/photos/train" / name).iterdir())[:10]:
-            shutil.copy(photo, tmp_path / "cells" / name)
-    (tmp_path / "phrases.txt").write_text("blue petals\na barcode\na logo")
-    model = mcbm.fit(tmp_path / "cells", out=tmp_path / "run", vocabulary=tmp_path / "phrases.txt")
+@pytest.mark.parametrize("domain", [None, "birds"])
+@pytest.mark.parametrize("data", ["blood/photos/train", "isic2018"])
+def test_no_word_of_another_field_is_a_reason(data, domain, real_photos, tmp_path):
+    """The skin lesions are made grey. SigLIP then sees metal, fog and scratches in them."""
+    dataset = load_dataset(real_photos / data, Settings(), 0)
+    for label in (0, 1):
+        (folder := tmp_path / "photos" / dataset.classes[label]).mkdir(parents=True)
+        for row in (dataset.labels[dataset.train] == label).nonzero()[:25, 0].tolist():
+            photo = dataset.photos.open(row)
+            photo.convert("L" if data == "isic2018" else "RGB").save(folder / f"{row}.png")
+    model = mcbm.fit(tmp_path / "photos", out=tmp_path / "run", domain=domain, controls=False)
+    of_no_field = {p.text for p in load_vocabulary(domain).grounded if not p.field}
     assert model.metrics["warnings"][0] == NO_FIT
-    assert all(name.startswith("pattern") for name in model.concepts)
+    assert {name for name in model.concepts if not name.startswith("pattern")} <= of_no_field
 
 
 @pytest.fixture

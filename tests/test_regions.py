@@ -1,6 +1,6 @@
 """The mathematics of regions, on made-up cells whose parts are known."""
 
-import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,13 +11,12 @@ from sklearn.metrics import roc_auc_score
 
 from mcbm import maths
 from mcbm.annotators.embedding.parts import name_parts
-from mcbm.annotators.embedding.presence import presence, vocabulary_fits
 from mcbm.annotators.embedding.vocabulary import load_vocabulary
 from mcbm.concepts import evidence, probes
 from mcbm.discovery.regions import find_clusters, layout, masks_of, united
 from mcbm.discovery.saliency import heat
 from mcbm.features.cells import COLOURS, colour_shares
-from mcbm.features.regions import RegionPool, colours_in
+from mcbm.features.regions import WINDOWS, RegionPool, box_weights, colours_in
 from mcbm.model.layer import ConceptLayer, Layer, Probes
 from mcbm.model.maps import peak, region_maps
 from mcbm.model.presence import centred_on_presence
@@ -106,6 +105,33 @@ def test_a_map_sums_to_the_value_and_other_regions_change_nothing(seed, parts):
     assert (values(hidden)[:, 0] - layer.bias[0]).abs().max() < 1e-2
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_box_weighs_cells_as_counting_its_pixels_does(seed):
+    left, top = torch.randint(40, (2,), generator=maths.generator(seed)).tolist()
+    pixels = np.zeros((70, 70))
+    pixels[top : top + 23, left : left + 30] = 1 / (23 * 30)
+    box = torch.tensor([[left, top, left + 30, top + 23]]) / 70
+    weights = box_weights(box, torch.zeros(1, 5, 7, 1)).view(5, 7)
+    np.testing.assert_allclose(weights, pixels.reshape(5, 14, 7, 10).sum((1, 3)), atol=1e-6)
+
+
+def test_a_detector_of_windows_finds_a_patch_anywhere_and_maps_it_there(parts):
+    cells, _, regions = parts
+    pool, one = RegionPool(replace(regions, windows=WINDOWS)), torch.ones(1)
+    weight = torch.zeros(1, regions.shape[1])
+    weight[0, 0], weight[0, 1 + 5] = -20, 30
+    found = Probes(torch.tensor([0]), torch.tensor([-WINDOWS]), weight, one < 0, one)
+    layer = ConceptLayer(Layer(torch.zeros(1, 5), 0 * one, one, -one, one, probes=found))
+    marked, corners = cells[:4].clone(), [(0, 0), (5, 1), (2, 5)]
+    for photo, (y, x) in zip(marked, corners, strict=False):
+        photo[y : y + 3, x : x + 3, 5] = 100
+    values, maps = layer(torch.zeros(4, 5), pool(marked))[:, 0], region_maps(layer, pool, marked)
+    assert values[:3].min() > 0.99 and values[3] < 0.01
+    torch.testing.assert_close(maps.sum((1, 2, 3)), values)
+    for own, (y, x) in zip(maps[:, 0], corners, strict=False):
+        assert peak(own) == pytest.approx(((x + 1.5) / 8, (y + 1.5) / 8), abs=1.5 / 8)
+
+
 def test_the_map_of_a_bent_concept_sums_to_its_value(parts):
     cells, _, regions = parts
     pool = RegionPool(regions)
@@ -174,24 +200,3 @@ def test_a_class_detector_gets_no_evidence_and_is_all_class():
     present = (own > 0).float()
     aucs = [roc_auc_score(present[labels == c], values[labels == c, 1]) for c in range(3)]
     assert maths.auc_within(values[:, 1], present, labels) == pytest.approx(np.mean(aucs), abs=1e-3)
-
-
-class KnownWords:
-    """An image-text model in which every text has a random direction of its own."""
-
-    def texts(self, texts):
-        seeds = (zlib.crc32(text.encode()) for text in texts)
-        rows = [torch.randn(2048, generator=maths.generator(seed)) for seed in seeds]
-        return torch.nn.functional.normalize(torch.stack(rows))
-
-
-def test_a_phrase_is_present_and_a_vocabulary_fits_only_if_they_beat_random_words():
-    clip, vocabulary = KnownWords(), load_vocabulary(None)
-    shown = ["white petals", "a beak", "a nucleus", "granules"]
-    photos = clip.texts([f"a photo of something with {text}." for text in shown])
-    photos[0] = (photos[0] + clip.texts(["a photo of something with petals."])[0]) / 2**0.5
-    found = presence(clip, photos, vocabulary.lookup(["white petals", "red petals", "a bottle"]))
-    chances = found.there * found.which
-    assert chances[0, 0] > 0.99 and chances[:, 1:].max() < 0.3
-    assert vocabulary_fits(clip, photos[:2], torch.arange(2), vocabulary)
-    assert not vocabulary_fits(clip, photos[2:], torch.arange(2), vocabulary)

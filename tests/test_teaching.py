@@ -313,7 +313,7 @@ def test_asking_embeds_no_photo_that_the_fit_did_not(
 ):
     for name in ("looks._PHOTOS", "regions._REGION_PHOTOS"):
         monkeypatch.setattr(f"mcbm.grounding.{name}", 60)
-    monkeypatch.setattr("mcbm.concepts.naming._FIT_PHOTOS", 60)
+    monkeypatch.setattr("mcbm.concepts.sampling._GLIMPSE", 60)
     mcbm.fit(pair_photos, out=tmp_path / "run", **by_default, controls=False)
     embedded.clear()
     assert len(mcbm.Run(tmp_path / "run").ask("red things")) == 15 and not embedded

@@ -2,9 +2,14 @@
 
 import torch
 
-from mcbm.annotators.embedding import presence, shipped
+from mcbm.annotators.embedding import shipped, subjects
 from mcbm.annotators.embedding.clip import Clip
-from mcbm.annotators.embedding.vocabulary import RANDOM_WORDS, load_vocabulary, random_words
+from mcbm.annotators.embedding.vocabulary import (
+    RANDOM_WORDS,
+    general,
+    load_vocabulary,
+    random_words,
+)
 from mcbm.config import SIGLIP, Compute
 from mcbm.features.cells import COLOURS
 from mcbm.store import records
@@ -26,13 +31,14 @@ class Recorder(Clip):
 def prompts():
     """Return those of a grounded fit in each domain, and of any fit without a domain."""
     clip, photos = Recorder(), torch.ones(2, 1)
+    subjects.close_ups(clip, [*general().words, *random_words(RANDOM_WORDS, 0)])
     for vocabulary in map(load_vocabulary, DOMAINS):
-        presence.vocabulary_fits(clip, photos, torch.arange(2), vocabulary)
-        presence.presence(clip, photos, vocabulary.phrases)
-        clip.texts([p.thing if p.colour else p.text for p in vocabulary.phrases])
+        subjects.vocabulary_fits(clip, photos, torch.arange(2), vocabulary)
+        subjects.close_ups(clip, [p.thing if p.colour else p.text for p in vocabulary.grounded])
+        subjects.close_ups(clip, vocabulary.texts if vocabulary.field or vocabulary.caution else [])
         clip.texts([f"{colour} {vocabulary.surface or 'colour'}" for colour in COLOURS])
-    general = load_vocabulary(None)
-    clip.contrasts(general.phrases + general.lookup(random_words(RANDOM_WORDS, 0)), general)
+    plain = load_vocabulary(None)
+    clip.contrasts(plain.phrases + plain.lookup(random_words(RANDOM_WORDS, 0)), plain)
     return sorted(clip.asked)
 
 

@@ -252,3 +252,5 @@ class FinetuneSettings(BackboneSettings, DataSettings):
 class AuditSettings(Compute, AnnotatorSettings, DataSettings):
     max_questions: Count = 7000
     """The most photos to ask about, over all concepts and conditions."""
+    grids_only: bool = False
+    """Ask a language model about grids alone, and not about single photos too, which cost more."""

@@ -11,6 +11,7 @@ from mcbm.data import drawn
 from mcbm.store.run import Folder
 
 _FOUND = 0.9  # ROC-AUC
+_NOUNS = {"striped": "stripes", "dotted": "dots"}
 
 
 def demo(out: Path, device: str) -> tuple[dict[str, Any], dict[str, str | None]]:
@@ -18,19 +19,18 @@ def demo(out: Path, device: str) -> tuple[dict[str, Any], dict[str, str | None]]
 
     Such a concept has the planted word in its name, and picks out the right test pictures.
     """
-    pictures = out / "pictures"
+    pictures = out / "drawings"
     with Folder(out).writing():
         if not pictures.exists():
             drawn.draw_set(pictures)
-    # Two concepts tell any class. They are true of whole pictures, so none is tied to a region.
-    small = {"size": 112}  # The shapes are large, and this takes a quarter of the time.
-    model = fit(pictures, out=out, device=device, ncc=2, grounding="off", preprocess=small)
+    model = fit(pictures, out=out, device=device, ncc=2, grounding="auto")  # Two tell any class.
     predictions = model.predict(pictures / "test")
-    truth = [drawn.CLASSES[Path(p.image or "").parent.name] for p in predictions]
+    truth = [Path(p.image or "").stem.split("-") for p in predictions]
     values = torch.tensor([list(p.concepts.values()) for p in predictions])
     found = {}
     for word in drawn.PLANTED:
         aucs = maths.auc(values, torch.tensor([[word in planted] for planted in truth])).tolist()
-        named = [(auc, n) for auc, n in zip(aucs, model.concepts, strict=True) if word in n.split()]
+        said = _NOUNS.get(word, word)
+        named = [(auc, n) for auc, n in zip(aucs, model.concepts, strict=True) if said in n.split()]
         found[word] = max(named)[1] if named and max(named)[0] >= _FOUND else None
     return model.metrics, found

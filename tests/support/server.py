@@ -51,6 +51,9 @@ class Call:
 
     def truthful(self):
         tokens = len(self.text) // 4 + 765 * len(self.images)
+        if '{"names"' in self.text:
+            names = [f"{colour} paint" for colour in filter(None, [colour_of(self.images[0])])]
+            return completion(json.dumps({"names": names}), tokens=tokens)
         if self.naming:
             return completion(f"{colour_of(self.images[0])} paint", tokens=tokens)
         if not self.images:

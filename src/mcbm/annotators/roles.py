@@ -27,6 +27,8 @@ class Examples:
     region: int | None = None
     """If given, `heat` shows this region."""
     region_name: str | None = None
+    classes: list[str] | None = None
+    """If given, several short names are wanted, or none, and not the paper's one description."""
 
 
 @dataclass(frozen=True)

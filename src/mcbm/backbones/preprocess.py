@@ -51,6 +51,13 @@ class Preprocess:
         # Resampling only the crop gives the same pixels, and a very long photo costs no more.
         return image.resize((width, height), method, self._pixel_box(*image.size))
 
+    def part(self, image: Image.Image, box: Sequence[float], size: tuple[int, int]) -> Image.Image:
+        """Return a box of the crop, given as fractions of it, from the photo's own pixels."""
+        start, end = np.reshape(self._pixel_box(*image.size), (2, 2))
+        left, top, right, bottom = (start + np.reshape(box, (2, 2)) * (end - start)).flat
+        inside = left, top, min(right, image.width), min(bottom, image.height)
+        return image.resize(size[::-1], Image.Resampling.BICUBIC, inside)
+
     def box(self, size: tuple[int, int]) -> tuple[float, float, float, float]:
         """Return the crop's left, top, right and bottom, as fractions of a photo of this size."""
         left, top, right, bottom = self._pixel_box(*size)

@@ -88,6 +88,11 @@ def summary(metrics: Figures, out: Path) -> None:
     if not metrics["vocabulary_fits"]:
         print(f"{NO_FIT}\n")
     _headline(metrics)
+    if refused := metrics["refused_phrases"]:
+        print(
+            f"Refused, since they name a class or were not clearly seen in these photos: "
+            f"{some(map(repr, refused), 40)}.\nTo have such a concept, teach it: `mcbm workbench`."
+        )
     if learned := metrics.get("learned_by_black_box"):
         for verb, wanted in (("had learned", True), ("has no latent for", False)):
             if names := [name for name, own in learned.items() if own == wanted]:

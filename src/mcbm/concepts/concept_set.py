@@ -76,6 +76,8 @@ class ConceptSet:
     corrections: list[Correction] = field(default_factory=list)
     vocabulary_fits: bool = True
     """False if the namer had no words for these photos."""
+    refused: list[str] = field(default_factory=list)
+    """The phrases of a user's vocabulary that became no concept."""
     lean: float | None = None
     """How far the head may lean on patterns."""
     patches: dict[str, dict[str, str]] = field(default_factory=dict)

@@ -11,7 +11,7 @@ from mcbm import maths, progress
 from mcbm.annotators.roles import Examples
 from mcbm.backbones.black_box import BlackBox
 from mcbm.concepts.concept_set import Exemplars
-from mcbm.concepts.examples import naming_examples
+from mcbm.concepts.examples import NAMING_PHOTOS, naming_examples
 from mcbm.config import SaeSettings, Settings
 from mcbm.discovery import tuning
 from mcbm.discovery.codes import Codes
@@ -20,9 +20,11 @@ from mcbm.discovery.sae import Sae
 from mcbm.discovery.saliency import Saliency
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import Regions
+from mcbm.fields import added
 from mcbm.store.stages import Stages, stage
 
 _EXEMPLARS = 5
+_IN_SIGHT, _FEWEST_SHOWN = 0.9, 4
 _SALIENCY_PHOTOS = 1024
 
 Groups = dict[str, list[int]]
@@ -65,6 +67,8 @@ class Latents:
     seed: int
     places: Places | None = None
     """If given, each latent is shown in its region, in place of its saliency."""
+    several_names: bool = added(False)
+    """Whether a language model is asked for a few candidates, in place of one name."""
 
     @cached_property
     def codes(self) -> Codes:
@@ -81,16 +85,22 @@ class Latents:
         examples = naming_examples(
             self.codes, vectors, train, self.seed, lambda rows, latent: lit()(rows, [latent])
         )
+        if self.several_names:
+            examples = [replace(own, classes=self.features.dataset.classes) for own in examples]
         if (places := self.places) is None:
             return examples
 
         def mask(rows: Tensor, region: int) -> Tensor:
             return masks_of(places.regions, self.features.cells(rows))[:, region]
 
-        return [
-            replace(own, heat=partial(mask, own.top, r), region=r, region_name=places.names[r])
-            for own, r in zip(examples, places.of_latents, strict=True)
-        ]
+        def placed(own: Examples, r: int) -> Examples:
+            top = own.active[self.features.visibility(own.active, [r])[:, 0] > _IN_SIGHT]
+            if len(top := top[:NAMING_PHOTOS]) < min(_FEWEST_SHOWN, len(own.top)):
+                return own  # Its saliency is in sight on any photo.
+            heat = partial(mask, top, r)
+            return replace(own, top=top, heat=heat, region=r, region_name=places.names[r])
+
+        return list(map(placed, examples, places.of_latents))
 
     def heat_of(self, sets: list[Tensor]) -> Callable[[Tensor, Sequence[int]], Tensor | None]:
         """Fetch the maps of many sets of rows at once; return `heat(rows, latents)` for them."""

@@ -15,7 +15,7 @@ from mcbm.annotators.roles import Namer, Proposal
 from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.held_out import HeldOut
 from mcbm.concepts.latents import Groups, Latents
-from mcbm.concepts.sampling import training_sample
+from mcbm.concepts.sampling import glimpse
 from mcbm.data.text import fold
 from mcbm.errors import McbmError, some
 from mcbm.features.feature_set import FeatureSet
@@ -24,7 +24,6 @@ from mcbm.store.stages import stage
 _PASS = 0.65  # ROC-AUC on the trial sample
 _NEARLY_AS_GOOD = 0.7  # of the best proposal's fit
 _INDISPENSABLE = 1 / 3  # the share of latents, by influence, kept even under a poor name
-_FIT_PHOTOS = 256
 _TWINS = 0.9  # cosine of two decoder rows
 
 
@@ -34,9 +33,9 @@ class Named:
     unanswered: dict[str, int]
 
 
-@stage("fit", version=1)
+@stage("fit", version=2)
 def has_words(seen: FeatureSet, namer: Namer) -> bool:
-    rows = training_sample(seen.dataset, max(_FIT_PHOTOS, 2 * len(seen.dataset.classes)))
+    rows = glimpse(seen.dataset)
     return namer.has_words_for(rows, seen.dataset.labels[rows])
 
 

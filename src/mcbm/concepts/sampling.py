@@ -14,6 +14,7 @@ from mcbm.data.dataset import Dataset
 from mcbm.discovery.codes import Codes
 
 _PERCENTILE = 0.95
+_GLIMPSE, _GLIMPSE_PER_CLASS = 256, 4
 _NEAR_POOL = 4  # near misses are stratified among this many times as many as are needed
 
 
@@ -88,3 +89,8 @@ def plan_questions(
             questions.append(Question(names[k], rows, references[k]))
         plans.append(questions)
     return plans[0], plans[1]
+
+
+def glimpse(dataset: Dataset) -> Tensor:
+    """Return enough training photos to tell what kind of thing each class shows."""
+    return training_sample(dataset, max(_GLIMPSE, _GLIMPSE_PER_CLASS * len(dataset.classes)))

@@ -1,6 +1,7 @@
 """The demo's pictures: shapes whose classes are combinations of known concepts."""
 
 import math
+from itertools import product
 from pathlib import Path
 from random import Random
 
@@ -21,11 +22,21 @@ _NAMES = (
     *("alfa", "bravo", "charlie", "delta", "echo", "foxtrot"),
     *("golf", "hotel", "india", "juliett", "kilo", "lima"),
 )
-CLASSES = {
-    name: (list(COLOURS)[n // 3], SHAPES[n % 3], PATTERNS[(n + n // 3) % 3])
-    for n, name in enumerate(_NAMES)
-}
-"""The names say nothing, so that no concept is refused for being one."""
+CLASSES = dict(
+    zip(
+        [
+            (colour, other)
+            for colour in COLOURS
+            for other in (PATTERNS if colour == "yellow" else SHAPES)
+        ],
+        _NAMES,
+        strict=True,
+    )
+)
+"""A colour and a shape make a class; for yellow, the pattern does. The third attribute varies.
+
+The names say nothing, so that no concept is refused for being one.
+"""
 
 _SIDE = 448  # drawn large, then halved to smooth the edges
 
@@ -53,14 +64,15 @@ def draw(colour: str, shape: str, pattern: str, random: Random) -> Image.Image:
     return Image.composite(fill, background, mask).reduce(2)
 
 
-def draw_set(folder: Path, per_class: int = 16, seed: int = 0) -> None:
-    """Write train and test folders, a quarter of the pictures being for the test."""
+def class_of(colour: str, shape: str, pattern: str) -> str:
+    return CLASSES.get((colour, shape)) or CLASSES[colour, pattern]
+
+
+def draw_set(folder: Path, each: int = 6, seed: int = 0) -> None:
+    """Draw every combination `each` times, one of them for the test. A file's name is its truth."""
     random = Random(seed)
     with atomic(folder) as partial:
-        for name, concepts in CLASSES.items():
-            for number in range(per_class):
-                path = (
-                    partial / ("test" if number % 4 == 3 else "train") / name / f"{number:03d}.png"
-                )
-                path.parent.mkdir(parents=True, exist_ok=True)
-                draw(*concepts, random).save(path)
+        for look, number in product(product(COLOURS, SHAPES, PATTERNS), range(each)):
+            own = partial / ("train" if number else "test") / class_of(*look)
+            own.mkdir(parents=True, exist_ok=True)
+            draw(*look, random).save(own / f"{'-'.join(look)}-{number}.png")

@@ -22,7 +22,6 @@ from mcbm.features.feature_set import FeatureSet
 from mcbm.model.concept import Concept, find_concept
 from mcbm.model.layer import ConceptLayer, Layer
 from mcbm.store.lessons import Answers
-from mcbm.store.records import key
 
 _STRAY = 0.1  # of a class
 _NEAR_COPY = 0.9  # correlation on training photos
@@ -83,7 +82,7 @@ class Edit:
         return replace(
             self,
             ids=ids,
-            numbering=None if self.region is None else key(found.regions),
+            numbering=None if self.region is None else _numbering(found),
             every_pattern=self.action == "drop" and bool(patterns) and patterns <= set(ids),
         )
 
@@ -109,6 +108,10 @@ class Edit:
         return replace(self, names=names)
 
 
+def _numbering(found: ConceptSet) -> str | None:
+    return found.regions.numbering if found.regions else None
+
+
 def apply_edit(
     found: ConceptSet,
     edit: Edit,
@@ -117,7 +120,7 @@ def apply_edit(
     learner: Learner,
 ) -> ConceptSet:
     """Return the edited concepts. `learn` makes the one concept that an edit adds."""
-    if edit.numbering and not edit.every_pattern and edit.numbering != key(found.regions):
+    if edit.numbering and not edit.every_pattern and edit.numbering != _numbering(found):
         raise McbmError("Its numbers are those of another fit's regions.")
     edit = edit.followed_to(found.concepts)
     if edit.photos:

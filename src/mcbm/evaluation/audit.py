@@ -62,13 +62,18 @@ def audit(
     annotator: Labeller,
     people: TableAnnotator,
     references: int,
-    grid: int,
+    sides: set[int],
     max_questions: int,
     seed: int,
 ) -> dict[str, Any]:
-    """Ask about the same photos under each condition. A question is one photo and one concept."""
-    sides = sorted({1, grid}) if annotator.side else [1]
-    conditions = [(side, shown) for side in sides for shown in sorted({False, references > 0})]
+    """Ask about the same photos under each condition, in grids of these sides.
+
+    A question is one photo and one concept.
+    """
+    sides = sides if annotator.side else {1}
+    conditions = [
+        (side, shown) for side in sorted(sides) for shown in sorted({False, references > 0})
+    ]
     each = max_questions // (len(conditions) + (references > 0))
     if each < _FEWEST_PHOTOS:
         raise McbmError(f"--max-questions {max_questions} is too few for an audit. Raise it.")
@@ -90,7 +95,7 @@ def audit(
         )
 
     result: dict[str, Any] = {"concepts": len(cases), "conditions": {}, "poisoning": None}
-    usable = 1
+    usable = min(sides)
     for side, shown in conditions:
         name = f"{'grid' if side > 1 else 'single'}_{'with' if shown else 'without'}_references"
         answers = ask(side, [case.references[: references * shown] for case in cases])

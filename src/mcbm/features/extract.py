@@ -133,16 +133,20 @@ class Extractor:
             self.fast = self.backbone
         return self
 
-    def expect(self, photos: Photos, exact: bool = False) -> float:
-        """Add these photos to the time left, unless they are cached. Return their seconds."""
+    def expect(self, photos: Photos, exact: bool = False, along: int = 0) -> float:
+        """Add the photos that are not cached to the time left, and return their seconds.
+
+        If there are any, `along` further pictures are expected too.
+        """
         backbone = self.backbone if exact and self.compute.precision == "auto" else self.fast
         count = VectorCache(backbone.identity, "features").missing(photos.ids)
+        count += along * bool(count)
         each = backbone.seconds_a_photo() if count and not self.compute.ray else 0
-        progress.expect(self._task(backbone), count, each)
+        progress.expect(self.task(backbone), count, each)
         return count * each
 
-    def _task(self, backbone: Backbone) -> str:
-        return f"Running {self.name}, {backbone.precision}"
+    def task(self, backbone: Backbone | None = None) -> str:
+        return f"Running {self.name}, {(backbone or self.fast).precision}"
 
     def ids(self, photos: Photos, exact_from: int | None) -> FeatureIds:
         border = (
@@ -175,7 +179,7 @@ class Extractor:
 
     def _empty(self, count: int, channel: str | Regions) -> Tensor:
         if isinstance(channel, Regions):
-            return scratch(count, *channel.shape)
+            return scratch(count, *channel.stored_shape)
         if channel == "maps":
             return scratch(count, *_map_shape(self.backbone), dtype=torch.bfloat16)
         shape = self._cell_shape if channel == "cells" else self.backbone.shapes[channel]
@@ -217,7 +221,7 @@ class Extractor:
         size = batch_size(backbone.device)
         batches = [photos.take(rows[part]) for part in chunks(len(rows), size)]
         results = self._encode(backbone, batches, channels, regions)
-        with progress.bar(self._task(backbone), len(rows)) as advance:
+        with progress.bar(self.task(backbone), len(rows)) as advance:
             for shard in chunks(len(rows), size * _SHARD_BATCHES):
                 parts = []
                 for _ in chunks(len(rows[shard]), size):

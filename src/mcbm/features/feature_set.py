@@ -12,7 +12,7 @@ from mcbm import maths
 from mcbm.data.dataset import Dataset
 from mcbm.features.extract import Extractor, FeatureIds, channel_of
 from mcbm.features.precision import settle_precision
-from mcbm.features.regions import Regions
+from mcbm.features.regions import RegionPool, Regions
 from mcbm.store.cache import scratch
 from mcbm.store.records import key
 
@@ -21,7 +21,7 @@ from mcbm.store.records import key
 class FeatureSet:
     dataset: Dataset
     vectors: Tensor
-    """One memory-mapped row per photo: the pooled features, then those of any regions."""
+    """One memory-mapped row per photo: the pooled features, then any regions' and windows'."""
     ids: FeatureIds
     device: torch.device
     extractor: Callable[[], Extractor]
@@ -39,11 +39,15 @@ class FeatureSet:
     def with_regions(self, regions: Regions | None) -> "FeatureSet":
         if regions is None:
             return self
-        photos, width, region_width = self.dataset.photos, self.ids.width, math.prod(regions.shape)
+        photos, width, region_width = (
+            self.dataset.photos,
+            self.ids.width,
+            math.prod(regions.stored_shape),
+        )
         vectors = scratch(len(photos), width + region_width)
         vectors[:, :width] = self.pooled
         self.extractor()(
-            photos, regions, self.ids.border, vectors[:, width:].unflatten(1, regions.shape)
+            photos, regions, self.ids.border, vectors[:, width:].unflatten(1, regions.stored_shape)
         )
         ids = replace(self.ids, regions=channel_of(regions), region_width=region_width)
         return replace(self, vectors=vectors, ids=ids, regions=regions)
@@ -83,7 +87,19 @@ class FeatureSet:
     @property
     def _by_region(self) -> Tensor:
         assert self.regions is not None
-        return self.vectors[:, self.ids.width :].unflatten(1, self.regions.shape)
+        return self._places[:, : self.regions.shape[0]]
+
+    @property
+    def _places(self) -> Tensor:
+        assert self.regions is not None
+        return self.vectors[:, self.ids.width :].unflatten(1, self.regions.stored_shape)
+
+    def windows(self, rows: Tensor) -> Tensor:
+        """Return (rows, windows, F)."""
+        assert self.regions is not None
+        if self.regions.windows:
+            return self._places[rows, self.regions.shape[0] :]
+        return RegionPool(self.regions).in_windows(self.cells(rows))
 
     def by_region(self, rows: Tensor) -> Tensor:
         """Return (rows, R, F)."""

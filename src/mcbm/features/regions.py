@@ -1,14 +1,20 @@
-"""Regions: soft masks over a photo's cells, and the features that are pooled inside them."""
+"""Regions and windows: masks over a photo's cells, and the features pooled inside them."""
 
+import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from mcbm.features.cells import COLOURS
+from mcbm.fields import added
+from mcbm.store.records import key
 
+WINDOWS = 49
+"""Overlapping squares that cover the crop, in which detectors of phrases look."""
+_WINDOW = 3 / 16  # of the crop's side
 _TEMPERATURE = 0.05
 _FULLY_VISIBLE = 1 / 128  # of the crop
 _COLOUR_WEIGHT = 2.0  # gives the colours about the variance of the unit-length tokens
@@ -28,15 +34,26 @@ class Regions:
     """(R, J), 1 or 0."""
     typical: Tensor
     """(R, E), each region's average token."""
+    windows: int = added(0)
+    """How many windows' features follow the regions'."""
 
     @property
     def shape(self) -> tuple[int, int]:
         """That of one photo's region features."""
         return len(self.members), 1 + self.centres.shape[1] + len(COLOURS)
 
+    @property
+    def stored_shape(self) -> tuple[int, int]:
+        return self.shape[0] + self.windows, self.shape[1]
+
+    @property
+    def numbering(self) -> str:
+        """The same for two fits only if their regions' numbers mean the same."""
+        return key(replace(self, windows=0))
+
 
 class RegionPool(nn.Module):
-    """Maps cells (N, H, W, channels) to region features (N, R, 1 + E + colours).
+    """Maps cells (N, H, W, channels) to features (N, R + windows, 1 + E + colours).
 
     A region's first feature is its visibility, from 0 to 1. The others are multiplied by it, so a
     region that is out of sight has only zeros.
@@ -50,8 +67,9 @@ class RegionPool(nn.Module):
 
     def __init__(self, regions: Regions) -> None:
         super().__init__()
-        for name, tensor in vars(regions).items():
-            self.register_buffer(name, tensor)
+        for name in ("mean", "projection", "centres", "members", "typical"):
+            self.register_buffer(name, getattr(regions, name))
+        self.windows = regions.windows
 
     def tokens(self, cells: Tensor) -> Tensor:
         """Return (N, cells, E)."""
@@ -77,7 +95,19 @@ class RegionPool(nn.Module):
 
     def forward(self, cells: Tensor) -> Tensor:
         visible, _, token, colour, norm, root = self._pooled(cells)
-        return visible * torch.cat([torch.ones_like(visible), token / norm, colour / root], dim=2)
+        own = visible * torch.cat([torch.ones_like(visible), token / norm, colour / root], dim=2)
+        return torch.cat([own, self.in_windows(cells)], dim=1) if self.windows else own
+
+    def in_windows(self, cells: Tensor) -> Tensor:
+        return self.inside(cells, window_weights(cells, self.windows or WINDOWS))
+
+    def inside(self, cells: Tensor, weights: Tensor) -> Tensor:
+        """Return features (N, B, F) in the form of a region's, for weights (B or N x B, cells)."""
+        token = functional.normalize(weights @ self.tokens(cells), dim=2)
+        colour = (weights @ cells.flatten(1, 2)[..., -len(COLOURS) :]).clamp_min(1e-6)
+        return torch.cat(
+            [torch.ones_like(token[..., :1]), token, _COLOUR_WEIGHT * colour.sqrt()], 2
+        )
 
     def by_cell(self, cells: Tensor, regions: Sequence[int]) -> Iterator[Tensor]:
         """Yield each cell's part of each region's features: (N, cells, F), which sum to them."""
@@ -87,6 +117,26 @@ class RegionPool(nn.Module):
             visible, weights, _, _, norm, root = (x[:, region, None] for x in pooled)
             own = [ones, (tokens - self.typical[region].float()) / norm, colours / root]
             yield visible * weights.mT * torch.cat(own, dim=2)
+
+
+def box_weights(boxes: Tensor, cells: Tensor) -> Tensor:
+    """Return (B, cells): how much of each box (B, 4), in fractions of the crop, is in a cell."""
+
+    def covered(start: Tensor, end: Tensor, count: int) -> Tensor:
+        edges = torch.arange(count + 1) / count
+        inside = edges[1:].minimum(end[:, None]) - edges[:-1].maximum(start[:, None])
+        return inside.relu() / (end - start)[:, None]
+
+    left, top, right, bottom = boxes.unbind(1)
+    rows, columns = covered(top, bottom, cells.shape[1]), covered(left, right, cells.shape[2])
+    return (rows[:, :, None] * columns[:, None]).flatten(1).to(cells.device)
+
+
+def window_weights(cells: Tensor, count: int) -> Tensor:
+    side = math.isqrt(count)
+    starts = [(1 - _WINDOW) * step / (side - 1) for step in range(side)]
+    boxes = [[x, y, x + _WINDOW, y + _WINDOW] for y in starts for x in starts]
+    return box_weights(torch.tensor(boxes), cells)
 
 
 def visibility(masks: Tensor) -> Tensor:

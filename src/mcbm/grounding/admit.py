@@ -10,7 +10,8 @@ from torch import Tensor
 from mcbm import maths
 from mcbm.concepts import probes
 from mcbm.features.feature_set import FeatureSet
-from mcbm.grounding.score import CLEARLY, Scored, sharing_inputs
+from mcbm.grounding.score import CLEARLY, Scored, in_windows, sharing_inputs
+from mcbm.grounding.scorer import PhraseScorer
 from mcbm.store.stages import stage
 
 _SHUFFLES, _LUCKY = 200, 0.98
@@ -18,17 +19,24 @@ _FEWEST, _MOST_NEEDED, _NEEDED_SHARE = 3, 12, 0.02  # photos
 
 
 def beats_shuffled(predict: Callable[[Tensor], Tensor], labels: Tensor) -> Tensor:
-    """Flag the columns of labels (N, K) that enough photos have, and that a detector follows.
+    """Flag the columns of labels (N, K) that enough photos have, and that a detector follows."""
+    return _common(labels) & _followed(predict, labels)
 
-    `predict` learns detectors for any columns, and returns each photo as the others predict it.
-    A detector must follow its labels better than nearly any does for the same labels shuffled.
+
+def _common(labels: Tensor) -> Tensor:
+    return (labels > CLEARLY).sum(0).minimum((labels <= CLEARLY).sum(0)) >= _needed(len(labels))
+
+
+def _followed(predict: Callable[[Tensor], Tensor], labels: Tensor) -> Tensor:
+    """A detector must follow its labels better than nearly any does for the same labels shuffled.
+
+    `predict` learns detectors for any columns, and returns each row as the others predict it.
     """
     random, (photos, count) = maths.generator(0), labels.shape
     orders = torch.rand(photos, _SHUFFLES, generator=random).argsort(0)
     both = torch.cat([labels, labels[orders, torch.arange(_SHUFFLES) % count]], dim=1)
     skill = (maths.standardise(predict(both)) * maths.standardise(both)).mean(0)
-    enough = ((labels > CLEARLY).sum(0)).minimum((labels <= CLEARLY).sum(0)) >= _needed(photos)
-    return enough & (skill[:count] > skill[count:].quantile(_LUCKY).clamp_min(0))
+    return skill[:count] > skill[count:].quantile(_LUCKY).clamp_min(0)
 
 
 def beats_decoys(scores: Tensor) -> bool:
@@ -67,12 +75,15 @@ def learnable(seen: FeatureSet, names: list[Scored]) -> list[bool]:
     return passed.tolist()
 
 
-def admitted(
-    names: list[Scored], learned: list[bool], beside_decoys: Callable[[Scored], Tensor | None]
-) -> list[bool]:
-    """Of the names that are `learned`, those pass that also beat their decoys, if they have any."""
-    rivals = (beside_decoys(own) if ok else None for own, ok in zip(names, learned, strict=True))
-    return [
-        ok and (scores is None or beats_decoys(scores))
-        for ok, scores in zip(learned, rivals, strict=True)
-    ]
+@stage("admitted", version=1)
+def admit_phrases(scorer: PhraseScorer, names: list[Scored]) -> list[bool]:
+    """Windows' chances are predictions themselves, so their detectors answer to the squares."""
+    passed, windows = torch.tensor(learnable(scorer.seen, names), dtype=torch.bool), scorer.windows
+    if loose := in_windows(names):
+        labels = windows.on_squares([names[k].candidate.phrase for k in loose])
+        common = _common(torch.stack([names[k].chances for k in loose], dim=1))
+        passed[loose] = common & _followed(lambda y: windows.regress(y).left_out, labels)
+    for k in loose:
+        if passed[k] and (scores := windows.beside_decoys(names[k].candidate.phrase)) is not None:
+            passed[k] = beats_decoys(scores)
+    return passed.tolist()

@@ -1,9 +1,11 @@
 """The evidence for grounded names, by an image-text model."""
 
+from torch import Tensor
+
 from mcbm.annotators.embedding.vocabulary import RANDOM_WORDS
 from mcbm.concepts.evidence import against_random_words
-from mcbm.grounding.looks import LookScorer
-from mcbm.grounding.score import Scored
+from mcbm.grounding.score import Scored, in_windows
+from mcbm.grounding.scorer import IN_WINDOWS, PhraseScorer
 from mcbm.model.concept import Evidence
 from mcbm.model.heads import concept_values
 from mcbm.model.layer import Layer
@@ -12,22 +14,29 @@ from mcbm.store.stages import stage
 _FEWEST_PAIRS = 10
 
 
-@stage("evidence", version=1)
-def judge_looks(
-    judge: LookScorer, layer: Layer, names: list[Scored], independent: bool
+@stage("evidence", version=2)
+def judge_phrases(
+    judge: PhraseScorer, layer: Layer, names: list[Scored], independent: bool
 ) -> list[Evidence]:
-    """Only photos that show a concept's region are compared."""
-    seen, rows, found = judge.features, judge.rows, dict[int, Evidence]()
-    places = [(own.candidate.phrase, own.candidate.regions or own.reads) for own in names]
-    values, odds = concept_values(layer, seen.vectors[rows]), judge.anywhere(places).logit(0.03)
-    homes = [own.reads[0] if len(own.reads) == 1 else None for own in names]
-    for region in dict.fromkeys(homes):
-        own = [k for k, home in enumerate(homes) if home == region]
-        shown = seen.visibility(rows, [region])[:, 0] > 0.5
-        labels = seen.dataset.labels[rows][shown]
+    """A detector of windows is compared on squares, and any other on photos that show its place."""
+    seen, windows, found = judge.seen, judge.windows, dict[int, Evidence]()
+    phrases, loose = [own.candidate.phrase for own in names], in_windows(names)
+
+    def compare(own: list[int], rows: Tensor, values: Tensor, said: Tensor, random: Tensor) -> None:
+        labels = seen.dataset.labels[rows]
         if len(labels) - len(labels.unique()) >= _FEWEST_PAIRS:
-            scores = values[shown][:, own], odds[shown][:, own]
-            random = judge.random(RANDOM_WORDS, 0, region)[shown]
-            checks = against_random_words(*scores, random, labels, independent)
-            found |= dict(zip(own, checks, strict=True))
+            checks = against_random_words(values, said.logit(0.03), random, labels, independent)
+            found.update(zip(own, checks, strict=True))
+
+    if loose and (probes := layer.take(loose).probes):
+        values = (windows.squares.features @ probes.weight[probes.concept.argsort()].T).sigmoid()
+        said = windows.on_squares([phrases[k] for k in loose])
+        compare(loose, windows.squares.rows, values, said, windows.random(RANDOM_WORDS, 0))
+    others = [k for k in range(len(names)) if k not in loose]
+    for place in dict.fromkeys(judge.place(phrases[k]) for k in others):
+        own = [k for k in others if judge.place(phrases[k]) == place]
+        shown = seen.visibility(judge.rows, [None if place == IN_WINDOWS else place])[:, 0] > 0.5
+        random = judge.random(RANDOM_WORDS, 0, place)
+        rows, said = judge.rows[shown], judge.chances([phrases[k] for k in own])[shown]
+        compare(own, rows, concept_values(layer.take(own), seen.vectors[rows]), said, random[shown])
     return [found.get(k, Evidence(None, None, independent, True)) for k in range(len(names))]

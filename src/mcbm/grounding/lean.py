@@ -70,7 +70,7 @@ class _Fold:
         return self.near[0].validation_accuracy
 
 
-@stage("lean", version=3)
+@stage("lean", version=5)
 def choose_lean(
     seen: FeatureSet, words: Layer, sae: SaeSettings, seed: int, balance: bool | None
 ) -> float:

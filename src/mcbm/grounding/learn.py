@@ -5,54 +5,76 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from mcbm import progress
-from mcbm.annotators.embedding.vocabulary import ANYTHING
+from mcbm import maths, progress
 from mcbm.concepts import probes
 from mcbm.concepts.labels import Labels
 from mcbm.concepts.latents import Latents
-from mcbm.data.text import fold
 from mcbm.discovery.codes import Codes
 from mcbm.discovery.sae import Sae
 from mcbm.features.feature_set import FeatureSet
 from mcbm.grounding.costs import costs_of, word_costs
-from mcbm.grounding.score import PRESENT, Scored, sharing_inputs
+from mcbm.grounding.looks import part_of
+from mcbm.grounding.score import PRESENT, Scored, in_windows, sharing_inputs
+from mcbm.grounding.scorer import IN_WINDOWS
 from mcbm.model.concept import Concept, region_title
 from mcbm.model.layer import WORD_SOFTNESS, Layer, described
 from mcbm.store.records import key
 from mcbm.store.stages import stage
 
+_WINDOW_RIDGE, _PASSES = 2e-6, 60
 _PATTERN_SOFTNESS = 0.25
 _TYPICAL_ODDS = 3.0  # the log-odds that a latent is there, where it fires as it usually does
 
 
-@stage("layer", version=2)
+@stage("layer", version=3)
 def learn_detectors(seen: FeatureSet, names: list[Scored], keep: Tensor | None) -> Layer:
-    """Regress each name's labels on its regions. With those out of sight it is 0, and absent."""
+    """Regress each name's labels on its regions or windows. Out of sight it is 0, and absent."""
     progress.say("Fitting a concept layer.")
-    parts, order = [], []
+    fitted, parts = [], []
     for members, first, x, y in sharing_inputs(seen, names):
         kept = slice(None) if keep is None else keep[first.rows]
         weight = probes.regress(x[kept], y[kept], first.ridge, len(first.reads)).weight.T
+        fitted.append((members, probes.summed(seen, first.reads, weight)))
+    if loose := in_windows(names):
+        fitted.append((loose, _window_detectors(seen, [names[k] for k in loose], keep)))
+    for members, part in fitted:
+        first, y = names[members[0]], torch.stack([names[k].chances for k in members], dim=1)
         known = Labels.of_rows(torch.arange(len(y)), (y > PRESENT).float())
-        part = described(probes.summed(seen, first.reads, weight), seen.vectors[first.rows], known)
+        part = described(part, seen.vectors[first.rows], known)
         costs = word_costs(y, seen, first.rows) if first.everywhere else costs_of(part, seen)
+        for own, k in zip(costs, members, strict=True):
+            if (classes := names[k].classes) is not None:
+                own[0, ~classes] = torch.inf
         parts.append(replace(part, costs=costs))
-        order += members
-    layer = Layer.joined(parts).take(torch.tensor(order).argsort()).standardised(seen.train)
+    order = torch.tensor([k for members, _ in fitted for k in members]).argsort()
+    layer = Layer.joined(parts).take(order).standardised(seen.train)
     return replace(layer, softness=torch.full_like(layer.bias, WORD_SOFTNESS))
+
+
+def _window_detectors(seen: FeatureSet, names: list[Scored], keep: Tensor | None) -> Layer:
+    """Fit a logistic regression to each name's windows, so that the model needs no rival words."""
+    y = torch.stack([own.in_windows for own in names if own.in_windows is not None], dim=2)
+    rows = names[0].rows[: len(y)]
+    kept = slice(None) if keep is None else keep[rows]
+    x, y = seen.windows(rows[kept])[..., 1:].flatten(0, 1), y[kept].flatten(0, 1).to(seen.device)
+
+    def loss(part: slice, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return (functional.softplus(logits) - y[part] * logits).sum(), logits.sigmoid() - y[part]
+
+    whitener = maths.Whitener(x, seen.device)
+    weight, bias = whitener.fit(x, len(names), loss, _WINDOW_RIDGE, _PASSES, curvature=0.02)
+    return probes.layer_of(seen, IN_WINDOWS, torch.cat([bias[:, None], weight], dim=1))
 
 
 def named_concept(scored: Scored, admitted: bool, region_names: Sequence[str | None]) -> Concept:
     phrase, (region, *others) = scored.candidate.phrase, scored.reads
     concept = Concept(phrase.text, scored.candidate.latents, admitted=admitted)
-    if region is None or others:
+    if region in (None, IN_WINDOWS) or others:
         return concept
-    if scored.candidate.given:
-        return replace(concept, region=region)
-    of_region = phrase.thing in ANYTHING or fold(phrase.thing) == fold(region_names[region] or "")
-    look = phrase.word if of_region and phrase.thing else f"{phrase.text} in"
-    return replace(concept, region=region, look=look)
+    follows = part_of(phrase, region_names) == region and not scored.candidate.given
+    return replace(concept, region=region, look=phrase.word if follows else None)
 
 
 def pattern_layer(sae: Sae, train: Tensor) -> Layer:

@@ -2,31 +2,36 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from mcbm import progress
 from mcbm.annotators.embedding.vocabulary import Phrase
+from mcbm.annotators.roles import Namer
 from mcbm.concepts import probes
 from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.latents import Latents
+from mcbm.concepts.naming import first_alike
 from mcbm.concepts.sampling import training_sample
+from mcbm.data.text import fold
 from mcbm.features.feature_set import FeatureSet
-from mcbm.grounding.looks import LookScorer
+from mcbm.grounding.scorer import PhraseScorer
 from mcbm.store.stages import stage
 
 _TOP_PHOTOS = 20
-_NAMES_PER_LATENT = 12
+_NAMES_PER_LATENT = 24
 _LATENT_PHOTOS = 2048
-_NAMED_FROM = 0.25  # the look's chance on the latent's top photos
+_SHORT = 100  # phrases
+_NAMED_FROM = 0.25  # the phrase's chance on the latent's top photos
 
 
 @dataclass(frozen=True)
 class Candidate:
     phrase: Phrase
     regions: list[int | None]
-    """Those that it could be true of. None is the whole photo."""
+    """Those that it lies in. None is the whole photo; an empty list leaves it to its labels."""
     latents: list[int] = field(default_factory=list)
     """Those that proposed it."""
     leads: list[int] = field(default_factory=list)
@@ -44,29 +49,53 @@ def region_quality(latents: Latents, seen: FeatureSet) -> Tensor:
     return torch.stack([probes.explained(probes.inputs(seen, rows, r), codes) for r in everywhere])
 
 
-@stage("names", version=2)
-def propose_looks(
-    latents: Latents, quality: Tensor, scorer: LookScorer, class_names: ClassNames
+@stage("names", version=3)
+def propose_phrases(
+    latents: Latents, quality: Tensor, scorer: PhraseScorer, class_names: ClassNames
 ) -> list[Candidate]:
-    """Let each latent propose the looks that are both usual and raised on its top photos."""
-    seen, rows = scorer.features, scorer.rows
+    """Let each latent propose the phrases that are both usual and raised on its top photos.
+
+    A short vocabulary is worth trying whole.
+    """
     progress.say(f"Naming {latents.codes.units} latents.")
-    looks = scorer.place([p for p in scorer.embedder.vocabulary.phrases if not class_names(p.text)])
-    where = torch.tensor([len(quality) - 1 if r is None else r for _, r in looks], dtype=torch.long)
-    chances = scorer.chances(looks) * seen.visibility(rows, [r for _, r in looks])
-    usual, found = chances.mean(0), dict[Phrase, Candidate]()
+    vocabulary, rows = scorer.embedder.vocabulary.grounded, scorer.rows
+    phrases = scorer.possible(vocabulary, class_names)
+    places, chances = list(map(scorer.place, phrases)), scorer.chances(phrases)
+    candidates = [Candidate(p, [place]) for p, place in zip(phrases, places, strict=True)]
+    usual, where = chances.mean(0), torch.tensor(places, dtype=torch.long).clamp_min(-1)
     strengths, tops = latents.codes.of_rows(rows).topk(min(_TOP_PHOTOS, len(rows)), dim=0)
     for j, (strength, top) in enumerate(zip(strengths.T, tops.T, strict=True)):
         chance = strength @ chances[top] / strength.sum().clamp_min(1e-9)
         fit = chance * (chance - usual) * quality[where, j].clamp_min(0.01) ** 2
         fit, order = fit.masked_fill(chance < _NAMED_FROM, 0).sort(descending=True, stable=True)
-        ranked = dict.fromkeys(looks[k][0] for k in order[fit > 0].tolist())
-        for rank, phrase in enumerate(list(ranked)[:_NAMES_PER_LATENT]):
-            if phrase not in found:
-                found[phrase] = Candidate(phrase, [r for own, r in looks if own == phrase])
-            found[phrase].latents.append(j)
-            found[phrase].leads.extend([j] * (rank == 0))
-    return list(found.values())
+        for rank, k in enumerate(order[fit > 0][:_NAMES_PER_LATENT].tolist()):
+            candidates[k].latents.append(j)
+            candidates[k].leads.extend([j] * (rank == 0))
+    wanted = [own for own in candidates if own.latents or len(vocabulary) <= _SHORT]
+    return sorted(wanted, key=lambda own: own.latents[:1] or [latents.codes.units])
+
+
+@dataclass(frozen=True)
+class Proposed:
+    names: list[list[str]]
+    """Each latent's, best first."""
+    unanswered: dict[str, int]
+
+
+@stage("names", version=1)
+def ask_names(latents: Latents, namer: Namer, class_names: ClassNames) -> Proposed:
+    """Names that mean the same get the spelling of the first."""
+    progress.say(f"Naming {latents.codes.units} latents.")
+    # People's own names are refused only if they are a class's.
+    forbidden = class_names if namer.concepts is None else class_names.is_class
+    names = [[own.name for own in found] for found in namer.propose(latents.examples, forbidden)]
+    first = {fold(name): name for name in reversed(list(chain(*names)))}
+    texts = list(dict.fromkeys(first[fold(name)] for name in chain(*names)))
+    if len(texts) > 1 and (embedded := namer.embed_names(texts)):
+        leaders = zip(texts, first_alike(*embedded), strict=True)
+        first = {fold(text): texts[leader] for text, leader in leaders}
+    merged = [list(dict.fromkeys(first[fold(name)] for name in own)) for own in names]
+    return Proposed(merged, namer.take_unanswered())
 
 
 def best_names(candidates: Sequence[Candidate]) -> list[Candidate]:

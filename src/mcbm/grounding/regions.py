@@ -45,7 +45,7 @@ def region_examples(seen: FeatureSet, clusters: Clusters) -> RegionExamples:
     )
 
 
-@stage("regions", version=3)
+@stage("regions", version=4)
 def name_regions(seen: FeatureSet, clusters: Clusters, namer: Namer | None) -> NamedRegions:
     """Clusters with one name become one region. The others, and the whole subject, get numbers."""
     shown = region_examples(seen, clusters)

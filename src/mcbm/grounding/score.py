@@ -1,7 +1,7 @@
 """Labels for a name alone: on some training photos, the chance that it is true."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -11,15 +11,14 @@ from mcbm.annotators.embedding.vocabulary import RANDOM_WORDS, Phrase, random_wo
 from mcbm.concepts import probes
 from mcbm.concepts.labels import Labels, labelled_test_rows
 from mcbm.features.feature_set import FeatureSet
-from mcbm.grounding.looks import LookScorer
 from mcbm.grounding.propose import Candidate
+from mcbm.grounding.scorer import IN_WINDOWS, PhraseScorer
 from mcbm.store.stages import stage
 
 PRESENT = 1 / 3
 """The chance above which a photo counts as having a look. Looks compete, so few reach a half."""
 CLEARLY, _CLEARLY_NOT = 0.4, 0.25
-_MOST_REGIONS = 6
-_MOST_ROWS = 8192
+_MOST_ROWS, _MOST_IN_WINDOWS = 8192, 1500
 _GRADED_RIDGE, _HARD_RIDGE = 3.0, 0.5
 
 
@@ -34,6 +33,10 @@ class Scored:
     """The strength of the penalty that suits these labels."""
     everywhere: bool
     """Whether the rows are a fair sample of every class."""
+    classes: Tensor | None = None
+    """Flags those that it may be cited for, if not all."""
+    in_windows: Tensor | None = None
+    """If it reads the windows: its chance in each, for the first of the rows."""
 
 
 @dataclass(frozen=True)
@@ -48,46 +51,50 @@ class Scores:
 def sharing_inputs(
     seen: FeatureSet, names: Sequence[Scored]
 ) -> Iterator[tuple[list[int], Scored, Tensor, Tensor]]:
-    """Yield the names that one regression serves: their places, the first, its x and their y."""
+    """Yield the names that one regression on regions serves: their places, the first, x and y."""
     groups: dict[object, list[int]] = {}
     for k, own in enumerate(names):
-        groups.setdefault((*own.reads, own.ridge, own.rows.numpy().tobytes()), []).append(k)
+        if own.in_windows is None:
+            groups.setdefault((*own.reads, own.ridge, own.rows.numpy().tobytes()), []).append(k)
     for members in groups.values():
         first = names[members[0]]
         x = torch.cat([probes.inputs(seen, first.rows, region) for region in first.reads], dim=1)
         yield members, first, x, torch.stack([names[k].chances for k in members], dim=1)
 
 
+def in_windows(names: Sequence[Scored]) -> list[int]:
+    return [k for k, own in enumerate(names) if own.in_windows is not None]
+
+
 @stage("scores", version=1)
-def score_looks(scorer: LookScorer, candidates: list[Candidate]) -> list[Scored]:
-    """A name that could be true of many regions reads those in which it mostly is."""
-    scored = []
-    chances = scorer.anywhere([(own.phrase, own.regions) for own in candidates])
-    for own, chance in zip(candidates, chances.T, strict=True):
-        reads = own.regions
-        if len(reads) > _MOST_REGIONS:
-            each = scorer.anywhere([(own.phrase, [region]) for region in reads])
-            best = (each > PRESENT).sum(0) + each.mean(0)
-            reads = [reads[k] for k in best.topk(_MOST_REGIONS).indices.sort().values.tolist()]
-        scored.append(Scored(own, reads, scorer.rows, chance, _GRADED_RIDGE, True))
+def score_phrases(scorer: PhraseScorer, candidates: list[Candidate]) -> list[Scored]:
+    phrases, rows = [own.phrase for own in candidates], scorer.rows
+    scored = [
+        Scored(own, [scorer.place(p)], rows, chances, _GRADED_RIDGE, True, scorer.classes_for(p))
+        for own, p, chances in zip(candidates, phrases, scorer.chances(phrases).T, strict=True)
+    ]
+    if loose := [k for k, own in enumerate(scored) if own.reads == [IN_WINDOWS]]:
+        wanted = [phrases[k] for k in loose]
+        found = scorer.windows.in_windows(wanted, scorer.seen, rows[:_MOST_IN_WINDOWS])
+        for k, own in zip(loose, torch.cat([x.half() for x in found]).unbind(2), strict=True):
+            scored[k] = replace(scored[k], in_windows=own.contiguous())
     return scored
 
 
-@stage("test-labels", version=3)
+@stage("test-labels", version=4)
 def label_test_photos(
-    features: FeatureSet, scorer: LookScorer, candidates: list[Candidate]
+    features: FeatureSet, scorer: PhraseScorer, candidates: list[Candidate]
 ) -> Labels:
     rows = labelled_test_rows(features.dataset)
-    places = [(own.phrase, own.regions) for own in candidates]
-    chances = scorer.anywhere(places, scorer.view(features, rows))
+    chances = scorer.chances([own.phrase for own in candidates], (features, rows))
     unsure = (chances > _CLEARLY_NOT) & (chances < CLEARLY)
     return Labels.of_rows(rows, (chances > PRESENT).float().masked_fill(unsure, torch.nan))
 
 
-@stage("scores", version=1)
-def score_random_words(scorer: LookScorer, regions: list[int | None], seed: int) -> list[Scored]:
+@stage("scores", version=2)
+def score_random_words(scorer: PhraseScorer, regions: list[int | None], seed: int) -> list[Scored]:
     """The paper's control: a random word in each of these regions."""
-    seen, rows, count = scorer.features, scorer.rows, min(len(regions), RANDOM_WORDS)
+    seen, rows, count = scorer.seen, scorer.rows, min(len(regions), RANDOM_WORDS)
     scores = {region: scorer.random(count, seed, region) for region in dict.fromkeys(regions)}
     visible, scored = seen.visibility(rows, regions), []
     for k, (word, region) in enumerate(zip(random_words(len(regions), seed), regions, strict=True)):

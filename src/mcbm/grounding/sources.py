@@ -5,6 +5,7 @@ An image-text model scores any phrase on any photo for free. All other annotator
 
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain
 
 from torch import Tensor
 
@@ -16,14 +17,14 @@ from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.evidence import ask_judge
 from mcbm.concepts.labels import Labels
 from mcbm.concepts.latents import Latents, Places
-from mcbm.concepts.naming import name_latents
 from mcbm.config import Settings
 from mcbm.features.feature_set import FeatureSet
-from mcbm.grounding import score
-from mcbm.grounding.judge import judge_looks
-from mcbm.grounding.looks import LookScorer, part_of
-from mcbm.grounding.propose import Candidate, best_names, propose_looks, region_quality
+from mcbm.grounding import admit, score
+from mcbm.grounding.judge import judge_phrases
+from mcbm.grounding.looks import part_of
+from mcbm.grounding.propose import Candidate, ask_names, best_names, propose_phrases, region_quality
 from mcbm.grounding.score import Scored, Scores
+from mcbm.grounding.scorer import IN_WINDOWS, PhraseScorer
 from mcbm.model.concept import Evidence
 from mcbm.model.layer import Layer
 from mcbm.store.stages import Stages
@@ -46,7 +47,8 @@ class Study:
 
     @property
     def class_names(self) -> ClassNames:
-        return ClassNames(self.features.dataset.classes, self.annotators.vocabulary.texts)
+        visual = (phrase.text for phrase in self.annotators.vocabulary.grounded)
+        return ClassNames(self.features.dataset.classes, visual)
 
     @property
     def quality(self) -> Tensor:
@@ -57,7 +59,7 @@ class Study:
 
         @cache
         def scoring(annotator: EmbeddingAnnotator) -> Scoring:
-            return Scoring(self, LookScorer(annotator, self.features.seen, self.region_names))
+            return Scoring(self, PhraseScorer(annotator, self.features.seen, self.region_names))
 
         def source(annotator: object) -> Source:
             return scoring(annotator) if isinstance(annotator, EmbeddingAnnotator) else Asking(self)
@@ -69,24 +71,32 @@ class Study:
 @dataclass(frozen=True)
 class Scoring:
     study: Study
-    scorer: LookScorer
+    scorer: PhraseScorer
 
     def propose(self) -> tuple[list[Candidate], dict[str, int]]:
         """Return the candidates, and the questions that were given up."""
         study = self.study
         inputs = study.latents, study.quality, self.scorer, study.class_names
-        return study.cached(propose_looks)(*inputs), {}
+        return study.cached(propose_phrases)(*inputs), {}
+
+    def knows_the_field(self) -> bool:
+        """Words that belong to no field, such as shapes, do not make a vocabulary fit."""
+        phrases = self.study.annotators.vocabulary.grounded
+        return not any(phrase.field for phrase in phrases) or self.scorer.sees_a_field
 
     def score(self, candidates: list[Candidate]) -> Scores:
         study, cached = self.study, self.study.cached
+        possible = set(self.scorer.possible([own.phrase for own in candidates], study.class_names))
+        candidates = [own for own in candidates if own.phrase in possible]
         if not candidates or study.settings.random_words:
-            names = self.random_words([own.regions[0] for own in candidates])
+            places = (self.scorer.place(own.phrase) for own in candidates)
+            names = self.random_words([None if own == IN_WINDOWS else own for own in places])
             return Scores(names, Labels.of([], len(names)))
         held_out = cached(score.label_test_photos)(study.features, self.scorer, candidates)
-        return Scores(cached(score.score_looks)(self.scorer, candidates), held_out)
+        return Scores(cached(score.score_phrases)(self.scorer, candidates), held_out)
 
-    def beside_decoys(self, name: Scored) -> Tensor | None:
-        return self.scorer.beside_decoys(name.candidate.phrase)
+    def admit(self, names: list[Scored]) -> list[bool]:
+        return self.study.cached(admit.admit_phrases)(self.scorer, names)
 
     def random_words(self, regions: list[int | None]) -> list[Scored]:
         learn = self.study.cached(score.score_random_words)
@@ -94,7 +104,7 @@ class Scoring:
 
     def judge(self, layer: Layer, names: list[Scored]) -> list[Evidence]:
         study = self.study
-        return study.cached(judge_looks)(self.scorer, layer, names, study.roles.independent)
+        return study.cached(judge_phrases)(self.scorer, layer, names, study.roles.independent)
 
 
 @dataclass(frozen=True)
@@ -106,15 +116,21 @@ class Asking:
         study, roles, places = self.study, self.study.roles, self._places()
         assert study.features.regions is not None
         shown = Places(study.features.regions, study.region_names, places)
-        named = study.cached(name_latents)(
-            replace(study.latents, places=shown), roles.namer, roles.checker, study.class_names
+        latents = replace(
+            study.latents, features=study.features.seen, places=shown, several_names=True
         )
+        named = study.cached(ask_names)(latents, roles.namer, study.class_names)
         candidates = []
-        for name, latents in named.groups.items():
-            phrase = self._phrase(name)
-            regions = self._regions(phrase, [places[j] for j in latents])
-            candidates.append(Candidate(phrase, regions, latents, latents))
+        for name in dict.fromkeys(chain(*named.names)):
+            proposers = [j for j, own in enumerate(named.names) if name in own]
+            leads = [j for j in proposers if named.names[j][0] == name]
+            phrase = study.annotators.vocabulary.phrase_for(name)
+            regions = self._regions(phrase, [places[j] for j in proposers])
+            candidates.append(Candidate(phrase, regions, proposers, leads))
         return candidates, named.unanswered
+
+    def knows_the_field(self) -> bool:
+        return True
 
     def score(self, candidates: list[Candidate]) -> Scores:
         """A table's names take the place of the candidates, and lie where their labels say."""
@@ -128,7 +144,7 @@ class Asking:
         )
         asked, listed = [], labeller.concepts is not None
         for name, latents in groups.items():
-            phrase = self._phrase(name)
+            phrase = study.annotators.vocabulary.phrase_for(name)
             regions = [] if listed else self._regions(phrase, [places[latents[0]]])
             asked.append(
                 Candidate(phrase, regions, latents, given=listed or study.settings.random_words)
@@ -139,9 +155,9 @@ class Asking:
         )
         return Scores(names, answered.test.take(usable), answered.unanswered, answered.learned)
 
-    def beside_decoys(self, name: Scored) -> Tensor | None:
+    def admit(self, names: list[Scored]) -> list[bool]:
         """Labels for decoys would have to be paid for."""
-        return None
+        return self.study.cached(admit.learnable)(self.study.features.seen, names)
 
     def random_words(self, regions: list[int | None]) -> list[Scored]:
         return []
@@ -155,10 +171,6 @@ class Asking:
 
     def _places(self) -> list[int]:
         return self.study.quality[:-1].argmax(0).tolist()
-
-    def _phrase(self, name: str) -> Phrase:
-        (phrase,) = self.study.annotators.vocabulary.lookup([name])
-        return phrase if phrase.text == name else Phrase(name)
 
     def _regions(self, phrase: Phrase, places: list[int]) -> list[int | None]:
         """A name lies in the part that it names, or else where its latents do."""

@@ -108,7 +108,8 @@ class Indifference:
             layer = replace(layer, weight=pooled.weight * reads[:, None], bias=bias)
         if own := layer.probes:
             weight = own.weight.clone()
-            for region in own.region.unique().tolist():
+            # A window that the pattern covers does show something else, so its probes stay.
+            for region in own.region[own.region >= 0].unique().tolist():
                 weight[own.region == region] = solve(region, weight[own.region == region])
             layer = replace(layer, probes=replace(own, weight=weight))
         return layer

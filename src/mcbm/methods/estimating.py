@@ -15,6 +15,7 @@ from mcbm.concepts.latents import Groups, Latents, find_latents
 from mcbm.concepts.naming import name_latents
 from mcbm.config import QuestionSettings, Settings
 from mcbm.features.feature_set import FeatureSet
+from mcbm.grounding.propose import ask_names
 from mcbm.grounding.regions import name_regions, region_examples
 from mcbm.store.stages import Stages
 
@@ -49,13 +50,19 @@ class _DryRun(Stages):
     def _unasked(self, function: Any, args: Any) -> _Unasked | None:
         if function is learning.annotate and args[2].side:  # Even if stored, it may have gaps.
             return _Unasked(_labelling_cost(*args[:4]), len(args[1]))
-        asking = (name_regions, name_latents, evidence.ask_judge, evidence.ask_judge_across_classes)
+        asking = (
+            name_regions,
+            name_latents,
+            ask_names,
+            evidence.ask_judge,
+            evidence.ask_judge_across_classes,
+        )
         if function not in asking or self.stored(function, *args) is not None:
             return None
         if function is name_regions:
             cost = args[2].region_naming_cost(region_examples(*args[:2])) if args[2] else Cost()
             return _Unasked(cost) if cost.calls else None
-        if function is name_latents:
+        if function in (name_latents, ask_names):
             return _Unasked(Cost()) if args[1].generative else None
         names, judge = args[-3:-1]
         return _Unasked(Cost(), len(names)) if judge.side else None
@@ -68,6 +75,7 @@ def dry_run(
     annotators: Annotators,
     settings: Settings,
     cached: Stages,
+    several_names: bool = False,
 ) -> tuple[int, Cost]:
     """Return the concepts and the cost. Until latents are named, each counts as a concept."""
     roles = annotators.roles(settings)
@@ -78,6 +86,7 @@ def dry_run(
         count, cost = unasked.concepts, unasked.cost
     if count is None:
         latents = find_latents(features.seen, black_box, settings, cached)[1]
+        latents = replace(latents, several_names=several_names)
         groups = {f"{UNNAMED} {j}": [j] for j in range(len(latents.sae.bias))}
         count, cost = len(groups), cost + roles.namer.naming_cost(latents.examples)
         if roles.labeller.side:

@@ -16,7 +16,8 @@ from mcbm.concepts.naming import has_words
 from mcbm.config import Settings
 from mcbm.discovery.tuning import Trial
 from mcbm.features.feature_set import FeatureSet, kept_rows
-from mcbm.grounding import admit, exemplars, lean, regions
+from mcbm.features.regions import WINDOWS
+from mcbm.grounding import exemplars, lean, regions
 from mcbm.grounding.learn import learn_detectors, named_concept, pattern_concept, pattern_layer
 from mcbm.grounding.sources import Source, Study
 from mcbm.methods.estimating import dry_run
@@ -44,7 +45,7 @@ def learn(
     fits = cached(has_words)(features.seen, roles.namer)
     clusters = cached(regions.cluster_cells)(features.seen, settings.seed)
     places = cached(regions.name_regions)(features.seen, clusters, roles.namer if fits else None)
-    features = features.with_regions(places.regions)
+    features = features.with_regions(replace(places.regions, windows=WINDOWS * bool(roles.checker)))
     seen, study = (
         features.seen,
         Study(features, places.names, latents, annotators, settings, cached),
@@ -52,10 +53,9 @@ def learn(
     namer, labeller, judge = study.sources()
 
     # 2. Propose names, 3. score them, and 4. admit those that earn it
-    candidates, unnamed = namer.propose() if fits else ([], {})
+    candidates, unnamed = namer.propose()
     scores = labeller.score(candidates)
-    learned = cached(admit.learnable)(seen, scores.names)
-    passed = admit.admitted(scores.names, learned, labeller.beside_decoys)
+    passed = labeller.admit(scores.names)
     kept = [k for k, own in enumerate(scores.names) if passed[k] or own.candidate.given]
     names = [scores.names[k] for k in kept]
 
@@ -89,11 +89,12 @@ def learn(
         saliency=latents.saliency,
         controls=_controls(study, labeller, concepts, layer, keep) if settings.controls else {},
         unanswered=dict(lost),
-        regions=places.regions,
+        regions=features.regions,
         region_names=places.names,
         region_examples=cached(regions.typical_of_regions)(seen),
         learned=scores.learned,
-        vocabulary_fits=bool(names),
+        vocabulary_fits=bool(names) and namer.knows_the_field(),
+        refused=_refused(study, concepts) if settings.vocabulary else [],
         lean=leaning,
         patches={pattern.id: own for pattern, own in patches},
     )
@@ -106,7 +107,13 @@ def estimate(
     settings: Settings,
     cached: Stages,
 ) -> tuple[int, Cost]:
-    return dry_run(learn, features, black_box, annotators, _focused(settings), cached)
+    return dry_run(learn, features, black_box, annotators, _focused(settings), cached, True)
+
+
+def _refused(study: Study, concepts: list[Concept]) -> list[str]:
+    """Return the phrases of a user's vocabulary that are no concept, if names came from it."""
+    names, chose = {own.name for own in concepts}, study.roles.namer is study.roles.checker
+    return [text for text in study.annotators.vocabulary.texts if chose and text not in names]
 
 
 def _focused(settings: Settings) -> Settings:

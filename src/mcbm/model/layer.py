@@ -12,7 +12,8 @@ from mcbm import maths
 Targets = Callable[[slice], Tensor]
 """Gives some rows' labels, (rows, K): from 0 for absent to 1 for present, NaN if not known."""
 
-WORD_SOFTNESS = 3.0
+WORD_SOFTNESS = 4.0
+BEST_WINDOWS = 3
 _RESIDENT_BELOW = 2**26  # labels; more are computed again on every pass
 
 
@@ -22,6 +23,7 @@ class Probes:
 
     concept: Tensor
     region: Tensor
+    """Below zero, it reads that many windows, and gives the mean chance of the best few."""
     weight: Tensor
     """(probes, region features)"""
     rectified: Tensor
@@ -150,6 +152,17 @@ class Layer:
         )
 
 
+def best_windows(chances: Tensor) -> Tensor:
+    """From chances (N, windows, K), return each photo's (N, K)."""
+    return chances.topk(BEST_WINDOWS, dim=1).values.mean(1)
+
+
+def _probed(features: Tensor, region: int, weight: Tensor) -> Tensor:
+    if region >= 0:
+        return features[:, region].to(weight.dtype) @ weight.T
+    return best_windows((features[:, region:].to(weight.dtype) @ weight.T).sigmoid())
+
+
 class RegionProbes(nn.Module):
     """`Probes` as a module: from region features (N, R, F) to each probe's output."""
 
@@ -168,7 +181,7 @@ class RegionProbes(nn.Module):
 
     def forward(self, regions: Tensor) -> Tensor:
         blocks = zip(self.regions, self.weight.split(self.counts), strict=True)
-        outputs = torch.cat([regions[:, r].to(w.dtype) @ w.T for r, w in blocks], dim=1)
+        outputs = torch.cat([_probed(regions, r, w) for r, w in blocks], dim=1)
         return torch.where(self.rectified, outputs.relu(), outputs) * self.scale
 
 

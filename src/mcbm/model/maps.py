@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mcbm.features.regions import RegionPool
-from mcbm.model.layer import ConceptLayer
+from mcbm.features.regions import RegionPool, window_weights
+from mcbm.model.layer import BEST_WINDOWS, ConceptLayer
 
 _BLUR = 0.09  # of the crop
 _NIL = 1e-4
@@ -14,14 +14,15 @@ _NIL = 1e-4
 def region_maps(layer: ConceptLayer, pool: RegionPool, cells: Tensor) -> Tensor:
     """Return what each cell adds to each concept's value: (N, K, H, W).
 
-    A map sums to the value, less what the concept is with all its regions out of sight.
+    A map sums to the value, less what the concept is when nothing of it is in sight.
     """
     maps = torch.zeros_like(cells.flatten(1, 2)[..., :1]).repeat(1, 1, len(layer.bias))
     if (probes := layer.probes) is not None:
-        blocks = zip(
-            pool.by_cell(cells, probes.regions), probes.weight.split(probes.counts), strict=True
+        by_cell = pool.by_cell(cells, [region for region in probes.regions if region >= 0])
+        blocks = zip(probes.regions, probes.weight.float().split(probes.counts), strict=True)
+        parts = torch.cat(
+            [next(by_cell) @ w.T if r >= 0 else _in_windows(pool, cells, w) for r, w in blocks], 2
         )
-        parts = torch.cat([own @ weight.float().T for own, weight in blocks], dim=2)
         active = ~probes.rectified | (parts.sum(1, keepdim=True) > 0)
         parts = parts * active * probes.scale.float()
         maps = maps.scatter_add(2, probes.concept.expand_as(parts), parts)
@@ -30,6 +31,14 @@ def region_maps(layer: ConceptLayer, pool: RegionPool, cells: Tensor) -> Tensor:
         total = total.where(total.abs() > _NIL, _NIL)
         maps = maps * (layer.bent(bias + total) - layer.bent(bias)) / total
     return maps.mT.unflatten(2, cells.shape[1:3])
+
+
+def _in_windows(pool: RegionPool, cells: Tensor, weight: Tensor) -> Tensor:
+    """Share the best windows' chances among their cells: (N, cells, probes)."""
+    chances = (pool.in_windows(cells) @ weight.T).sigmoid()
+    best, where = chances.topk(BEST_WINDOWS, dim=1)
+    counted = torch.zeros_like(chances).scatter(1, where, best / BEST_WINDOWS)
+    return window_weights(cells, pool.windows).T @ counted
 
 
 def with_whole_photo(maps: Tensor, salient: Tensor, layer: ConceptLayer, values: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ _AS_IT_IS = torch.tensor([0.0, 0.0, 1.0, 1.0])
 def centred_on_presence(layer: Layer, features: Tensor) -> Layer:
     """Bend each concept to 0 at its border, with mean 0 and deviation 1 on these features.
 
-    At a softness of 3, no value is over a third more than that of a typical photo with the concept.
+    At a softness of 4, no value is over a quarter above that of a typical photo that has it.
     So a class in which the concept is extreme gets little more from it than any other that has it.
     """
     if layer.softness is None:

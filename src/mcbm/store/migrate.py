@@ -35,7 +35,7 @@ def model(record: Plain) -> Plain:
     ]
     metrics["named_share"] = None  # It takes the test photos' features, so the next edit adds it.
     metrics["patterns_used"] = sum(concept["kind"] == "pattern" for concept in used)
-    metrics["vocabulary_fits"] = _has_words(metrics["warnings"])
+    metrics["vocabulary_fits"], metrics["refused_phrases"] = _has_words(metrics["warnings"]), []
     record["earlier_scores"] = record.get("earlier_scores") or [None] * len(record["edits"])
     return {"answers": {}} | record | {"format": FORMAT}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from mcbm import maths
+from mcbm import maths, progress
 from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
 from mcbm.annotators.embedding.clip import Clip
 from mcbm.annotators.embedding.vocabulary import Phrase, Vocabulary, load_vocabulary
@@ -20,10 +20,10 @@ from mcbm.editing.edits import Edit
 from mcbm.features.feature_set import FeatureSet
 from mcbm.grounding import admit
 from mcbm.grounding.costs import costs_of
-from mcbm.grounding.learn import learn_detectors
-from mcbm.grounding.looks import LookScorer
+from mcbm.grounding.learn import learn_detectors, named_concept
 from mcbm.grounding.propose import Candidate
-from mcbm.grounding.score import score_answers, score_looks
+from mcbm.grounding.score import score_answers, score_phrases
+from mcbm.grounding.scorer import PhraseScorer
 from mcbm.model.concept import Concept
 from mcbm.model.layer import Targets, calibrated, described, fit_logits
 from mcbm.store.run import Folder
@@ -66,7 +66,7 @@ def learn_added(
     return learn(features, name, model, precision, fitted.int8, vocabulary, rectify, region_names)
 
 
-@stage("added", version=3)
+@stage("added", version=4)
 def _from_phrase(
     features: FeatureSet,
     name: str,
@@ -82,7 +82,7 @@ def _from_phrase(
         clip.use_int8()
     annotator = EmbeddingAnnotator(clip, dataset, vocabulary)
     if features.regions:
-        return _grounded_phrase(name, LookScorer(annotator, features.seen, region_names))
+        return _grounded_phrase(name, PhraseScorer(annotator, features.seen, region_names))
     scorer, embeddings = annotator.scorer([name]), annotator.embeddings
     ternary = labels.ternary_targets(scorer, embeddings)
     graded = labels.graded_targets(scorer, embeddings, dataset.n_train)
@@ -90,21 +90,22 @@ def _from_phrase(
     return replace(added, held_out=Labels.of_test_photos(scorer, clip, dataset), scorer=scorer)
 
 
-def _grounded_phrase(name: str, scorer: LookScorer) -> ConceptSet:
+def _grounded_phrase(name: str, scorer: PhraseScorer) -> ConceptSet:
     """Score and admit the phrase as a fit would, but learn it even if it is not admitted."""
-    seen, embedder = scorer.features, scorer.embedder
-    (phrase,) = embedder.vocabulary.lookup([name])
-    regions = [region for _, region in scorer.place([phrase])]
-    (scored,) = score_looks(scorer, [Candidate(phrase, regions or [None], given=True)])
-    learned = admit.learnable(seen, [scored])
-    (admitted,) = admit.admitted([scored], learned, lambda _: scorer.beside_decoys(phrase))
-    if not any(learned):  # The model hardly sees it, so all that is left is where it matches most.
-        embeddings = embedder.clip.photos(seen.dataset.photos.take(scored.rows.tolist()))
-        chances = (2 * embedder.scorer([name])(embeddings) - 2).sigmoid()[:, 0]
-        scored = replace(scored, reads=[None], chances=chances)
-    region = scored.reads[0] if len(scored.reads) == 1 else None
+    seen, phrase = scorer.seen, scorer.embedder.vocabulary.phrase_for(name)
+    assert seen.regions is not None
+    (scored,) = score_phrases(scorer, [Candidate(phrase, [scorer.place(phrase)], given=True)])
+    (admitted,) = admit.admit_phrases(scorer, [scored])
+    if not admitted:
+        progress.warn(
+            f"{name!r} was not clearly seen in the photos, so it does not count as a word. "
+            "Teach it, or undo it."
+        )
+    if scored.in_windows is not None and not seen.regions.windows:  # The model has only regions.
+        regions, _ = probes.best_regions(seen, scored.rows, scored.chances[:, None])
+        scored = replace(scored, reads=regions, in_windows=None)
     layer = replace(learn_detectors(seen, [scored], None), softness=None)
-    concept = Concept(name, region=region, admitted=admitted)
+    concept = replace(named_concept(scored, admitted, scorer.region_names), name=name)
     return ConceptSet([concept], layer, "", Labels.of([], 1))
 
 

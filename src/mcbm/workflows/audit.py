@@ -29,7 +29,7 @@ def run_audit(data: str | Path, labels: Path, settings: AuditSettings) -> dict[s
             annotators(name),
             people,
             asking.references,
-            asking.grid,
+            {asking.grid} if settings.grids_only else {1, asking.grid},
             settings.max_questions,
             settings.seed,
         )

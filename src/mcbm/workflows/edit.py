@@ -17,6 +17,7 @@ from mcbm.annotators.registry import parse
 from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.concepts.pattern import Pattern
+from mcbm.concepts.sampling import glimpse
 from mcbm.config import Compute, Settings
 from mcbm.data.photos import digest_of
 from mcbm.editing.asking import choose_photos
@@ -25,7 +26,6 @@ from mcbm.editing.taught import lesson_state
 from mcbm.editing.teaching import Learner
 from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
-from mcbm.grounding.looks import scored_rows
 from mcbm.inspection.removal import Indifference, Pairs, learn_pairs, without_pattern
 from mcbm.store import lessons
 from mcbm.store.records import key
@@ -172,7 +172,7 @@ class Editor:
             with suppress(McbmError):  # The photos may have moved, and it is only a hint.
                 if clip := self._clip:
                     # Only photos that the fit has embedded are scored; the others count as usual.
-                    known = torch.isin(rows, scored_rows(self.fitted.dataset))
+                    known = torch.isin(rows, glimpse(self.fitted.dataset))
                     photos = self.fitted.dataset.photos.take(rows[known].tolist())
                     scores = clip.photos(photos) @ clip.texts([name])[0]
                     return scores.median().repeat(len(rows)).masked_scatter(known, scores)

@@ -15,6 +15,7 @@ from mcbm.concepts.evidence import by_people, class_shares
 from mcbm.concepts.sampling import training_sample
 from mcbm.config import LEVELS
 from mcbm.data.dataset import Dataset
+from mcbm.data.text import fold
 from mcbm.discovery.tuning import Discovery
 from mcbm.editing.rules import under_rules
 from mcbm.editing.taught import warn_of_one_sided
@@ -72,6 +73,7 @@ def finish(editor: Editor) -> tuple[Saved, ReportContent]:
         return learn(features.seen, layer, wanted, settings.head, keep, changed, near)
 
     has_own = found.taught and not any(concept.is_pattern for concept in found.concepts)
+    names = {fold(concept.name) for concept in found.concepts}
     no_words = not found.vocabulary_fits and not has_own
     with progress.collect_warnings() as warnings:
         if no_words:
@@ -125,6 +127,7 @@ def finish(editor: Editor) -> tuple[Saved, ReportContent]:
             "main_measure": main,
             "labelled_by": found.labelled_by,
             "vocabulary_fits": not no_words,
+            "refused_phrases": [text for text in found.refused if fold(text) not in names],
             "lean": found.lean,
             "controls": controls,
             "sae": found.discovery and _sae_figures(found.discovery),

@@ -17,6 +17,7 @@ from mcbm.backbones.black_box import BlackBox, decide, fit_probe
 from mcbm.backbones.devices import pick_device
 from mcbm.backbones.own_head import check_order, head_order, own_black_box
 from mcbm.concepts.labels import labelled_test_rows
+from mcbm.concepts.sampling import glimpse
 from mcbm.config import LEVELS, Settings
 from mcbm.data.dataset import Dataset
 from mcbm.data.layouts import Data
@@ -25,6 +26,7 @@ from mcbm.features.extract import Extractor
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.precision import settle_precision, try_int8
 from mcbm.grounding.looks import scored_rows
+from mcbm.grounding.windows import square_count
 from mcbm.model.heads import FITTING_HEADS
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages, stage
@@ -113,11 +115,15 @@ def _plan_local_fit(
     if settings.method == "mcbm":  # The baselines are compared in float32 or bfloat16.
         try_int8(annotate, photos.take(range(dataset.n_train)))
     seen = torch.arange(dataset.seen.stop)
-    rows = scored_rows(dataset) if is_grounded(extract.backbone, settings) else seen
+    rows, squares = torch.cat([seen, labelled_test_rows(dataset)]), 0
+    if is_grounded(extract.backbone, settings):
+        sketched = torch.cat([scored_rows(dataset), labelled_test_rows(dataset)])
+        rows = sketched if embedder.vocabulary.has_sketch else glimpse(dataset)
+        squares = square_count(dataset)
     seconds = (
         extract.expect(photos.take(seen.tolist()))
         + extract.expect(photos.take(range(len(seen), len(photos))), exact=True)
-        + annotate.expect(photos.take([*rows.tolist(), *labelled_test_rows(dataset).tolist()]))
+        + annotate.expect(photos.take(rows.tolist()), along=squares)
     )
     progress.expect(FITTING_HEADS, len(LEVELS), _OTHER_STAGES * seconds / len(LEVELS))
     if left := progress.time_left():

@@ -11,8 +11,8 @@ from torch.nn import functional
 from mcbm import maths
 from mcbm.annotators.embedding.clip import Clip, prompts_for
 from mcbm.annotators.embedding.dense import region_embeddings
-from mcbm.annotators.embedding.parts import name_parts, name_things
-from mcbm.annotators.embedding.presence import vocabulary_fits
+from mcbm.annotators.embedding.parts import name_parts
+from mcbm.annotators.embedding.subjects import vocabulary_fits
 from mcbm.annotators.embedding.vocabulary import RANDOM_WORDS, Phrase, Vocabulary, random_words
 from mcbm.annotators.roles import Annotator, Examples, Proposal, Question, RegionExamples
 from mcbm.data.dataset import Dataset
@@ -191,10 +191,10 @@ class EmbeddingAnnotator(Annotator):
 
     def name_regions(self, shown: RegionExamples) -> dict[str, list[int]]:
         vocabulary, photos = self.vocabulary, self.photos.take(shown.rows.tolist())
+        if not (shown.on_subject and vocabulary.has_sketch):
+            return {}
         inside = region_embeddings(self.clip, photos, shown.masks, shown.view, photos)
         visible = visibility(shown.masks.flatten(2))
-        if not (shown.on_subject and (vocabulary.parts or vocabulary.whole)):
-            return name_things(self.clip, self.clip.photos(photos), inside, visible, vocabulary)
         typical = (inside * visible[..., None]).sum(0) / visible.sum(0)[:, None].clamp_min(1e-9)
         prompts = [f"a photo of the {part} of {vocabulary.subject}." for part in vocabulary.parts]
         texts = self.clip.texts(prompts) + self.clip.texts(list(vocabulary.parts))

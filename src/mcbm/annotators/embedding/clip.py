@@ -16,11 +16,12 @@ from mcbm.backbones import hub
 from mcbm.backbones.devices import has_fast_bfloat16, pick_device
 from mcbm.backbones.int8 import Int8Backbone
 from mcbm.backbones.loading import load_backbone
+from mcbm.backbones.preprocess import Preprocess
 from mcbm.backbones.purpose import Purpose
 from mcbm.config import BackboneSettings, Compute
 from mcbm.data.photos import Photos
 from mcbm.errors import McbmError
-from mcbm.features.extract import Extractor
+from mcbm.features.extract import Extractor, encode_batch
 from mcbm.maths import chunks
 from mcbm.store.cache import VectorCache
 from mcbm.store.records import key
@@ -66,6 +67,22 @@ class Clip:
         for rows in chunks(len(embeddings)):
             embeddings[rows] = functional.normalize(embeddings[rows])
         return embeddings
+
+    def squares(self, photos: Photos, boxes: Tensor, view: Preprocess) -> Tensor:
+        """Embed one box of each photo. Boxes are (N, 4), as fractions of `view`'s crop."""
+        backbone, corners = self.extract.fast, boxes.tolist()
+        ids = [key(own, box, view) for own, box in zip(photos.ids, corners, strict=True)]
+        cache = VectorCache(backbone.identity, "squares")
+        out = torch.zeros(len(photos), *backbone.shapes["features"])
+        missing, steps = cache.read(ids, out), backbone.spec.preprocess
+        with progress.bar(self.extract.task(), len(missing)) as advance:
+            for shard in chunks(len(missing), 64):
+                rows = missing[shard]
+                cut = [view.part(photos.open(row), corners[row], steps.size) for row in rows]
+                out[rows] = encode_batch(backbone, steps.stack(cut), ["features"])["features"]
+                cache.add([ids[row] for row in rows], out[rows])
+                advance(len(rows))
+        return functional.normalize(out)
 
     @cached_property
     def _text_model(self) -> tuple[Any, Any]:

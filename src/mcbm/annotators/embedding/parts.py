@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 from mcbm import maths
-from mcbm.annotators.embedding.clip import Clip
-from mcbm.annotators.embedding.presence import can_tell, presence
-from mcbm.annotators.embedding.vocabulary import ANYTHING, Vocabulary
+from mcbm.annotators.embedding.vocabulary import Vocabulary
 from mcbm.discovery.regions import Layout
 
 _PART_SIZE = 0.12  # on the sketch
@@ -23,8 +21,6 @@ _JOINS, _CLEARLY = (
     6.0,
     1.0,
 )  # the most that a further cluster may lose, and its lead over other parts
-_COMMON = 0.3  # of the photos
-_LIKE_THE_BEST = 0.3
 _MOST_MISFIT = 0.06  # variance of the log distances' errors
 
 
@@ -43,42 +39,6 @@ def name_parts(likeness: Tensor, found: Layout, vocabulary: Vocabulary) -> dict[
         apart = {cluster for part in details for cluster in named.get(part, [])}
         named[vocabulary.whole] = [cluster for cluster in range(count) if cluster not in apart]
     return named
-
-
-def name_things(
-    clip: Clip, whole: Tensor, inside: Tensor, visible: Tensor, vocabulary: Vocabulary
-) -> dict[str, list[int]]:
-    """Without a sketch: name clusters after the coloured things, such as petals, that they show.
-
-    The embeddings are those of the photos (N, D), and of the clusters in them (N, J, D).
-    """
-    things = {p.thing: p for p in vocabulary.phrases if p.colour and p.thing not in ANYTHING}
-    if vocabulary.parts:  # They cannot be told apart without their places.
-        things = {thing: p for thing, p in things.items() if thing == vocabulary.whole}
-    there = presence(clip, whole, list(things.values())).there
-    common = (there.mean(0) > _COMMON) & can_tell(clip, whole)
-    if not (names := [thing for thing, ok in zip(things, common, strict=True) if ok]):
-        return {}
-    matches = match_in_photos(inside @ clip.texts(names).T, visible, there[:, common])
-    best, owner = matches.max(1)
-    named = {
-        name: ((owner == k) & (best > matches[:, k].max() * _LIKE_THE_BEST))
-        .nonzero()[:, 0]
-        .tolist()
-        for k, name in enumerate(names)
-    }
-    return {name: clusters for name, clusters in named.items() if clusters}
-
-
-def match_in_photos(scores: Tensor, visible: Tensor, there: Tensor) -> Tensor:
-    """Say how far each region beats its photo's others on each text, in the photos that have it.
-
-    `scores` is (N, R, texts), `visible` (N, R) and `there` (N, texts); the result is (R, texts).
-    """
-    visible = visible[..., None]
-    scores = scores - (scores * visible).sum(1, True) / visible.sum(1, True).clamp_min(1e-9)
-    weight = visible * there[:, None]
-    return (scores * weight).sum(0) / (weight.sum(0) + 0.02 * there.sum(0) + 1)
 
 
 def _assign(likeness: Tensor, found: Layout, vocabulary: Vocabulary) -> dict[str, list[int]]:

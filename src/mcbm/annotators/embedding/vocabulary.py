@@ -1,9 +1,11 @@
 """The phrases that an image-text model chooses names from."""
 
+import dataclasses
 import re
 import tomllib
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from importlib import resources
 from itertools import chain, islice, permutations
 from pathlib import Path
@@ -13,8 +15,9 @@ from typing import Literal
 import pydantic
 
 from mcbm.data.text import MAX_NAME_LENGTH, fold, read_text, tidy
-from mcbm.errors import McbmError, nearest
+from mcbm.errors import McbmError, nearest, some
 from mcbm.features.cells import COLOURS
+from mcbm.fields import added
 
 Kind = Literal["plain", "look", "detail", "scene", "expert"]
 
@@ -36,6 +39,10 @@ class Phrase:
     siblings: tuple[str, ...] = ()
     """The words, this one included, that could stand before `thing`."""
     kind: Kind = "plain"
+    members: tuple[str, ...] = added(())
+    """If it names a family: the other phrases, which each imply it."""
+    field: str = added("")
+    """If given, it is said only of photos that show one of this field's subjects."""
 
     @property
     def text(self) -> str:
@@ -55,12 +62,23 @@ class Vocabulary:
     """What a photo shows, as in "a photo of a bird with ..."."""
     surface: str = ""
     caution: str = ""
-    parts: dict[str, tuple[float, float]] = field(default_factory=dict)
+    parts: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
     """Where each part lies on a sketch of the subject: x to the right, y down."""
-    wider: dict[str, list[str]] = field(default_factory=dict)
+    wider: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     """Names for several parts together."""
     whole: str = ""
     """The name for all of the subject but its details."""
+    field: str = added("")
+    for_grounding: tuple[Phrase, ...] = added(())
+    """What a grounded fit chooses from, if that is not `phrases`."""
+
+    @property
+    def has_sketch(self) -> bool:
+        return bool(self.parts or self.whole)
+
+    @property
+    def grounded(self) -> list[Phrase]:
+        return list(self.for_grounding or self.phrases)
 
     @property
     def texts(self) -> list[str]:
@@ -71,6 +89,11 @@ class Vocabulary:
         known = {fold(phrase.text): phrase for phrase in self.phrases}
         return [known.get(fold(name)) or _free_phrase(name) for name in names]
 
+    def phrase_for(self, name: str) -> Phrase:
+        """Return the phrase that a grounded fit scores for exactly this name."""
+        (found,) = replace(self, phrases=self.grounded).lookup([name])
+        return replace(found, field="") if found.text == name else _free_phrase(name)
+
 
 @dataclass(frozen=True)
 class _Group:
@@ -78,6 +101,8 @@ class _Group:
     things: tuple[str, ...] = ()
     phrases: tuple[str, ...] = ()
     kind: Kind = "plain"
+    families: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    field: str = ""
 
 
 @dataclass(frozen=True)
@@ -89,9 +114,44 @@ class _File:
     surface: str = ""
     caution: str = ""
     common: bool = True
-    parts: dict[str, tuple[float, float]] = field(default_factory=dict)
-    wider: dict[str, list[str]] = field(default_factory=dict)
+    parts: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+    wider: dict[str, list[str]] = dataclasses.field(default_factory=dict)
     whole: str = ""
+    field: str = ""
+
+
+@dataclass(frozen=True)
+class General:
+    """The general vocabulary. Its words are also the rivals of any other phrase."""
+
+    group: tuple[_Group, ...]
+    subjects: dict[str, tuple[str, ...]]
+    """By field."""
+    unknown: tuple[str, ...]
+    """The subjects of no field."""
+
+    @cached_property
+    def phrases(self) -> list[Phrase]:
+        return _expand(self.group)
+
+    @cached_property
+    def families(self) -> dict[str, tuple[str, ...]]:
+        return {p.text: (p.text, *p.members) for p in self.phrases if p.members}
+
+    @cached_property
+    def words(self) -> list[str]:
+        return list(dict.fromkeys(chain(*self.families.values())))
+
+    @cached_property
+    def fields(self) -> dict[str, set[str]]:
+        own = {name: set(subjects) for name, subjects in self.subjects.items()}
+        return own | {"everyday": set(chain(*own.values())) - own["drawings"]}
+
+
+@cache
+def general() -> General:
+    text = (_FOLDER / "families.toml").read_text("utf-8")
+    return pydantic.TypeAdapter(General).validate_python(tomllib.loads(text))
 
 
 def load_vocabulary(domain: str | None, file: Path | None = None) -> Vocabulary:
@@ -101,17 +161,21 @@ def load_vocabulary(domain: str | None, file: Path | None = None) -> Vocabulary:
     fitting = (found for found in map(_built_in, _DOMAINS) if words.intersection(found.matches))
     base = next(fitting, _built_in("general"))
     subject = base.subject or domain or "something"
+    wider: list[Phrase] = []
     if file is None:
         groups = base.group + (_built_in("common").group if base.common else ())
-        phrases = _expand(groups)
+        phrases = _expand(groups, base.field)
+        if base.common and not base.parts:
+            own_words = _expand(base.group, base.field) if base.matches else []
+            wider = list({p.text: p for p in [*own_words, *general().phrases]}.values())
     elif file.suffix.lower() == ".toml":
         own = _parse(read_text(file, 2**24), file)
-        phrases, subject = _expand(own.group), own.subject or subject
+        phrases, subject = _expand(own.group, own.field), own.subject or subject
         base = replace(
             own, surface=own.surface or base.surface, caution=own.caution or base.caution
         )
     else:
-        lines = _plain_lines(file)
+        lines, base = _plain_lines(file), replace(base, field="")
         phrases = Vocabulary(_expand(base.group)).lookup(lines)
         phrases = [
             phrase if phrase.text == line and phrase.kind != "expert" else _free_phrase(line)
@@ -127,8 +191,10 @@ def load_vocabulary(domain: str | None, file: Path | None = None) -> Vocabulary:
         )
     if unknown := [part for own in base.wider.values() for part in own if part not in base.parts]:
         raise McbmError(f"In {file}, [wider] names {unknown[0]!r}, which is not in [parts].")
-    sketch = base.parts, base.wider, base.whole
-    return Vocabulary(list(unique.values())[::-1], subject, base.surface, base.caution, *sketch)
+    if unknown := sorted({p.field for p in phrases} - {"", *general().fields}):
+        raise McbmError(f"In {file}, field is {unknown[0]!r}. Use {some(general().fields, 20)}.")
+    rest = base.surface, base.caution, base.parts, base.wider, base.whole, base.field
+    return Vocabulary(list(unique.values())[::-1], subject, *rest, tuple(wider))
 
 
 def random_words(count: int, seed: int) -> list[str]:
@@ -140,10 +206,23 @@ def random_words(count: int, seed: int) -> list[str]:
     return list(islice(chain(words, pairs), count))
 
 
+def bare(text: str) -> str:
+    return re.sub(r"^(an?|the) ", "", fold(text))
+
+
+def family(phrase: Phrase) -> tuple[str, ...]:
+    """Return the phrases that count as this one: its own family, or a general one of its name."""
+    if phrase.members:
+        return phrase.text, *phrase.members
+    name, known = bare(phrase.text), general().families
+    forms = (name, f"{name}s", name.removesuffix("s"))
+    return next((known[form] for form in forms if form in known), (phrase.text,))
+
+
 def decoys(phrase: Phrase) -> list[Phrase]:
     """Return wrong phrases of the same form: "knitted tail" for "forked tail", or random nouns."""
     words = (_FOLDER / "decoy_words.txt").read_text("utf-8").split()
-    *qualifiers, noun = re.sub(r"^(an?|the) ", "", phrase.text).split()
+    *qualifiers, noun = bare(phrase.text).split()
     texts = [f"{word} {noun}" for word in words] if qualifiers else random_words(len(words), 0)
     return [Phrase(text, kind=phrase.kind) for text in texts if text != phrase.text]
 
@@ -174,13 +253,14 @@ def _plain_lines(file: Path) -> list[str]:
     return [line for line in lines if line and not line.startswith("#")]
 
 
-def _expand(groups: Iterable[_Group]) -> list[Phrase]:
+def _expand(groups: Iterable[_Group], field: str = "") -> list[Phrase]:
     phrases = []
     for group in groups:
         words, whole = tuple(map(tidy, group.words)), tuple(map(tidy, group.phrases))
-        things = group.things or ("",)
-        phrases += [Phrase(w, tidy(thing), words, group.kind) for thing in things for w in words]
-        phrases += [Phrase(text, "", whole, group.kind) for text in whole]
+        own = [Phrase(w, tidy(thing), words) for thing in group.things or ("",) for w in words]
+        own += [Phrase(text, "", whole) for text in whole]
+        own += [Phrase(tidy(name), members=others) for name, others in group.families.items()]
+        phrases += [replace(p, kind=group.kind, field=group.field or field) for p in own]
     return phrases
 
 

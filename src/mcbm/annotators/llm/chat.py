@@ -76,6 +76,8 @@ class ChatAnnotator(Annotator):
         return self.client.cost(r for q in questions for r in self.labelling_requests(q))
 
     def naming_request(self, latent: Examples, refused: Sequence[str] = ()) -> prompts.Request:
+        if latent.classes:
+            return prompts.candidates_request(self.photos, latent, self.view, self.domain)
         tried = [*latent.rejected, *refused]
         return prompts.naming_request(self.photos, latent, self.view, self.domain, tried)
 
@@ -103,7 +105,9 @@ class ChatAnnotator(Annotator):
             replies = zip(refused.items(), self.client.ask(requests, "Naming latents"), strict=True)
             refused = {}
             for (number, earlier), name in replies:
-                if name is not None and forbidden(name):
+                if isinstance(name, list):
+                    proposals[number] = [Proposal(own) for own in name if not forbidden(own)]
+                elif name is not None and forbidden(name):
                     refused[number] = [*earlier, name]
                 elif name is not None:
                     proposals[number] = [Proposal(name)]

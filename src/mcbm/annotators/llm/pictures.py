@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+import numpy as np
+from PIL import Image, ImageChops, ImageDraw, ImageFilter, ImageFont, ImageOps
 
 _CELL = 224
 _BORDER = 4
@@ -36,6 +37,17 @@ def grid(
             draw.rectangle((left, top, left + 40, top + 32), "black")
             draw.text((left + 21, top + 17), str(number + 1), "white", font, anchor="mm")
     return sheet
+
+
+def outlined(image: Image.Image, heat: np.ndarray) -> Image.Image:
+    """Draw a white line inside a black one around the map's upper half. It shows on any photo."""
+    shown = image.resize((_CELL, round(_CELL * image.height / image.width)))
+    smooth = Image.fromarray(np.float32(heat)).resize(shown.size, Image.Resampling.BICUBIC)
+    inside = Image.fromarray(np.asarray(smooth) > np.max(smooth) / 2).convert("L")
+    for colour, width in (("black", 9), ("white", 5)):
+        wider = inside.filter(ImageFilter.MaxFilter(width))
+        shown.paste(colour, mask=ImageChops.subtract(wider, inside))
+    return shown
 
 
 def single(image: Image.Image) -> Image.Image:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
 from PIL import Image
 from torch import Tensor
 
@@ -23,7 +24,10 @@ from mcbm.data.text import MAX_NAME_LENGTH, tidy
 from mcbm.store.records import key
 
 MIXED = "mixed"
+_MOST_NAMES, _MOST_CLASSES = 5, 200
 _REFUSAL = re.compile(r"\b(sorry|cannot|can['\u2019]?t|unable|as an ai)\b", re.IGNORECASE)
+
+Mark = Callable[[Image.Image, np.ndarray], Image.Image]
 
 
 class BadReplyError(ValueError):
@@ -90,23 +94,25 @@ def _draw_grid(
     )
 
 
-def _lit(photos: Photos, view: Preprocess, heat: Tensor | None) -> Image.Image:
+def _marked(photos: Photos, view: Preprocess, heat: Tensor | None, *marks: Mark) -> Image.Image:
     crops = [view.crop(photos.open(row)) for row in range(len(photos))]
-    lit = crops if heat is None else list(map(spotlight, crops, heat.numpy()))
-    return pictures.grid(lit, numbered=False)
+    for mark in marks if heat is not None else ():
+        crops = list(map(mark, crops, np.asarray(heat)))
+    return pictures.grid(crops, numbered=False)
 
 
 def region_request(
     photos: Photos, masks: Tensor, cluster: int, view: Preprocess, domain: str | None
 ) -> Request:
     shown = ("region", view, photos.ids, cluster)
+    draw = partial(_marked, photos, view, masks, spotlight, pictures.outlined)
     return Request(
         [
             f"Name the feature, part or surrounding that is lit in all these photos."
             f"{_about(domain)} Never name a species, diagnosis or other class. If neighbouring "
             f"parts are lit too, give a wider name. If different things are lit, "
             f'answer "{MIXED}".',
-            Picture(shown, lambda: _lit(photos, view, masks), pictures.cells(len(photos))),
+            Picture(shown, draw, pictures.cells(len(photos))),
             "Which part is lit? Answer with a noun, without its colour.",
         ],
         read_name,
@@ -118,17 +124,15 @@ def naming_request(
 ) -> Request:
     top = photos.take(latent.top.tolist())
     others = photos.take([*latent.random.tolist(), *latent.nearest.tolist()])
-    shown = ("salient", view, top.ids, *([] if latent.region is None else [latent.region]))
+    shown = ("salient", view, top.ids)
     parts: list[str | Picture] = [
         f"Name the feature that a detector responds to.{_about(domain)} Describe only what can be "
         "seen, such as a colour, pattern, shape, part or setting. Never name a species, diagnosis "
         "or other class. It responds to these photos, which are dimmed where it does not look:",
-        Picture(shown, lambda: _lit(top, view, latent.heat()), pictures.cells(len(top))),
+        Picture(
+            shown, lambda: _marked(top, view, latent.heat(), spotlight), pictures.cells(len(top))
+        ),
     ]
-    if latent.region_name:
-        parts.append(
-            f"The lit part is {quoted(latent.region_name)}. Say how it looks, and name it."
-        )
     if len(others):
         parts += ["It ignores these:", _grid(others)]
     retry = f"These names will not do; give another, plainer one: {quoted(refused)}. "
@@ -138,6 +142,49 @@ def naming_request(
         f"{', but not in the second' if len(others) else ''}? Give a very brief answer."
     )
     return Request(parts, read_name)
+
+
+def candidates_request(
+    photos: Photos, latent: Examples, view: Preprocess, domain: str | None
+) -> Request:
+    """Ask for a few names to try. A name need not tell the two pictures apart, only be true."""
+    top = photos.take(latent.top.tolist())
+    others = photos.take([*latent.random.tolist(), *latent.nearest.tolist()])
+    classes = (latent.classes or [])[:_MOST_CLASSES]
+    hint = f" The place may be {quoted(latent.region_name)}." * bool(latent.region_name)
+    parts: list[str | Picture] = [
+        f"Name the feature that a detector responds to.{_about(domain)} The classes include "
+        f"{quoted(classes)}: never use a class's name or a synonym of it. The detector responds "
+        f"to these photos, in the outlined place.{hint}",
+        Picture(
+            ("outlined", view, top.ids, latent.region),
+            lambda: _marked(top, view, latent.heat(), pictures.outlined),
+            pictures.cells(len(top)),
+        ),
+    ]
+    if len(others):
+        draw = partial(_marked, others, view, None)
+        parts += [
+            "It ignores these, though they may have the feature too:",
+            Picture(("crops", view, others.ids), draw, pictures.cells(len(others))),
+        ]
+    parts.append(
+        "Give 3 to 5 candidate names, best first. Each has one to four words, ends in the part, "
+        "material, marking or setting that is seen, and is true of most photos of the first "
+        'picture. Give none if they share nothing. Reply with JSON only: {"names": [...]}.'
+    )
+    return Request(parts, read_names, _object("names", {"type": "string"}, 0, _MOST_NAMES), 32)
+
+
+def _object(name: str, item: dict[str, str], fewest: int, most: int) -> dict[str, Any]:
+    """Return the JSON schema of an object with one list."""
+    items = {"type": "array", "items": item, "minItems": fewest, "maxItems": most}
+    return {
+        "type": "object",
+        "properties": {name: items},
+        "required": [name],
+        "additionalProperties": False,
+    }
 
 
 def labelling_request(
@@ -160,13 +207,7 @@ def labelling_request(
         f'Reply with JSON only: {{"answers": [...]}}, with exactly {count} values, true or false, '
         "in the order of the numbers."
     )
-    answers = {"type": "array", "items": {"type": "boolean"}, "minItems": count, "maxItems": count}
-    schema = {
-        "type": "object",
-        "properties": {"answers": answers},
-        "required": ["answers"],
-        "additionalProperties": False,
-    }
+    schema = _object("answers", {"type": "boolean"}, count, count)
     parts += [_grid(photos, side), ask]
     return Request(parts, lambda reply: read_answers(reply, count), schema, 2 * count + 8)
 
@@ -202,6 +243,16 @@ def read_name(reply: str) -> str:
     if not re.search(r"[^\W\d]", name) or name[0] in "{[" or len(name) > MAX_NAME_LENGTH:
         raise BadReplyError("malformed")
     return name[0].lower() + name[1:] if name[1:].islower() else name
+
+
+def read_names(reply: str) -> list[str]:
+    """A small model may give a single name, and no JSON."""
+    names = json_in(_without_thoughts(reply))
+    if not isinstance(names, list):
+        return [read_name(reply)]
+    if not all(isinstance(name, str) for name in names):
+        raise BadReplyError("malformed")
+    return [read_name(name) for name in names[:_MOST_NAMES] if name.strip()]
 
 
 def read_answers(reply: str, count: int) -> list[bool]:

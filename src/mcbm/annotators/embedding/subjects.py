@@ -1,0 +1,78 @@
+"""What photos show, as far as an image-text model can tell, and which words that rules out.
+
+Sunflowers may have more "snout" than other flowers, and still have none.
+"""
+
+import re
+from collections.abc import Sequence
+from itertools import chain
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mcbm.annotators.embedding.clip import Clip
+from mcbm.annotators.embedding.vocabulary import (
+    RANDOM_WORDS,
+    Phrase,
+    Vocabulary,
+    general,
+    random_words,
+)
+
+_SCATTERED = 0.1  # the deviation of the cosines; SigLIP's is about 0.02
+_FITS = 0.65  # the best phrase's lead over the best random word, in deviations of their scores
+_OFTEN = 0.25  # of a class's photos
+_SYNONYM = 0.7  # cosine, from the mean of the general vocabulary
+
+
+def _random_scores(clip: Clip, embeddings: Tensor) -> Tensor:
+    words = random_words(RANDOM_WORDS, 0)
+    return embeddings @ clip.texts([f"a photo of something with {word}." for word in words]).T
+
+
+def can_tell(clip: Clip, embeddings: Tensor) -> bool:
+    """A model that knows few words scatters random ones widely, and then they are no baseline."""
+    return bool(_random_scores(clip, embeddings).std(1).mean() < _SCATTERED)
+
+
+def fields_of_classes(clip: Clip, embeddings: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    """Flag, for each field, the classes whose photos often show one of its subjects."""
+    known, sizes = general(), torch.bincount(labels)
+    subjects = list(dict.fromkeys(chain(*known.subjects.values(), known.unknown)))
+    shown = (embeddings @ clip.texts([f"a photo of {own}." for own in subjects]).T).argmax(1)
+    found, blind = {"": sizes >= 0}, not can_tell(clip, embeddings)
+    for field, own in known.fields.items():
+        inside = torch.tensor([subject in own for subject in subjects])[shown]
+        found[field] = blind | (torch.bincount(labels, inside.float()) >= _OFTEN * sizes)
+    return found
+
+
+def synonyms(clip: Clip, texts: Sequence[str], classes: Sequence[str]) -> Tensor:
+    """Flag the texts that mean the same as a class's name."""
+    names = [re.sub(r"[\W\d_]+", " ", name).strip() for name in classes]
+    centre = close_ups(clip, general().words).mean(0)
+    own, theirs = (functional.normalize(close_ups(clip, x) - centre) for x in (texts, names))
+    return (own @ theirs.T).amax(1) > _SYNONYM
+
+
+def close_ups(clip: Clip, texts: Sequence[str]) -> Tensor:
+    return clip.texts([f"a close-up photo of {text}." for text in texts])
+
+
+def vocabulary_fits(clip: Clip, embeddings: Tensor, labels: Tensor, vocabulary: Vocabulary) -> bool:
+    """Say whether its field is seen, and some phrase beats every random word on a typical class."""
+    if not can_tell(clip, embeddings):
+        return True
+    parts = [*vocabulary.parts, *vocabulary.wider, vocabulary.whole]
+    phrases = {Phrase(p.thing) if p.thing and p.thing in parts else p for p in vocabulary.phrases}
+    # The prompts name no subject, which would match every photo.
+    prompts = {f"a photo {'of something ' * (p.kind != 'scene')}with {p.text}." for p in phrases}
+    chance = _random_scores(clip, embeddings)
+    mean, spread = chance.mean(1, keepdim=True), chance.std(1, keepdim=True).clamp_min(1e-6)
+    scores = embeddings @ clip.texts(sorted(prompts)).T
+    scores, chance = (scores - mean) / spread, (chance - mean) / spread
+    classes = (labels == label for label in labels.unique())
+    leads = [scores[rows].mean(0).max() - chance[rows].mean(0).max() for rows in classes]
+    seen = fields_of_classes(clip, embeddings, labels)[vocabulary.field].any()
+    return bool(seen and torch.stack(leads).quantile(0.5) > _FITS)

@@ -1,0 +1,109 @@
+"""All that an image-text model says of phrases: which are possible here, and where each is true."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
+from mcbm.annotators.embedding.subjects import fields_of_classes, synonyms
+from mcbm.annotators.embedding.vocabulary import Phrase, family
+from mcbm.concepts.class_names import ClassNames
+from mcbm.concepts.sampling import glimpse
+from mcbm.features.feature_set import FeatureSet
+from mcbm.features.regions import WINDOWS
+from mcbm.grounding.looks import RegionScorer, scored_rows
+from mcbm.grounding.windows import WindowScorer
+
+IN_WINDOWS = -WINDOWS
+"""In place of a region: a detector that reads the windows."""
+_GREY = 8  # of 255: the most by which a grey pixel's channels differ
+_GREY_PHOTOS = 32
+
+
+@dataclass(frozen=True)
+class PhraseScorer:
+    """The colour of a named region is scored there, and any other phrase in windows."""
+
+    embedder: EmbeddingAnnotator
+    seen: FeatureSet
+    region_names: list[str | None]
+
+    @cached_property
+    def rows(self) -> Tensor:
+        return scored_rows(self.seen.dataset)
+
+    @cached_property
+    def regions(self) -> RegionScorer:
+        return RegionScorer(self.embedder, self.seen, self.region_names)
+
+    @cached_property
+    def windows(self) -> WindowScorer:
+        return WindowScorer(self.embedder, self.seen)
+
+    def place(self, phrase: Phrase) -> int:
+        region = self.regions.region_of(phrase)
+        return IN_WINDOWS if region is None else region
+
+    def chances(
+        self, phrases: Sequence[Phrase], test: tuple[FeatureSet, Tensor] | None = None
+    ) -> Tensor:
+        """Return (photos, phrases), for `rows` or for some rows of `test`."""
+        chances = torch.zeros(len(test[1] if test else self.rows), len(phrases))
+        for scorer in (self.regions, self.windows):
+            loose = scorer is self.windows
+            if own := [k for k, p in enumerate(phrases) if (self.place(p) == IN_WINDOWS) == loose]:
+                chances[:, own] = scorer.chances([phrases[k] for k in own], test)
+        return chances
+
+    def random(self, count: int, seed: int, region: int | None) -> Tensor:
+        """Return random words' standardised scores (rows, count), in a region if it has a name."""
+        if region is not None and region >= 0 and self.region_names[region]:
+            return self.regions.random(count, seed, region)
+        return self.windows.random(count, seed, self.windows.averages)
+
+    def classes_for(self, phrase: Phrase) -> Tensor | None:
+        """Flag the classes that show a subject of the phrase's field, if it has one."""
+        return self._fields[phrase.field] if phrase.field else None
+
+    @cached_property
+    def _fields(self) -> dict[str, Tensor]:
+        data, clip = self.seen.dataset, self.embedder.clip
+        rows = glimpse(data)
+        return fields_of_classes(
+            clip, clip.photos(data.photos.take(rows.tolist())), data.labels[rows]
+        )
+
+    @cached_property
+    def sees_a_field(self) -> bool:
+        return any(own.any() for field, own in self._fields.items() if field)
+
+    @cached_property
+    def _grey(self) -> bool:
+        photos = self.seen.dataset.photos
+        small = (photos.open(row).resize((32, 32)) for row in self.rows[:_GREY_PHOTOS].tolist())
+        return all(np.ptp(np.asarray(photo), axis=2).max() <= _GREY for photo in small)
+
+    def possible(self, phrases: Sequence[Phrase], class_names: ClassNames) -> list[Phrase]:
+        """Leave out those of another field, colours of grey photos, and whatever names a class."""
+        sketched = self.embedder.vocabulary.has_sketch and any(self.region_names)
+
+        def fits(phrase: Phrase) -> bool:
+            if phrase.field and not self._fields[phrase.field].any():
+                return False
+            # Where a sketch was followed, a part that was not found is not guessed at.
+            lost = sketched and self.place(phrase) == IN_WINDOWS
+            if phrase.colour and (self._grey or lost):
+                return False
+            return not (class_names(phrase.text) or any(map(class_names.is_class, family(phrase))))
+
+        kept = list(filter(fits, phrases))
+        loose = [phrase for phrase in kept if not phrase.colour]
+        if not (loose and self.windows.can_tell):
+            return kept
+        same = synonyms(self.embedder.clip, [p.text for p in loose], self.seen.dataset.classes)
+        refused = {phrase for phrase, own in zip(loose, same, strict=True) if own}
+        return [phrase for phrase in kept if phrase not in refused]

@@ -1,0 +1,172 @@
+"""Where any phrase is in a photo. An image-text model sees some squares; the cells learn from it.
+
+One ridge regression leads from a square's features to its embedding. It then gives an embedding for
+every window of every photo, in which a phrase competes with thousands of others.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mcbm import maths
+from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
+from mcbm.annotators.embedding.subjects import can_tell, close_ups
+from mcbm.annotators.embedding.vocabulary import (
+    ANYTHING,
+    Phrase,
+    bare,
+    decoys,
+    family,
+    general,
+    random_words,
+)
+from mcbm.data.dataset import Dataset
+from mcbm.features.cells import COLOURS
+from mcbm.features.feature_set import FeatureSet
+from mcbm.features.regions import RegionPool, box_weights
+from mcbm.grounding.looks import colour_chances, colour_directions, scored_rows
+from mcbm.model.layer import best_windows
+
+_SQUARES, _PER_PHOTO = 1200, 3
+_SIDES = (4, 7)  # in sixteenths of the crop, the last not included
+_RIDGE = 1.5
+_CENTRED = 0.75  # All of a word's mean score would raise words that are nowhere.
+_TEMPERATURE = 0.005
+_LIKELY = 0.16  # the share of the competition at which a phrase has a chance of a half
+_AT_ONCE = 100_000  # photos times words
+_FAMILY = 6  # A phrase without a family counts as this many words.
+
+
+def square_count(dataset: Dataset) -> int:
+    return min(_SQUARES, _PER_PHOTO * dataset.n_train)
+
+
+class Squares(NamedTuple):
+    rows: Tensor
+    features: Tensor
+    embeddings: Tensor
+
+
+@dataclass(frozen=True)
+class WindowScorer:
+    embedder: EmbeddingAnnotator
+    seen: FeatureSet
+
+    @cached_property
+    def squares(self) -> Squares:
+        seen, count, random = self.seen, square_count(self.seen.dataset), maths.generator(0)
+        assert seen.regions is not None
+        sample, pool = scored_rows(seen.dataset), RegionPool(seen.regions)
+        rows = sample[torch.arange(count) % len(sample)].sort().values
+        sides = torch.randint(*_SIDES, (count, 1), generator=random)
+        starts = (torch.rand(count, 2, generator=random) * (17 - sides)).floor()
+        boxes, features = torch.cat([starts, starts + sides], dim=1) / 16, []
+        for part in maths.chunks(count, 256):
+            fetched, at = rows[part].unique(return_inverse=True)
+            cells = seen.cells(fetched)[at]
+            features.append(pool.inside(cells, box_weights(boxes[part], cells)[:, None])[:, 0])
+        photos = seen.dataset.photos.take(rows.tolist())
+        view = seen.extractor().backbone.spec.preprocess
+        return Squares(rows, torch.cat(features), self.embedder.clip.squares(photos, boxes, view))
+
+    def regress(self, y: Tensor) -> maths.Ridge:
+        """Regress columns on the squares' features, the first of which is an intercept."""
+        x = self.squares.features
+        return maths.ridge(x, y, torch.tensor([1e-6, *[_RIDGE] * (x.shape[1] - 1)]))
+
+    @cached_property
+    def _lift(self) -> Tensor:
+        """(F, D), from features to an embedding."""
+        return self.regress(self.squares.embeddings).weight
+
+    @cached_property
+    def can_tell(self) -> bool:
+        return can_tell(self.embedder.clip, self.squares.embeddings)
+
+    @cached_property
+    def _rivals(self) -> list[str]:
+        """A field's own phrases join in, or "red wing patch" would win on any red bird."""
+        known = set(general().phrases)
+        own = (family(p) for p in self.embedder.vocabulary.grounded if p not in known)
+        return list(dict.fromkeys(chain(general().words, *own)))
+
+    def _looked_for(self, phrase: Phrase) -> tuple[str, ...]:
+        """A colour is said of its thing where that is found, if there is one to find."""
+        if not phrase.colour:
+            return family(phrase)
+        return (
+            family(Phrase(phrase.thing)) if self.can_tell and phrase.thing not in ANYTHING else ()
+        )
+
+    def _contest(self, phrases: Sequence[Phrase]) -> Callable[[Tensor, Tensor], Tensor]:
+        """Return the function from embeddings (N, D) and their features to chances (N, phrases)."""
+        wanted, rivals = list(map(self._looked_for, phrases)), self._rivals
+        words = {word: k for k, word in enumerate(dict.fromkeys(chain(rivals, *wanted)))}
+        texts = close_ups(self.embedder.clip, list(words)).T / _TEMPERATURE
+        usual = _CENTRED * self.squares.embeddings.mean(0) @ texts
+        pairs = [(k, words[word]) for k, own in enumerate(wanted) for word in own]
+        owner, word = torch.tensor(pairs, dtype=torch.long).view(-1, 2).T
+        weight = torch.tensor([_FAMILY if len(wanted[k]) == 1 else 1 for k, _ in pairs])
+        anywhere = torch.tensor([not own for own in wanted])
+        colours = [[*COLOURS, None].index(phrase.colour) for phrase in phrases]
+        hues = colour_directions(self.embedder, self.squares.embeddings)
+
+        def chances(embeddings: Tensor, features: Tensor) -> Tensor:
+            scores = embeddings @ texts - usual
+            odds = (scores - scores[:, : len(rivals)].logsumexp(1, keepdim=True)).clamp(max=9).exp()
+            share = torch.zeros(len(odds), len(phrases)).index_add_(
+                1, owner, odds[:, word] * weight
+            )
+            found = (share / (share + _LIKELY)).masked_fill(anywhere, 1)
+            coloured = colour_chances(embeddings @ hues, features)
+            return found * functional.pad(coloured, (0, 1), value=1)[:, colours]
+
+        return chances
+
+    def on_squares(self, phrases: Sequence[Phrase]) -> Tensor:
+        """Return (squares, phrases), by the image-text model itself."""
+        return self._contest(phrases)(self.squares.embeddings, self.squares.features)
+
+    def in_windows(
+        self, phrases: Sequence[Phrase], features: FeatureSet, rows: Tensor
+    ) -> Iterator[Tensor]:
+        """Yield (rows, windows, phrases), a few rows at a time."""
+        contest = self._contest(phrases)
+        for part in rows.split(1 + _AT_ONCE // (len(phrases) + len(self._rivals))):
+            x = (windows := features.windows(part)).flatten(0, 1)
+            yield contest(x @ self._lift, x).unflatten(0, windows.shape[:2])
+
+    def chances(self, phrases: Sequence[Phrase], test: tuple[FeatureSet, Tensor] | None) -> Tensor:
+        """Return (photos, phrases), for the scored photos or for some rows of `test`."""
+        photos = test or (self.seen, scored_rows(self.seen.dataset))
+        return torch.cat(list(map(best_windows, self.in_windows(phrases, *photos))))
+
+    def beside_decoys(self, phrase: Phrase) -> Tensor | None:
+        """Return (squares, 1 + decoys): how well the phrase matches, and each of its decoys.
+
+        A noun needs none, since it has had to beat thousands of others. But a wrong phrase that
+        ends in a right noun wins wherever that noun is.
+        """
+        texts = self._looked_for(phrase)
+        if len(texts) != 1 or " " not in bare(texts[0]) or not self.can_tell:
+            return None
+        rivals = [decoy.text for decoy in decoys(Phrase(texts[0]))]
+        return self.squares.embeddings @ close_ups(self.embedder.clip, [*texts, *rivals]).T
+
+    def random(self, count: int, seed: int, features: Tensor | None = None) -> Tensor:
+        """Return random words' standardised scores (N, count), on the squares or these features."""
+        texts = close_ups(self.embedder.clip, random_words(count, seed))
+        embeddings = self.squares.embeddings if features is None else features @ self._lift
+        return maths.standardise(embeddings @ (texts - texts.mean(0) * (count > 1)).T)
+
+    @cached_property
+    def averages(self) -> Tensor:
+        """Each scored photo's mean window: (photos, F)."""
+        rows = scored_rows(self.seen.dataset)
+        return torch.cat([self.seen.windows(part).mean(1) for part in rows.split(256)])
