@@ -130,7 +130,7 @@ def by_default(quick):
 def grounded(pair_photos, by_default, tmp_path_factory):
     """It has both kinds of concept. Left to choose its lean, it could do with words alone."""
     out = tmp_path_factory.mktemp("runs") / "grounded"
-    mcbm.fit(pair_photos, out=out, **by_default, lean=0.7)
+    mcbm.fit(pair_photos, out=out, **by_default, lean=1)
     return out
 
 

@@ -65,11 +65,11 @@ def test_the_first_screen_names_the_data_and_answers_three_questions(page, groun
 
 
 def test_a_cited_pattern_stands_beside_like_patches_and_its_classes(page, grounded, pair_photos):
-    photo = min(pair_photos.glob("test/alfa/*"))
+    photo = min(pair_photos.glob("test/bravo/*"))
     why = mcbm.load(grounded).explain(photo)
     pattern = next(c for c in why.contributions if c.kind == "pattern")
     open_report(page, grounded)
-    visit(page, "photos", q=f"alfa/{photo.name}")
+    visit(page, "photos", q=f"bravo/{photo.name}")
     page.locator(".tile > a").first.click()
     expect(page.locator(".in-words")).to_contain_text(f"{why.named_share:.0%}")
     shown = page.locator(f".reason[data-concept='{pattern.concept}'] .patches")

@@ -110,7 +110,11 @@ def test_a_rare_concept_finds_its_positives_and_says_when_it_is_learned(
 
 def test_answers_correct_a_discovered_concept(grounded_run, pair_photos):
     before = mcbm.load(grounded_run)
-    name = next(name for name in before.concepts if name.startswith("red"))
+    found = before.predict(pair_photos / "test")
+    poor = {
+        n: roc_auc_score(has("red", found), [p.concepts[n] for p in found]) for n in before.concepts
+    }
+    name = min(poor, key=lambda own: abs(poor[own] - 0.7))
     run = mcbm.Run(grounded_run)
     with run.batch():
         answer(run, name, "red", pages=4)
@@ -213,7 +217,7 @@ def test_rules_are_exact_and_their_cost_is_printed(run, cli):
 def test_naming_a_region_renames_its_concepts_but_not_another_fits(
     grounded_run, pair_photos, by_default, cli
 ):
-    before, photo = mcbm.load(grounded_run), next(pair_photos.glob("test/alfa/*"))
+    before, photo = mcbm.load(grounded_run), min(pair_photos.glob("test/bravo/*"))
     top = next(c for c in before.explain(photo).contributions if c.kind == "pattern")
     regions = json.loads(cli("concepts", "regions", grounded_run, "--json")[1])
     own = next(region for region in regions if top.concept in region["concepts"])

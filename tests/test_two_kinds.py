@@ -96,11 +96,11 @@ def test_the_share_in_words_is_that_of_present_named_concepts(grounded, explaine
         shares.append(sum(named) / (sum(parts) or 1))
     assert [why.named_share for why in explained.values()] == pytest.approx(shares, abs=1e-3)
     assert 0 < model.metrics["named_share"] == pytest.approx(np.mean(shares), abs=1e-3)
-    photo = next(iter(explained))
+    photo, share = next((p, s) for p, s in zip(explained, shares, strict=True) if 0.1 < s < 0.9)
     shown = json.loads(cli("explain", grounded, photo, "--json")[1])
     assert shown["named_share"] == explained[photo].named_share < 1
     assert {c["named"] for c in shown["contributions"]} == {True, False}
-    assert f"In words: {shares[0]:.0%}" in cli("explain", grounded, photo)[1]
+    assert f"In words: {share:.0%}" in cli("explain", grounded, photo)[1]
     assert f"In words: {np.mean(shares):.0%}" in cli("evaluate", grounded)[1]
 
 
@@ -128,7 +128,7 @@ def test_patterns_take_over_where_words_run_out(pair_photos, by_default, tmp_pat
     [
         ([0.9, 0.9, 0.89, 0.88], 0),  # Words alone add a fifth to the mistakes.
         ([0.9, 0.9, 0.89, 0.5], 0.4),
-        ([0.9, 0.88, 0.86], 0.5),  # 0.87 adds three tenths.
+        ([0.98, 0.975, 0.965], 0.5),  # 0.97 adds half.
         ([0.5, 0.49, 0.47], 0.5),  # 0.48 loses 4%.
     ],
 )
@@ -138,9 +138,9 @@ def test_the_chosen_lean_is_the_least_that_is_good_enough(accuracies, expected):
 
 
 def test_a_pattern_is_drawn_beside_patches_but_not_of_excluded_photos(grounded_run, explained):
-    path, why = next((p, w) for p, w in explained.items() if p.parent.name == "alfa")
+    path, why = min(explained.items(), key=lambda pair: pair[1].named_share)
     at, item = next((k, c) for k, c in enumerate(why.contributions) if c.kind == "pattern")
-    assert len(why._pictures.patches[at]) == 4 and item.seen_in[0] == "alfa"
+    assert len(why._pictures.patches[at]) == 4 and item.seen_in[0] == why.label
     plain = why._pictures._replace(patches=[[]] * len(why.contributions))
     drawn = [
         sum(len(axes.images) for axes in own._figure().axes)

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 NO_FIT = (
-    "The vocabulary does not fit these photos: no phrase of it matches them clearly better than a "
-    "random word. Teach your own concepts (`mcbm concepts ask` and `teach`), or give a table of "
-    "labels (--annotator table:FILE), a language model (--namer) or a fitting --domain."
+    "The vocabulary does not fit these photos: it has no words for what they show, or the "
+    "annotator cannot see them. Teach your own concepts (`mcbm concepts ask` and `teach`), or give "
+    "a table of labels (--annotator table:FILE), a language model (--namer) or a fitting --domain."
 )
 MULTI_LABEL = (
     "looks multi-label, which mcbm does not do: a photo has one class. Keep one label a photo, "
