@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image, ImageOps
+from sklearn.metrics import roc_auc_score
 from torch import nn
 
 import mcbm
@@ -236,3 +237,16 @@ def test_compare_grounds_only_mcbm(pair_photos, by_default, cli, tmp_path):
     result = json.loads((tmp_path / "comparison.json").read_text())["methods"]
     assert [own["grounded"] for own in result.values()] == [True, True, False]
     assert result["mcbm"]["accuracy"] > 0.8
+
+
+def test_a_phrase_is_added_to_a_run_that_has_no_windows(
+    pair_photos, by_default, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("mcbm.methods.grounded.WINDOWS", 0)
+    (tmp_path / "own.txt").write_text("purple paint")
+    settings = by_default | {"vocabulary": tmp_path / "own.txt", "controls": False}
+    mcbm.fit(pair_photos, out=tmp_path / "run", **settings)
+    mcbm.Run(tmp_path / "run").add("blue paint")
+    found = mcbm.load(tmp_path / "run").predict(pair_photos / "test")
+    blue = ["blue" in varied.colours_of(p.image) for p in found]
+    assert roc_auc_score(blue, [p.concepts["blue paint"] for p in found]) > 0.9
