@@ -42,7 +42,7 @@ def test_a_word_that_scores_like_its_decoys_is_refused():
         scores = content @ torch.randn(8, count, generator=random) + 5 * content[:, :1]
         scores[:, 0] += 3
         wrong.append(admit.beats_decoys(scores))
-        scores[:25, 0] += 20
+        scores[content[:, 0].topk(25).indices, 0] += 20
         right.append(admit.beats_decoys(scores))
     assert sum(wrong) < 0.05 * TRIALS and sum(right) > 0.95 * TRIALS
 

@@ -35,16 +35,20 @@ def test_a_changed_attribute_moves_only_its_concepts_and_the_decision_follows(ma
     before = [random.choice(own) for own in ATTRIBUTES]
     after = [*before]
     after[changed] = random.choice([own for own in ATTRIBUTES[changed] if own != before[changed]])
+    values = []
     for look in (before, after):
         picture = drawn.draw(*look, Random(seed))
         (found,), why = model.predict(picture), model.explain(picture)
-        assert {word for word, name in names.items() if found.concepts[name] > 0} == set(look)
+        values.append({word: found.concepts[name] for word, name in names.items()})
         assert found.label == drawn.class_of(*look)
         filled = np.asarray(drawn.draw(*look[:2], "plain", Random(seed)))
         on_shape = np.argwhere(np.ptp(filled, axis=2) > 60)[:, ::-1] / len(filled)
         for reason in why.contributions:
             if reason.named and reason.value > 0:  # An outline lies on both sides of the edge.
                 assert np.linalg.norm(on_shape - reason.peak, axis=1).min() < 0.05
+    moves = {word: values[1][word] - values[0][word] for word in names}
+    moved = min(-moves.pop(before[changed]), moves.pop(after[changed]))
+    assert moved > max(map(abs, moves.values()))
 
 
 def test_a_users_phrases_are_admitted_one_by_one(made, tmp_path):

@@ -295,6 +295,10 @@ def test_an_audit_tells_a_good_annotator_from_one_that_references_mislead(
     good = json.loads(cli("audit", photos, annotator="openai:good", **settings)[1])
     assert [c["accuracy"] for c in good["conditions"].values()] == [1] * 4
     assert len(server.calls) <= good["questions"] == 250 and good["poisoning"]["fpr_poisoned"] == 0
+    server.calls.clear()
+    grids = json.loads(cli("audit", photos, annotator="openai:x", grids_only=True, **settings)[1])
+    assert set(grids["conditions"]) == {"grid_with_references", "grid_without_references"}
+    assert all(call.cells for call in server.calls) and grids["poisoning"]["fpr_normal"] == 0
     server.script = lambda call: completion("yes") if re.search("last photo", call.text) else None
     keen = json.loads(cli("audit", photos, annotator="openai:keen", **settings)[1])["conditions"]
     assert (keen["single_with_references"]["auc"], keen["single_without_references"]["auc"]) == (

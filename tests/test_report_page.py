@@ -82,7 +82,7 @@ def test_keys_alone_lead_from_a_class_to_a_concept_to_a_photo_and_back(page, gro
     steps = {
         "classes": "header a[href='#classes']",
         "class": "td a",
-        "concept": ".sankey a",
+        "concept": ".sankey a:has-text('pattern')",  # A detector of windows has no region.
         "region": ".facts a",
     }
     places = []

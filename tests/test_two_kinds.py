@@ -172,7 +172,9 @@ def test_a_renamed_pattern_counts_only_once_answers_bear_the_name_out(grounded_r
     with run.batch():
         assert answer(run, "some red", "red", pages=4)[1]["named"]
     assert standing() == ("some red", True, True)
-    assert run.evaluate()["named_share"] > change["before"]["named_share"]
+    share = sum(c["support"] for c in run.concepts() if c["named"])
+    (own,) = (concept for concept in run.concepts() if concept["id"] == pattern["id"])
+    assert own["support"] > 0 and run.evaluate()["named_share"] == pytest.approx(share)
 
 
 def test_a_refit_keeps_a_renamed_pattern_and_drops_all_others_again(

@@ -194,7 +194,7 @@ def test_findings_are_reviewed_and_settled(page, by_default, tmp_path):
     (photos / "train/bravo/0.png").rename(swapped := photos / "train/charlie/swapped.png")
     mcbm.fit(photos, out=run, **by_default, preprocess={"size": 96}, controls=False)
     with serving(run) as client:
-        enter(page, client)
+        enter(page, client, "regions")  # No word fits these photos.
         visit(page, "findings")
         page.get_by_role("button", name="Inspect it now").click()
         stamp = page.locator(".shortcut", has_text="speaks for alfa looks foreign").first

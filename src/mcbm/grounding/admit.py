@@ -43,10 +43,14 @@ def beats_decoys(scores: Tensor) -> bool:
     """Say whether the first column of scores (N, 1 + decoys) stands out more than any other.
 
     What a photo gives to every phrase, and what a phrase gets on every photo, are taken out first.
+    Only rows that match the phrases as a whole count, since those show the noun that they share.
     A wrong word is as likely as any decoy to come first, so one in 1 + decoys passes.
     """
     leads = maths.standardise(scores.T).T
-    peaks = (leads - leads.mean(0)).topk(_needed(len(scores)), dim=0).values[-1]
+    rows = scores.mean(1).topk(len(scores) // 4 + 1).indices
+    peaks = (
+        (leads - leads.mean(0))[rows].topk(min(_needed(len(scores)), len(rows)), dim=0).values[-1]
+    )
     return bool(peaks[0] > peaks[1:].max())
 
 
@@ -75,7 +79,7 @@ def learnable(seen: FeatureSet, names: list[Scored]) -> list[bool]:
     return passed.tolist()
 
 
-@stage("admitted", version=1)
+@stage("admitted", version=3)
 def admit_phrases(scorer: PhraseScorer, names: list[Scored]) -> list[bool]:
     """Windows' chances are predictions themselves, so their detectors answer to the squares."""
     passed, windows = torch.tensor(learnable(scorer.seen, names), dtype=torch.bool), scorer.windows
