@@ -23,8 +23,8 @@ CONNECTIONS = 6  # as a browser has
 def connect(server):
     """Return a client, once the server's process has opened its run."""
     address = server.stdout.readline().strip()
-    client = httpx.Client(base_url=address.split("/?")[0], trust_env=False, timeout=600)
-    client.get(address)
+    client = httpx.Client(trust_env=False, timeout=600)
+    client.base_url = client.get(address, follow_redirects=True).url
     while client.get("/api/status").json()["version"] == "opening":
         time.sleep(0.5)
     return client

@@ -18,6 +18,7 @@ def surroundings(tmp_path_factory):
     torch.set_num_threads(1)  # Tiny tensors gain nothing from more.
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MCBM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("MCBM_DATA", str(tmp_path_factory.mktemp("data")))
         for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
             patch.delenv(name, raising=False)
         yield

@@ -153,12 +153,14 @@ def test_naflex_gives_its_librarys_embedding_of_a_square_photo(model, tmp_path):
     both = {"vision_config": vision, "text_config": text | {"vocab_size": 9}}
     steps = {"patch_size": 8, "max_num_patches": 16}
     net, _ = save(tmp_path, model, vision if "Vision" in model else both, "Siglip2", steps)
-    backbone, warnings = load(backbone=str(tmp_path))
+    with pytest.raises(mcbm.McbmError, match="keeps each photo's shape"):
+        load(backbone=str(tmp_path))
     squares = [photo.resize((50, 50)) for photo in PHOTOS]
+    backbone, warnings = load(photos=squares, backbone=str(tmp_path))
     inputs = hf.Siglip2ImageProcessor(**steps)(squares, return_tensors="pt")
     expected = getattr(net, "get_image_features", net)(**inputs).pooler_output
     assert_agrees(encoded(backbone, squares)["features"], expected)
-    assert backbone.shapes["maps"] == (4, 4, 16) and len(warnings) == 1 and "square" in warnings[0]
+    assert backbone.shapes["maps"] == (4, 4, 16) and not warnings
 
 
 def timm_pixels(net):
@@ -245,11 +247,23 @@ def test_the_guard_sees_each_kind_of_slip(slip, tmp_path):
     assert "pixels differ" in agreement.difference(Backbone(right.net, wrong), transform, PHOTOS)
 
 
-def test_steps_that_cannot_be_followed_get_a_warning_unless_they_are_overridden():
+def test_steps_that_cannot_be_followed_stop_the_fit_unless_they_are_overridden():
     overlay = {"input_size": (3, 64, 64), "crop_mode": "border"}
     net = timm.create_model("test_resnet", pretrained_cfg_overlay=overlay)
-    assert "prepares photos differently" in load(net)[1][0]
+    with pytest.raises(mcbm.McbmError, match="prepares photos differently"):
+        load(net)
     assert not load(net, preprocess=PreprocessOverrides(resize=0))[1]
+
+
+def test_a_processor_that_pads_is_reproduced(tmp_path):
+    tiny.save_backbone(tmp_path)
+    (processor := hf.MobileViTImageProcessor()).save_pretrained(tmp_path)
+    backbone, warnings = load(backbone=str(tmp_path))
+    steps, photos = backbone.spec.preprocess, [*PHOTOS, PHOTOS[0].resize((300, 300))]
+    ours = steps.for_network(steps.normalise(steps.stack(photos)))
+    theirs = processor(photos, return_tensors="pt").pixel_values
+    assert 255 * (ours - theirs).abs().mean() < 2 and not warnings
+    assert not ours[-1, :, :16].any() and steps.box((300, 300))[0] == pytest.approx(-16 / 224)
 
 
 def test_a_network_that_is_random_in_eval_mode_is_refused():
@@ -261,7 +275,7 @@ def test_a_network_that_is_random_in_eval_mode_is_refused():
         load(nn.Sequential(tiny.network(), Noisy()))
 
 
-def test_a_stored_run_keeps_its_preprocessing_for_the_same_weights_only(
+def test_a_refit_corrects_a_runs_preprocessing_unless_it_has_paid_answers(
     photos, quick, tmp_path, monkeypatch
 ):
     net, _ = save(tmp_path / "m", *TRANSFORMERS["deit"])
@@ -269,6 +283,7 @@ def test_a_stored_run_keeps_its_preprocessing_for_the_same_weights_only(
     released = Preprocess((32, 32), 32, (0.5,) * 3, (0.5,) * 3, "bicubic")
     with monkeypatch.context() as patch:
         patch.setattr("mcbm.backbones.processors.measure", lambda *_: released)
+        patch.setattr(agreement, "check_same", lambda *_: None)
         mcbm.fit(photos, out=tmp_path / "run", **settings | {"sae": quick["sae"] | {"epochs": 5}})
 
     def again():
@@ -276,6 +291,8 @@ def test_a_stored_run_keeps_its_preprocessing_for_the_same_weights_only(
         with progress.collect_warnings() as warnings:
             return load_inputs(photos, given, run, torch.device("cpu"))[1].spec.preprocess, warnings
 
+    assert again() == (replace(released, resize=40, square=True), [])
+    (tmp_path / "run" / "answers.sqlite").touch()
     steps, warnings = again()
     assert steps == released and "fit to a new --out" in warnings[0]
     net.classifier.bias += 1

@@ -180,8 +180,8 @@ def test_the_parameter_count_is_table_5s():
     parts = Bottleneck(
         list(map(str, range(200))), [Concept("")] * 278, layer, heads, 5, None, layer.weight
     )
-    figures = measure(parts, torch.zeros(2, 278), torch.arange(2), None, [], 0)
-    assert round(figures["parameters"]["cbm"] / 1e6, 2) == 0.20
+    figures = measure(parts, None, torch.zeros(2, 278), torch.arange(2), None, [], 0)
+    assert round(figures.parameters.cbm / 1e6, 2) == 0.20
 
 
 def test_compare_writes_its_tables_and_resumes(photos, quick, cli, tmp_path, embedded):

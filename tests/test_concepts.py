@@ -1,6 +1,9 @@
 """Naming rules, the sampling protocol, evidence and editing."""
 
 import json
+import shutil
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -12,7 +15,7 @@ from mcbm.annotators.roles import Proposal
 from mcbm.concepts import naming, sampling
 from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.labels import Labels
-from mcbm.editing import edits as editing
+from mcbm.editing import combining
 from mcbm.model.layer import Layer
 from tests.support import tiny
 from tests.support.server import completion
@@ -89,14 +92,15 @@ def test_an_unknown_answer_is_not_an_absent():
 
 
 def test_names_that_the_judge_cannot_see_are_marked_everywhere(
-    photos, fitted, quick, server, cli, tmp_path
+    photos, grounded, quick, server, cli, tmp_path
 ):
-    good = mcbm.Run(fitted).concepts()  # Here a colour is its class, so little can be told.
-    assert {c["evidence"] for c in good} == {"consistency"} and not all(c["checked"] for c in good)
+    good = [concept for concept in mcbm.Run(grounded).concepts() if concept["named"]]
+    assert {c["evidence"] for c in good} == {"consistency"}
+    assert max(c["name_auc"] or 0 for c in good) > 0.9
     server.script = lambda call: completion(json.dumps([False] * call.cells))
     blind = {"judge": "openai:blind", "base_url": server.url}
     model = mcbm.fit(photos, out=tmp_path / "run", **quick, **blind)
-    assert all(c["weak"] == c["checked"] for c in mcbm.Run(tmp_path / "run").concepts())
+    assert all(c["weak"] for c in mcbm.Run(tmp_path / "run").concepts())
     assert any("weak names" in warning for warning in model.metrics["warnings"])
     assert "weak" in cli("concepts", "list", tmp_path / "run")[1]
     assert "(weak name)" in cli("explain", tmp_path / "run", next(photos.glob("test/alfa/*")))[1]
@@ -144,13 +148,17 @@ def test_edits_keep_the_ncc_survive_a_fit_and_can_be_undone(run, fitted, photos,
     assert mcbm.load(run).predict(photos / "test") == mcbm.load(fitted).predict(photos / "test")
 
 
-def test_an_edit_that_no_longer_applies_is_reported_and_kept(run, photos, quick, tmp_path):
+def test_an_edit_that_no_longer_applies_is_reported_and_kept(run, own_photos, photos, quick):
     name = mcbm.load(run).concepts[0]
-    mcbm.Run(run).drop(name)
-    (tmp_path / "less.txt").write_text("\n".join(p for p in tiny.PHRASES if p != name))
-    other = mcbm.fit(photos, out=run, **quick | {"vocabulary": tmp_path / "less.txt"})
+    mcbm.Run(run).rule(name, "delta", "never")
+    for split in ("train", "test"):
+        shutil.rmtree(own_photos / split / "delta")
+    other = mcbm.fit(own_photos, out=run, **quick)
     assert any("not applied" in warning for warning in other.metrics["warnings"])
-    assert name not in mcbm.fit(photos, out=run, **quick).concepts
+    mcbm.fit(photos, out=run, **quick)
+    assert [(c["name"], c["rules"]) for c in mcbm.Run(run).concepts() if c["rules"]] == [
+        (name, {"delta": "never"})
+    ]
 
 
 def test_an_edit_embeds_again_if_the_cache_is_gone(run, empty_cache):
@@ -184,7 +192,22 @@ def test_erasing_makes_other_concepts_blind_to_the_shortcut():
     leaky, detector = (
         Layer(torch.tensor([w]), 0 * one, one, 0 * one, one) for w in ([1.0, 1.0], [0.0, 1.0])
     )
-    erased = editing._erased(leaky, detector, features, labels)
+    erased = combining.erased(leaky, detector, features, labels)
     assert abs(erased.weight[0, 1]) < 0.06 * erased.weight[0, 0]
     with pytest.raises(mcbm.McbmError, match="both with and without"):
-        editing._erased(leaky, detector, torch.stack([features[:, 0], labels], 1), labels)
+        combining.erased(leaky, detector, torch.stack([features[:, 0], labels], 1), labels)
+    # The mark is on all of one class, and in the other its detector fires on a true feature.
+    confused = torch.maximum(labels, (torch.rand(2000) < 0.4).long())
+    with pytest.raises(mcbm.McbmError, match="both with and without"):
+        combining.erased(leaky, detector, torch.stack([features[:, 0], confused], 1), labels)
+
+
+def test_a_list_imports_no_torch(grounded):
+    script = """
+import sys
+from mcbm.cli import main
+assert main(["concepts", "regions", sys.argv[1]]) == main(["concepts", "list", sys.argv[1]]) == 0
+assert "torch" not in sys.modules
+"""
+    command = [sys.executable, "-c", script, grounded]
+    assert "red paint" in subprocess.run(command, check=True, capture_output=True, text=True).stdout

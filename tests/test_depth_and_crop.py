@@ -117,7 +117,7 @@ def test_a_run_on_12_bits_is_the_run_on_8_and_keeps_its_scale(
     assert "uses 12 bits" in cli("predict", fitted, deep / photo)[2]
 
 
-def test_a_run_without_a_depth_stays_as_it_was_until_one_is_given(deep, run, quick):
+def test_a_run_without_a_depth_gets_one_unless_it_has_paid_answers(deep, run, quick):
     def read(**given):
         settings = options.resolve(Settings, quick | given)
         with progress.collect_warnings() as warnings:
@@ -125,14 +125,14 @@ def test_a_run_without_a_depth_stays_as_it_was_until_one_is_given(deep, run, qui
         extract = Extractor(backbone, settings, "it", any_depth=True)
         return np.max(dataset.photos.open(0)), extract(dataset.photos.take([0])), warnings
 
+    assert read()[0] > 200
+    (run / "answers.sqlite").touch()
     (dark, before, warnings), (bright, after, none) = read(), read(bit_depth=12)
     assert dark < 16 < 200 < bright and not torch.allclose(before, after)
     assert "--bit-depth 12" in warnings[0] and not none
 
 
-def test_long_photos_get_a_warning_and_can_be_kept_whole_also_in_onnx(
-    photos, quick, tmp_path, monkeypatch
-):
+def test_long_photos_are_kept_whole_also_in_onnx(photos, quick, tmp_path, monkeypatch):
     for path in photos.rglob("*.png"):
         (own := tmp_path / "wide" / path.relative_to(photos)).parent.mkdir(
             parents=True, exist_ok=True
@@ -142,15 +142,14 @@ def test_long_photos_get_a_warning_and_can_be_kept_whole_also_in_onnx(
         wide.save(own)
     settings = quick | {"preprocess": {"size": 32}, "controls": False}
     del settings["backbone"]
-    with progress.collect_warnings() as warnings:
-        resolved = options.resolve(Settings, settings)
-        for data in (photos, tmp_path / "wide"):
-            load_inputs(data, resolved, Folder(tmp_path), torch.device("cpu"), tiny.network())
-    assert len(warnings) == 1 and "22% of the long side" in warnings[0]
-    assert "--preprocess.resize 0" in warnings[0]
 
-    settings |= {"preprocess": {"size": 32, "resize": 0}, "backbone": tiny.network()}
-    model = mcbm.fit(tmp_path / "wide", out=tmp_path / "run", **settings)
+    def resize(data, **given):
+        resolved = options.resolve(Settings, settings | {"preprocess": {"size": 32, **given}})
+        inputs = load_inputs(data, resolved, Folder(tmp_path), torch.device("cpu"), tiny.network())
+        return inputs[1].spec.preprocess.resize
+
+    assert [resize(photos), resize(tmp_path / "wide", resize=40)] == [37, 40]
+    model = mcbm.fit(tmp_path / "wide", out=tmp_path / "run", backbone=tiny.network(), **settings)
     assert model.metrics["accuracy"] > 0.9
     as_if_over_2_gb = partialmethod(torch.onnx.ONNXProgram.save, external_data=True)
     monkeypatch.setattr(torch.onnx.ONNXProgram, "save", as_if_over_2_gb)

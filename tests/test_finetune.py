@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -7,8 +8,11 @@ from torch import nn
 import mcbm
 from mcbm.backbones.finetune import Checkpoint, Trainer, default_rate, schedule
 from mcbm.backbones.loading import load_backbone
-from mcbm.config import BackboneSettings
+from mcbm.config import BackboneSettings, DataSettings
+from mcbm.data.dataset import load_dataset
 from mcbm.store import records
+from mcbm.store.run import Folder
+from mcbm.workflows.saved import read_fitted, read_saved
 from tests.support import tiny
 
 
@@ -98,3 +102,15 @@ def test_the_default_rate_follows_the_scale_that_batch_normalisation_hides():
         assert default_rate(normed, all_layers=True) == pytest.approx(1e-4 * size / 0.02)
         assert default_rate(normed, all_layers=False) == pytest.approx(3e-4 * size / 0.02)
         assert default_rate(plain, all_layers=True) == 2e-5
+
+
+def test_a_fit_takes_the_splits_of_the_finetuning_whatever_its_seed(photos, quick, cli, tmp_path):
+    data, settings = photos / "train", {"backbone": quick["backbone"], "epochs": 1, "device": "cpu"}
+    assert cli("finetune", data, out=tmp_path / "tuned", seed=3, **settings)[0] == 0
+    mcbm.fit(data, out=tmp_path / "run", **quick | {"backbone": tmp_path / "tuned"})
+    shutil.rmtree(tmp_path / "tuned")
+    mcbm.fit(data, out=tmp_path / "run", seed=5)
+    run = Folder(tmp_path / "run")
+    used = read_fitted(run, read_saved(run)).dataset.splits
+    assert used == load_dataset(data, DataSettings(), 3).splits
+    assert used != load_dataset(data, DataSettings(), 5).splits

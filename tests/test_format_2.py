@@ -6,11 +6,14 @@ Never make these fixtures again: they stand for the runs that users have stored.
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 import mcbm
+from mcbm.data.photos import digest_of
 from mcbm.store.run import Folder
 from mcbm.workflows.locate import locate_photos
 from tests.support import tiny
@@ -95,3 +98,35 @@ def test_an_inspected_run_opens_whole_and_a_refit_keeps_its_edits(by_default, tm
     again = mcbm.fit(fixture / "photos", out=stored, **settings).metrics
     assert (again["edits"], again["photos"]) == (model.metrics["edits"], 11)
     assert not [warning for warning in again["warnings"] if "is not applied" in warning]
+
+
+def test_its_answers_and_queued_edits_move_into_the_log(stored):
+    """The rows that are added here have the form that format 2 gave them."""
+    run, photos = mcbm.Run(stored), sorted((FIXTURE / "photos" / "train").rglob("*.png"))
+    variant, edits = run.concepts()[0]["name"], run.evaluate()["edits"]
+    with closing(sqlite3.connect(stored / "taught.sqlite")) as database, database:
+        for id, undone in (("waiting", 0), ("undone", 1)):
+            answers = {digest_of(photos[0]): True, digest_of(photos[-1]): False}
+            row = [*map(json.dumps, (id, id, answers, {})), undone]
+            database.execute("INSERT INTO lessons VALUES (?, ?, ?, ?, ?)", row)
+    with closing(sqlite3.connect(stored / "jobs.sqlite")) as database, database:
+        database.execute("CREATE TABLE jobs (id INTEGER PRIMARY KEY, work TEXT, result TEXT)")
+        orders = [
+            {"action": "drop", "names": ["some red"]},
+            {"action": "rename", "names": [variant], "new": "mine"},
+            {"action": "name_region", "region": 2, "new": "the rim"},
+            {"action": "exclude", "photo": 1, "digest": digest_of(photos[1])},
+        ]
+        rows = zip(map(json.dumps, orders), ["{}", None, None, None], strict=True)
+        database.executemany("INSERT INTO jobs (work, result) VALUES (?, ?)", rows)
+    locate_photos(Folder(stored), FIXTURE / "photos")
+    after = run.rename("some red", "ruddy")["after"]
+    assert [path.name for path in stored.glob("*.sqlite")] == ["log.sqlite"]
+    assert after["edits"][:3] == edits and len(after["edits"]) == 8
+    assert {"waiting", "mine", "ruddy"} <= set(names := mcbm.load(stored).concepts)
+    assert "undone" not in names and run.regions()[1]["name"] == "the rim"
+    assert not any("set aside" in warning for warning in after["warnings"])
+    with run.batch():
+        for _ in after["edits"]:
+            run.undo()
+    assert run.evaluate()["edits"] == [] and run.redo()["edit"] == edits[0]

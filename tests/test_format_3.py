@@ -1,4 +1,4 @@
-"""A run with detectors of windows, a renamed and taught pattern, and a rule.
+"""A run with detectors of windows, and a log with most kinds of edit and an undo.
 
 Never make this fixture again: it stands for the runs that users have stored.
 """
@@ -35,8 +35,9 @@ def test_it_opens_whole_and_explains_the_same(stored):
 def test_it_can_be_edited_and_a_refit_keeps_its_edits(stored, by_default):
     run, edits = mcbm.Run(stored), mcbm.load(stored).metrics["edits"]
     locate_photos(Folder(stored), FIXTURE / "photos")
+    assert run.redo()["edit"] == "drop 'yellow paint'"
     assert run.drop("green paint")["after"]["accuracy"] > 0.6
-    run.undo()
+    run.undo(), run.undo()
     (backbone,) = FIXTURE.glob("run/backbone-*")
     settings = by_default | {"backbone": str(backbone), "controls": False}
     metrics = mcbm.fit(FIXTURE / "photos", out=stored, **settings).metrics

@@ -42,20 +42,13 @@ def shares_of_support(model, photos):
     return true / total, pointing / total
 
 
-def test_reasons_are_true(grounded, pair_photos):
+def test_reasons_are_true_and_point_at_their_colour(grounded, pair_photos):
     model = mcbm.load(grounded)
     assert model.metrics["grounded"] and model.metrics["accuracy"] > 0.85
-    assert (
-        shares_of_support(model, pair_photos / "test")[0] > 0.9
-        and model.metrics["named_share"] > 0.5
-    )
+    true, pointing = shares_of_support(model, pair_photos / "test")
+    assert true > 0.9 and pointing > 0.85 and model.metrics["named_share"] > 0.5
     truth = name_truth(model.predict(pair_photos / "test"))
     assert np.mean([truth[name] for name in tiny.PHRASES]) > 0.8
-
-
-def test_a_look_points_at_its_colour(grounded_run, pair_photos, by_default):
-    model = mcbm.fit(pair_photos, out=grounded_run, **by_default, lean=0, controls=False)
-    assert shares_of_support(model, pair_photos / "test")[1] > 0.7
 
 
 def test_each_name_has_one_concept_and_the_metrics_are_the_models(grounded, pair_photos):

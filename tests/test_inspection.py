@@ -217,3 +217,34 @@ def test_the_report_holds_only_the_first_of_many_findings(run, photos, monkeypat
     text = (run / "report.html").read_text("utf-8").split('id="data">')[1].split("</script>")[0]
     shown = json.loads(text)["run"]["findings"]
     assert len(shown["doubtful_labels"]) == 2 < len(doubts) == shown["totals"]["doubtful_labels"]
+
+
+def test_a_removal_holds_without_stages_and_photos(stamped, settings, tmp_path):
+    photos, out = shutil.copytree(stamped, tmp_path / "photos"), tmp_path / "run"
+    mcbm.fit(photos, out=out, **settings)
+    mcbm.Run(out).remove_shortcuts("s1")
+    cured = accuracy(out, stamped, varied.with_stamp)
+    shutil.rmtree(out / "stages"), shutil.rmtree(photos)
+    mcbm.Run(out).rule(mcbm.load(out).concepts[0], "bravo", "free")
+    assert accuracy(out, stamped, varied.with_stamp) == cured
+    shutil.rmtree(out / "learned")
+    with pytest.raises(mcbm.McbmError, match="cannot be made again"):
+        mcbm.Run(out).rename(mcbm.load(out).concepts[0], "mine")
+    assert accuracy(out, stamped, varied.with_stamp) == cured
+
+
+def test_after_undoing_removals_the_findings_have_the_models_effects(own):
+    run = mcbm.Run(own)
+    before = {found["id"]: found["effect"] for found in run.findings()["shortcuts"]}
+    run.remove_shortcuts("s1"), run.remove_shortcuts("s2"), run.undo(), run.undo()
+    after = {found["id"]: found["effect"] for found in run.findings()["shortcuts"]}
+    assert after == pytest.approx(before)
+
+
+def test_a_removal_and_the_inspection_follow_renamed_classes(own, stamped, settings, tmp_path):
+    mcbm.Run(own).remove_shortcuts("s1")
+    for folder in shutil.copytree(stamped, tmp_path / "photos").glob(f"*/{VICTIM}"):
+        folder.rename(folder.with_name("able"))
+    assert not mcbm.fit(tmp_path / "photos", out=own).metrics["changes"]["set_aside"]
+    assert accuracy(own, stamped, varied.with_stamp) >= accuracy(own, stamped) - 0.05
+    assert "able" in {found["label"] for found in mcbm.Run(own).inspect()["shortcuts"]}

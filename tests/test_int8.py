@@ -34,16 +34,14 @@ def test_int8_is_used_only_if_its_trial_passes_and_edits_reuse_it(
     monkeypatch.setattr("mcbm.backbones.backbone.has_fast_bfloat16", lambda _: False)
     monkeypatch.setattr("mcbm.backbones.backbone._WORTH_ROUNDING", 0)
     monkeypatch.setattr("mcbm.features.precision._INT8_PAYS_FROM", 0)
-    monkeypatch.setattr("mcbm.features.precision._INT8_MOST_TIME", 1e9)
     assert precision("a") == {"backbone": "float32", "annotator": "int8"}
     embedded.clear()
     mcbm.Run(tmp_path / "a").add("red thing")
     assert precision("a")["annotator"] == "int8" and not embedded
     assert precision("b", precision="float32")["annotator"] == "float32"
-    for limit, value in (("INT8_LEAST_COSINE", 1.0), ("INT8_MOST_TIME", 0)):
-        with monkeypatch.context() as patch:
-            patch.setattr(f"mcbm.features.precision._{limit}", value)
-            assert precision(limit)["annotator"] == "float32"
+    with monkeypatch.context() as patch:
+        patch.setattr("mcbm.features.precision._INT8_LEAST_COSINE", 1.0)
+        assert precision("strict")["annotator"] == "float32"
     shutil.rmtree(empty_cache / "int8")
     monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: 1 / 0)
     assert precision("c")["annotator"] == "float32"

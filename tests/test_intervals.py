@@ -11,7 +11,7 @@ from mcbm.evaluation.metrics import accuracies
 def figures(hits, totals):
     truth = torch.arange(len(totals)).repeat_interleave(torch.as_tensor(totals))
     right = np.concatenate([np.arange(n) < k for k, n in zip(hits, totals, strict=True)])
-    return accuracies(torch.where(torch.from_numpy(right), truth, -1), truth)
+    return vars(accuracies(torch.where(torch.from_numpy(right), truth, -1), truth))
 
 
 @pytest.mark.parametrize(

@@ -79,14 +79,23 @@ def test_class_names_stay_text(own_photos):
     assert load(own_photos).classes == list(names.values())
 
 
-def test_a_class_of_one_photo_trains_and_duplicates_warn(own_photos):
+def test_a_class_of_one_photo_trains_and_a_copy_of_a_training_photo_is_not_scored(own_photos):
     (own_photos / "train" / "solo").mkdir()
     next((own_photos / "train" / "alfa").iterdir()).rename(own_photos / "train" / "solo" / "a.png")
     shutil.copy(next((own_photos / "train" / "bravo").iterdir()), own_photos / "test" / "bravo")
     with progress.collect_warnings() as warnings:
         found = load(own_photos)
     assert "solo" in {name for _, name in members(found, found.train)}
-    assert "more than one split" in warnings[0] and "solo" in warnings[1]
+    assert len(found.labels[found.test]) == 32
+    assert {*found.photos.digests[found.test]}.isdisjoint(found.photos.digests[found.seen])
+    assert "1 test photos" in warnings[0] and "solo" in warnings[1]
+
+
+def test_train_and_test_folders_inside_the_classes_are_the_splits(photos, tmp_path):
+    for folder in photos.glob("*/*"):
+        shutil.copytree(folder, tmp_path / folder.name / folder.parent.name)
+    found, usual = load(tmp_path), load(photos)
+    assert found.splits == usual.splits and found.classes == usual.classes
 
 
 def test_mistakes_are_named(own_photos, tmp_path):

@@ -1,11 +1,14 @@
 """The paid annotator, against a scripted server on loopback."""
 
 import json
+import os
 import re
+import shutil
 import sqlite3
 import threading
 import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -68,7 +71,7 @@ def test_an_llm_can_name_or_judge_while_siglip_labels(photos, paid, quick, serve
     mixed = paid | {"annotator": quick["annotator"]}
     assert mcbm.fit(photos, **mixed, namer="openai:scripted").metrics["accuracy"] > 0.9
     assert all(call.naming for call in server.calls)
-    mcbm.fit(photos, **mixed, judge="openai:scripted")
+    mcbm.fit(photos, **mixed, namer=None, judge="openai:scripted")
     assert {concept["evidence"] for concept in mcbm.Run(paid["out"]).concepts()} == {"independent"}
     assert all(len(call.images) == 1 for call in server.calls if call.cells)
 
@@ -305,3 +308,11 @@ def test_an_audit_tells_a_good_annotator_from_one_that_references_mislead(
         0.5,
         1,
     )
+    # Paid answers outlast the cache, also those that were once kept there.
+    data, cache = (Path(os.environ[name]) for name in ("MCBM_DATA", "MCBM_CACHE"))
+    shutil.move(data / "audits", cache / "audits")
+    server.calls.clear()
+    for _ in range(2):
+        assert cli("audit", photos, annotator="openai:good", **settings)[0] == 0
+        shutil.rmtree(cache / "audits", ignore_errors=True)
+    assert not server.calls

@@ -158,7 +158,7 @@ def test_saliency_points_at_the_cell_that_holds_the_direction(mixing):
 def test_accuracies_and_calibration():
     torch.manual_seed(0)
     truth, predicted = torch.randint(10, (400,)).clamp(max=3), torch.randint(4, (400,))
-    figures = accuracies(predicted, truth)
+    figures = vars(accuracies(predicted, truth))
     assert figures["balanced_accuracy"] == pytest.approx(balanced_accuracy_score(truth, predicted))
     low, high = figures["accuracy_interval"]
     assert high - low == pytest.approx(2 * 1.96 * (0.25 * 0.75 / 400) ** 0.5, rel=0.1)

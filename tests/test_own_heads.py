@@ -130,15 +130,17 @@ def test_a_head_that_is_not_used_gets_a_warning_with_the_reason():
     assert "tells 5 classes apart, and the data has 3" in warnings[0]
 
 
-def test_two_swapped_outputs_get_a_warning_but_honest_confusion_does_not():
+def test_two_swapped_outputs_stop_the_fit_but_honest_confusion_does_not():
     labels, classes = torch.arange(240) % 12, list("abcdefghijkl")
     swapped = torch.tensor([0, 1, 5, 3, 4, 2, *range(6, 12)])[labels]
     with progress.collect_warnings() as warnings:
         for seed in range(20):  # Two classes that the model cannot tell apart.
             coin = torch.rand(240, generator=torch.Generator().manual_seed(seed)) < 0.5
-            check_order(torch.where(coin, swapped, labels), labels, classes)
+            check_order(torch.where(coin, swapped, labels), labels, classes, False)
         assert not warnings
-        check_order(swapped, labels, classes)
+        with pytest.raises(mcbm.McbmError, match=r"c as f, f as c.*--classes"):
+            check_order(swapped, labels, classes, False)
+        check_order(swapped, labels, classes, True)
     assert "c as f, f as c" in warnings[0] and "83%" in warnings[0] and "100%" in warnings[0]
 
 

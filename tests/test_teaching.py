@@ -214,7 +214,7 @@ def test_rules_are_exact_and_their_cost_is_printed(run, cli):
     assert "Did you mean 'alfa'" in cli("concepts", "rule", run, name, "alpha", "for")[2]
 
 
-def test_naming_a_region_renames_its_concepts_but_not_another_fits(
+def test_naming_a_region_renames_its_concepts_and_holds_for_that_backbone(
     grounded_run, pair_photos, by_default, cli
 ):
     before, photo = mcbm.load(grounded_run), min(pair_photos.glob("test/bravo/*"))
@@ -228,7 +228,10 @@ def test_naming_a_region_renames_its_concepts_but_not_another_fits(
     again = next(c for c in after.explain(photo).contributions if c.kind == "pattern")
     assert (again.region, again.contribution) == ("the core", top.contribution)
     assert "There is no region 999" in cli("concepts", "name-region", grounded_run, 999, "x")[2]
-    other = mcbm.fit(pair_photos, out=grounded_run, **by_default, seed=1, controls=False)
+    mcbm.fit(pair_photos, out=grounded_run, **by_default, seed=1, controls=False)
+    assert mcbm.Run(grounded_run).regions()[own["id"] - 1]["name"] == "the core"
+    backbone = {"backbone": tiny.network(), "preprocess": {"size": 48}}
+    other = mcbm.fit(pair_photos, out=grounded_run, **by_default | backbone)
     assert any("another fit's regions" in warning for warning in other.metrics["warnings"])
     assert not any("core" in name for name in other.concepts)
 

@@ -14,10 +14,10 @@ from PIL import Image
 
 import mcbm
 from mcbm.data.photos import Photos
-from mcbm.store.lessons import read_lessons
 from mcbm.store.run import Folder
 from mcbm.workbench import run as open_run
 from mcbm.workbench.pictures import picture
+from mcbm.workflows.saved import open_log
 from tests.support import varied
 from tests.support.browser import Client, serving, until
 
@@ -43,23 +43,27 @@ def training_photos(client, count):
     return client.call("photos", split="train", count=count)["photos"]
 
 
-def answer(client, photo, present, concept="warm", page="1"):
-    client.call("answers", concept=concept, digest=photo["digest"], present=present, page=page)
+def answer(client, photo, present, concept="warm", page="1", **more):
+    body = {"concept": concept, "digest": photo["digest"], "present": present, "page": page}
+    client.call("answers", **body, **more)
 
 
 def taught(run):
-    return {d: a for own in read_lessons(run) if not own.undone for d, a in own.answers.items()}
+    lessons = (own.edit for own in open_log(Folder(run)).read().steps if own.edit.action == "teach")
+    return {digest: answer for own in lessons for digest, answer in own.answers.items()}
 
 
 def test_only_the_token_or_its_cookie_gets_in(reader):
-    base, cookies = str(reader.base_url), {"cookie": "=".join(*reader.cookies.items())}
+    base, cookies = str(reader.base_url).rstrip("/"), {"cookie": "=".join(*reader.cookies.items())}
     for path in ("/", "/api/run", "/photos/0", "/scripts/preact", "/docs", "/nothing"):
         assert status_of(base + path) == status_of(f"{base}{path}?token=wröng") == 403
     assert status_of(f"{base}/api/jobs", "POST", json={"action": "undo"}) == 403
     assert status_of(f"{base}/api/run", headers=cookies) == 200
     cookie = reader.get(reader.address).headers["set-cookie"]
     assert "HttpOnly" in cookie and "SameSite=Strict" in cookie
-    assert [status_of(reader.launch) for _ in range(2)] == [200, 403]
+    assert f"Path={reader.base_url.path}" in cookie and len(reader.base_url.path) > 16
+    assert status_of(reader.base_url.join("/api/run"), headers=cookies) == 403
+    assert [status_of(reader.launch) for _ in range(2)] == [303, 403]
 
 
 @pytest.mark.parametrize(

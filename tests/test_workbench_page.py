@@ -9,12 +9,12 @@ from playwright.sync_api import expect
 
 import mcbm
 from benchmarks.enlarged import enlarged_run
-from mcbm.store.lessons import read_lessons
 from mcbm.store.run import Folder
 from mcbm.workflows import saved as stored
 from tests.support import varied
-from tests.support.browser import PHONE, assert_fits, serving, settle, tour, visit
+from tests.support.browser import PHONE, assert_fits, serving, settle, tour, until, visit
 from tests.support.tiny import NASTY
+from tests.test_workbench import taught
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1-paid"
 
@@ -41,7 +41,7 @@ def answer_by_keys(page):
 
 
 def stored_answers(run):
-    return sum(len(lesson.answers) for lesson in read_lessons(run) if not lesson.undone)
+    return len(taught(run))
 
 
 def test_every_view_of_an_edited_run_fits_a_phone_and_keeps_text_as_text(page, nasty):
@@ -138,7 +138,7 @@ def test_a_run_without_a_vocabulary_opens_on_its_next_step(page, grounded_run):
     saved = stored.read_saved(folder)
     fitted = stored.read_fitted(folder, saved)
     fitted = replace(fitted, draft=replace(fitted.draft, vocabulary_fits=False))
-    saved.metrics["vocabulary_fits"] = False
+    saved = replace(saved, metrics=replace(saved.metrics, vocabulary_fits=False))
     stored.publish(folder, saved, fitted, None)
     with serving(grounded_run) as client:
         enter(page, client, "regions")
@@ -187,6 +187,28 @@ def test_a_dropped_photo_is_explained_with_maps(page, grounded, pair_photos):
         expect(page.locator(".stage canvas")).to_be_visible()
         page.locator("input[type=file]").set_input_files(grounded / "run.json")
         expect(page.get_by_role("alert")).to_contain_text("not an image")
+
+
+def test_answers_after_a_rename_go_to_the_same_concept(page, grounded_run):
+    with serving(grounded_run) as client:
+        enter(page, client)
+        visit(page, "teach", name="red paint")
+        page.locator(".question").first.press("y")
+        until(lambda: taught(grounded_run))
+        client.order("rename", names=["red paint"], new="ruddy")
+        expect(page.locator("h1")).to_contain_text("ruddy")
+        page.locator(".question").nth(1).press("n")
+        until(lambda: len(taught(grounded_run)) == 2)
+        client.order("learn")
+        assert client.call("status")["taught"] == [["ruddy", 2]]
+        page.wait_for_url(lambda url: "name=ruddy" in url)
+        visit(page, "history")
+        page.get_by_role("button", name="Undo the last edit").click()
+        page.get_by_role("button", name="Redo").click()
+        done(page, "Redo")
+        # A browser sends a host's cookies to all of its ports, unless the path differs.
+        assert page.context.cookies(page.url) and not page.context.cookies("http://127.0.0.1:1/")
+    assert "red paint" not in mcbm.load(grounded_run).concepts and len(taught(grounded_run)) == 2
 
 
 def test_findings_are_reviewed_and_settled(page, by_default, tmp_path):

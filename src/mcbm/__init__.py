@@ -1,6 +1,7 @@
 """Turn an image classifier into a Mechanistic Concept Bottleneck Model."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from mcbm.errors import McbmError
@@ -12,6 +13,15 @@ if TYPE_CHECKING:
     from mcbm.run import Run
 
 __all__ = ["McbmError", "Model", "Run", "estimate", "fit", "load", "sparse"]
+
+# Libraries that would report to their makers. ONNX Runtime reads its switch when it is imported;
+# transformers would post the id of a model that has no safetensors file, to have it converted.
+for _switch in (
+    "ORT_DISABLE_TELEMETRY",
+    "HF_HUB_DISABLE_TELEMETRY",
+    "DISABLE_SAFETENSORS_CONVERSION",
+):
+    os.environ.setdefault(_switch, "1")
 
 # Imported on first use, so that `mcbm --help` does not wait for torch.
 _HOMES = {"Model": "model.model", "Run": "run", "estimate": "api", "fit": "api", "load": "api"}

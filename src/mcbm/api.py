@@ -31,16 +31,17 @@ def fit(
     Hugging Face Dataset or DatasetDict.
     `settings` are the flags of `mcbm fit`; a dotted flag is a dict, as in `sae={"width": 256}`.
     Fitting to the same `out` again resumes, and redoes only what a changed setting affects.
+    It keeps the settings that are not given. The metrics that it returns then also have "changes".
     """
     from mcbm.workflows import fit as fitting  # `load` need not wait for these.
     from mcbm.workflows.prepare import prepare
 
     test = _test_in_memory(settings)
-    resolved, module = _resolve(backbone, settings, config, preset, Folder(out))
+    resolved, module, kept = _resolve(backbone, settings, config, preset, Folder(out))
     folder = Folder(out)
     with (
         progress.collect_warnings() as warnings,
-        prepare(data, resolved, folder, module, test=test) as ready,
+        prepare(data, resolved, folder, module, test=test, inherited=kept) as ready,
     ):
         return fitting.fit(ready, resolved, folder, warnings).cpu()
 
@@ -62,8 +63,10 @@ def estimate(
     from mcbm.workflows.prepare import prepare
 
     test = _test_in_memory(settings)
-    resolved, module = _resolve(backbone, settings, config, preset, Folder(out))
-    with prepare(data, resolved, Folder(out), module, will_send=False, test=test) as ready:
+    resolved, module, kept = _resolve(backbone, settings, config, preset, Folder(out))
+    with prepare(
+        data, resolved, Folder(out), module, will_send=False, test=test, inherited=kept
+    ) as ready:
         return fitting.estimate(ready, resolved, Folder(out))
 
 
@@ -81,7 +84,7 @@ def load(
     """
     saved = read_saved(Folder(run))
     opened = open_backbone(Path(run, saved.backbone), backbone).to(pick_device(device))
-    return Model(opened.at_precision(precision), saved.parts, saved.metrics)
+    return Model(opened.at_precision(precision), saved.parts, saved.metrics.plain())
 
 
 def _test_in_memory(settings: dict[str, Any]) -> Data:
@@ -95,8 +98,12 @@ def _resolve(
     config: str | Path | None,
     preset: str | None,
     run: Folder,
-) -> tuple[Settings, nn.Module | None]:
+) -> tuple[Settings, nn.Module | None, options.Inherited]:
     module = backbone if isinstance(backbone, nn.Module) else None
     if backbone is not None:
         given = given | {"backbone": str(backbone) if module is None else type(module).__name__}
-    return options.resolve(Settings, given, config, preset, run.kept_settings()), module
+    asked = options.asked_for(Settings, given, config, preset)
+    kept = options.Inherited.of(run.kept_settings(), asked, module is not None)
+    if flags := [f"--{name.replace('_', '-')}" for name in kept.values if name not in asked]:
+        progress.say(f"Keeping the run's own {', '.join(flags)}.")
+    return options.resolve(Settings, asked, None, None, kept.values), module, kept

@@ -201,7 +201,7 @@ class Settings(Compute, AnnotatorSettings, BackboneSettings, DataSettings):
     """M-CBM, or one of the paper's baselines."""
     grounding: Literal["auto", "on", "off"] = "auto"
     """Make each concept read one region of the photo. auto does so if the backbone has a spatial
-    map; off is the paper's method. If not given, an existing run keeps its own."""
+    map; off is the paper's method."""
     classes: Path | None = None
     """A file of class names, one a line, in the order of your model's outputs."""
     probe: bool = False

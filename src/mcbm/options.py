@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import pydantic
 
+from mcbm.config import Settings
 from mcbm.data.text import fold, read_text
 from mcbm.errors import McbmError, nearest
 
@@ -36,13 +37,8 @@ def resolve(
     defaults: Mapping[str, Any] | None = None,
 ) -> T:
     """Build settings. What is given outranks the file, then the preset, then `defaults`."""
-    from_file = _read_toml(Path(config)) if config else {}
-    in_file = from_file.pop("preset", None)
-    preset = preset or in_file
-    if preset is not None and preset not in list(PRESETS):
-        raise McbmError(f"There is no preset {preset!r}. Choose from {', '.join(PRESETS)}.")
     values: dict[str, Any] = {}
-    for source in (defaults or {}, PRESETS[preset] if preset else {}, from_file, given):
+    for source in (defaults or {}, asked_for(kind, given, config, preset)):
         _merge(values, source, kind)
     try:
         return pydantic.TypeAdapter(kind).validate_python(values)
@@ -52,6 +48,47 @@ def resolve(
         raise McbmError(
             f"The setting {name} cannot be {first['input']!r}: {first['msg']}."
         ) from None
+
+
+def asked_for(
+    kind: type, given: Mapping[str, Any], config: str | Path | None, preset: str | None
+) -> dict[str, Any]:
+    from_file = _read_toml(Path(config)) if config else {}
+    in_file = from_file.pop("preset", None)
+    preset = preset or in_file
+    if preset is not None and preset not in list(PRESETS):
+        raise McbmError(f"There is no preset {preset!r}. Choose from {', '.join(PRESETS)}.")
+    values: dict[str, Any] = {}
+    for source in (PRESETS[preset] if preset else {}, from_file, given):
+        _merge(values, source, kind)
+    return values
+
+
+@dataclasses.dataclass(frozen=True)
+class Inherited:
+    """The settings that a fit takes from its run, since the command does not give them."""
+
+    values: dict[str, Any] = dataclasses.field(default_factory=dict)
+    unpicked: frozenset[str] = frozenset()
+    """The remote models among them. A file's word is not enough to send photos anywhere."""
+
+    @classmethod
+    def of(cls, kept: Mapping[str, Any], asked: Mapping[str, Any], module: bool) -> "Inherited":
+        """Another backbone, or a named remote model, comes without the old one's settings."""
+        left_out = {"device", "ray", "code"}
+        left_out |= {name for name, value in asked.items() if not isinstance(value, dict)}
+        if module or ("backbone" in asked and asked["backbone"] != kept.get("backbone")):
+            left_out |= {"backbone", "weights", "layer", "preprocess", "classes", "probe"}
+        if _remote(asked):
+            left_out |= {"base_url", "llm"}
+        usual = as_json(Settings())
+        values = {n: own for n, own in kept.items() if n not in left_out and own != usual.get(n)}
+        return cls(values, frozenset(_remote(values) - _remote(asked)))
+
+
+def _remote(values: Mapping[str, Any]) -> set[str]:
+    inner = (text for own in values.values() if isinstance(own, dict) for text in own.values())
+    return {own for own in (*values.values(), *inner) if str(own).startswith("openai:")}
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

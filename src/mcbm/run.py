@@ -1,10 +1,10 @@
 """A finished run: look inside it, correct it, evaluate it and ship it."""
 
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, replace
-from functools import cache
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,47 +13,65 @@ from torch import nn
 from mcbm import progress
 from mcbm.annotators.table import TableAnnotator
 from mcbm.api import load
-from mcbm.backbones.devices import pick_device
-from mcbm.backbones.loading import check_backbone, open_backbone
+from mcbm.backbones.loading import check_backbone
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.concepts import sheet as sheets
-from mcbm.concepts.concept_set import Quality
+from mcbm.concepts.concept_set import ConceptSet, Quality
 from mcbm.concepts.corrections import corrected, corrections_for
-from mcbm.config import Compute
 from mcbm.data.photos import check_photos
 from mcbm.data.text import tidy
-from mcbm.editing.edits import Edit
-from mcbm.editing.taught import lesson_state
+from mcbm.editing.edits import (
+    Add,
+    Correct,
+    Drop,
+    Edit,
+    Keep,
+    Merge,
+    NameRegion,
+    Remove,
+    Rename,
+    Rule,
+    Teach,
+)
+from mcbm.editing.log import Reversal
+from mcbm.editing.taught import answers_by_name, lesson_state
 from mcbm.errors import McbmError
 from mcbm.evaluation.check import PeoplesLabels, check, check_decisions
-from mcbm.features.extract import Extractor
 from mcbm.features.feature_set import FeatureSet
+from mcbm.model.concept import Ref, find_concept
 from mcbm.model.heads import concept_values
 from mcbm.model.model import gather
 from mcbm.report.content import ReportContent
 from mcbm.report.page import render_page
 from mcbm.store import records
 from mcbm.store.files import atomic, write_text
-from mcbm.store.lessons import read_lessons
 from mcbm.store.run import PEOPLE_FILE, Folder
 from mcbm.store.stages import Stages
 from mcbm.workflows import inspect as inspection
 from mcbm.workflows import names as naming
 from mcbm.workflows.add import EXAMPLES
-from mcbm.workflows.edit import Editor, with_lessons
+from mcbm.workflows.batch import Batch, Change
+from mcbm.workflows.edit import Editor
 from mcbm.workflows.evaluate import evaluate
 from mcbm.workflows.findings import current_findings, read_findings
-from mcbm.workflows.finish import finish, report_content
-from mcbm.workflows.saved import Fitted, Saved, publish, read_fitted, read_saved
+from mcbm.workflows.finish import report_content
+from mcbm.workflows.saved import (
+    Fitted,
+    Saved,
+    open_extractor,
+    open_log,
+    read_features,
+    read_fitted,
+    read_saved,
+)
 
-Change = dict[str, dict[str, Any]]
-"""The metrics "before" and "after" an edit. Inside a batch it is empty."""
 Paths = str | Path | Iterable[str | Path]
 
 
 class Run:
     """Every edit refits the heads at the same NCC, and survives a later `fit` of this run.
 
+    An edit returns the metrics "before" and "after" it; inside a batch it returns nothing.
     `backbone` is needed only as in `mcbm.load`, and only where photos must be embedded.
     """
 
@@ -62,10 +80,9 @@ class Run:
     ) -> None:
         self._folder, self._own, self._device = Folder(path), backbone, device
         self._folder.check()
-        self._batch: Editor | None = None
+        self._log = open_log(self._folder)
+        self._batch: Batch | None = None
         self._change: Change = {}
-        self._removed: list[str] = []
-        """The ids of the shortcuts that the open batch has removed."""
         self._loaded: dict[str, tuple[Fitted, FeatureSet]] = {}
 
     def concepts(self) -> list[dict[str, Any]]:
@@ -85,7 +102,8 @@ class Run:
     def ask(self, name: str, count: int = 15) -> list[Path]:
         """Return the training photos whose answers would teach this concept most. It may be new."""
         editor = self._editor()
-        return [Path(editor.fitted.dataset.photos.paths[r]) for r in editor.ask(tidy(name), count)]
+        rows = editor.ask(editor.teachable(tidy(name)), count)
+        return [Path(editor.fitted.dataset.photos.paths[row]) for row in rows]
 
     def teach(
         self, name: str, present: Paths = (), absent: Paths = (), *, unknown: Paths = ()
@@ -96,10 +114,12 @@ class Run:
         """
         given = {True: present, False: absent, None: unknown}
         photos = {answer: _paths(own) for answer, own in given.items()}
-        with self._editing() as editor:
-            editor.teach(tidy(name), photos)
-            k, taught = lesson_state(editor.concepts, tidy(name))
-            concept = None if k is None else editor.concepts.concepts[k]
+        with self._editing() as batch:
+            call = "teach", name, list(photos.values())
+            batch.submit(call, lambda: batch.editor.lesson(tidy(name), photos))
+            found = batch.editor.concepts
+            k, taught = lesson_state(found, batch.editor.teachable(tidy(name)))
+            concept = None if k is None else found.concepts[k]
         quality = asdict(taught.quality or Quality(0, 0, 0, None, None, False))
         region = None if concept is None or concept.region is None else concept.region + 1
         standing = {"region": region, "named": concept is not None and concept.named}
@@ -110,15 +130,14 @@ class Run:
         saved, out = read_saved(self._folder), Path(out)
         if out.suffix.lower() != ".csv":
             raise McbmError(f"The answers are written as CSV, so {out.name} must end in .csv.")
-        answers = saved.answers
-        if self._batch or with_lessons(self._folder, saved.edits) != saved.edits:
-            answers = {own.name: own.answers for own in self._editor().concepts.taught.values()}
+        answers, steps = saved.answers, self._log.read().without_queue().steps
+        if self._batch or steps != saved.edits:
+            answers = answers_by_name(self._editor().concepts)
         if not answers:
             raise McbmError(f"Nothing has been taught in {self._folder.path}.")
         listed = read_fitted(self._folder, saved).dataset.photos
-        paths = {
-            d: path for own in read_lessons(self._folder.path) for d, path in own.paths.items()
-        }
+        lessons = (step.edit for step in steps if isinstance(step.edit, Teach))
+        paths = {digest: path for own in lessons for digest, path in own.paths.items()}
         sheets.write_answers(
             out, answers, paths | dict(zip(listed.digests, listed.paths, strict=True))
         )
@@ -126,18 +145,23 @@ class Run:
 
     def rule(self, concept: str, label: str, rule: str) -> Change:
         """Let a concept count only "for" a class, only "against" it, or "never"; or "free" it."""
-        return self._edit(Edit("rule", [concept], rule=(label, rule)))
+        return self._edit(
+            ("rule", concept, label, rule), lambda now: Rule(_ref(now, concept), label, rule)
+        )
 
     def name_region(self, region: int, name: str) -> Change:
         """Name a region, by its id. The concepts that are named after it follow."""
-        return self._edit(Edit("name-region", new=tidy(name), region=region - 1))
+        return self._edit(
+            ("name-region", region, name), lambda now: NameRegion.of(now.regions, region, name)
+        )
 
     def check(self, table: str | Path) -> dict[str, Any]:
         """Score the concepts, and the reasons that the model gives, against people's labels.
 
         A match by name becomes the concept's evidence.
         """
-        with self._editing() as editor:
+        with self._editing() as batch:
+            editor = batch.editor
             dataset, found = editor.fitted.dataset, editor.concepts
             read = TableAnnotator(Path(table).expanduser(), dataset)
             people = PeoplesLabels(read.concepts, dataset.photos.digests, read.labels)
@@ -149,27 +173,33 @@ class Run:
         return result | check_decisions(saved.parts, editor.features.vectors, *labelled, people)
 
     def rename(self, old: str, new: str) -> Change:
-        if not self._batch and (change := naming.rename(self._folder, old, new)):
-            self._change = change
-            return change
-        return self._edit(Edit("rename", [old], tidy(new)))
+        return self._edit(("rename", old, new), lambda now: Rename(_ref(now, old), tidy(new)))
 
     def drop(self, *names: str, erase: bool = False) -> Change:
         """Remove concepts. With `erase`, also take what they measure out of all the others."""
-        return self._edit(Edit("drop", _at_least_one(names), erase=erase))
+        return self._edit(
+            ("drop", names, erase), lambda now: Drop.of(now.concepts, _refs(now, names), erase)
+        )
+
+    def keep(self, *names: str) -> Change:
+        """Remove all other concepts, and those that later fits find."""
+        return self._edit(("keep", names), lambda now: Keep(_refs(now, names)))
 
     def merge(self, *names: str, name: str | None = None) -> Change:
         """Replace concepts by their average, under the first one's name unless given another."""
-        return self._edit(Edit("merge", _at_least_one(names), name and tidy(name)))
+        new = name and tidy(name)
+        return self._edit(("merge", names, new), lambda now: Merge(_refs(now, names), new))
 
     def add(self, phrase: str, examples: Paths = ()) -> Change:
         """Add a concept, learned from its phrase or, if there are any, from example photos."""
-        stored = set()
-        for path, digest in check_photos(_paths(examples)).items():
-            with atomic(self._folder.path / EXAMPLES / digest) as partial:
-                shutil.copyfile(path, partial)
-            stored.add(digest)
-        return self._edit(Edit("add", new=tidy(phrase), examples=sorted(stored)))
+        digests = check_photos(_paths(examples))
+        for path, digest in digests.items():
+            with atomic(self._folder.path / EXAMPLES / digest) as copy:
+                shutil.copyfile(path, copy)
+        name, files = tidy(phrase), sorted(set(digests.values()))
+        return self._edit(
+            ("add", name, files), lambda now: Add(Ref.by_name(name, now.concepts, now.ids), files)
+        )
 
     def inspect(self, metadata: str | Path | None = None) -> dict[str, Any]:
         """Search for shortcuts, failing slices, doubtful labels and near duplicates.
@@ -189,15 +219,14 @@ class Run:
         dataset = read_fitted(self._folder, saved).dataset
         return current_findings(self._folder, saved, dataset, pictures)
 
-    def remove_shortcuts(self, *ids: str) -> dict[str, Any]:
+    def remove_shortcuts(self, *ids: str) -> Change:
         """Make the model indifferent to shortcuts; return also their effects before and after."""
         if not self._batch and self.findings() is None:
             self.inspect()
-        with self._editing() as editor:
-            found = read_findings(self._folder, editor.fitted.dataset)
+        with self._editing() as batch:
+            found = read_findings(self._folder, batch.editor.fitted.dataset)
             for shortcut in inspection.chosen(found, ids):
-                editor.apply(Edit("remove", pattern=shortcut.candidate.pattern))
-                self._removed.append(shortcut.id)
+                batch.submit(("remove", shortcut.id), partial(Remove, shortcut.candidate.pattern))
         return self._change
 
     def relabel(self, classes: Mapping[Any, str]) -> Change:
@@ -205,14 +234,16 @@ class Run:
         return self._correct("relabel", {Path(path): tidy(c) for path, c in classes.items()})
 
     def exclude(self, *photos: Paths) -> Change:
-        """Leave photos out of the heads and the metrics. No file is changed."""
+        """Leave photos out of the heads, the metrics and the report. No file is changed."""
         return self._correct("exclude", {path: None for own in photos for path in _paths(own)})
 
     def undo(self) -> Change:
-        """Take back the last edit."""
-        with self._editing() as editor:
-            editor.undo()
-        return self._change
+        """Take back the last edit. The result names it as its "edit"."""
+        return self._reverse("undo")
+
+    def redo(self) -> Change:
+        """Make the last edit that was taken back again, if no new one has come since."""
+        return self._reverse("redo")
 
     def evaluate(self, data: str | Path | None = None, **settings: Any) -> dict[str, Any]:
         """Return the metrics on the run's own test split, or on other labelled photos.
@@ -221,9 +252,10 @@ class Run:
         """
         saved = read_saved(self._folder)
         if data is None:
-            return saved.metrics
+            return saved.metrics.plain()
         fitted = read_fitted(self._folder, saved)
-        return evaluate(saved, fitted, self._extractor(saved, fitted), data, settings)
+        extractor = open_extractor(self._folder, fitted, self._own, self._device)
+        return evaluate(saved, fitted, extractor, data, settings).plain()
 
     def report(self) -> Path:
         """Write report.html again, and return its path."""
@@ -251,7 +283,7 @@ class Run:
         fitted, features = self._features(saved)
         if questions is not None:
             editor, counts = self._editor(), sheets.shared_out(saved.parts, questions)
-            asked = {name: editor.ask(name, count) for name, count in counts.items()}
+            asked = {name: editor.ask(editor.teachable(name), n) for name, n in counts.items()}
         elif (found := fitted.draft.discovery) is None:
             raise McbmError("A sheet is chosen by SAE latents, so it needs a run of --method mcbm.")
         else:
@@ -272,18 +304,25 @@ class Run:
         model = load(self._folder.path, backbone=self._own)
         return export_onnx(model, Path(path), maps, unfamiliar)
 
-    def _edit(self, edit: Edit) -> Change:
-        with self._editing() as editor:
-            editor.apply(edit)
+    def _edit(self, call: object, make: Callable[[ConceptSet], Edit]) -> Change:
+        with self._editing() as batch:
+            batch.submit(call, lambda: make(batch.editor.concepts))
         return self._change
+
+    def _reverse(self, action: Literal["undo", "redo"]) -> Change:
+        with self._editing() as batch:
+            done = batch.submit(action, lambda: self._log.read().reversal(action))
+        assert isinstance(done, Reversal)
+        return self._change and self._change | {"edit": done.text}
 
     def _correct(
         self, action: Literal["relabel", "exclude"], given: dict[Path, str | None]
     ) -> Change:
         if not given:
             raise McbmError("Name at least one photo.")
-        with self._editing() as editor:
-            editor.apply(Edit(action, photos=corrections_for(editor.fitted.dataset, given)))
+        with self._editing() as batch:
+            edit = Correct(corrections_for(batch.editor.fitted.dataset, given), action)
+            batch.submit(edit, lambda: edit)
         return self._change
 
     def _outside_batch(self, action: str) -> None:
@@ -294,13 +333,15 @@ class Run:
         write_text(self._folder.path / "report.html", self._page(saved, self._content(saved)))
 
     def _editor(self) -> Editor:
+        """Return one to read from, which needs no lock."""
         if self._batch:
-            return self._batch
-        saved = read_saved(self._folder)
-        return Editor(self._folder, *self._features(saved), Stages(self._folder.path), saved.edits)
+            return self._batch.editor
+        editor = Editor(self._folder, *self._features(read_saved(self._folder)))
+        editor.follow(self._log.read().without_queue())
+        return editor
 
     @contextmanager
-    def _editing(self) -> Iterator[Editor]:
+    def _editing(self) -> Iterator[Batch]:
         """Lock the run, and publish at the end whatever was changed, also after an error."""
         self._change = {}
         if self._batch:
@@ -308,50 +349,24 @@ class Run:
             return
         with self._folder.writing():
             before = read_saved(self._folder)
-            with progress.collect_warnings(known=before.metrics["warnings"]):
-                editor = self._batch = self._editor()
+            editor = Editor(self._folder, *self._features(before), before.holding)
+            with progress.collect_warnings(known=before.metrics.warnings):
+                batch = self._batch = Batch(editor, self._log, before)
                 try:
-                    yield editor
+                    yield batch
                 except Exception:
-                    if editor.edits != before.edits:
-                        self._publish(editor, before)
+                    if batch.has_edits:
+                        batch.publish(self._page)
                     raise
                 else:
-                    self._publish(editor, before)
+                    self._change = batch.publish(self._page)
                 finally:
-                    self._batch, self._removed = None, []
-
-    def _publish(self, editor: Editor, before: Saved) -> None:
-        (after, content), run, effects = finish(editor), self._folder, dict[str, Any]()
-        after = after.following(before)
-        content = replace(content, accuracies=after.history)
-        if removed := self._removed:
-            repeated = inspection.repeat_experiments(run, before, after, editor.features, removed)
-            found = current_findings(run, after, editor.fitted.dataset, pictures=True)
-            content, effects = replace(content, findings=found), {"shortcuts": repeated}
-        publish(
-            run, after, editor.fitted, self._page(after, content), after.fitted == before.fitted
-        )
-        self._change = {"before": before.metrics, "after": after.metrics, **effects}
-
-    def _extractor(self, saved: Saved, fitted: Fitted) -> Extractor:
-        backbone = open_backbone(self._folder.path / saved.backbone, self._own)
-        compute = Compute(device=self._device, precision=fitted.settings["precision"])
-        return Extractor(backbone.to(pick_device(self._device)), compute, "the backbone").follow(
-            fitted.features
-        )
+                    self._batch = None
 
     def _features(self, saved: Saved) -> tuple[Fitted, FeatureSet]:
         if saved.fitted not in self._loaded:
             fitted = read_fitted(self._folder, saved)
-            extractor, ids = cache(lambda: self._extractor(saved, fitted)), fitted.features
-            regions, device = fitted.draft.regions, pick_device(self._device)
-            if (vectors := ids.read(fitted.dataset.photos)) is None:
-                features = FeatureSet.of(extractor(), fitted.dataset, ids.border).with_regions(
-                    regions
-                )
-            else:
-                features = FeatureSet(fitted.dataset, vectors, ids, device, extractor, regions)
+            features = read_features(self._folder, fitted, self._own, self._device)
             self._loaded = {saved.fitted: (fitted, features)}
         return self._loaded[saved.fitted]
 
@@ -371,7 +386,11 @@ def _paths(photos: Paths) -> list[Path]:
     return [Path(str(photo)) for photo in gather(photos)]
 
 
-def _at_least_one(names: Sequence[str]) -> list[str]:
+def _ref(found: ConceptSet, name: str) -> Ref:
+    return Ref.to(found.concepts[find_concept(found.concepts, name)])
+
+
+def _refs(found: ConceptSet, names: Sequence[str]) -> list[Ref]:
     if not names:
         raise McbmError("Name at least one concept.")
-    return list(names)
+    return [_ref(found, name) for name in names]

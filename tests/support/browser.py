@@ -110,8 +110,8 @@ class Client(httpx.Client):
 
     def __init__(self, address):
         self.address = address
-        super().__init__(base_url=address.split("/?")[0], trust_env=False, timeout=PATIENCE)
-        self.get(address).raise_for_status()
+        super().__init__(trust_env=False, timeout=PATIENCE)
+        self.base_url = self.get(address, follow_redirects=True).raise_for_status().url
 
     def call(self, path, **body):
         response = self.post(f"/api/{path}", json=body) if body else self.get(f"/api/{path}")

@@ -1,5 +1,6 @@
 """From "siglip", "openai:MODEL", "hf:MODEL" or "table:FILE" to an annotator."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +24,7 @@ from mcbm.errors import McbmError, nearest
 from mcbm.store.answers import AnswerStore
 
 ANSWERS_FILE = "answers.sqlite"
-_KINDS = ("siglip", "clip", "openai", "hf", "table")
+_KINDS = ("siglip", "openai", "hf", "table")
 
 
 def parse(text: str) -> tuple[str, str]:
@@ -36,7 +37,7 @@ def parse(text: str) -> tuple[str, str]:
         )
     if not argument and kind != "siglip":
         raise McbmError(f"The annotator {kind} needs a model or file after it: {kind}:NAME.")
-    return "siglip" if kind == "clip" else kind, argument or SIGLIP
+    return kind, argument or SIGLIP
 
 
 def describe(text: str) -> str:
@@ -65,7 +66,10 @@ class Annotators:
         view: Preprocess,
         folder: Path,
         will_send: bool = True,
+        unpicked: Collection[str] = (),
     ) -> None:
+        """The `unpicked` remote models give their stored answers, and are sent nothing."""
+        self._unpicked = unpicked
         self.settings, self.compute, self.dataset = settings, compute, dataset
         self.vocabulary, self.view, self.will_send = vocabulary, view, will_send
         self._answers = folder / ANSWERS_FILE
@@ -125,14 +129,15 @@ class Annotators:
 
         from mcbm.annotators.llm.server import Server
 
-        server = Server(argument, settings.base_url, settings.llm)
+        picked = f"{kind}:{argument}" not in self._unpicked
+        server = Server(argument, settings.base_url, settings.llm, picked)
         price = price_of(argument, settings.llm)
         if price is None:
             cure = "Give --llm.input-price and --llm.output-price, in USD per million tokens."
             if settings.budget is not None:
                 raise McbmError(f"--budget needs the price of {argument}. {cure}")
             progress.warn(f"The price of {argument} is unknown, so only tokens are counted. {cure}")
-        if self.will_send:
+        if self.will_send and picked:
             server.check_key()
         client = self._clients[kind, argument] = Client(server, self._budget, price, settings.llm)
         return ChatAnnotator(client, photos, self.view, settings.domain, settings.questions.grid)

@@ -8,7 +8,6 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from mcbm import progress
 from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.calling import image_encoder, pool, value_at
 from mcbm.backbones.hub import Transform
@@ -63,24 +62,15 @@ def difference(
     return None
 
 
-def warn_of_differences(
-    backbone: Backbone, transform: Transform, photos: Sequence[Image.Image], kept: bool
-) -> None:
-    """If `kept`, the backbone has the preprocessing of an earlier fit."""
-    if backbone.spec.taps.convention == "patches":
-        progress.warn(
-            "This NaFlex model sees every photo squeezed to a square, where its own library would "
-            "keep the photo's shape."
-        )
-    if how := difference(backbone, transform, photos):
-        cure = (
-            "This run keeps the preprocessing that it was first fitted with; fit to a new --out."
-            if kept
-            else "Set the nearest steps with --preprocess, or prepare the photos beforehand."
-        )
-        progress.warn(
-            f"The backbone's own library prepares photos differently: {how}. The model that is "
-            f"explained may therefore not be quite yours. {cure}"
+def check_same(backbone: Backbone, transform: Transform, photos: Sequence[Image.Image]) -> None:
+    how = difference(backbone, transform, photos)
+    if backbone.spec.taps.convention == "patches" and any(p.width != p.height for p in photos):
+        how = "it keeps each photo's shape, and mcbm needs one shape for all"
+    if how:
+        raise McbmError(
+            f"The backbone's own library prepares photos differently: {how}. So the model that is "
+            "explained would not be yours. Prepare the photos beforehand, or choose the steps, "
+            "as with --preprocess.resize 0, which squeezes the whole photo in."
         )
 
 

@@ -67,6 +67,8 @@ class Backbone(nn.Module):
         """A head that was fine-tuned along with the network, and replaces its own."""
         self.net = net.eval().requires_grad_(False)
         self.spec = spec
+        self.splits: dict[str, str] = {}
+        """By digest: the split that each photo had when the network was fine-tuned."""
         # A user's own code may call .view(), which needs the ordinary layout.
         self._channels_last = spec.library not in ("factory", "module", "pytorchcv")
         self.most_photos: int | None = None

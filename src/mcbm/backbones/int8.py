@@ -6,7 +6,6 @@ scale. The calibration uses fixed noise pictures, so the result does not depend 
 """
 
 import copy
-import timeit
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -71,8 +70,6 @@ def quantised(weight: Tensor) -> tuple[Tensor, Tensor]:
 class _Converted:
     graph: Tensor
     """The bytes of an ONNX file."""
-    time_share: float
-    """Of the time that float32 took on this machine."""
 
 
 class Int8Backbone(Backbone):
@@ -89,16 +86,12 @@ class Int8Backbone(Backbone):
         folder = cache_folder("int8")
         file = folder / f"{records.key(self.identity, onnxruntime.__version__)}.safetensors"
         with suppress(records.DamagedError):
-            stored = records.load(file, _Converted)
-            self._open(stored.graph)
-            self.time_share = stored.time_share
+            self._open(records.load(file, _Converted).graph)
             return
         progress.say("Converting the annotator to int8. This is done once.")
         self._open(graph := _graph(exact))
-        pixels = _noise(exact.spec.preprocess, min(torch.get_num_threads(), 8))
-        self.time_share = _seconds(self, pixels) / _seconds(exact, pixels)
         with caching_in(folder):
-            records.save(file, _Converted(graph, self.time_share))
+            records.save(file, _Converted(graph))
 
     def _open(self, graph: Tensor) -> None:
         import onnxruntime
@@ -159,8 +152,3 @@ def _noise(steps: Preprocess, count: int) -> Tensor:
         mode = "bilinear" if k % 2 else "nearest"
         picture += strength * functional.interpolate(colour / 2 + grey, steps.size, mode=mode)
     return steps.normalise(127.5 * (1 + picture.clamp(-1, 1)).permute(0, 2, 3, 1)).contiguous()
-
-
-@torch.inference_mode()
-def _seconds(backbone: Backbone, pixels: Tensor) -> float:
-    return min(timeit.repeat(lambda: backbone.encode(pixels), repeat=2, number=1))

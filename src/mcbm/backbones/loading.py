@@ -3,7 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,11 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from mcbm import progress
 from mcbm.backbones import agreement, hub, zoo
 from mcbm.backbones.backbone import Backbone, Head, Reference, Spec
 from mcbm.backbones.checkpoints import read_weights
-from mcbm.backbones.purpose import Purpose, as_earlier, tapped
+from mcbm.backbones.purpose import Purpose, as_earlier, is_cut, tapped, whole_if_long
 from mcbm.backbones.weights import apply_weights
 from mcbm.config import BackboneSettings, PreprocessOverrides
 from mcbm.errors import McbmError
@@ -32,6 +33,7 @@ class _Saved:
     new_head: Head | None
     reference: Reference | None = None
     """Without it, the backbone's outputs are not checked."""
+    splits: dict[str, str] = field(default_factory=dict)
 
 
 def load_backbone(
@@ -52,13 +54,21 @@ def load_backbone(
     spec = replace(spec, preprocess=replace(steps, bit_depth=purpose.bit_depth))
     if new_head is None:  # A fine-tuned head reads the features that it was trained on.
         spec = tapped(net, spec, settings.layer or spec.taps.layer, purpose.classes, device)
-    as_new, spec = spec, as_earlier(net, spec, purpose)
-    backbone = Backbone(net, spec, new_head)
-    if purpose.photos:
-        if spec == as_new:
-            agreement.check_repeatable(backbone, purpose.photos)
+    stored = module is None and Path(settings.backbone, SPEC_FILE).exists()
+    if purpose.photos and not stored:
+        as_built = Backbone(net, spec, new_head)
+        agreement.check_repeatable(as_built, purpose.photos)
         if transform and settings.preprocess == PreprocessOverrides():
-            agreement.warn_of_differences(backbone, transform, purpose.photos, kept=spec != as_new)
+            agreement.check_same(as_built, transform, purpose.photos)
+    free = settings.preprocess.resize is None
+    spec = as_earlier(net, whole_if_long(spec, purpose) if free and not stored else spec, purpose)
+    if free and is_cut(spec.preprocess, purpose):
+        progress.warn(
+            "This backbone keeps the centre crop that it was stored with, which cuts over half off "
+            "many of these photos. To see all of them, pass --preprocess.resize 0."
+        )
+    backbone = Backbone(net, spec, new_head)
+    backbone.splits = saved_splits(Path(settings.backbone)) if stored else {}
     folder = cache_folder("references", backbone.fingerprint)
     earlier = [*known, *records.load_all(folder.glob("[!.]*"), Reference)]
     if match := next(filter(backbone.matches, earlier), None):
@@ -94,6 +104,10 @@ def saved_spec(folder: Path) -> Spec | None:
     return next((saved.spec for saved in records.load_all([folder / SPEC_FILE], _Saved)), None)
 
 
+def saved_splits(folder: Path) -> dict[str, str]:
+    return next((saved.splits for saved in records.load_all([folder / SPEC_FILE], _Saved)), {})
+
+
 def save_backbone(backbone: Backbone, folder: Path) -> None:
     """Write all that `open_backbone` needs, so that nothing depends on a download."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -110,9 +124,8 @@ def save_backbone(backbone: Backbone, folder: Path) -> None:
     except safetensors.SafetensorError as error:  # how it reports a full disk
         raise OSError(f"{folder}: {error}") from error
     checksums = {file.name: _checksum(file) for file in files}
-    records.save(
-        folder / SPEC_FILE, _Saved(backbone.spec, checksums, backbone.new_head, backbone.reference)
-    )
+    saved = _Saved(backbone.spec, checksums, backbone.new_head, backbone.reference, backbone.splits)
+    records.save(folder / SPEC_FILE, saved)
 
 
 def check_backbone(folder: Path) -> _Saved:

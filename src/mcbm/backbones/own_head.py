@@ -42,9 +42,9 @@ def head_order(backbone: Backbone, classes: list[str], file: Path | None) -> lis
             "you want, pass --probe."
         )
     elif backbone.shapes["features"] == (len(classes),):
-        progress.warn(
-            "The backbone's output has one value per class, but no linear head was found, so it "
-            "is taken as the features. Name the real feature layer with --layer."
+        raise McbmError(
+            "The backbone's output has one value per class, but no linear head was found. Name "
+            "the real feature layer with --layer; or, if that output is it, pass --probe."
         )
     return None
 
@@ -53,8 +53,11 @@ def own_black_box(head: tuple[Tensor, Tensor], order: list[int]) -> BlackBox:
     return BlackBox(select_outputs(head[0].T, order).T, select_outputs(head[1], order), True)
 
 
-def check_order(predicted: Tensor, labels: Tensor, classes: list[str]) -> None:
-    """Stop if the model's own head seems to mean other classes; warn if some of its outputs do."""
+def check_order(predicted: Tensor, labels: Tensor, classes: list[str], stated: bool) -> None:
+    """Stop if the model's own head seems to mean other classes.
+
+    If only a few outputs do, and the user has `stated` their order, the labels are in doubt.
+    """
     weight = maths.class_weights(labels)
     score, chance = float(((predicted == labels) * weight).mean()), 1 / len(labels.unique())
     # A head that is right under another order of classes is wrong under this one.
@@ -76,8 +79,10 @@ def check_order(predicted: Tensor, labels: Tensor, classes: list[str]) -> None:
     if scipy.stats.binom.sf(gained - 1, gained + lost, 0.5) < 0.005:
         moved = labels[(predicted == best) & (best != labels)].unique().tolist()
         pairs = (f"{classes[own]} as {classes[columns[own]]}" for own in moved)
-        progress.warn(
+        finding = (
             f"The backbone's own head seems partly out of order: it reads {some(pairs)}. It scores "
-            f"{score:.0%} on the training photos, and {reordered:.0%} in the best order. List its "
-            "classes with --classes FILE, or check the labels."
+            f"{score:.0%} on the training photos, and {reordered:.0%} in the best order."
         )
+        if not stated:
+            raise McbmError(f"{finding} List its classes with --classes FILE, or pass --probe.")
+        progress.warn(f"{finding} Check --classes, and the labels.")

@@ -22,7 +22,9 @@ class Preprocess:
     size: tuple[int, int] = (224, 224)
     """Height and width."""
     resize: int = 256
-    """The short side before the centre crop; 0 squeezes the whole photo into `size`."""
+    """The short side before the centre crop; 0 squeezes the whole photo into `size`.
+
+    If it is below `size`, the rest of the crop is black."""
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     interpolation: str = "bilinear"
@@ -40,23 +42,42 @@ class Preprocess:
             changes["size"] = (size, size)
             changes.setdefault("resize", round(self.resize * size / min(self.size)))
         result = replace(self, **changes)
-        if 0 < result.resize < min(result.size):
+        if overrides.resize and result.pads:
             raise McbmError("--preprocess.resize is below the size of the crop. Raise it.")
         return result
+
+    @property
+    def pads(self) -> bool:
+        return 0 < self.resize < min(self.size)
+
+    def whole(self) -> "Preprocess":
+        return replace(self, resize=0, square=False)
 
     def crop(self, image: Image.Image) -> Image.Image:
         """Return what the backbone sees of an RGB photo."""
         height, width = self.size
         method = Image.Resampling[self.interpolation.upper()]
         # Resampling only the crop gives the same pixels, and a very long photo costs no more.
-        return image.resize((width, height), method, self._pixel_box(*image.size))
+        return self._resampled(image, self._pixel_box(*image.size), (width, height), method)
 
     def part(self, image: Image.Image, box: Sequence[float], size: tuple[int, int]) -> Image.Image:
         """Return a box of the crop, given as fractions of it, from the photo's own pixels."""
         start, end = np.reshape(self._pixel_box(*image.size), (2, 2))
-        left, top, right, bottom = (start + np.reshape(box, (2, 2)) * (end - start)).flat
-        inside = left, top, min(right, image.width), min(bottom, image.height)
-        return image.resize(size[::-1], Image.Resampling.BICUBIC, inside)
+        corners = (start + np.reshape(box, (2, 2)) * (end - start)).flatten().tolist()
+        return self._resampled(image, corners, size[::-1], Image.Resampling.BICUBIC)
+
+    def _resampled(
+        self, image: Image.Image, box: Sequence[float], size: tuple[int, int], method: int
+    ) -> Image.Image:
+        corners = np.reshape(box, (2, 2))
+        inside = corners.clip(0, image.size)
+        if not self.pads:
+            return image.resize(size, method, tuple(inside.flat))
+        start, end = ((inside - corners[0]) / np.ptp(corners, axis=0) * size).round().astype(int)
+        canvas = Image.new(image.mode, size)
+        if (end > start).all():
+            canvas.paste(image.resize(tuple(end - start), method, tuple(inside.flat)), tuple(start))
+        return canvas
 
     def box(self, size: tuple[int, int]) -> tuple[float, float, float, float]:
         """Return the crop's left, top, right and bottom, as fractions of a photo of this size."""
@@ -67,10 +88,10 @@ class Preprocess:
         if not self.resize:
             return 0, 0, photo_width, photo_height
         (height, width), short = self.size, min(photo_width, photo_height)
-        full_width = max(width, self.resize * photo_width // short)
-        full_height = max(height, self.resize * photo_height // short)
-        if self.square:
-            full_width, full_height = max(width, self.resize), max(height, self.resize)
+        full_width, full_height = (
+            max(0 if self.pads else side, self.resize * (short if self.square else own) // short)
+            for side, own in ((width, photo_width), (height, photo_height))
+        )
         left, top = round((full_width - width) / 2), round((full_height - height) / 2)
         return (
             left * photo_width / full_width,

@@ -42,7 +42,7 @@ def measure(process: Process, config: dict[str, Any]) -> Preprocess:
     full_width, full_height = _full_length(across), _full_length(down.T)
     if abs(full_width - width) < 2 and abs(full_height - height) < 2:
         return steps
-    resize = max(round(full_height), min(steps.size))
+    resize = round(full_height) if abs(full_height - min(steps.size)) >= 2 else min(steps.size)
     return replace(steps, resize=resize, square=full_width < 1.5 * full_height)
 
 
@@ -56,7 +56,7 @@ def _ramp(axis: int) -> Image.Image:
 
 def _full_length(ramp: Tensor) -> float:
     """Return the length to which a ramp across was resized, from its slope in the crop."""
-    rows, columns = (slice(n // 8, n - n // 8) for n in ramp.shape)
+    rows, columns = (slice(n // 4, n - n // 4) for n in ramp.shape)  # The edge may be padding.
     profile = ramp[rows, columns].double().mean(0)
     places = torch.arange(len(profile)) - (len(profile) - 1) / 2
     return float(places.square().sum() / (places * profile).sum())

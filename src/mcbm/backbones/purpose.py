@@ -35,6 +35,25 @@ class Purpose:
     classes: int | None = None
     bit_depth: int | None = None
     earlier: Earlier | None = None
+    sizes: Sequence[tuple[int, int]] = ()
+    """Of a sample of its photos."""
+
+
+def is_cut(steps: Preprocess, purpose: Purpose) -> bool:
+    """Say whether the crop loses over half of the long side in a quarter of the photos."""
+    boxes = map(steps.box, purpose.sizes)
+    cut = [min(right - left, bottom - top) < 0.5 for left, top, right, bottom in boxes]
+    return any(cut) and 4 * sum(cut) >= len(cut)
+
+
+def whole_if_long(spec: Spec, purpose: Purpose) -> Spec:
+    if not is_cut(steps := spec.preprocess, purpose):
+        return spec
+    progress.say(
+        "The photos are long, so the backbone sees each whole, squeezed to its size. For its own "
+        f"centre crop, pass --preprocess.resize {max(steps.resize, *steps.size)}."
+    )
+    return replace(spec, preprocess=steps.whole())
 
 
 def tapped(
@@ -59,15 +78,17 @@ def tapped(
 
 
 def as_earlier(net: Any, spec: Spec, purpose: Purpose) -> Spec:
-    """Keep a run's preprocessing; and if it has paid answers, all that its features depend on."""
+    """Go on seeing whole photos; and with paid answers, keep all that the features depend on."""
     if (earlier := purpose.earlier) is None:
         return spec
     then = earlier.spec
     kept = replace(spec, preprocess=replace(then.preprocess, bit_depth=purpose.bit_depth))
+    if not earlier.paid and kept.preprocess != spec.preprocess.whole():
+        return spec
     whole = replace(kept, taps=then.taps, arguments=then.arguments) if earlier.paid else kept
     if key(whole) == key(spec) or not earlier.is_network(net):
         return spec
-    if key(whole) != key(kept):
+    if earlier.paid:
         progress.warn(
             "This run keeps reading the backbone as it first did, so that no answer is paid for "
             "again. A fit to a new --out would follow your model more closely."

@@ -135,7 +135,7 @@ def finetune(
     """Train a black box on your photos. The same command resumes.
 
     Args:
-        data: As for `fit`. Give `fit` the same --seed, so that it has the same splits.
+        data: As for `fit`, which later takes the same splits.
         out: The folder to write, which is a valid --backbone.
         config: A TOML file of these settings.
     """

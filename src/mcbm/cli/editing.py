@@ -44,10 +44,7 @@ def list_(run: Path, /, *, json: Json = False) -> None:
 @concepts.command
 def rename(run: Path, old: str, new: str, /, *, how: Opening = None) -> None:
     """Give a concept another name. No prediction changes."""
-    from mcbm.store.run import Folder
-    from mcbm.workflows import names
-
-    printing.change(names.rename(Folder(run), old, new) or open_run(run, how).rename(old, new))
+    printing.change(open_run(run, how).rename(old, new))
 
 
 @concepts.command
@@ -58,6 +55,12 @@ def drop(run: Path, /, *names: str, erase: Flag = False, how: Opening = None) ->
         erase: Also take what they measure out of all other concepts: for shortcuts.
     """
     printing.change(open_run(run, how).drop(*names, erase=erase))
+
+
+@concepts.command
+def keep(run: Path, /, *names: str, how: Opening = None) -> None:
+    """Use only these concepts, now and after later fits, and refit the head."""
+    printing.change(open_run(run, how).keep(*names))
 
 
 @concepts.command
@@ -83,7 +86,15 @@ def add(run: Path, phrase: str, /, *, examples: Many | None = None, how: Opening
 @concepts.command
 def undo(run: Path, /, *, how: Opening = None) -> None:
     """Take back the last edit."""
-    printing.change(open_run(run, how).undo())
+    print(f"Undone: {(change := open_run(run, how).undo())['edit']}\n")
+    printing.change(change)
+
+
+@concepts.command
+def redo(run: Path, /, *, how: Opening = None) -> None:
+    """Make the edit that was last taken back again."""
+    print(f"Redone: {(change := open_run(run, how).redo())['edit']}\n")
+    printing.change(change)
 
 
 @concepts.command

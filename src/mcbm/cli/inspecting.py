@@ -31,7 +31,7 @@ def inspect(
         metadata: A table with a row per photo and columns such as site or device, to slice by.
         remove: Make the model indifferent to these shortcuts, by their ids. This is an edit.
         relabel: PATH=CLASS: give photos their true class. An edit, which changes no file.
-        exclude: Leave these photos out of the head and the metrics. An edit, too.
+        exclude: Leave these photos out of the head, the metrics and the report. An edit, too.
     """
     if bad := [item for item in relabel or [] if "=" not in item]:
         raise McbmError(f"--relabel takes PATH=CLASS, not {bad[0]!r}.")
@@ -66,7 +66,7 @@ def _points(effect: float | None) -> str:
 
 
 def _edited(result: Figures) -> None:
-    printing.change({when: result[when] for when in ("before", "after")})
+    printing.change(result)
     if removed := result.get("shortcuts"):
         print()
         rows = [

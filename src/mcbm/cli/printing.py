@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Figures = dict[str, Any]
 
+_CLASSES = 20
 _UNFAMILIAR = "is unfamiliar: it is unlike the training photos, so do not trust its label."
 
 
@@ -100,7 +101,22 @@ def summary(metrics: Figures, out: Path) -> None:
     _usage(metrics["usage"])
     if lost := metrics["unanswered"]:
         print(f"Left unannotated: {', '.join(f'{n} {fault}' for fault, n in lost.items())}.")
+    if changes := metrics.get("changes"):
+        _changes(changes)
     print(f"Report: {out / 'report.html'}")
+
+
+def _changes(found: Figures) -> None:
+    print("\nSince the last fit:")
+    for title, name in (("Concepts kept", "kept"), ("New", "new"), ("Gone", "gone")):
+        names = found[name]
+        print(f"  {title}: {len(names)}" + f" ({some(map(repr, names))})" * bool(names))
+    print(f"  Edits set aside: {'; '.join(found['set_aside']) or 'none'}\n")
+    scores = found["accuracy_by_class"]
+    moved = sorted(scores, key=lambda c: -abs((scores[c][1] or 0) - (scores[c][0] or 0)))
+    rows = [(name, *(number(own, ".1%") for own in scores[name])) for name in moved[:_CLASSES]]
+    table([("Accuracy of", "Before", "Now"), *rows])
+    print("The other classes changed less; --json gives them all.\n" * (len(moved) > _CLASSES))
 
 
 def evaluation(m: Figures) -> None:
@@ -218,7 +234,7 @@ def concepts(found: list[Figures]) -> None:
     table([("Concept", f"Name score{kind}", "Due to class", "AUC", "Used by"), *rows])
 
 
-def change(figures: dict[str, Figures]) -> None:
+def change(figures: Figures) -> None:
     rows = [
         (
             when,
@@ -228,7 +244,7 @@ def change(figures: dict[str, Figures]) -> None:
             str(m["concepts"]),
             number(m["named_share"], ".0%"),
         )
-        for when, m in figures.items()
+        for when, m in (("before", figures["before"]), ("after", figures["after"]))
     ]
     table([("", "Accuracy", "Balanced", "NCC", "Concepts", "In words"), *rows])
 

@@ -24,7 +24,7 @@ def taught(result: Figures) -> None:
     else:
         print("The answers do not bear the name out yet, so it does not count as named.")
     print("More answers no longer help.\n" if result["enough"] else "More answers would help.\n")
-    change({when: result[when] for when in ("before", "after")})
+    change(result)
 
 
 def rule(figures: dict[str, Figures]) -> None:

@@ -1,6 +1,6 @@
 """What a method makes of a data set, before there is a head."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -13,7 +13,15 @@ from mcbm.discovery.tuning import Discovery
 from mcbm.features.regions import Regions
 from mcbm.model.concept import Concept
 from mcbm.model.layer import Layer
-from mcbm.store.lessons import Answers
+from mcbm.store.records import key
+
+Answers = dict[str, bool | None]
+"""By the hash of the photo's content. None is "cannot tell"."""
+
+
+def numbering(regions: Regions | None) -> str:
+    """Return what is the same for two fits only if their regions' numbers mean the same."""
+    return key(regions and replace(regions, windows=0))
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,7 @@ class Quality:
 
 @dataclass(frozen=True)
 class Taught:
+    id: str
     name: str
     answers: Answers
     base: Layer | None
@@ -70,7 +79,7 @@ class ConceptSet:
     learned: dict[str, float] = field(default_factory=dict)
     """For each of a table's attributes, the ROC-AUC of its few best latents on training photos."""
     taught: dict[str, Taught] = field(default_factory=dict)
-    """By folded name."""
+    """By id."""
     removed: list[Pattern] = field(default_factory=list)
     """The patterns that the concepts were made indifferent to."""
     corrections: list[Correction] = field(default_factory=list)
@@ -82,3 +91,18 @@ class ConceptSet:
     """How far the head may lean on patterns."""
     patches: dict[str, dict[str, str]] = field(default_factory=dict)
     """By a pattern's id and a training photo's digest: a patch that has it, as a data URL."""
+
+    @property
+    def ids(self) -> set[str]:
+        """Those that a new concept must not get."""
+        return {concept.id for concept in self.concepts} | set(self.taught)
+
+    def take(self, places: list[int]) -> "ConceptSet":
+        concepts = [self.concepts[k] for k in places]
+        return replace(self, concepts=concepts, layer=self.layer.take(places))
+
+    def placed(self, k: int | None, concept: Concept, layer: Layer) -> "ConceptSet":
+        """Put a concept in place of number `k`, or last."""
+        count, layer = len(self.concepts), Layer.joined([self.layer, layer])
+        both = replace(self, concepts=[*self.concepts, concept], layer=layer)
+        return both if k is None else both.take([count if i == k else i for i in range(count)])

@@ -23,7 +23,7 @@ class Correction:
     """Its true class; None excludes it."""
 
 
-def _name(path: str | Path) -> str:
+def short_name(path: str | Path) -> str:
     return "/".join(Path(path).parts[-3:])
 
 
@@ -37,7 +37,7 @@ def corrections_for(dataset: Dataset, given: dict[Path, str | None]) -> list[Cor
             raise McbmError(f"{path} is not one of the run's photos.")
         if label is not None and label not in dataset.classes:
             label = spelling.get(fold(label), label)
-        corrections.append(Correction(digest, _name(path.absolute()), label))
+        corrections.append(Correction(digest, short_name(path.absolute()), label))
     return corrections
 
 
@@ -51,7 +51,7 @@ def corrected(dataset: Dataset, corrections: Sequence[Correction]) -> tuple[Data
         copies[digest].append(row)
     for own in corrections:
         rows = copies[own.digest]
-        rows = [row for row in rows if _name(dataset.photos.paths[row]) == own.name] or rows
+        rows = [row for row in rows if short_name(dataset.photos.paths[row]) == own.name] or rows
         used[rows] = own.label is not None
         if own.label is not None:
             if own.label not in dataset.classes:

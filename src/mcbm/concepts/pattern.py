@@ -1,11 +1,14 @@
 """A local pattern, such as a mark, stored as its places in photos. It outlives a backbone."""
 
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+
+from mcbm.data.dataset import Dataset
 
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom, as fractions of the upright, uncropped photo."""
@@ -49,6 +52,14 @@ class Pattern:
     """The class that it goes with."""
     places: list[Place]
     """In training photos of that class, the clearest first."""
+
+    def in_terms_of(self, dataset: Dataset) -> "Pattern":
+        """If its class was renamed, take the class that its photos have now."""
+        if self.label in dataset.classes:
+            return self
+        own, photos = {place.digest for place in self.places}, dataset.photos.digests
+        labels = Counter(int(dataset.labels[row]) for row, d in enumerate(photos) if d in own)
+        return replace(self, label=dataset.classes[labels.most_common(1)[0][0]]) if labels else self
 
     def is_like(self, other: "Pattern") -> bool:
         """Say whether most places of the two, in photos that both have, overlap."""

@@ -7,6 +7,7 @@ import torch
 
 from mcbm import maths, progress
 from mcbm.annotators.llm import pictures
+from mcbm.concepts.concept_set import Answers
 from mcbm.concepts.sampling import plan_questions
 from mcbm.config import QuestionSettings
 from mcbm.data.photos import Photos
@@ -18,7 +19,6 @@ from mcbm.features.feature_set import FeatureSet
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.concept import Concept
 from mcbm.store.files import atomic
-from mcbm.store.lessons import Answers
 
 _GRID = QuestionSettings.grid
 _FEWEST = 15  # questions a concept

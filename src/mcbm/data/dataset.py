@@ -1,7 +1,7 @@
 """A checked and split data set."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -47,9 +47,23 @@ class Dataset:
     def test(self) -> slice:
         return slice(self.n_train + self.n_val, len(self.labels))
 
+    @property
+    def splits(self) -> dict[str, str]:
+        """By digest."""
+        return {d: own for own in _SPLITS[::-1] for d in self.photos.digests[getattr(self, own)]}
 
-def load_dataset(data: Data, settings: DataSettings, seed: int, test: Data = None) -> Dataset:
-    """`test` is a data set in memory, which the settings cannot hold."""
+
+def load_dataset(
+    data: Data,
+    settings: DataSettings,
+    seed: int,
+    test: Data = None,
+    known: Mapping[str, str] | None = None,
+) -> Dataset:
+    """`test` is a data set in memory, which the settings cannot hold.
+
+    `known` has, by digest, the splits with which the backbone was fine-tuned.
+    """
     listing, source = read_layout(data, settings.columns, settings.images), _title(data)
     entries, test = listing.entries, settings.test if test is None else test
     if test is not None:
@@ -67,7 +81,7 @@ def load_dataset(data: Data, settings: DataSettings, seed: int, test: Data = Non
             f"{source} has training photos of {len(classes)} class ({some(classes) or 'none'}), "
             "and a classifier needs at least two classes. Give each class a folder of its own."
         )
-    entries = assign_splits(match_classes(entries, classes), digests, seed)
+    entries = assign_splits(match_classes(entries, classes), digests, seed, known or {})
     entries.sort(key=lambda entry: _SPLITS.index(entry.split or ""))
     counts = Counter(entry.split for entry in entries)
     if counts["train"] < MIN_TRAINING_PHOTOS or not counts["val"] or not counts["test"]:

@@ -12,7 +12,7 @@ from mcbm.data import imagenet, memory, parquet, tables
 from mcbm.data.images import SUFFIXES, find_images, is_clutter, subfolders
 from mcbm.data.label_table import read_label_table
 from mcbm.data.listing import Entry, Listing, split_named
-from mcbm.data.text import fold, read_lines, tidy
+from mcbm.data.text import read_lines, tidy
 from mcbm.errors import McbmError, some
 
 HUB_PREFIX = "hf:"
@@ -122,10 +122,10 @@ def _class_folders(root: Path) -> Listing:
             "Move those into a split, or out of the data set."
         )
     entries = [
-        Entry(photo, label, split)
+        Entry(photo, label, split or inner)
         for parent, split in (splits or {root: None}).items()
         if split or parent == root
-        for label, photo in _classes_in(parent)
+        for label, photo, inner in _classes_in(parent)
     ]
     if not entries:
         raise McbmError(
@@ -135,7 +135,8 @@ def _class_folders(root: Path) -> Listing:
     return Listing(entries)
 
 
-def _classes_in(parent: Path) -> list[tuple[str, Path]]:
+def _classes_in(parent: Path) -> list[tuple[str, Path, str | None]]:
+    """Return each photo's class and path, and its split if that is a folder within the class."""
     loose = [
         item.name
         for item in parent.iterdir()
@@ -151,10 +152,6 @@ def _classes_in(parent: Path) -> list[tuple[str, Path]]:
         if not photos:
             progress.warn(f"The class folder {folder} is empty of photos, and is left out.")
         found += [(tidy(folder.name), photo) for photo in photos]
-    inner = {fold(photo.relative_to(parent).parts[1]) for _, photo in found}
-    if {"train", "test"} <= {split_named(name) for name in inner}:
-        progress.warn(
-            f"The train and test folders inside the class folders of {parent} are not read as "
-            "splits. To keep them, lay the photos out as train/CLASS and test/CLASS."
-        )
-    return found
+    inner = [split_named(photo.relative_to(parent).parts[1]) for _, photo in found]
+    nested = {"train", "test"} <= set(inner)
+    return [(*own, split if nested else None) for own, split in zip(found, inner, strict=True)]

@@ -1,13 +1,16 @@
 """Data sets in memory: torch's, Hugging Face's, and anything else that yields (photo, label).
 
 A photo without a file is written to the cache, since grids, reports and edits open photos by path.
+A run then takes a copy of its own.
 """
 
 import hashlib
 import io
+import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -20,7 +23,12 @@ from mcbm.data.images import SUFFIXES
 from mcbm.data.listing import Entry, Listing, choose_splits
 from mcbm.data.text import tidy
 from mcbm.errors import MULTI_LABEL, McbmError, some
-from mcbm.store.files import cache_folder, cache_photo
+from mcbm.store.files import atomic, cache_folder, cache_photo
+
+if TYPE_CHECKING:
+    from mcbm.data.dataset import Dataset
+
+FOLDER = "given-photos"
 
 _Row = tuple[Any, Any, str | None]
 """A photo, its label and its group."""
@@ -159,3 +167,28 @@ def _file(photo: Any, row: int) -> Path:
 def _kept(content: bytes, row: int, suffix: str) -> Path:
     digest = hashlib.sha256(content).hexdigest()
     return cache_photo(cache_folder("unpacked", "memory") / f"{row}-{digest[:16]}{suffix}", content)
+
+
+def kept_in(run: Path, dataset: "Dataset") -> "Dataset":
+    """Put the photos that exist only in the cache into the run."""
+    cached, paths = cache_folder("unpacked", "memory"), list(dataset.photos.paths)
+    for row, path in enumerate(map(Path, paths)):
+        if path.parent == cached and path.exists():
+            paths[row] = str(copy := run.absolute() / FOLDER / path.name)
+            if not copy.exists():
+                with atomic(copy) as partial:
+                    shutil.copyfile(path, partial)
+    return _at(paths, dataset)
+
+
+def found_in(run: Path, dataset: "Dataset") -> "Dataset":
+    """Follow those photos to where the run is now."""
+    own = run.absolute() / FOLDER
+    if not own.exists():
+        return dataset
+    paths = map(Path, dataset.photos.paths)
+    return _at([str(own / p.name if p.parent.name == FOLDER else p) for p in paths], dataset)
+
+
+def _at(paths: list[str], dataset: "Dataset") -> "Dataset":
+    return replace(dataset, photos=replace(dataset.photos, paths=paths))

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 
 import scipy
@@ -14,8 +15,10 @@ TEST_SHARE = 0.2
 VALIDATION_SHARE = 0.1
 
 
-def assign_splits(entries: list[Entry], digests: dict[Path, str], seed: int) -> list[Entry]:
-    """Give every entry a split, keeping those that the data set states."""
+def assign_splits(
+    entries: list[Entry], digests: dict[Path, str], seed: int, known: Mapping[str, str]
+) -> list[Entry]:
+    """Give every entry a split: the one that the data set states, else the `known` one."""
     given = {entry.split for entry in entries}
     _check_given(entries, digests)
     rename: dict[str | None, str] = {None: "train"}
@@ -28,10 +31,17 @@ def assign_splits(entries: list[Entry], digests: dict[Path, str], seed: int) -> 
             "The data set has no test split, so 20% of its photos are held out as one. If your "
             "own model was trained on these photos, its test accuracy is too high: use --test."
         )
-        entries = _hold_out(entries, digests, "test", TEST_SHARE, seed)
+        entries = _hold_out(entries, digests, "test", TEST_SHARE, seed, known)
     if not any(entry.split == "val" for entry in entries):
-        entries = _hold_out(entries, digests, "val", VALIDATION_SHARE, seed)
-    return entries
+        entries = _hold_out(entries, digests, "val", VALIDATION_SHARE, seed, known)
+    seen = {digests[entry.path] for entry in entries if entry.split != "test"}
+    seen |= {digest for digest, split in known.items() if split != "test"}
+    if copies := {e.path for e in entries if e.split == "test" and digests[e.path] in seen}:
+        progress.warn(
+            f"{len(copies)} test photos are duplicates of photos that the model or its backbone "
+            f"learns from, and are left out of the score: {some(sorted(copies), 3)}."
+        )
+    return [entry for entry in entries if not (entry.split == "test" and entry.path in copies)]
 
 
 def _check_given(entries: list[Entry], digests: dict[Path, str]) -> None:
@@ -44,18 +54,18 @@ def _check_given(entries: list[Entry], digests: dict[Path, str]) -> None:
             f"These groups have photos in more than one split: {some(straddling)}. Move each "
             "group into one split, or remove the splits so that they are made here."
         )
-    for field, problem in (
-        ("split", "are in more than one split, which flatters test accuracy"),
-        ("label", "have different labels"),
-    ):
-        clashes = [same for same in copies.values() if len({getattr(e, field) for e in same}) > 1]
-        if clashes:
-            pairs = (" = ".join(str(entry.path) for entry in same) for same in clashes)
-            progress.warn(f"Identical photos (duplicates) {problem}: {some(pairs, 3)}.")
+    if clashes := [same for same in copies.values() if len({e.label for e in same}) > 1]:
+        pairs = (" = ".join(str(entry.path) for entry in same) for same in clashes)
+        progress.warn(f"Identical photos (duplicates) have different labels: {some(pairs, 3)}.")
 
 
 def _hold_out(
-    entries: list[Entry], digests: dict[Path, str], split: str, share: float, seed: int
+    entries: list[Entry],
+    digests: dict[Path, str],
+    split: str,
+    share: float,
+    seed: int,
+    known: Mapping[str, str],
 ) -> list[Entry]:
     """Move `share` of each class from train to `split`, but never a class's last photo."""
     train = [row for row, entry in enumerate(entries) if entry.split == "train"]
@@ -67,17 +77,23 @@ def _hold_out(
             if tie[1]:
                 related.merge(row, first.setdefault(tie, row))
 
-    def place(rows: list[int]) -> tuple[bytes, int]:
+    def earlier(rows: list[int]) -> set[str | None]:
+        """A former test photo that is now given for training counts as new."""
+        splits = {known.get(digests[entries[row].path]) for row in rows}
+        return splits & {"train", "val", split}
+
+    def place(rows: list[int]) -> tuple[bool, bytes, int]:
         # By name, not by position: one more photo leaves the others where they were.
         name = f"{seed} {split} {entries[rows[0]].path.stem}"
-        return hashlib.sha256(name.encode(errors="replace")).digest(), rows[0]
+        return not earlier(rows), hashlib.sha256(name.encode(errors="replace")).digest(), rows[0]
 
     left = Counter(entries[row].label for row in train)
     quota = {label: max(1, round(share * count)) for label, count in left.items()}
     moved = set()
     for rows in sorted(map(sorted, related.subsets()), key=place):
-        labels = Counter(entries[row].label for row in rows)
-        if all(quota[label] > 0 and left[label] > count for label, count in labels.items()):
+        labels, was = Counter(entries[row].label for row in rows), earlier(rows)
+        wanted = was == {split} if was else all(quota[label] > 0 for label in labels)
+        if wanted and all(left[label] > count for label, count in labels.items()):
             moved.update(rows)
             for label, count in labels.items():
                 quota[label] -= count

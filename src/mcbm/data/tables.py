@@ -7,7 +7,7 @@ import unicodedata
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -20,7 +20,7 @@ IMAGE_COLUMNS = (
     *("image", "image path", "path", "file path", "filepath", "file name", "filename", "file"),
     *("image name", "image file", "image id", "imageid", "photo", "picture", "img", "id"),
 )
-_HEADER_WITHIN = 50
+_HEADER_WITHIN, _BATCH = 50, 1024
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _UNSEEN = re.compile(r"\x00|\x1b\[[\d;]*m")  # padding, and a terminal's colours
 _TRUTH = {
@@ -117,6 +117,11 @@ def _readings(path: Path) -> Iterator[Iterable[Sequence[object]]]:
         yield from _sheets(path)
     else:
         text = read_text(path)
+        lines, first = text.count("\n"), text[: text.find("\n")]
+        for separator in ",;\t|":
+            columns = 1 + first.count(separator)
+            if max(text.count(separator) + lines, columns * lines) > MAX_CELLS:
+                raise _too_many_cells(path)
         for separator in ",;\t|":
             yield csv.reader(
                 io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True
@@ -129,9 +134,32 @@ def _parquet_rows(path: Path) -> Iterator[Sequence[object]]:
     file = pq.ParquetFile(path)
     if file.metadata.num_rows * file.metadata.num_columns > MAX_CELLS:
         raise _too_many_cells(path)
+    groups = (file.metadata.row_group(k) for k in range(file.num_row_groups))
+    size = sum(group.total_byte_size for group in groups)
+    # That counts a repeated text once. Read as dictionaries, they are counted without a copy each.
+    leaves = [file.schema.column(k).path for k in range(len(file.schema))]
+    batches = pq.ParquetFile(path, read_dictionary=leaves).iter_batches(_BATCH)
+    sizes = accumulate(sum(map(_unpacked_size, batch.columns)) for batch in batches)
+    if size > MAX_TEXT_BYTES or any(own > MAX_TEXT_BYTES for own in sizes):
+        raise _too_large(path)
     yield file.schema_arrow.names
-    for batch in file.iter_batches():
+    for batch in file.iter_batches(_BATCH):
         yield from zip(*(column.to_pylist() for column in batch.columns), strict=True)
+
+
+def _unpacked_size(column: Any) -> int:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if pa.types.is_dictionary(column.type):
+        return pc.sum(pc.binary_length(column.dictionary).take(column.indices)).as_py() or 0
+    if pa.types.is_struct(column.type):
+        return sum(map(_unpacked_size, column.flatten()))
+    return _unpacked_size(column.values) if pa.types.is_nested(column.type) else column.nbytes
+
+
+def _too_large(path: Path) -> McbmError:
+    return McbmError(f"{path} unpacks to over the limit of {MAX_TEXT_BYTES >> 20} MB.")
 
 
 def _sheets(path: Path) -> Iterator[Iterable[Sequence[object]]]:
@@ -143,7 +171,7 @@ def _sheets(path: Path) -> Iterator[Iterable[Sequence[object]]]:
 
     with zipfile.ZipFile(path) as archive:
         if sum(item.file_size for item in archive.infolist()) > MAX_TEXT_BYTES:
-            raise McbmError(f"{path} unpacks to over the limit of {MAX_TEXT_BYTES >> 20} MB.")
+            raise _too_large(path)
     book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
     for sheet in book.worksheets:
         sheet.reset_dimensions()

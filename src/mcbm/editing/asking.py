@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from mcbm.concepts.concept_set import Answers
 from mcbm.editing.teaching import NOISE, Learner
 from mcbm.model.layer import Layer
-from mcbm.store.lessons import Answers
 
 _CANDIDATES = 600
 _DOUBT_WIDTH = 0.25

@@ -1,256 +1,290 @@
-"""A user's corrections, kept as a list that is replayed on whatever was fitted."""
+"""The kinds of edit. Each says what it does to a fit's concepts, and refers to them by id."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Annotated, Literal, Protocol
 
-import torch
-from torch import Tensor
+import pydantic
 
-from mcbm import maths, progress
 from mcbm.concepts.class_names import check_name
-from mcbm.concepts.concept_set import ConceptSet
+from mcbm.concepts.concept_set import Answers, ConceptSet, numbering
 from mcbm.concepts.corrections import Correction, corrected
 from mcbm.concepts.pattern import Pattern
-from mcbm.data.text import MAX_NAME_LENGTH, fold
+from mcbm.data.text import MAX_NAME_LENGTH, fold, tidy
+from mcbm.editing import combining
 from mcbm.editing.rules import with_rule
-from mcbm.editing.taught import teach
+from mcbm.editing.taught import teach, without_concepts
 from mcbm.editing.teaching import Learner
 from mcbm.errors import McbmError, some
 from mcbm.features.feature_set import FeatureSet
-from mcbm.model.concept import Concept, find_concept
-from mcbm.model.layer import ConceptLayer, Layer
-from mcbm.store.lessons import Answers
+from mcbm.features.regions import Regions
+from mcbm.model.concept import Concept, Ref
 
-_STRAY = 0.1  # of a class
-_NEAR_COPY = 0.9  # correlation on training photos
+
+class Context(Protocol):
+    """What edits need beside the concepts."""
+
+    features: FeatureSet
+    learner: Learner
+
+    def learn(self, found: ConceptSet, name: str, examples: list[str]) -> ConceptSet:
+        """Return one new concept."""
+
+    def without(self, found: ConceptSet, pattern: Pattern) -> ConceptSet:
+        """Make all concepts indifferent to a pattern."""
+
+    def cleaned(self, found: ConceptSet, concept: Ref) -> ConceptSet:
+        """Make a new concept indifferent to the patterns that were removed before."""
+
+
+class _Edit:
+    @property
+    def refs(self) -> Sequence[Ref]:
+        """The concepts that it acts on."""
+        return ()
+
+    @property
+    def new_name(self) -> str | None:
+        """The name that it gives to a concept."""
+        return None
 
 
 @dataclass(frozen=True)
-class Edit:
-    action: Literal[
-        "rename",
-        "drop",
-        "merge",
-        "add",
-        "teach",
-        "rule",
-        "name-region",
-        "remove",
-        "relabel",
-        "exclude",
-    ]
-    names: list[str] = field(default_factory=list)
-    """The concepts that it acts on."""
-    new: str | None = None
-    erase: bool = False
-    examples: list[str] = field(default_factory=list)
-    """The files, in the run's own folder of examples, that define an added concept."""
-    answers: Answers = field(default_factory=dict)
-    lesson: str | None = None
-    """The id under which those answers are stored."""
-    rule: tuple[str, str] | None = None
-    """A class, and one of `rules.RULES`."""
-    region: int | None = None
-    numbering: str | None = None
-    """If it holds a region's number: the regions that the number belongs to."""
-    pattern: Pattern | None = None
-    photos: list[Correction] = field(default_factory=list)
-    ids: list[str] = field(default_factory=list)
-    """Those of the concepts in `names`."""
-    every_pattern: bool = False
-    """Whether it dropped all patterns, and so also drops those of a later fit."""
+class _OfOne(_Edit):
+    concept: Ref
+
+    @property
+    def refs(self) -> Sequence[Ref]:
+        return (self.concept,)
+
+
+@dataclass(frozen=True)
+class _OfSeveral(_Edit):
+    concepts: list[Ref]
+
+    @property
+    def refs(self) -> Sequence[Ref]:
+        return self.concepts
+
+    @property
+    def _listed(self) -> str:
+        return some((repr(own.name) for own in self.concepts), 10)
+
+    def _those_in(self, found: ConceptSet) -> list[int]:
+        """A later fit may have only some of them."""
+        places = [own.find(found.concepts) for own in self.concepts]
+        return [k for k in places if k is not None] or [self.concepts[0].place(found.concepts)]
+
+
+@dataclass(frozen=True)
+class Rename(_OfOne):
+    new: str
+    action: Literal["rename"] = "rename"
 
     def __str__(self) -> str:
-        if self.pattern:
-            return f"remove a shortcut of {self.pattern.label!r}"
-        if self.photos:
-            named = (own.name + f" as {own.label!r}" * bool(own.label) for own in self.photos)
-            return f"{self.action} {some(named, 3)}"
-        words = [self.action, ", ".join(map(repr, self.names)), "and erase" * self.erase]
-        words += [] if self.region is None else [f"{self.region + 1} as"]
-        words += [self.new and f"{'as ' * bool(self.names)}{self.new!r}"] if self.new else []
-        words += [f"with {len(self.answers)} answers"] * bool(self.answers)
-        words += [f"and {self.rule[0]!r}: {self.rule[1]}"] if self.rule else []
-        return " ".join(filter(None, words))
+        return f"rename {self.concept.name!r} as {self.new!r}"
 
-    def tied_to(self, found: ConceptSet) -> "Edit":
-        """Note what the names and the region's number mean now."""
-        ids = [found.concepts[find_concept(found.concepts, name)].id for name in self.names]
-        patterns = {concept.id for concept in found.concepts if concept.is_pattern}
-        return replace(
-            self,
-            ids=ids,
-            numbering=None if self.region is None else _numbering(found),
-            every_pattern=self.action == "drop" and bool(patterns) and patterns <= set(ids),
-        )
+    @property
+    def new_name(self) -> str:
+        return self.new
 
-    def followed_to(self, concepts: Sequence[Concept]) -> "Edit":
-        """Return it with the names that its concepts have among these.
-
-        If a concept is gone, one of the same name takes its place; but no pattern, whose name is
-        only a number. A drop goes on without those that have no match.
-        """
-        known = {concept.id: concept.name for concept in concepts}
-        names = [concept.name for concept in concepts if concept.is_pattern] * self.every_pattern
-        fault = None
-        for name, own in itertools.zip_longest(self.names, self.ids):
-            try:
-                alike = concepts[find_concept(concepts, known.get(own, name))]
-                if own and own != alike.id and alike.is_pattern:
-                    raise McbmError(f"{name!r} was a pattern of another fit.")
-                names.append(alike.name)
-            except McbmError as error:
-                fault = error
-        if fault and not (self.action == "drop" and (names or self.every_pattern)):
-            raise fault
-        return replace(self, names=names)
+    def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
+        concepts, k = list(found.concepts), self.concept.place(found.concepts)
+        check_name(self.new, concepts[:k] + concepts[k + 1 :], context.features.dataset.classes)
+        concepts[k] = concepts[k].renamed(self.new, concepts[k].id in found.taught)
+        return replace(found, concepts=concepts)
 
 
-def _numbering(found: ConceptSet) -> str | None:
-    return found.regions.numbering if found.regions else None
+@dataclass(frozen=True)
+class Drop(_OfSeveral):
+    erase: bool = False
+    every_pattern: bool = False
+    """Whether it dropped all patterns, and so also drops those of a later fit."""
+    action: Literal["drop"] = "drop"
+
+    def __str__(self) -> str:
+        return f"drop {self._listed}{' and erase' * self.erase}"
+
+    @classmethod
+    def of(cls, concepts: Sequence[Concept], refs: list[Ref], erase: bool = False) -> "Drop":
+        patterns = {concept.id for concept in concepts if concept.is_pattern}
+        return cls(refs, erase, bool(patterns) and patterns <= {own.id for own in refs})
+
+    def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
+        ids = {own.id for own in self.concepts}
+        gone = [k for k, c in enumerate(found.concepts) if c.is_pattern or c.id in ids]
+        rest = without_concepts(found, gone if self.every_pattern else self._those_in(found))
+        if not self.erase:
+            return rest
+        dropped = found.layer.take([own.place(found.concepts) for own in self.concepts])
+        train, dataset = context.features.train, context.features.dataset
+        layer = combining.erased(rest.layer, dropped, train, dataset.labels[dataset.train])
+        return replace(rest, layer=layer)
 
 
-def apply_edit(
-    found: ConceptSet,
-    edit: Edit,
-    features: FeatureSet,
-    learn: Callable[[Edit], ConceptSet],
-    learner: Learner,
-) -> ConceptSet:
-    """Return the edited concepts. `learn` makes the one concept that an edit adds."""
-    if edit.numbering and not edit.every_pattern and edit.numbering != _numbering(found):
-        raise McbmError("Its numbers are those of another fit's regions.")
-    edit = edit.followed_to(found.concepts)
-    if edit.photos:
-        corrected(features.dataset, corrections := [*found.corrections, *edit.photos])
+@dataclass(frozen=True)
+class Keep(_OfSeveral):
+    action: Literal["keep"] = "keep"
+
+    def __str__(self) -> str:
+        return f"keep only {self._listed}"
+
+    def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
+        return without_concepts(found, {*range(len(found.concepts))} - {*self._those_in(found)})
+
+
+@dataclass(frozen=True)
+class Merge(_OfSeveral):
+    new: str | None = None
+    action: Literal["merge"] = "merge"
+
+    def __str__(self) -> str:
+        return f"merge {self._listed}" + f" as {self.new!r}" * bool(self.new)
+
+    @property
+    def new_name(self) -> str | None:
+        return self.new
+
+    def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
+        chosen = list(dict.fromkeys(own.place(found.concepts) for own in self.concepts))
+        if self.new is not None:
+            rest = [concept for k, concept in enumerate(found.concepts) if k not in chosen]
+            check_name(self.new, rest, context.features.dataset.classes)
+        return combining.merged(found, chosen, self.new, context.features.train)
+
+
+@dataclass(frozen=True)
+class Add(_OfOne):
+    examples: list[str] = field(default_factory=list)
+    """The files that define it, in the run's own folder of examples. Else its name does."""
+    action: Literal["add"] = "add"
+
+    def __str__(self) -> str:
+        return f"add {self.concept.name!r}"
+
+    @property
+    def new_name(self) -> str:
+        return self.concept.name
+
+    def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
+        check_name(self.concept.name, found.concepts, context.features.dataset.classes)
+        added = context.learn(found, self.concept.name, self.examples)
+        found = combining.joined(found, added, self.concept.id, context.features.train)
+        return context.cleaned(found, Ref.to(found.concepts[-1]))
+
+
+@dataclass(frozen=True)
+class Teach(_OfOne):
+    answers: Answers
+    paths: dict[str, str] = field(default_factory=dict, compare=False)
+    """Where each photo was."""
+    page: str = ""
+    """Answers that follow each other on one page of the workbench are one edit."""
+    action: Literal["teach"] = "teach"
+
+    def __str__(self) -> str:
+        return f"teach {self.concept.name!r} with {len(self.answers)} answers"
+
+    @property
+    def new_name(self) -> str:
+        return self.concept.name
+
+    def then(self, later: "Teach") -> "Teach":
+        earlier = {d: answer for d, answer in self.answers.items() if d not in later.answers}
+        return replace(self, answers=earlier | later.answers, paths=self.paths | later.paths)
+
+    def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
+        found = teach(found, self.concept, self.answers, context.learner)
+        return context.cleaned(found, self.concept)
+
+
+@dataclass(frozen=True)
+class Rule(_OfOne):
+    label: str
+    rule: str
+    action: Literal["rule"] = "rule"
+
+    def __str__(self) -> str:
+        return f"rule {self.concept.name!r} and {self.label!r}: {self.rule}"
+
+    def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
+        k = self.concept.place(found.concepts)
+        return with_rule(found, k, self.label, self.rule, context.features.dataset.classes)
+
+
+@dataclass(frozen=True)
+class NameRegion(_Edit):
+    region: int
+    new: str
+    numbering: str
+    """Of the regions that the number belongs to."""
+    action: Literal["name-region"] = "name-region"
+
+    def __str__(self) -> str:
+        return f"name-region {self.region + 1} as {self.new!r}"
+
+    @classmethod
+    def of(cls, regions: Regions | None, id: int, name: str) -> "NameRegion":
+        return cls(id - 1, tidy(name), numbering(regions))
+
+    def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
+        names, concepts = list(found.region_names), list(found.concepts)
+        if self.numbering != numbering(found.regions):
+            raise McbmError("Its number is that of another fit's regions.")
+        if not 0 <= self.region < len(names):
+            known = f"They run from 1 to {len(names)}." if names else "The run is not grounded."
+            raise McbmError(f"There is no region {self.region + 1}. {known}")
+        if not 0 < len(self.new) <= MAX_NAME_LENGTH:
+            raise McbmError(f"A region's name must have 1 to {MAX_NAME_LENGTH} characters.")
+        names[self.region] = self.new
+        own = [k for k, c in enumerate(concepts) if c.region == self.region and c.look]
+        taken = {fold(concept.name) for k, concept in enumerate(concepts) if k not in own}
+        for k in own:
+            old = concepts[k]
+            options = (f"{old.look} {self.new}{f', {n}' * (n > 1)}" for n in itertools.count(1))
+            taken.add(fold(name := next(text for text in options if fold(text) not in taken)))
+            holds = fold(name) == fold(old.name) or old.id in found.taught
+            concepts[k] = replace(old if holds else old.unchecked(), name=name)
+        return replace(found, concepts=concepts, region_names=names)
+
+
+@dataclass(frozen=True)
+class Remove(_Edit):
+    pattern: Pattern
+    action: Literal["remove"] = "remove"
+
+    def __str__(self) -> str:
+        return f"remove a shortcut of {self.pattern.label!r}"
+
+    def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
+        pattern = self.pattern.in_terms_of(context.features.dataset)
+        if pattern in found.removed:
+            raise McbmError("That shortcut is removed already.")
+        return context.without(found, pattern)
+
+
+@dataclass(frozen=True)
+class Correct(_Edit):
+    photos: list[Correction]
+    action: Literal["relabel", "exclude"]
+
+    def __str__(self) -> str:
+        named = (own.name + f" as {own.label!r}" * bool(own.label) for own in self.photos)
+        return f"{self.action} {some(named, 3)}"
+
+    def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
+        corrected(context.features.dataset, corrections := [*found.corrections, *self.photos])
         return replace(found, corrections=corrections)
-    if edit.action == "teach":
-        return teach(found, edit.new or "", edit.answers, learner)
-    if edit.region is not None:
-        return _region_named(found, edit.region, edit.new or "")
-    if edit.rule:
-        return with_rule(found, edit.names[0], *edit.rule, features.dataset.classes)
-    renamed = {edit.names[0]: edit.new or ""} if edit.action == "rename" else {}
-    return _answers_follow(_changed(found, edit, features, learn), renamed, edit.names)
 
 
-def _answers_follow(
-    found: ConceptSet, renamed: dict[str, str], gone: Sequence[str] = ()
-) -> ConceptSet:
-    """Move answers to their concept's new name. Those of a concept that is gone are kept."""
-    old = {
-        name: replace(own, dropped=own.dropped or name in map(fold, gone))
-        for name, own in found.taught.items()
-    }
-    moved = {
-        fold(new): replace(found.taught[fold(name)], name=new)
-        for name, new in renamed.items()
-        if old.pop(fold(name), None)
-    }
-    for name, own in moved.items():
-        earlier = old[name].answers if name in old else {}
-        old[name] = replace(own, answers=earlier | own.answers)
-    return replace(found, taught=old)
+Edit = Rename | Drop | Keep | Merge | Add | Teach | Rule | NameRegion | Remove | Correct
+BY_ACTION = pydantic.Discriminator("action")
 
 
-def _region_named(found: ConceptSet, region: int, name: str) -> ConceptSet:
-    names = list(found.region_names)
-    if not 0 <= region < len(names):
-        known = f"They run from 1 to {len(names)}." if names else "The run is not grounded."
-        raise McbmError(f"There is no region {region + 1}. {known}")
-    if not 0 < len(name) <= MAX_NAME_LENGTH:
-        raise McbmError(f"A region's name must have 1 to {MAX_NAME_LENGTH} characters.")
-    names[region], renamed = name, {}
-    own = [concept for concept in found.concepts if concept.region == region and concept.look]
-    taken = {fold(concept.name) for concept in found.concepts if concept not in own}
-    for concept in own:
-        options = (f"{concept.look} {name}{f', {n}' * (n > 1)}" for n in itertools.count(1))
-        renamed[concept.name] = next(option for option in options if fold(option) not in taken)
-        taken.add(fold(renamed[concept.name]))
-    concepts = [replace(c, name=renamed.get(c.name, c.name)) for c in found.concepts]
-    return _answers_follow(replace(found, concepts=concepts, region_names=names), renamed)
+@dataclass(frozen=True)
+class Step:
+    """An edit in a model's history."""
 
-
-def _changed(
-    found: ConceptSet, edit: Edit, features: FeatureSet, learn: Callable[[Edit], ConceptSet]
-) -> ConceptSet:
-    """Rename, drop, merge or add."""
-    chosen = list(dict.fromkeys(find_concept(found.concepts, name) for name in edit.names))
-    others = [k for k in range(len(found.concepts)) if k not in chosen]
-    rest, train, dataset = [found.concepts[k] for k in others], features.train, features.dataset
-    if edit.new is not None:
-        check_name(edit.new, rest, dataset.classes)
-    if edit.action == "add":
-        return _with(found, learn(edit), train)
-    if not chosen:
-        return found
-    first = found.concepts[chosen[0]]
-    if edit.action == "rename":
-        named = first.renamed(edit.new or "", fold(first.name) in found.taught)
-        return replace(found, concepts=[named if c is first else c for c in found.concepts])
-    layer = found.layer.take(others)
-    if edit.action == "drop":
-        if not others:
-            raise McbmError("A model needs at least one concept, so not all can be dropped.")
-        if edit.erase:
-            layer = _erased(layer, found.layer.take(chosen), train, dataset.labels[dataset.train])
-        return replace(found, concepts=rest, layer=layer)
-    if len(chosen) < 2:
-        raise McbmError("Merging needs at least two different concepts.")
-    members = [found.concepts[k] for k in chosen]
-    named = first.renamed(edit.new) if edit.new else replace(first, edited=True, admitted=False)
-    doubts = [concept.evidence for concept in members if concept.weak and not edit.new]
-    latents = [latent for concept in members for latent in concept.latents]
-    rules = {c: rule for concept in reversed(members) for c, rule in concept.rules.items()}
-    named = replace(named, rules=rules, latents=latents, evidence=doubts[0] if doubts else None)
-    if len({concept.region for concept in members}) > 1:
-        named = replace(named, region=None, look=None)
-    merged = found.layer.take(chosen).averaged().standardised(train)
-    return replace(found, concepts=[*rest, named], layer=Layer.joined([layer, merged]))
-
-
-def _with(found: ConceptSet, added: ConceptSet, train: Tensor) -> ConceptSet:
-    sample = train[maths.sample_rows(len(train), maths.CHUNK)]
-    likeness = torch.cosine_similarity(found.layer(sample), added.layer(sample), dim=0)
-    if likeness.max() > _NEAR_COPY:
-        new, old = added.concepts[0].name, found.concepts[int(likeness.argmax())].name
-        progress.warn(
-            f"{new!r} is a near copy of {old!r} "
-            f"(correlation {likeness.max():.2f}), so it adds little. Undo it, or merge the two."
-        )
-    concept = replace(added.concepts[0], column=None, edited=True).among(found.concepts)
-    if added.scorer is not None and found.scorer is not None:
-        concept = replace(concept, column=found.held_out.concepts)
-        found = replace(
-            found,
-            held_out=found.held_out.beside(added.held_out),
-            scorer=found.scorer.beside(added.scorer),
-        )
-    return replace(
-        found, concepts=[*found.concepts, concept], layer=Layer.joined([found.layer, added.layer])
-    )
-
-
-def _erased(layer: Layer, dropped: Layer, features: Tensor, labels: Tensor) -> Layer:
-    """Take out of every concept what comes and goes with the dropped ones within a class.
-
-    Across classes, a shortcut goes along with all that is true of its class. Only photos of one
-    class with and without it show its own effect, so its presence serves as an instrument.
-    """
-    rows = maths.sample_rows(len(features), 8 * maths.CHUNK)
-    x, y = features[rows], labels[rows]
-    present = (ConceptLayer(dropped).probability(dropped(x)) > 0.5).float()
-    sums = torch.zeros(int(y.max()) + 1, present.shape[1]).index_add_(0, y, present)
-    rates = (sums / torch.bincount(y).clamp_min(1)[:, None])[y]
-    # A few stray detections in a class, or a few misses, are the detector's own errors.
-    instrument = (present - rates) * ((rates - 0.5).abs() < 0.5 - _STRAY)
-    if not instrument.any():
-        raise McbmError(
-            "No class has enough photos both with and without these concepts, so their effect "
-            "cannot be told from the class's. Add such photos, or drop without --erase."
-        )
-    cause, effect = instrument.T @ dropped(x), instrument.T @ layer(x)
-    carried = (torch.linalg.pinv(cause, rtol=0.2) @ effect).T
-    return layer.minus(dropped, carried).standardised(features)
+    id: str
+    edit: Annotated[Edit, BY_ACTION]

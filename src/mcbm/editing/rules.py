@@ -4,27 +4,39 @@ from dataclasses import replace
 
 import torch
 
+from mcbm import progress
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.data.text import fold
 from mcbm.errors import McbmError, nearest
-from mcbm.model.concept import find_concept
+from mcbm.model.concept import Concept
 from mcbm.model.layer import Layer
 
 RULES = ("for", "against", "never", "free")
 
 
-def with_rule(
-    found: ConceptSet, name: str, label: str, rule: str, classes: list[str]
-) -> ConceptSet:
+def with_rule(found: ConceptSet, k: int, label: str, rule: str, classes: list[str]) -> ConceptSet:
     if rule not in RULES:
         raise McbmError(f"There is no rule {rule!r}. Choose from {', '.join(RULES)}.")
     alike = [label] if label in classes else [c for c in classes if fold(c) == fold(label)]
     if not alike:
         raise McbmError(f"There is no class {label!r}.{nearest(label, classes)}")
-    concepts, k = list(found.concepts), find_concept(found.concepts, name)
+    concepts = list(found.concepts)
     rules = concepts[k].rules | {alike[0]: rule}
     concepts[k] = replace(concepts[k], rules={c: own for c, own in rules.items() if own != "free"})
     return replace(found, concepts=concepts)
+
+
+def merged_rules(members: list[Concept]) -> dict[str, str]:
+    """Every rule goes on holding. Only a weight of zero obeys two that differ."""
+    rules: dict[str, str] = {}
+    for label, rule in (item for concept in members for item in concept.rules.items()):
+        if rules.setdefault(label, rule) != rule:
+            rules[label] = "never"
+            progress.warn(
+                f"The merged concepts have different rules for {label!r}. To obey both, the new "
+                "one never counts for or against it."
+            )
+    return rules
 
 
 def under_rules(found: ConceptSet, classes: list[str]) -> Layer:

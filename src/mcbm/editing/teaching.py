@@ -14,13 +14,12 @@ from torch.nn import functional
 
 from mcbm import maths
 from mcbm.concepts import probes
-from mcbm.concepts.concept_set import Quality
+from mcbm.concepts.concept_set import Answers, Quality
 from mcbm.concepts.evidence import class_shares
 from mcbm.concepts.sampling import training_sample
 from mcbm.features.feature_set import FeatureSet
 from mcbm.grounding.admit import beats_shuffled
 from mcbm.model.layer import Layer, Probes, described
-from mcbm.store.lessons import Answers
 
 NOISE = 0.3
 _POOL = 1500

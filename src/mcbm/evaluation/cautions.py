@@ -1,12 +1,11 @@
 """What a user should be told about a finished model, in plain words."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
 
 from mcbm.errors import some
-
-if TYPE_CHECKING:
-    from mcbm.model.bottleneck import Bottleneck
+from mcbm.evaluation.record import Metrics
+from mcbm.model.bottleneck import Bottleneck
+from mcbm.store.answers import MAX_REPLY_BYTES, TOO_LONG
 
 _NIL = 0.01  # accuracy earned over a control
 _CONTROLS = {
@@ -16,7 +15,7 @@ _CONTROLS = {
 }
 
 
-def cautions(parts: "Bottleneck", metrics: dict[str, Any]) -> Iterator[str]:
+def cautions(parts: Bottleneck, metrics: Metrics) -> Iterator[str]:
     head = parts.head()
     if not head.reached:
         yield (
@@ -30,24 +29,21 @@ def cautions(parts: "Bottleneck", metrics: dict[str, Any]) -> Iterator[str]:
             f"No concept speaks for or against these classes, which flatters NCC: {some(bare)}. "
             f"NCC of the predicted class is {head.ncc_predicted:.1f}."
         )
-    for name, control in metrics["controls"].items():
+    for name, control in metrics.controls.items():
         # Grounded concepts are the same detectors under any names, so that control can be as good.
-        if control["earned"] < _NIL and not (metrics["grounded"] and name == "shuffled_names"):
+        if control.earned < _NIL and not (metrics.grounded and name == "shuffled_names"):
             yield (
                 f"The concepts earn no accuracy over {_CONTROLS[name]} "
-                f"({100 * control['earned']:+.1f} points), so accuracy is no evidence for "
+                f"({100 * control.earned:+.1f} points), so accuracy is no evidence for "
                 "their names."
             )
-    if lost := metrics["unanswered"]:
+    if lost := metrics.unanswered:
         kinds = ", ".join(f"{count} {fault}" for fault, count in lost.items())
         yield f"{sum(lost.values())} questions got no usable answer and are unannotated: {kinds}."
-    yield from name_cautions(metrics)
-
-
-def name_cautions(metrics: dict[str, Any]) -> Iterator[str]:
-    """Those that a new name can change. They come last among a run's warnings."""
+        if TOO_LONG in lost:
+            yield f"Some replies were over the limit of {MAX_REPLY_BYTES >> 20} MB for a reply."
     weak, all_ = (
-        metrics[n] - metrics["patterns_used"] for n in ("weak_names_used", "concepts_used")
+        n - metrics.patterns_used for n in (metrics.weak_names_used, metrics.concepts_used)
     )
     if weak * 4 > all_:
         yield (

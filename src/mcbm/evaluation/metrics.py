@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 from statistics import NormalDist, fmean
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +11,10 @@ from torch import Tensor
 from mcbm import maths
 from mcbm.concepts.labels import Labels
 from mcbm.config import LEVELS
+from mcbm.evaluation.record import Accuracies, ConceptAuc, Level, Measure, Measured, Parameters
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.explanation import support
+from mcbm.model.familiarity import unfamiliar_share
 from mcbm.model.heads import Head, LevelHead
 from mcbm.model.layer import ConceptLayer
 
@@ -35,7 +36,7 @@ def recalls(predicted: Tensor, truth: Tensor) -> dict[int, tuple[int, int]]:
     return {c: (int(hits[c]), int(total)) for c, total in enumerate(totals) if total}
 
 
-def accuracies(predicted: Tensor, truth: Tensor) -> dict[str, Any]:
+def accuracies(predicted: Tensor, truth: Tensor) -> Accuracies:
     """Return both accuracies with 95% Wilson intervals.
 
     Balanced accuracy counts as a proportion of fewer photos: Kish's effective number for its
@@ -47,12 +48,12 @@ def accuracies(predicted: Tensor, truth: Tensor) -> dict[str, Any]:
     effective = len(totals) ** 2 / (1 / totals).sum()
     if variance := (shares * (1 - shares) / np.maximum(totals - 1, 1)).sum() / len(totals) ** 2:
         effective = min(effective, balanced * (1 - balanced) / variance)
-    return {
-        "accuracy": accuracy,
-        "accuracy_interval": _wilson(accuracy, len(truth)),
-        "balanced_accuracy": balanced,
-        "balanced_accuracy_interval": _wilson(balanced, float(effective)),
-    }
+    return Accuracies(
+        accuracy=accuracy,
+        accuracy_interval=_wilson(accuracy, len(truth)),
+        balanced_accuracy=balanced,
+        balanced_accuracy_interval=_wilson(balanced, float(effective)),
+    )
 
 
 def _wilson(share: float, photos: float) -> list[float]:
@@ -93,29 +94,32 @@ def with_support(parts: Bottleneck, values: Tensor) -> Bottleneck:
     return replace(parts, concepts=[replace(concept, support=own) for concept, own in shares])
 
 
-def by_level(heads: list[LevelHead], values: Tensor, truth: Tensor) -> dict[str, Any]:
-    return {
-        f"{h.level:g}": accuracies(decide(h, values)[1], truth)
-        | {"ncc": h.ncc, "nec": h.nec, "reached": h.reached, "converged": h.converged}
-        for h in heads
-    }
+def by_level(heads: list[LevelHead], values: Tensor, truth: Tensor) -> dict[str, Level]:
+    def level(head: LevelHead) -> Level:
+        scores = vars(accuracies(decide(head, values)[1], truth))
+        return Level(
+            **scores, ncc=head.ncc, nec=head.nec, reached=head.reached, converged=head.converged
+        )
+
+    return {f"{head.level:g}": level(head) for head in heads}
 
 
-def over_levels(levels: dict[str, Any]) -> dict[str, float]:
+def over_levels(levels: dict[str, Level]) -> dict[Measure, float]:
     """Return the paper's "avg": the mean over the levels 5, 10, ..., 30."""
-    names = ("accuracy", "balanced_accuracy")
-    return {name: fmean(levels[str(level)][name] for level in LEVELS) for name in names}
+    names: tuple[Measure, ...] = ("accuracy", "balanced_accuracy")
+    return {name: fmean(levels[str(level)].by(name) for level in LEVELS) for name in names}
 
 
 def measure(
     parts: Bottleneck,
+    pooled: Tensor,
     values: Tensor,
     truth: Tensor,
     black_box: Tensor | None,
     aucs: list[float | None],
     backbone_parameters: int,
-) -> dict[str, Any]:
-    """Return the figures of metrics.json, from concept values and the black box's predictions."""
+) -> Measured:
+    """Measure from some photos' features and concept values, and the black box's predictions."""
     head = parts.head()
     confidence, predicted = decide(head, values)
     levels = by_level(parts.heads, values, truth)
@@ -126,30 +130,25 @@ def measure(
             probes.weight.numel()
             - int((~parts.layer.weight.any(1)).sum()) * parts.layer.weight.shape[1]
         )
-    return {
-        **accuracies(predicted, truth),
-        "photos": len(truth),
-        "black_box": None if black_box is None else accuracies(black_box, truth),
-        "agreement": None if black_box is None else float((predicted == black_box).float().mean()),
-        "ncc": head.ncc,
-        "ncc_predicted_class": head.ncc_predicted,
-        "nec": head.nec,
+    worst = known[: math.ceil(len(known) / 10)]
+    return Measured(
+        **vars(accuracies(predicted, truth)),
+        photos=len(truth),
+        black_box=None if black_box is None else accuracies(black_box, truth),
+        agreement=None if black_box is None else float((predicted == black_box).float().mean()),
+        ncc=head.ncc,
+        ncc_predicted_class=head.ncc_predicted,
+        nec=head.nec,
         **with_support(parts, values).outline().name_figures(),
-        "grounded": parts.regions is not None,
-        "concept_auc": {
-            "macro": fmean(known) if known else None,
-            "worst_10": fmean(known[: math.ceil(len(known) / 10)]) if known else None,
-        },
-        "calibration_error": calibration_error(confidence, predicted == truth),
-        "validation_accuracy": head.validation_accuracy,
-        "ncc_avg": over_levels(levels),
-        "by_ncc": levels,
-        "per_class_recall": {
+        grounded=parts.regions is not None,
+        concept_auc=ConceptAuc(fmean(known), fmean(worst)) if known else ConceptAuc(None, None),
+        calibration_error=calibration_error(confidence, predicted == truth),
+        validation_accuracy=head.validation_accuracy,
+        ncc_avg=over_levels(levels),
+        by_ncc=levels,
+        per_class_recall={
             parts.classes[c]: hits / total for c, (hits, total) in recalls(predicted, truth).items()
         },
-        "parameters": {
-            "backbone": backbone_parameters,
-            "cbm": own,
-            "total": backbone_parameters + own,
-        },
-    }
+        parameters=Parameters(backbone_parameters, own, backbone_parameters + own),
+        unfamiliar=unfamiliar_share(parts.familiarity, pooled),
+    )

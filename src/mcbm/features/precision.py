@@ -17,7 +17,7 @@ _CLASSES, _PHOTOS = 8, 128
 _FOLDS = 4
 _MOST_CHANGED = 0.01
 _INT8_PHOTOS, _INT8_PAYS_FROM = 12, 200
-_INT8_LEAST_COSINE, _INT8_MOST_TIME = 0.98, 0.85
+_INT8_LEAST_COSINE = 0.98
 
 
 def settle_precision(
@@ -47,15 +47,14 @@ def settle_precision(
 
 
 def try_int8(extract: Extractor, training: Photos) -> None:
-    """In place of float32 on a CPU, take int8 if it is faster and hardly moves the features."""
+    """In place of float32 on a CPU, take int8 if it hardly moves the features."""
     compute, exact = extract.compute, extract.backbone
     possible = compute.precision == "auto" and not compute.ray and exact.device.type == "cpu"
     pays = exact.worth_rounding and len(training) >= _INT8_PAYS_FROM
     if not (possible and pays and extract.fast is exact):
         return
     with suppress(McbmError):  # Not every model can be exported.
-        if (rough := Int8Backbone(exact)).time_share < _INT8_MOST_TIME:
-            extract.fast = rough
+        extract.fast = Int8Backbone(exact)
     if extract.fast is not exact:
         photos = training.take(maths.sample_rows(len(training), _INT8_PHOTOS).tolist())
         cosine = centred_cosine(extract(photos, exact_from=0), extract(photos))

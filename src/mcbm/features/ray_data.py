@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest.mock import patch
 
@@ -17,6 +17,14 @@ from mcbm.data.photos import Photos
 from mcbm.errors import McbmError, brief, missing_extra
 
 Encode = Callable[[Backbone, Photos], dict[str, Tensor]]
+
+_READ = ("2.61",)
+"""The versions of Ray in whose Python source these names cover every request for metadata."""
+_REPLACED = {
+    "ray._private.ray_constants.ENABLE_RAY_CLUSTER": False,
+    "ray._private.services.start_api_server": lambda *_, **__: (None, None),
+    "ray._private.accelerators.tpu._get_tpu_metadata": lambda key: None,
+}
 
 
 class _Worker:
@@ -38,16 +46,30 @@ class _Worker:
 
 @contextmanager
 def on_this_machine() -> Iterator[None]:
-    """Keep a cluster that is started meanwhile on loopback, and without its dashboard process.
+    """Keep a cluster that is started meanwhile on loopback, and away from metadata addresses.
 
-    Ray has no option for the second. That process asks cloud providers' metadata addresses where
-    it runs, even with the dashboard and usage statistics turned off.
+    Ray has no option for the second. Its dashboard process asks cloud providers where it runs, even
+    with the dashboard and usage statistics turned off, and so does its search for a TPU's type.
     """
-    with (
-        patch.dict(os.environ, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0"),
-        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
-        patch("ray._private.services.start_api_server", return_value=(None, None)),
-    ):
+    import ray
+
+    advice = f"Install ray[data]=={_READ[-1]}.*, or start Ray yourself and pass --ray auto."
+    if ray.__version__.rpartition(".")[0] not in _READ:
+        raise McbmError(
+            f"--ray local is not known to keep Ray {ray.__version__} from asking cloud metadata "
+            f"addresses, so it was not started. {advice}"
+        )
+    switches = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    with ExitStack() as patches:
+        patches.enter_context(patch.dict(os.environ, switches))
+        for name, value in _REPLACED.items():
+            try:
+                patches.enter_context(patch(name, value))
+            except (AttributeError, ImportError):
+                raise McbmError(
+                    f"This Ray has no {name}, which --ray local replaces to keep it on this "
+                    f"machine, so it was not started. {advice}"
+                ) from None
         yield
 
 
@@ -66,7 +88,7 @@ def encode_on_ray(
         import ray
         import ray.data
     except ImportError:
-        raise missing_extra("--ray", "ray", "'ray[data]'") from None
+        raise missing_extra("--ray", "ray", f"'ray[data]=={_READ[-1]}.*'") from None
     ours = not ray.is_initialized()
     try:
         if ours:

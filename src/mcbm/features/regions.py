@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,6 @@ from torch.nn import functional
 
 from mcbm.features.cells import COLOURS
 from mcbm.fields import added
-from mcbm.store.records import key
 
 WINDOWS = 49
 """Overlapping squares that cover the crop, in which detectors of phrases look."""
@@ -45,11 +44,6 @@ class Regions:
     @property
     def stored_shape(self) -> tuple[int, int]:
         return self.shape[0] + self.windows, self.shape[1]
-
-    @property
-    def numbering(self) -> str:
-        """The same for two fits only if their regions' numbers mean the same."""
-        return key(replace(self, windows=0))
 
 
 class RegionPool(nn.Module):

@@ -1,11 +1,15 @@
 """What the head pays to count a concept for a class, and against it."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from mcbm import maths
 from mcbm.concepts.sampling import training_sample
 from mcbm.features.feature_set import FeatureSet
+from mcbm.model.concept import Concept
 from mcbm.model.layer import ConceptLayer, Layer
 
 _USUAL, _RARE = 0.25, 0.1  # a name's mean chance on the photos of a class
@@ -33,6 +37,19 @@ def costs_of(layer: Layer, seen: FeatureSet) -> Tensor:
     rows, module = training_sample(seen.dataset, count), ConceptLayer(layer)
     present = [module(seen.vectors[own]) > module.border for own in rows.split(maths.CHUNK)]
     return word_costs(torch.cat(present).float(), seen, rows)
+
+
+def costs_after_relabelling(
+    layer: Layer, concepts: Sequence[Concept], before: FeatureSet, after: FeatureSet
+) -> Layer:
+    """Move each name's costs as far as other labels for the photos move those of `costs_of`."""
+    if layer.softness is None or torch.equal(before.dataset.labels, after.dataset.labels):
+        return layer
+    assert layer.costs is not None
+    old, new = costs_of(layer, before), costs_of(layer, after)
+    moved = torch.where((old + new).isfinite(), layer.costs * new / old, new)
+    patterns = torch.tensor([concept.is_pattern for concept in concepts])[:, None, None]
+    return replace(layer, costs=torch.where(patterns | (old == new), layer.costs, moved))
 
 
 def pattern_costs(patterns: int, classes: int, lean: float) -> Tensor:

@@ -34,11 +34,13 @@ class Candidate:
 
 
 @stage("patterns", version=1)
-def find_candidates(seen: FeatureSet, used: Tensor, count: int) -> list[Candidate]:
+def find_candidates(
+    seen: FeatureSet, names: list[str], used: Tensor, count: int
+) -> list[Candidate]:
     """Search each class's training photos, and keep the most foreign and distinct patterns."""
     data, backbone = seen.dataset, seen.extractor().backbone
     rows = torch.randperm(data.n_train, generator=maths.generator(0))
-    rows, classes = rows[used[rows]], len(data.classes)
+    rows, classes = rows[used[rows]], len(names)
     sample = stratified(rows, data.labels, _OTHERS + _OTHERS // (classes - 1))
     tokens_of = Tokens(cells := seen.cells(sample), backbone.shapes["maps"][-1])
     tokens, each = tokens_of(cells), min(_MOST_OWN, max(_FEWEST_OWN, _ALL_OWN // classes))
@@ -53,7 +55,7 @@ def find_candidates(seen: FeatureSet, used: Tensor, count: int) -> list[Candidat
             crops = crops_of(seen, own[matches.photos[picks]])
             looks = foreign.foreignness(matches, crops, picks, unlike)
             weight = matches.margin * (_TRUE_FEATURE + looks.score)
-            found.append((weight, looks, matches, own, data.classes[label]))
+            found.append((weight, looks, matches, own, names[label]))
     found.sort(key=lambda item: -item[0])
     return [
         Candidate(

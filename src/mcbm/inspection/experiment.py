@@ -45,6 +45,7 @@ class Example(NamedTuple):
     box: Box
     probability_before: float
     probability_after: float
+    photos: list[str]
 
 
 def concept_model(parts: Bottleneck) -> Classifier:
@@ -88,6 +89,11 @@ class Experiment:
             [patches.cover(source.crop, source.mask) for source in own],
             [*plain[:_SHOWN], *(source.crop for source in own[:_SHOWN])],
         ]
+        rows_of = [source.row for _, _, source in trios]
+        self._rows = {
+            "pasted": list(zip(targets.tolist(), rows_of, strict=True)),
+            "covered": [(source.row, source.row) for source in own],
+        }
         self._masks = [source.mask for _, _, source in trios]
         self._encoded = patches.encode(seen, torch.stack([c for g in self._groups for c in g]))
 
@@ -107,5 +113,7 @@ class Experiment:
         for kind, group in kinds.items():
             for k, after in enumerate(self._groups[group][:_SHOWN]):
                 (before, chance), box = next(untouched), patches.box_of(self._masks[k])
-                shown.append(Example(kind, before, after, box, chance, float(chances[group][k])))
+                photos = [self._seen.dataset.photos.digests[row] for row in self._rows[kind][k]]
+                later = float(chances[group][k])
+                shown.append(Example(kind, before, after, box, chance, later, photos))
         return shown

@@ -26,6 +26,8 @@ class Picture:
     box: Box
     probability_before: float
     probability_after: float
+    photos: list[str] | None = None
+    """The digests of those that it shows, or shows a part of, if they are known."""
 
 
 @dataclass(frozen=True)
@@ -65,15 +67,19 @@ def describe(
 ) -> dict[str, Any]:
     """Leave out what the user has since settled: `dataset` has their labels, less the `gone`."""
     paths, labels, names = dataset.photos.paths, dataset.labels.tolist(), dataset.classes
-    path_of = dict(zip(dataset.photos.digests[::-1], paths[::-1], strict=True))
+    path_of = {d: paths[row] for row, d in enumerate(dataset.photos.digests) if row not in gone}
+    hidden = {dataset.photos.digests[row] for row in gone} - path_of.keys()
     return {
         "shortcuts": [
-            _shortcut(own, path_of, own.candidate.pattern in removed, pictures)
+            _shortcut(own, path_of, hidden, own.candidate.pattern in removed, pictures)
             for own in found.shortcuts
         ],
         "slices": [
             {name: value for name, value in asdict(own).items() if name != "rows"}
-            | {"interval": list(own.interval), "photos": [paths[row] for row in own.rows]}
+            | {
+                "interval": list(own.interval),
+                "photos": [paths[row] for row in own.rows if row not in gone],
+            }
             for own in found.slices
         ],
         "doubtful_labels": [
@@ -102,10 +108,12 @@ def describe(
 
 
 def _shortcut(
-    shortcut: Shortcut, path_of: dict[str, str], removed: bool, pictures: bool
+    shortcut: Shortcut, path_of: dict[str, str], hidden: set[str], removed: bool, pictures: bool
 ) -> dict[str, Any]:
     candidate, trial = shortcut.candidate, (removed and shortcut.after_removal) or shortcut.trial
-    places = candidate.pattern.places[:_SHOWN]
+    places = [place for place in candidate.pattern.places if place.digest in path_of][:_SHOWN]
+    shown = [own for own in trial.pictures if hidden.isdisjoint(own.photos or hidden)]
+    examples = [{n: v for n, v in asdict(own).items() if n != "photos"} for own in shown]
     described = {
         "id": shortcut.id,
         "label": candidate.pattern.label,
@@ -119,4 +127,4 @@ def _shortcut(
         "effect_before": shortcut.trial.effect.size if removed else None,
         "photos": [{"image": path_of[place.digest], "box": list(place.box)} for place in places],
     }
-    return described | ({"examples": list(map(asdict, trial.pictures))} if pictures else {})
+    return described | ({"examples": examples} if pictures else {})

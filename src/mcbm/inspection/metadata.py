@@ -39,7 +39,9 @@ def read_metadata(path: Path, dataset: Dataset) -> dict[str, Column]:
     if not cells:
         raise McbmError(f"No row of {path} names one of the run's photos.")
     if len(cells) < len(paths):
-        progress.warn(f"{path} has no row for {len(paths) - len(cells):,} of the run's photos.")
+        progress.warn(
+            f"{path.name} has no row for {len(paths) - len(cells):,} of the run's photos."
+        )
     columns, skipped = {}, []
     for k, heading in enumerate(table.header):
         name = tidy(heading) or f"column {k + 1}"
@@ -55,7 +57,7 @@ def read_metadata(path: Path, dataset: Dataset) -> dict[str, Column]:
             else:
                 columns[name] = column
     if skipped:
-        progress.warn(f"These columns of {path} are skipped: {some(skipped, len(skipped))}.")
+        progress.warn(f"These columns of {path.name} are skipped: {some(skipped, len(skipped))}.")
     return columns
 
 

@@ -147,7 +147,7 @@ def without_pattern(found: ConceptSet, seen: FeatureSet, pairs: Pairs, last: Pai
     solver, concepts = Indifference(seen, pairs), list(found.concepts)
     layer = solver.corrected(found.layer)
     taken = (rise > _TAKEN_OVER).nonzero()[:, 0].tolist()
-    if taken := [k for k in taken if fold(concepts[k].name) not in found.taught]:
+    if taken := [k for k in taken if concepts[k].id not in found.taught]:
         new, regions = solver.relearned(found.layer.take(taken))
         layer, names = layer.replaced(taken, new), {fold(c.name) for c in concepts}
         for k, region in zip(taken, regions, strict=True):
@@ -156,5 +156,7 @@ def without_pattern(found: ConceptSet, seen: FeatureSet, pairs: Pairs, last: Pai
             look = next(look for look in looks if not any(n.startswith(look) for n in names))
             names.add(fold(name := f"{look} {place}"))
             relearned = Concept(name, edited=True, region=region, look=look, kind="pattern")
-            concepts[k] = relearned.among(concepts)
-    return replace(found, concepts=concepts, layer=layer.standardised(seen.train))
+            concepts[k] = replace(relearned, id=concepts[k].id, rules=concepts[k].rules)
+    shown = {c.id for k, c in enumerate(concepts) if k not in taken}
+    kept = {id: own for id, own in found.patches.items() if id in shown}
+    return replace(found, concepts=concepts, layer=layer.standardised(seen.train), patches=kept)

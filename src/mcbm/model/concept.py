@@ -1,6 +1,6 @@
 """What is said about a concept, as opposed to how it is computed. None of it needs torch."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -71,7 +71,7 @@ class Concept:
     support: float | None = None
     """Its mean share, where it is present, of all that speaks for a test photo's decision."""
     id: str = ""
-    """It stays through every edit. If none is given, it follows from the first name."""
+    """It stays through edits, and through fits once an edit has it. By default, from the name."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "id", self.id or key(fold(self.name)))
@@ -95,16 +95,49 @@ class Concept:
         judged = self.evidence is not None and self.evidence.auc is not None
         return self.weak or (self.admitted and judged)
 
+    def unchecked(self) -> "Concept":
+        return replace(self, evidence=None, admitted=False)
+
     def renamed(self, name: str, answered: bool = False) -> "Concept":
         """The evidence was for the old name, unless it is from the user's answers."""
-        own = self if answered else replace(self, evidence=None, admitted=False)
+        own = self if answered else self.unchecked()
         kind: Kind = "named" if self.is_pattern else self.kind
         return replace(own, name=name, kind=kind, edited=True, look=None)
 
-    def among(self, others: Sequence["Concept"]) -> "Concept":
-        """Return it with an id that none of the others has."""
-        taken = any(other.id == self.id for other in others)
-        return replace(self, id=key(self.id)).among(others) if taken else self
+    def among(self, ids: Collection[str]) -> "Concept":
+        """Return it with an id that is none of these."""
+        return replace(self, id=key(self.id)).among(ids) if self.id in ids else self
+
+
+@dataclass(frozen=True)
+class Ref:
+    """How an edit refers to a concept."""
+
+    id: str
+    """If it is empty, the name decides."""
+    name: str
+    """At the time of the edit."""
+
+    @classmethod
+    def to(cls, concept: Concept) -> "Ref":
+        return cls(concept.id, concept.name)
+
+    @classmethod
+    def by_name(cls, name: str, concepts: Sequence[Concept], ids: Collection[str] = ()) -> "Ref":
+        """Refer to the concept of this name, or else to a new one whose id is not in use."""
+        if (k := cls("", name).find(concepts)) is not None:
+            return cls.to(concepts[k])
+        taken = {*ids, *(concept.id for concept in concepts)}
+        return cls.to(Concept(name, id=key("own", fold(name))).among(taken))
+
+    def find(self, concepts: Sequence[Concept]) -> int | None:
+        keys = [concept.id if self.id else fold(concept.name) for concept in concepts]
+        return keys.index(own) if (own := self.id or fold(self.name)) in keys else None
+
+    def place(self, concepts: Sequence[Concept]) -> int:
+        if (k := self.find(concepts)) is None:
+            raise McbmError(f"No concept surely is the one that was called {self.name!r}.")
+        return k
 
 
 @dataclass(frozen=True)

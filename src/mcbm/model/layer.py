@@ -121,6 +121,8 @@ class Layer:
         old = torch.arange(count := len(self.bias))
         probes = self.probes and self.probes.mixed(0 * old, old, torch.ones(count) / count)
         rows = {name: rows.mean(0, keepdim=True) for name, rows in self._rows().items()}
+        if self.costs is not None:  # It speaks for a class if any did, and against it if all did.
+            rows["costs"] = torch.stack([self.costs[:, 0].amin(0), self.costs[:, 1].amax(0)])[None]
         return Layer(**rows, probes=probes)
 
     def minus(self, other: "Layer", factors: Tensor) -> "Layer":

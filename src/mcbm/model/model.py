@@ -196,7 +196,7 @@ class Model(nn.Module):
             maps.append(shown := self._shown_map(trace, k, item.value > 0))
             patches.append([] if item.named else self._patches.get(self._concepts[k].id, []))
             at = None if shown is None else peak(shown)
-            at = at and (left + at[0] * (right - left), top + at[1] * (bottom - top))
+            at = at and (_within(left, right, at[0]), _within(top, bottom, at[1]))
             region = self._concepts[k].region
             name = None if region is None else self._region_names[region]
             located.append(replace(item, peak=at, region=name))
@@ -244,3 +244,8 @@ def gather(images: Images) -> list[Photo]:
         else:
             raise McbmError(f"There are no photos in {item}.")
     return photos
+
+
+def _within(start: float, end: float, share: float) -> float:
+    """Return a place in a crop as a fraction of the photo. A padded crop reaches beyond that."""
+    return min(max(start + share * (end - start), 0.0), 1.0)

@@ -68,7 +68,10 @@ class ReportContent:
         return (kept[rows] + self.dataset.test.start).tolist()
 
     def exemplars(self, concept: int) -> Exemplars:
-        if (own := self.edited_exemplars.get(concept)) is not None:
-            return own
+        """Return its highest training photos, less those that are excluded."""
         column, known = self.parts.concepts[concept].column, self.fitted.exemplars
-        return known[column] if column is not None and column < len(known) else Exemplars([], None)
+        own = known[column] if column is not None and column < len(known) else Exemplars([], None)
+        own = self.edited_exemplars.get(concept, own)
+        kept = [k for k, row in enumerate(own.rows) if row not in self.excluded]
+        heat = None if own.heat is None else own.heat[[k for k in kept if k < len(own.heat)]]
+        return Exemplars([own.rows[k] for k in kept], heat)

@@ -10,7 +10,6 @@ from typing import Any
 import jinja2
 
 ASSETS = Path(__file__).parent / "assets"
-_DATA = '<script type="application/json" id="data">'
 _LIBRARIES = {"preact": "preact.js", "preact/hooks": "preact-hooks.js", "htm": "htm.js"}
 
 
@@ -49,14 +48,6 @@ def html_page(
         start=start,
         data=data and _as_script(data),
     )
-
-
-def with_data_changed(page: str, change: Callable[[dict[str, Any]], None]) -> str:
-    """Return a page of `html_page` after `change` has worked on its data."""
-    before, rest = page.split(_DATA, 1)
-    text, end, after = rest.partition("</script>")
-    change(data := json.loads(text))
-    return "".join([before, _DATA, _as_script(data), end, after])
 
 
 def _as_script(data: dict[str, Any]) -> str:

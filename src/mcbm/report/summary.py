@@ -2,6 +2,7 @@
 
 import base64
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,24 +17,25 @@ from mcbm.evaluation.metrics import decide
 from mcbm.model.layer import ConceptLayer
 from mcbm.report.concepts import concepts_for_views, describe_regions
 from mcbm.report.content import ReportContent
+from mcbm.report.folders import dataset_name, folders_of, without_folders
 from mcbm.report.maps import as_text
-from mcbm.store.files import cache_folder
 
 _DENSITY_BINS = 24
 _MOST_SLICE_PHOTOS = 12
 _MOST_LISTED = 500  # doubtful labels, and duplicates
-_PLAIN_FOLDERS = {"train", "training", "images", "image", "imgs", "photos", "data"}
+_WITH_PATHS = ("labelled_by", "warnings")
 
 
 def summarise(content: ReportContent, view: Preprocess) -> dict[str, Any]:
     """Return all that the views show, except for the photos. A photo's id is its row."""
     parts, head, dataset = content.parts, content.parts.head(), content.dataset
+    plain = partial(without_folders, folders=folders_of(content.settings, content.dataset))
     return {
         "name": dataset_name(dataset),
         "counts": {"train": dataset.n_train, "val": dataset.n_val, "test": len(content.truth)},
         "crop": _crop(view),
-        "metrics": content.metrics,
-        "settings": content.settings,
+        "metrics": content.metrics | plain({n: content.metrics[n] for n in _WITH_PATHS}),
+        "settings": plain(content.settings),
         "noVocabulary": None if content.metrics["vocabulary_fits"] else NO_FIT,
         "classes": parts.classes,
         "concepts": _concepts(content),
@@ -50,16 +52,6 @@ def summarise(content: ReportContent, view: Preprocess) -> dict[str, Any]:
         "findings": content.findings and _findings(content.findings, dataset),
         "accuracies": content.accuracies,
     }
-
-
-def dataset_name(dataset: Dataset) -> str | None:
-    """Return the name of the folder that holds the photos, unless mcbm unpacked them itself."""
-    first, last = (Path(end(dataset.photos.paths)) for end in (min, max))
-    folder = next((own for own in first.parents if last.is_relative_to(own)), Path())
-    if folder.is_relative_to(cache_folder().absolute()):
-        return None
-    plain = folder.name.lower() in _PLAIN_FOLDERS and folder.parent != Path.home()
-    return (folder.parent if plain else folder).name or None
 
 
 def describe_photos(
@@ -131,7 +123,8 @@ def _regions(content: ReportContent) -> list[dict[str, Any]]:
     regions = describe_regions(content.parts.outline())
     for region, own in zip(regions, content.fitted.region_examples, strict=True):
         masks = [] if own.heat is None else map(as_text, own.heat)
-        region["examples"] = list(zip(own.rows, masks, strict=False))
+        examples = zip(own.rows, masks, strict=False)
+        region["examples"] = [(row, mask) for row, mask in examples if row not in content.excluded]
     return regions
 
 

@@ -1,15 +1,23 @@
 """Every answer of a language model, stored as it arrives and keyed by its request."""
 
-import sqlite3
-import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-from mcbm.errors import McbmError, brief
 from mcbm.store import migrate
+from mcbm.store.database import Database
 
-SERVER_FAULTS = ("timed out", "server error", "too long", "filtered")
+MAX_REPLY_BYTES = 8 * 2**20
+TOO_LONG = "too long"
+SERVER_FAULTS = ("timed out", "server error", TOO_LONG, "filtered")
 """Faults that are not the model's own answer. They are billed, but never final."""
+_TABLE = (
+    "answers (request TEXT PRIMARY KEY, text TEXT, fault TEXT, input_tokens INTEGER,"
+    " output_tokens INTEGER, usd REAL, billed INTEGER)"
+)
+_ADVICE = (
+    "It holds answers that may have been paid for, so it is left as it is. Free disk space or "
+    "restore the file; if you delete it, every question is asked again."
+)
 
 
 @dataclass(frozen=True)
@@ -33,13 +41,7 @@ class AnswerStore:
     """Safe to share between threads."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
-        self._lock = threading.Lock()
-        self._database = sqlite3.connect(path, check_same_thread=False, isolation_level=None)
-        self._run(
-            "CREATE TABLE IF NOT EXISTS answers (request TEXT PRIMARY KEY, text TEXT, fault TEXT,"
-            " input_tokens INTEGER, output_tokens INTEGER, usd REAL, billed INTEGER)"
-        )
+        self._run = Database(path, _TABLE, _ADVICE).run
         faults = self._run(
             "SELECT DISTINCT SUBSTR(text, 1, 1), fault, input_tokens > 0 FROM answers"
             " WHERE fault != ''"
@@ -73,14 +75,3 @@ class AnswerStore:
             "usd": usd,
             "unpriced_calls": int(unpriced),
         }
-
-    def _run(self, statement: str, *values: object) -> list[tuple]:
-        try:
-            with self._lock:
-                return self._database.execute(statement, values).fetchall()
-        except sqlite3.DatabaseError as error:
-            raise McbmError(
-                f"{self.path} cannot be used: {brief(error)}. It holds answers that may have been "
-                "paid for, so it is left as it is. Free disk space or restore the file; if you "
-                "delete it, every question is asked again."
-            ) from error

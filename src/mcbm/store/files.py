@@ -25,6 +25,11 @@ def _cache_root() -> Path:
     return Path(os.environ.get("MCBM_CACHE") or platformdirs.user_cache_dir("mcbm")).expanduser()
 
 
+def data_folder() -> Path:
+    """For what belongs to no run, and cannot be rebuilt."""
+    return Path(os.environ.get("MCBM_DATA") or platformdirs.user_data_dir("mcbm")).expanduser()
+
+
 def cache_folder(*parts: str) -> Path:
     folder = _cache_root().joinpath(*parts)
     with cache_errors():

@@ -1,27 +1,42 @@
 """All that is known of older run formats. Each function gives what this version would have stored.
 
 Format 1 has no regions, taught answers or stored vocabulary. Format 2 has no concept ids, and its
-grounded concepts are variants. Records are migrated as they are read, and rewritten by an edit.
+grounded concepts are variants. Neither has a log: edits go by name and lie in the model, answers in
+taught.sqlite and queued edits in jobs.sqlite. Records are migrated as they are read, and rewritten
+by an edit or a fit.
 """
 
+import itertools
 import json
-from collections.abc import Iterable
-from dataclasses import replace
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from mcbm.store.records import key
+from mcbm.store.database import Database
+from mcbm.store.files import atomic
+from mcbm.store.records import DamagedError, key, load_plain
 
 FORMAT = 3
 Plain = dict[str, Any]
 
 _NO_WORDS = "The vocabulary does not fit these photos"
+_LESSONS, _JOBS = "taught.sqlite", "jobs.sqlite"
+_ADVICE = "It holds your answers or edits, so it is left as it is. Restore the file."
 
 
-def kept_settings(marker: Plain) -> Plain:
-    return {"grounding": "off"} if marker["format"] == 1 else marker.get("settings", {})
+def kept_settings(marker: Plain, run: Path) -> Plain:
+    """Older markers have at most the grounding, and the fit has the rest."""
+    kept = {"grounding": "off"} if marker["format"] == 1 else marker.get("settings", {})
+    if marker["format"] < FORMAT:
+        with suppress(DamagedError):
+            name = load_plain(run / "model.safetensors")["fitted"]
+            return fit(load_plain(run / name))["settings"]
+    return kept
 
 
-def model(record: Plain) -> Plain:
+def model(record: Plain, run: Path) -> Plain:
     """Migrate the record of `model.safetensors`."""
     if record.get("format") == FORMAT:
         return record
@@ -33,22 +48,26 @@ def model(record: Plain) -> Plain:
     used = [
         c for c, weights in zip(parts["concepts"], head["weight"], strict=True) if weights.any()
     ]
-    metrics["named_share"] = None  # It takes the test photos' features, so the next edit adds it.
     metrics["patterns_used"] = sum(concept["kind"] == "pattern" for concept in used)
-    metrics["vocabulary_fits"], metrics["refused_phrases"] = _has_words(metrics["warnings"]), []
+    metrics["vocabulary_fits"] = _has_words(metrics["warnings"])
     record["earlier_scores"] = record.get("earlier_scores") or [None] * len(record["edits"])
-    return {"answers": {}} | record | {"format": FORMAT}
+    return record | (_history(record, run) if record["edits"] else {}) | {"format": FORMAT}
 
 
 def fit(record: Plain) -> Plain:
     """Migrate the record of `fitted-HASH.safetensors`."""
     if record.get("format") == FORMAT:
         return record
-    draft, warnings = record["draft"], record["warnings"]
+    draft, warnings, settings = record["draft"], record["warnings"], record["settings"]
     draft["saliency"], draft["vocabulary_fits"] = draft.pop("lens", None), _has_words(warnings)
     _concepts(draft["concepts"], bool(draft.get("regions")), draft["labelled_by"])
     record["warnings"] = [warning for warning in warnings if _has_words([warning])]
-    record["settings"].setdefault("grounding", "off")
+    settings.setdefault("grounding", "off")
+    if draft.get("regions") or settings["lean"] == 0.5:  # It meant something else, or nothing.
+        settings["lean"] = None
+    for role in ("annotator", "namer", "judge"):
+        if (settings.get(role) or "").startswith("clip:"):
+            settings[role] = settings[role].replace("clip:", "siglip:", 1)
     return record | {"format": FORMAT}
 
 
@@ -66,8 +85,146 @@ def _concepts(concepts: list[Plain], grounded: bool, labelled_by: str) -> None:
         concept["admitted"] = evidence.get("auc") is not None and (
             not mixed or evidence.get("by_people", False)
         )
-        if concept.get("column") is not None:
-            concept["id"] = key("column", concept["column"], concept["latents"][:1])
+        column = concept.get("column")
+        own = ("own", concept["name"]) if column is None else (column, concept["latents"][:1])
+        concept["id"] = key("column", *own)
+
+
+def _fold(name: str) -> str:
+    return " ".join(name.replace("_", " ").split()).casefold()
+
+
+class _Names:
+    """Follows the names of concepts through edits that have no ids, and gives them those."""
+
+    def __init__(self, concepts: list[Plain]) -> None:
+        self.live = {_fold(concept["name"]): dict(concept) for concept in concepts}
+
+    def ref(self, name: str) -> Plain:
+        """Only a replay can tell which concept a removal relearned, so that goes by its name."""
+        unknown = "" if name.startswith("relearned pattern") else key("gone", name)
+        return {"id": self.live.get(_fold(name), {"id": unknown})["id"], "name": name}
+
+    def edit(self, old: Plain, number: object) -> Plain:
+        action, new = old["action"], old.get("new")
+        refs = [self.ref(name) for name in old.get("names", [])]
+        if action in ("add", "teach"):
+            own = self.live.get(_fold(new or ""), {"id": key("own", number)})
+            refs = [{"id": own["id"], "name": new}]
+        label, rule = old.get("rule") or (None, None)
+        patterns = {own["id"] for own in self.live.values() if own.get("kind") == "pattern"}
+        every = bool(patterns) and patterns <= {own["id"] for own in refs}
+        concepts = {"concept": refs[0], "concepts": refs} if refs else {}
+        return old | concepts | {"label": label, "rule": rule, "every_pattern": every}
+
+    def follow(self, edit: Plain) -> None:
+        action, new = edit["action"], edit.get("new") or ""
+        if action in ("rename", "drop", "merge"):
+            for ref in edit["concepts"]:
+                self.live.pop(_fold(ref["name"]), None)
+        if action in ("rename", "merge", "add", "teach"):
+            self.live.setdefault(_fold(new or edit["concept"]["name"]), edit["concept"])
+        if action == "name-region":
+            looks = [(n, c) for n, c in self.live.items() if c.get("region") == edit["region"]]
+            for own in [self.live.pop(name) for name, concept in looks if concept.get("look")]:
+                names = (f"{own['look']} {new}{f', {n}' * (n > 1)}" for n in itertools.count(1))
+                self.live[next(n for n in map(_fold, names) if n not in self.live)] = own
+
+
+def _history(record: Plain, run: Path) -> Plain:
+    names, metrics, steps, aside = _Names([]), record["metrics"], list[Plain](), list[str]()
+    with suppress(DamagedError):
+        names = _Names(fit(load_plain(run / record["fitted"]))["draft"]["concepts"])
+    for number, (old, text) in enumerate(zip(record["edits"], metrics["edits"], strict=True)):
+        edit = names.edit(old, number)
+        steps.append({"id": old.get("lesson") or f"edit-{number}", "edit": edit})
+        if any(f"`{text}` is not applied" in warning for warning in metrics["warnings"]):
+            aside.append(steps[-1]["id"])
+        else:
+            names.follow(edit)
+    for concept in record["parts"]["concepts"]:
+        concept["id"] = names.live.get(_fold(concept["name"]), concept)["id"] or concept["id"]
+    applied = (step["edit"] for step in steps if step["id"] not in aside)
+    removed = [edit["pattern"] for edit in applied if edit.get("pattern")]
+    return {"edits": steps, "set_aside": aside, "removed": removed}
+
+
+def log(run: Path) -> list[Plain]:
+    """Return the records of the log that a run without one would have."""
+    saved: Plain = {"edits": [], "parts": {"concepts": []}}
+    with suppress(DamagedError):
+        saved = model(load_plain(run / "model.safetensors"), run)
+    lessons = {
+        json.loads(id): (*map(json.loads, (name, answers, paths)), undone)
+        for id, name, answers, paths, undone in _rows(run / _LESSONS, "lessons")
+    }
+    names, done, waiting = _Names(saved["parts"]["concepts"]), list[Plain](), list[Plain]()
+    steps = {step["id"]: step["edit"] for step in saved["edits"]}
+    for id, (name, answers, paths, undone) in lessons.items():
+        edit = names.edit({"action": "teach", "new": name, "answers": answers}, id)
+        entry = {"id": id, "work": edit | {"paths": paths}}
+        undo = {"id": f"{id}-undo", "work": {"action": "undo", "step": id, "text": f"teach {name}"}}
+        if id in steps:
+            steps[id] = steps[id] | {"paths": paths}
+            waiting[:0] = [undo] * undone
+        elif undone:
+            done += [entry, undo]
+        else:
+            waiting.append(entry)
+            names.follow(edit)
+    done += [{"id": id, "work": edit} for id, edit in steps.items()]
+    closed = [{"id": "migrated", "of": [entry["id"] for entry in done]}] * bool(done)
+    return [*done, *closed, *waiting, *_queued(run, saved, names)]
+
+
+def _queued(run: Path, saved: Plain, names: _Names) -> Iterator[Plain]:
+    for number, text, result in _rows(run / _JOBS, "jobs"):
+        order = {"action": "", "names": [""], "new": None, "label": None} | json.loads(text)
+        for k, old in enumerate(_ordered(run, saved, order) if result is None else []):
+            names.follow(edit := names.edit(old, f"job-{number}"))
+            yield {"id": f"job-{number}-{k}", "work": edit}
+
+
+def _ordered(run: Path, saved: Plain, order: Plain) -> list[Plain]:
+    """Return a job's edits. Other jobs are asked for again at no cost."""
+    action = order["action"]
+    if action in ("rename", "drop", "merge", "rule"):
+        return [order | {"rule": (order["label"], order.get("rule"))}]
+    if action == "name_region":
+        place = {"region": order["region"] - 1, "numbering": key(saved["parts"].get("regions"))}
+        return [{"action": "name-region", "new": order["new"], **place}]
+    if action in ("relabel", "exclude"):
+        photo = {"digest": order["digest"], "name": order["digest"][:8], "label": order["label"]}
+        return [{"action": action, "photos": [photo]}]
+    with suppress(DamagedError):
+        found = load_plain(run / "findings.safetensors")["shortcuts"]
+        chosen = [
+            own for own in found if action == "remove_shortcuts" and own["id"] in order["names"]
+        ]
+        return [{"action": "remove", "pattern": own["candidate"]["pattern"]} for own in chosen]
+    return []
+
+
+def _rows(file: Path, table: str) -> list[tuple]:
+    database = Database(file, f"{table} (id)", _ADVICE)
+    return database.run(f"SELECT * FROM {table} ORDER BY rowid") if file.exists() else []
+
+
+def after_log(run: Path, learned: Path) -> None:
+    """Clear away what the log has replaced, and save the data of removals from `stages/`."""
+    for name in (_LESSONS, _JOBS):
+        (run / name).unlink(missing_ok=True)
+    for file in list(run.glob("stages/pairs-*.safetensors")):
+        learned.mkdir(exist_ok=True)
+        file.replace(learned / file.name)
+
+
+def audit_answers(cache: Path, folder: Path) -> None:
+    """Audits kept their paid answers in the cache."""
+    for old in cache.glob("audits/*"):
+        if not (folder / old.name).exists():
+            with atomic(folder / old.name) as partial:
+                shutil.copytree(old, partial)
 
 
 def backbone_ids(backbone: Any) -> list[str]:
@@ -94,19 +251,3 @@ def state_dict(module: Any, state: Plain, prefix: str, *_: Any) -> None:
         for name, value in module.state_dict(prefix=prefix).items():
             if not name.startswith(f"{prefix}_backbone."):
                 state.setdefault(name, value)
-
-
-def edits(stored: list[Any], draft: list[Any], edited: list[Any]) -> list[Any]:
-    """Give ids to the edits that have only names, from the concepts before and after all edits."""
-    ids, migrated = {concept.name.casefold(): concept.id for concept in draft}, []
-    patterns = {concept.id for concept in draft if concept.is_pattern}
-    none_left = patterns and not any(concept.is_pattern for concept in edited)
-    for edit in stored:
-        own = [ids.get(name.casefold(), "") for name in edit.names]
-        if edit.action in ("rename", "merge"):
-            ids = {name: known for name, known in ids.items() if known not in own}
-        if edit.names and not edit.ids:
-            every = bool(edit.action == "drop" and edit.numbering and none_left)
-            edit = replace(edit, ids=own, every_pattern=every)
-        migrated.append(edit)
-    return migrated

@@ -1,7 +1,7 @@
 """The run folder: its format version and its single writer."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ from mcbm.store.files import PARTIAL, remove, together, write_text
 from mcbm.store.migrate import FORMAT
 
 MODEL_FILE, PEOPLE_FILE = "model.safetensors", "people.safetensors"
+LEARNED = "learned"
+"""The folder of what edits have learned from photos, which may be gone by the next edit."""
 _LOCK = ".lock"
 
 
@@ -92,23 +94,31 @@ class Folder:
             )
         return self.path / MODEL_FILE
 
-    def publish(self, model: object, metrics: object, report: str | None, marker: str) -> None:
-        """Write everything in full before anything that was there is replaced."""
+    def publish(
+        self, stored: Mapping[str, object], metrics: object, report: str | None, marker: str
+    ) -> None:
+        """Write these records and texts in full, before anything that was there is replaced."""
         texts = {"metrics.json": json.dumps(metrics, indent=2) + "\n"}
         texts |= {"report.html": report} if report else {}
-        paths = (self.marker, *(self.path / name for name in (MODEL_FILE, *texts)))
-        with together(*paths) as (new_marker, new_model, *others):
+        paths = (self.marker, *(self.path / name for name in (*stored, *texts)))
+        with together(*paths) as (new_marker, *others):
             new_marker.write_text(marker)
-            records.save(new_model, model)
-            for partial, text in zip(others, texts.values(), strict=True):
+            for partial, record in zip(others, stored.values(), strict=False):
+                records.save(partial, record)
+            for partial, text in zip(others[len(stored) :], texts.values(), strict=True):
                 partial.write_text(text, encoding="utf-8", errors="replace")
+
+    def upgrade(self) -> None:
+        """Mark a run as having this format, so that an older release leaves it alone."""
+        if json.loads(self.marker.read_bytes())["format"] < FORMAT:
+            write_text(self.marker, marker_text(self.kept_settings()))
 
     def kept_settings(self) -> dict[str, Any]:
         """Return the settings that a later fit keeps unless it is given others."""
         if not self.marker.exists():
             return {}
         self.check()
-        return migrate.kept_settings(json.loads(self.marker.read_bytes()))
+        return migrate.kept_settings(json.loads(self.marker.read_bytes()), self.path)
 
 
 def marker_text(kept_settings: dict[str, Any]) -> str:

@@ -33,8 +33,8 @@ def stage(name: str, version: int) -> Callable[[Callable[P, T]], Callable[P, T]]
 class Stages:
     """`cached(function)(arguments)` returns the stored result, or computes and stores it."""
 
-    def __init__(self, run: Path) -> None:
-        self.folder = run / "stages"
+    def __init__(self, run: Path, folder: str = "stages") -> None:
+        self.folder = run / folder
         self.given: dict[Callable[..., Any], Any] = {}
         """Results to take as they are, whatever the arguments."""
 

@@ -5,11 +5,12 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
-from starlette.responses import JSONResponse, PlainTextResponse, Response
+from starlette.responses import JSONResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 UPLOAD_PATH = "/api/explain"
 _MOST_UPLOADED, _MOST_SENT = 32 * 2**20, 2**20  # bytes of a photo, and of any other request
+_COOKIE = "mcbm"
 _HOSTS = ("127.0.0.1", "localhost", "::1")
 _HEADERS = {
     "Cache-Control": "no-store",
@@ -25,19 +26,23 @@ class Guard:
 
     `launch` is a second token that works once. It opens the browser, whose command line other
     users of the machine can read.
+
+    Browsers send a host's cookies to all of its ports. So the page lives under a secret path, and
+    the cookie goes only with requests for that path.
     """
 
-    def __init__(self, app: ASGIApp, port: int) -> None:
+    def __init__(self, app: ASGIApp) -> None:
         self._app = app
         self.token, self.launch, self._secret = (secrets.token_urlsafe(32) for _ in range(3))
         self._tokens = {self.token, self.launch}
-        self._cookie = f"mcbm-{port}"  # Browsers share cookies among the ports of a host.
+        self._path = f"/{secrets.token_urlsafe(12)}/"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
         local = _is_local(request)
         by_token = local and self._has_token(request)
-        if not (by_token or (local and self._has_cookie(request))):
+        inside = local and scope["path"].startswith(self._path) and self._has_cookie(request)
+        if not (by_token or inside):
             text = "Open the address that `mcbm workbench` printed, with its token."
             return await PlainTextResponse(text, 403, _HEADERS)(scope, receive, send)
 
@@ -47,11 +52,16 @@ class Guard:
                 for name, value in _HEADERS.items():
                     headers.setdefault(name, value)
                 if by_token:
-                    cookie = f"{self._cookie}={self._secret}; HttpOnly; SameSite=Strict; Path=/"
+                    cookie = (
+                        f"{_COOKIE}={self._secret}; HttpOnly; SameSite=Strict; Path={self._path}"
+                    )
                     headers.append("Set-Cookie", cookie)
             await send(message)
 
-        await (_too_large(request) or self._app)(scope, receive, send_with_headers)
+        if by_token:
+            return await RedirectResponse(self._path, 303)(scope, receive, send_with_headers)
+        scope = {**scope, "path": scope["path"].removeprefix(self._path[:-1])}
+        await (_too_large(Request(scope)) or self._app)(scope, receive, send_with_headers)
 
     def _has_token(self, request: Request) -> bool:
         given = request.query_params.get("token", "")
@@ -63,7 +73,7 @@ class Guard:
     def _has_cookie(self, request: Request) -> bool:
         """A page on another port of this host would send the cookie too, so it does not count."""
         own_page = request.headers.get("sec-fetch-site", "none") in ("same-origin", "none")
-        return own_page and _same(request.cookies.get(self._cookie, ""), self._secret)
+        return own_page and _same(request.cookies.get(_COOKIE, ""), self._secret)
 
 
 def _same(given: str, secret: str) -> bool:

@@ -1,102 +1,67 @@
-"""Carrying out the page's orders on a run."""
+"""From the page's orders to entries of the log."""
 
-import re
-from contextlib import nullcontext, suppress
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from uuid import uuid4
 
-from mcbm.editing.edits import Edit
+from mcbm.concepts.corrections import Correction, short_name
+from mcbm.data.text import fold, tidy
+from mcbm.editing.edits import Correct, Drop, Edit, Merge, NameRegion, Remove, Rename, Rule
+from mcbm.editing.log import Entry, History, Reversal, Task
 from mcbm.errors import McbmError
-from mcbm.run import Run
-from mcbm.store.records import key
-from mcbm.store.run import BusyError
+from mcbm.model.concept import Ref
+from mcbm.store.run import Folder
 from mcbm.workbench.requests import Order
-from mcbm.workflows.edit import with_lessons
-from mcbm.workflows.locate import locate_photos
-from mcbm.workflows.saved import read_fitted, read_saved
-
-BATCHED = ("name_region", "rename", "relabel", "exclude")
-"""Orders that come in quick succession. Those of one action that wait together share a refit."""
+from mcbm.workbench.snapshot import Snapshot
+from mcbm.workflows.findings import read_findings
+from mcbm.workflows.inspect import chosen
 
 
-def last_key(edits: list[Edit]) -> str:
-    """Names the edit that an undo would take back."""
-    return key(len(edits), edits[-1:])
+def entry_for(order: Order, now: Snapshot, history: History, run: Folder) -> Entry:
+    """What the order refers to is settled here, so that it means the same however long it waits."""
+    work = _work(order, now, history, run)
+    return Entry(work, order=order.model_dump(), id=order.id or uuid4().hex)
 
 
-class OrderedRun(Run):
-    def carry_out(self, orders: list[Order]) -> list[dict[str, Any]]:
-        """Return each one's result: an "error", or the main measure before and after them all."""
-        errors: dict[int, str] = {}
-        self._change = {}
-        with self.batch() if len(orders) > 1 else nullcontext():
-            for i, order in enumerate(orders):
-                try:
-                    self._one(order)
-                except BusyError:
-                    raise
-                except McbmError as error:
-                    errors[i] = str(error)
-        result = {}
-        if self._change:
-            result = _outcome(self._change) | {"edit": last_key(read_saved(self._folder).edits)}
-        return [{"error": errors[i]} if i in errors else result for i in range(len(orders))]
-
-    def _one(self, order: Order) -> object:
-        names = order.names
-        return {
-            "rename": lambda: self.rename(names[0], order.new),
-            "drop": lambda: self.drop(*names),
-            "merge": lambda: self.merge(*names, name=order.new or None),
-            "rule": lambda: self.rule(names[0], order.label, order.rule),
-            "name_region": lambda: self.name_region(order.region, order.new),
-            "relabel": lambda: self.relabel({self._path(order): order.label}),
-            "exclude": lambda: self.exclude(self._path(order)),
-            "remove_shortcuts": lambda: self.remove_shortcuts(*names),
-            "undo": lambda: self._undo_if_last(order.last),
-            "learn": self._learn,
-            "inspect": self.inspect,
-            "locate": lambda: self._locate(order.folder),
-        }[order.action]()
-
-    def _path(self, order: Order) -> str:
-        batch, folder = self._batch, self._folder
-        photos = (batch.fitted if batch else read_fitted(folder, read_saved(folder))).dataset.photos
-        if not (0 <= order.photo < len(photos) and photos.digests[order.photo] == order.digest):
-            raise McbmError("The run does not have that photo, or has been fitted again since.")
-        return photos.paths[order.photo]
-
-    def _learn(self) -> None:
-        edits = read_saved(self._folder).edits
-        if with_lessons(self._folder, edits) != edits:
-            with self.batch():  # Every batch takes in the stored answers, also an empty one.
-                pass
-
-    def _undo_if_last(self, last: str) -> None:
-        with self._editing() as editor:
-            if last_key(editor.edits) != last:
-                raise McbmError("The run has changed since, so nothing was undone.")
-            editor.undo()
-
-    def _locate(self, folder: str) -> None:
-        if not folder.strip() or "\0" in folder:
-            raise McbmError("Give the folder that now holds the photos.")
-        with self._folder.writing():
-            locate_photos(self._folder, Path(folder.strip()).expanduser().absolute())
-            with suppress(McbmError):  # Some photos may still be missing.
-                self._write_report(read_saved(self._folder))
+def _work(order: Order, now: Snapshot, history: History, run: Folder) -> Edit | Reversal | Task:
+    parts, new, refs = now.saved.parts, tidy(order.new), _refs(order, now, history)
+    match order.action:
+        case "rename":
+            return Rename(refs[0], new)
+        case "drop":
+            return Drop.of(parts.concepts, refs)
+        case "merge":
+            return Merge(refs, new or None)
+        case "rule":
+            return Rule(refs[0], order.label, order.rule)
+        case "name_region":
+            return NameRegion.of(parts.regions, order.region, new)
+        case "relabel" | "exclude":
+            return Correct([_correction(order, now)], order.action)
+        case "remove_shortcuts":
+            found = read_findings(run, now.fitted.dataset)
+            return Remove(chosen(found, order.names)[0].candidate.pattern)
+        case "undo" | "redo":
+            return replace(history.reversal(order.action), step=order.last)
+        case _:
+            return Task(order.action, order.folder)
 
 
-def _without_figures(warning: str) -> str:
-    return re.sub(r"[-+]?[\d.]+", "", warning)
+def _refs(order: Order, now: Snapshot, history: History) -> list[Ref]:
+    """Without ids, the names are taken as the waiting renames will have left them."""
+    names = {concept.id: concept.name for concept in now.saved.parts.concepts}
+    for entry in history.open:
+        if isinstance(entry.work, Rename):
+            names[entry.work.concept.id] = entry.work.new
+    known = {fold(name): id for id, name in names.items()}
+    ids = order.ids or [known.get(fold(name), "unknown") for name in order.names]
+    return list(map(Ref, ids, order.names))
 
 
-def _outcome(change: dict[str, Any]) -> dict[str, Any]:
-    before, after = change["before"], change["after"]
-    known = {_without_figures(warning) for warning in before["warnings"]}
-    return {
-        "before": before[after["main_measure"]],
-        "after": after[after["main_measure"]],
-        "warnings": [own for own in after["warnings"] if _without_figures(own) not in known],
-        "shortcuts": change.get("shortcuts", []),
-    }
+def _correction(order: Order, now: Snapshot) -> Correction:
+    photos, classes = now.dataset.photos, now.dataset.classes
+    if not (now.has(order.photo) and photos.digests[order.photo] == order.digest):
+        raise McbmError("The run does not have that photo, or has been fitted again since.")
+    label = {fold(name): name for name in classes}.get(fold(order.label), order.label)
+    label = order.label if order.label in classes else label
+    name = short_name(photos.paths[order.photo])
+    return Correction(order.digest, name, label if order.action == "relabel" else None)

@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+EntryId = Annotated[str, Field(pattern=r"^[\w-]{0,64}$")]
+"""A request that comes again with the same id does nothing."""
 Ids = Annotated[list[int], Field(max_length=200)]
 
 
@@ -35,12 +37,16 @@ class MapQuery(_Request):
 
 class LessonQuery(_Request):
     name: str
+    concept_id: str = ""
+    """Once the page knows it. It outranks the name, which may have changed since."""
     ids: Ids = []
     """The photos on the page."""
 
 
 class Answer(_Request):
+    id: EntryId = ""
     concept: str
+    concept_id: str = ""
     digest: str
     present: bool | None
     page: str = Field(pattern=r"^\w{1,40}$")
@@ -60,12 +66,16 @@ class Order(_Request):
         "exclude",
         "remove_shortcuts",
         "undo",
+        "redo",
         "learn",
         "inspect",
         "locate",
     ]
     names: list[str] = Field(default=[""], min_length=1)
-    """Concepts, or the ids of shortcuts."""
+    """Concepts, or the id of a shortcut."""
+    ids: list[str] = []
+    """Those concepts' ids, which outrank their names."""
+    id: EntryId = ""
     new: str = ""
     label: str = ""
     rule: str = ""
@@ -74,7 +84,7 @@ class Order(_Request):
     digest: str = ""
     """That photo's, since another fit may give it another id."""
     last: str = ""
-    """The key of the edit to undo."""
+    """The id of the edit to undo or redo."""
     folder: str = ""
 
     def __str__(self) -> str:
@@ -89,6 +99,7 @@ class Order(_Request):
             "exclude": "Exclude a photo",
             "remove_shortcuts": f"Remove the shortcut {names}",
             "undo": "Undo the last edit",
+            "redo": "Redo the edit",
             "learn": "Update the model with your answers",
             "inspect": "Inspect the model",
             "locate": "Find the photos",

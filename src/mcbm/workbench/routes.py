@@ -10,6 +10,7 @@ from fastapi.responses import FileResponse, HTMLResponse, Response
 
 from mcbm.errors import McbmError, brief
 from mcbm.report import scripts
+from mcbm.store.database import StorageError
 from mcbm.workbench.guard import UPLOAD_PATH
 from mcbm.workbench.requests import Answer, LessonQuery, MapQuery, Order, PhotoQuery
 from mcbm.workbench.run import OpenRun
@@ -32,6 +33,10 @@ def routes(run: OpenRun) -> FastAPI:
     def refused(_: Request, error: McbmError) -> Response:
         return _json({"error": str(error)}, 400)
 
+    @app.exception_handler(StorageError)
+    def not_stored(_: Request, error: StorageError) -> Response:
+        return _json({"error": str(error)}, 503)  # The page keeps its answers, and tries again.
+
     @app.exception_handler(OSError)
     def failed(_: Request, error: OSError) -> Response:
         return _json({"error": f"{brief(error)}. Check the disk and the permissions."}, 500)
@@ -44,7 +49,7 @@ def routes(run: OpenRun) -> FastAPI:
     @app.get("/")
     def page() -> Response:
         return HTMLResponse(
-            scripts.html_page(modules, "workbench/main.js", styles, lambda n, _: f"/scripts/{n}")
+            scripts.html_page(modules, "workbench/main.js", styles, lambda n, _: f"./scripts/{n}")
         )
 
     @app.get("/scripts/{name:path}")
@@ -85,11 +90,11 @@ def routes(run: OpenRun) -> FastAPI:
 
     @app.post("/api/questions")
     def questions(query: LessonQuery) -> Response:
-        return _json(run.questions(query.name))
+        return _json(run.questions(query))
 
     @app.post("/api/lesson")
     def lesson(query: LessonQuery) -> Response:
-        return _json(run.lesson(query.name, query.ids))
+        return _json(run.lesson(query))
 
     @app.post("/api/answers")
     def answer(given: Answer) -> Response:

@@ -3,9 +3,9 @@
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,26 +14,29 @@ import torch
 from mcbm import progress
 from mcbm.api import load
 from mcbm.concepts.corrections import corrected
-from mcbm.editing.edits import Edit
-from mcbm.errors import brief
+from mcbm.editing.edits import Step, Teach
+from mcbm.editing.log import Entry, History, Task
+from mcbm.errors import McbmError, brief
 from mcbm.model.model import Model
 from mcbm.report.content import ReportContent
+from mcbm.run import Run
 from mcbm.store.files import stamp
 from mcbm.store.records import key
 from mcbm.store.run import MODEL_FILE
-from mcbm.workbench.orders import OrderedRun, last_key
+from mcbm.workbench.orders import entry_for
 from mcbm.workbench.pictures import picture
-from mcbm.workbench.requests import Answer, MapQuery, Order, PhotoQuery
+from mcbm.workbench.requests import Answer, LessonQuery, MapQuery, Order, PhotoQuery
 from mcbm.workbench.snapshot import Snapshot
 from mcbm.workbench.teaching import Teaching
 from mcbm.workbench.upload import explain_upload
-from mcbm.workbench.worker import Worker
-from mcbm.workflows.edit import with_lessons
+from mcbm.workbench.worker import Worker, waiting
 from mcbm.workflows.findings import FINDINGS_FILE, current_findings
-from mcbm.workflows.saved import Saved, read_fitted, read_saved
+from mcbm.workflows.locate import locate_photos
+from mcbm.workflows.saved import Saved, open_extractor, read_fitted, read_saved
 
 QUIET = 20.0
 """Seconds after the last answer at which the heads are refitted unasked."""
+_RECENT = 50  # jobs
 _MOST_CHECKED, _CHECK_EVERY = 5000, 5.0  # photos, seconds
 
 
@@ -42,20 +45,26 @@ def _unseen() -> Any:
     return progress.watched_by(lambda *_: None)
 
 
-def _pending(now: Snapshot, edits: list[Edit]) -> list[Edit]:
-    """Return the lessons that the model has not taken in."""
-    learned = {edit.lesson for edit in now.saved.edits}
-    return [edit for edit in edits if edit.lesson and edit.lesson not in learned]
+def _unlearned(history: History) -> list[Teach]:
+    """Return the answers that the model has not taken in."""
+    steps = {step.id for step in history.steps}
+    waiting = (entry for entry in history.open if history.step_of.get(entry.id) in steps)
+    return [entry.work for entry in waiting if isinstance(entry.work, Teach)]
 
 
-def _taught(now: Snapshot, pending: list[Edit]) -> dict[str, int]:
-    answers = dict(now.saved.answers)
-    for edit in pending:
-        answers[edit.new or ""] = answers.get(edit.new or "", {}) | edit.answers
+def _taught(now: Snapshot, lessons: list[Teach]) -> dict[str, int]:
+    answers, names = dict(now.saved.answers), {c.id: c.name for c in now.saved.parts.concepts}
+    for own in lessons:
+        name = names.get(own.concept.id, own.concept.name)
+        answers[name] = answers.get(name, {}) | own.answers
     return {name: len(own) for name, own in answers.items()}
 
 
-class OpenRun(OrderedRun):
+def _last(steps: list[Step]) -> dict[str, str] | None:
+    return {"text": str(steps[-1].edit), "key": steps[-1].id} if steps else None
+
+
+class OpenRun(Run):
     """Requests read a `Snapshot`. Only the worker edits the run, and replaces the snapshot."""
 
     def __init__(self, path: Path, *, backbone: str | None = None, device: str = "auto") -> None:
@@ -63,11 +72,11 @@ class OpenRun(OrderedRun):
         self._now = self._without_features("opening", read_saved(self._folder))
         self._problem: str | None = None
         self._moved: dict[str, Any] | None = None
-        self._teaching = Teaching(self._folder)
-        self._worker = Worker(self._folder.path, self._refresh, self.carry_out)
+        self._teaching = Teaching(self._folder, self._log)
+        self._worker = Worker(self._log, self._refresh, self._carry_out)
         self._checked_at, self._answered_at = -_CHECK_EVERY, -QUIET
-        self._offered: list[Edit] = []
-        """The edits for which a refit was last ordered unasked."""
+        self._offered: list[Teach] = []
+        """The answers for which a refit was last ordered unasked."""
         self._model: tuple[str, Model] | None = None
         self._explaining = threading.Lock()
 
@@ -80,23 +89,25 @@ class OpenRun(OrderedRun):
             self._worker.stop(patience=3)
 
     def status(self) -> dict[str, Any]:
-        worker = self._worker
-        jobs, now = worker.jobs.recent(), self._now
-        edits = with_lessons(self._folder, now.saved.edits)
-        pending = _pending(now, edits)
+        history, unseen = self._log.read(), set(self._worker.unseen)
+        now, lessons, settled = self._now, _unlearned(history), history.without_queue()
+        jobs = []
+        for number, entry in enumerate((own for own in history.entries if own.order), start=1):
+            outcome = None if entry.id in unseen else history.outcomes.get(entry.id)
+            result = outcome and ({"error": outcome.error} if outcome.error else outcome.result)
+            jobs.append({"id": number, "order": entry.order, "result": result})
+        shown = [job for job in jobs[:-_RECENT] if job["result"] is None] + jobs[-_RECENT:]
         return {
             "run": key(str(self._folder.path.resolve())),
             "version": now.version,
             "problem": self._problem,
             "moved": self._moved,
-            "step": worker.step,
-            "jobs": [
-                job._asdict() | {"title": str(job.order), "order": job.order.model_dump()}
-                for job in jobs
-            ],
-            "unlearned": sum(len(edit.answers) for edit in pending),
-            "last": {"text": str(edits[-1]), "key": last_key(edits)} if edits else None,
-            "taught": list(_taught(now, pending).items()),
+            "step": self._worker.step,
+            "jobs": [job | {"title": str(Order.model_validate(job["order"]))} for job in shown],
+            "unlearned": len({(own.concept.id, d) for own in lessons for d in own.answers}),
+            "last": _last(settled.steps),
+            "undone": _last(settled.undone),
+            "taught": list(_taught(now, lessons).items()),
         }
 
     def summary(self) -> dict[str, Any]:
@@ -123,20 +134,40 @@ class OpenRun(OrderedRun):
                 self._model = version, model
             return explain_upload(self._model[1], content)
 
-    def questions(self, name: str) -> list[int]:
+    def questions(self, query: LessonQuery) -> list[int]:
         with _unseen():
-            return self._teaching.questions(self._now, name)
+            return self._teaching.questions(self._now, query)
 
-    def lesson(self, name: str, shown: list[int]) -> dict[str, Any]:
+    def lesson(self, query: LessonQuery) -> dict[str, Any]:
         with _unseen():
-            return self._teaching.lesson(self._now, name, shown)
+            return self._teaching.lesson(self._now, query)
 
     def answer(self, answer: Answer) -> None:
         self._answered_at = time.monotonic()
         self._teaching.store(self._now, answer)
 
     def submit(self, order: Order) -> int:
-        return self._worker.submit(order)
+        """Return the number of the job."""
+        self._worker.submit(entry := entry_for(order, self._now, self._log.read(), self._folder))
+        return [own.id for own in self._log.read().entries if own.order].index(entry.id) + 1
+
+    def _carry_out(self, entry: Entry) -> None:
+        """All edits that wait share one refit."""
+        work = entry.work
+        if not isinstance(work, Task) or work.action == "learn":
+            with self.batch():  # Every batch takes in the log's open entries, also an empty one.
+                pass
+            return
+        self.inspect() if work.action == "inspect" else self._locate(work.folder)
+        self._log.close([entry])
+
+    def _locate(self, folder: str) -> None:
+        if not folder.strip() or "\0" in folder:
+            raise McbmError("Give the folder that now holds the photos.")
+        with self._folder.writing():
+            locate_photos(self._folder, Path(folder.strip()).expanduser().absolute())
+            with suppress(McbmError):  # Some photos may still be missing.
+                self._write_report(read_saved(self._folder))
 
     def _refresh(self) -> None:
         """Catch up with the run's folder, whoever changed it."""
@@ -147,10 +178,10 @@ class OpenRun(OrderedRun):
         if version != self._now.version:
             self._load(version)
             self._look_for_photos()
-        edits = with_lessons(self._folder, self._now.saved.edits)
-        quiet = time.monotonic() - self._answered_at > QUIET and not self._worker.jobs.waiting()
-        if quiet and self._now.features and edits not in (self._now.saved.edits, self._offered):
-            self._offered = edits
+        lessons = _unlearned(self._log.read())
+        quiet = time.monotonic() - self._answered_at > QUIET and not waiting(self._log)
+        if quiet and self._now.features and lessons not in ([], self._offered):
+            self._offered = lessons
             self.submit(Order(action="learn"))
 
     def _load(self, version: str) -> None:
@@ -159,7 +190,8 @@ class OpenRun(OrderedRun):
             saved = read_saved(self._folder)
             fitted, features = self._features(saved)
             # Requests get a backbone of their own, since the worker may be using its one.
-            features = replace(features, extractor=cache(lambda: self._extractor(saved, fitted)))
+            own = partial(open_extractor, self._folder, fitted, self._own, self._device)
+            features = replace(features, extractor=cache(own))
             content = replace(self._content(saved), features=features)
             self._now = Snapshot(version, saved, fitted, content, self._steps(saved))
             self._problem = None
@@ -177,7 +209,7 @@ class OpenRun(OrderedRun):
             torch.empty(0, len(saved.parts.concepts)),
             fitted.black_box_test,
             saved.aucs,
-            saved.metrics,
+            saved.metrics.plain(),
             fitted.settings,
             excluded=frozenset((~used).nonzero()[:, 0].tolist()),
             findings=current_findings(self._folder, saved, fitted.dataset, pictures=True),

@@ -26,7 +26,7 @@ class Server:
             opened = stack.enter_context(OpenRun(run, backbone=backbone, device=device).working())
             self._open = stack.pop_all()
         port = self._socket.getsockname()[1]
-        guard = Guard(routes(opened), port)
+        guard = Guard(routes(opened))
         self.address, self.launch = (
             f"http://{_HOST}:{port}/?token={token}" for token in (guard.token, guard.launch)
         )

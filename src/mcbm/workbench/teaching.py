@@ -13,18 +13,19 @@ import torch
 from mcbm import maths
 from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import ConceptSet, Taught
-from mcbm.data.text import fold, tidy
+from mcbm.data.text import tidy
+from mcbm.editing.edits import Teach
+from mcbm.editing.log import Entry, Log
 from mcbm.editing.taught import lesson_state
 from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
+from mcbm.model.concept import Ref
 from mcbm.model.layer import directions_of
 from mcbm.report.maps import Maps
-from mcbm.store import lessons
 from mcbm.store.run import Folder
-from mcbm.store.stages import Stages
-from mcbm.workbench.requests import Answer
+from mcbm.workbench.requests import Answer, LessonQuery
 from mcbm.workbench.snapshot import Snapshot
-from mcbm.workflows.edit import Editor, with_lessons
+from mcbm.workflows.edit import Editor
 from mcbm.workflows.saved import Fitted
 
 PAGE = 15
@@ -36,7 +37,7 @@ _HIGHEST = 6
 class _Page:
     """The last page of questions that was handed out."""
 
-    concept: str
+    concept: Ref
     fitted: Fitted
     rows: list[int]
     open: set[int]
@@ -46,47 +47,44 @@ class _Page:
 class Teaching:
     """Needs no lock on the run: whichever edit comes next takes in the stored answers."""
 
-    def __init__(self, run: Folder) -> None:
-        self._run = run
+    def __init__(self, run: Folder, log: Log) -> None:
+        self._run, self._log = run, log
         self._editor: Editor | None = None
         self._storing, self._learning = threading.Lock(), threading.Lock()
         self._page: _Page | None = None
         self._chooser = ThreadPoolExecutor(1)
 
     def store(self, now: Snapshot, answer: Answer) -> None:
-        name, row = tidy(answer.concept), now.row_of.get(answer.digest)
+        row, digests = now.row_of.get(answer.digest), now.dataset.photos.digests
         if row is None or row >= now.dataset.test.start:
             raise McbmError("That is not one of the run's training photos.")
-        _check_teachable(now, name)
-        answers, paths = (
-            {answer.digest: answer.present},
-            {answer.digest: now.dataset.photos.paths[row]},
-        )
-        lesson = lessons.Lesson(f"{answer.page}-{uuid4().hex}", name, answers, paths)
+        concept = _teachable(now, answer.concept, answer.concept_id)
+        paths = {answer.digest: now.dataset.photos.paths[row]}
+        lesson = Teach(concept, {answer.digest: answer.present}, paths, answer.page)
+        self._log.append(Entry(lesson, id=answer.id or uuid4().hex))
         with self._storing:
-            if not self._added_to_last(now, lesson, answer.page):
-                lessons.add_lesson(self._run.path, lesson)
-            if page := self._last_page(now, name):
-                page.open = {r for r in page.open if now.dataset.photos.digests[r] != answer.digest}
+            if page := self._last_page(now, concept):
+                page.open = {own for own in page.open if digests[own] != answer.digest}
                 if len(page.open) <= _LEFT and not page.following:
                     page.following = self._chooser.submit(self._choose_ahead, now, page)
 
-    def questions(self, now: Snapshot, name: str) -> list[int]:
-        page = self._last_page(now, name := tidy(name))
+    def questions(self, now: Snapshot, query: LessonQuery) -> list[int]:
+        page = self._last_page(now, concept := _teachable(now, query.name, query.concept_id))
         if not (rows := page and page.following and page.following.result()):
             with self._current(now) as editor:
-                rows = editor.ask(name, PAGE)
-        self._page = _Page(name, now.fitted, rows, set(rows))
+                rows = editor.ask(concept, PAGE)
+        self._page = _Page(concept, now.fitted, rows, set(rows))
         return rows
 
-    def lesson(self, now: Snapshot, name: str, shown: list[int]) -> dict[str, Any]:
-        """Return a concept's answers, quality and highest photos, with maps of those `shown`."""
-        _check_teachable(now, tidy(name))
+    def lesson(self, now: Snapshot, query: LessonQuery) -> dict[str, Any]:
+        """Return a concept's answers, quality and highest photos, with maps of the page's."""
+        concept = _teachable(now, query.name, query.concept_id)
         with self._current(now) as editor:
             found = editor.concepts
-        k, taught = lesson_state(found, tidy(name))
+        k, taught = lesson_state(found, concept)
         answers = [(now.row_of[d], own) for d, own in taught.answers.items() if d in now.row_of]
         state: dict[str, Any] = {
+            "id": taught.id,
             "name": taught.name,
             "named": k is not None and found.concepts[k].named,
             "answers": answers,
@@ -96,33 +94,19 @@ class Teaching:
             "region": None,
         }
         if k is not None and now.features and _has_both_answers(taught):
-            state |= _preview(now, now.features, found, k, {row for row, _ in answers}, shown)
+            state |= _preview(now, now.features, found, k, {row for row, _ in answers}, query.ids)
         return state
 
-    def _added_to_last(self, now: Snapshot, lesson: lessons.Lesson, page: str) -> bool:
-        """Keep a page's answers in one lesson, until the model has taken that in."""
-        for last in lessons.read_lessons(self._run.path)[-1:]:
-            same_page = last.concept == lesson.concept and last.id.startswith(f"{page}-")
-            if same_page and all(edit.lesson != last.id for edit in now.saved.edits):
-                answers, paths = last.answers | lesson.answers, last.paths | lesson.paths
-                both = replace(lesson, answers=answers, paths=paths)
-                return lessons.supersede_lesson(self._run.path, last.id, both)
-        return False
-
-    def _last_page(self, now: Snapshot, name: str) -> _Page | None:
+    def _last_page(self, now: Snapshot, concept: Ref) -> _Page | None:
         page = self._page
         return (
-            page
-            if page and fold(page.concept) == fold(name) and page.fitted is now.fitted
-            else None
+            page if page and page.concept.id == concept.id and page.fitted is now.fitted else None
         )
 
     def _choose_ahead(self, now: Snapshot, page: _Page) -> list[int] | None:
         """Choosing takes a while, so it starts early; but not while a first yes or no may come."""
         with suppress(McbmError), self._current(now) as editor:
-            if {True, False} <= set(
-                lesson_state(editor.concepts, page.concept)[1].answers.values()
-            ):
+            if {True, False} <= {*lesson_state(editor.concepts, page.concept)[1].answers.values()}:
                 rows = editor.ask(page.concept, PAGE + _LEFT)
                 return [row for row in rows if row not in page.rows][:PAGE]
         return None
@@ -134,15 +118,17 @@ class Teaching:
             raise McbmError("Teaching needs the photos' features, which are not loaded yet.")
         with self._learning:
             if self._editor is None or self._editor.fitted is not now.fitted:
-                stages = Stages(self._run.path)
-                self._editor = Editor(self._run, now.fitted, now.features, stages, now.saved.edits)
-            self._editor.follow(with_lessons(self._run, now.saved.edits))
+                self._editor = Editor(self._run, now.fitted, now.features)
+            self._editor.follow(self._log.read().without_queue())
             yield self._editor
 
 
-def _check_teachable(now: Snapshot, name: str) -> None:
-    if all(fold(concept.name) != fold(name) for concept in now.saved.parts.concepts):
-        check_name(name, [], now.dataset.classes)
+def _teachable(now: Snapshot, name: str, id: str) -> Ref:
+    concepts = now.saved.parts.concepts
+    concept = Ref(id, tidy(name)) if id else Ref.by_name(tidy(name), concepts)
+    if concept.find(concepts) is None:
+        check_name(concept.name, [], now.dataset.classes)
+    return concept
 
 
 def _has_both_answers(taught: Taught) -> bool:

@@ -16,7 +16,6 @@ from mcbm.concepts.concept_set import ConceptSet
 from mcbm.concepts.labels import Labels
 from mcbm.config import SIGLIP, Compute, Settings
 from mcbm.data.photos import Photos
-from mcbm.editing.edits import Edit
 from mcbm.features.feature_set import FeatureSet
 from mcbm.grounding import admit
 from mcbm.grounding.costs import costs_of
@@ -54,12 +53,13 @@ def learn_added(
     features: FeatureSet,
     settings: Settings,
     cached: Stages,
-    edit: Edit,
+    name: str,
+    examples: list[str],
     region_names: list[str | None],
 ) -> ConceptSet:
-    name, rectify = edit.new or "", fitted.draft.layer.floor is not None
-    if edit.examples:
-        photos = Photos.of([run.path / EXAMPLES / file for file in edit.examples])
+    rectify = fitted.draft.layer.floor is not None
+    if examples:
+        photos = Photos.of([run.path / EXAMPLES / file for file in examples])
         return cached(_from_examples)(features.seen, name, photos, rectify)
     model, precision = image_text_model(settings), Compute(precision=settings.precision)
     vocabulary, learn = vocabulary_of(fitted), cached(_from_phrase)

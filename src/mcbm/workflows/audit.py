@@ -10,17 +10,19 @@ from mcbm.backbones.preprocess import Preprocess
 from mcbm.config import AuditSettings
 from mcbm.data.dataset import load_dataset
 from mcbm.evaluation.audit import audit
-from mcbm.store.files import cache_folder
+from mcbm.store import migrate
+from mcbm.store.files import cache_folder, data_folder
 from mcbm.store.records import key
 from mcbm.store.run import Folder
 
 
 def run_audit(data: str | Path, labels: Path, settings: AuditSettings) -> dict[str, Any]:
-    """Answers are kept in the cache, so that the same audit is never paid for twice."""
+    """Answers are kept among the user's data, so that the same audit is never paid for twice."""
     name = describe(settings.annotator)
     dataset = load_dataset(data, settings, settings.seed)
     people = TableAnnotator(labels, dataset)
-    folder = Folder(cache_folder("audits", key(name, settings.base_url, people)), "audit")
+    folder = Folder(data_folder() / "audits" / key(name, settings.base_url, people), "audit")
+    migrate.audit_answers(cache_folder(), folder.path.parent)
     with folder.writing():
         vocabulary = load_vocabulary(settings.domain)
         annotators = Annotators(settings, settings, dataset, vocabulary, Preprocess(), folder.path)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from mcbm.config import LEVELS, Settings
 from mcbm.data.dataset import Dataset
 from mcbm.errors import McbmError, nearest
 from mcbm.evaluation import comparison, metrics
+from mcbm.evaluation.record import Level
 from mcbm.features.feature_set import FeatureSet, kept_rows
 from mcbm.model.explanation import explain
 from mcbm.model.heads import Head, concept_values, learn_heads
@@ -92,15 +93,15 @@ def _examine(
     values = concept_values(parts.layer, features.test)
     keep = kept_rows(dataset.n_train, fitted.replicate)
 
-    def scores(measure: Any, levels: Sequence[float]) -> dict[str, Any]:
+    def scores(measure: Any, levels: Sequence[float]) -> dict[str, Level]:
         own = replace(settings.head, measure=measure)
         heads = cached(learn_heads)(features.seen, parts.layer, list(levels), own, keep)
         return metrics.by_level(heads, values, dataset.labels[dataset.test])
 
     by_nec = scores("nec", LEVELS)
-    figures = saved.metrics | {
-        "by_ncc": scores("ncc", _LOW_LEVELS) | saved.metrics["by_ncc"],
-        "by_nec": by_nec,
+    by_ncc = scores("ncc", _LOW_LEVELS) | saved.metrics.by_ncc
+    figures = replace(saved.metrics, by_ncc=by_ncc).plain() | {
+        "by_nec": {level: asdict(own) for level, own in by_nec.items()},
         "nec_avg": metrics.over_levels(by_nec),
     }
     layer, head = ConceptLayer(parts.layer), Head(parts.head())

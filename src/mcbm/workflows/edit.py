@@ -1,12 +1,10 @@
-"""A run's concepts as they are after its edits, and further edits to them."""
+"""A fit's concepts as they are after the edits of a log."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, reduce
-from itertools import takewhile
+from functools import cached_property
 from pathlib import Path
-from uuid import uuid4
 
 import torch
 from torch import Tensor
@@ -15,132 +13,137 @@ from mcbm import options, progress
 from mcbm.annotators.embedding.clip import Clip
 from mcbm.annotators.registry import parse
 from mcbm.concepts.class_names import check_name
-from mcbm.concepts.concept_set import ConceptSet
+from mcbm.concepts.concept_set import Answers, ConceptSet
 from mcbm.concepts.pattern import Pattern
 from mcbm.concepts.sampling import glimpse
 from mcbm.config import Compute, Settings
 from mcbm.data.photos import digest_of
+from mcbm.data.text import fold
 from mcbm.editing.asking import choose_photos
-from mcbm.editing.edits import Edit, apply_edit
-from mcbm.editing.taught import lesson_state
+from mcbm.editing.edits import Drop, Edit, Step, Teach
+from mcbm.editing.log import History, Log, Reversal
+from mcbm.editing.taught import lesson_state, without_concepts
 from mcbm.editing.teaching import Learner
 from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
 from mcbm.inspection.removal import Indifference, Pairs, learn_pairs, without_pattern
-from mcbm.store import lessons
+from mcbm.model.concept import Ref
 from mcbm.store.records import key
-from mcbm.store.run import Folder
+from mcbm.store.run import LEARNED, Folder
 from mcbm.store.stages import Stages
 from mcbm.workflows.add import image_text_model, learn_added
 from mcbm.workflows.saved import Fitted
 
 
-def with_lessons(run: Folder, edits: Sequence[Edit]) -> list[Edit]:
-    """Bring the edits in line with the stored answers, which are written before the model is."""
-    stored, known = lessons.read_lessons(run.path), {edit.lesson for edit in edits}
-    undone = {lesson.id for lesson in stored if lesson.undone}
-    pending = [_as_edit(lesson) for lesson in stored if lesson.id not in known]
-    return [edit for edit in [*edits, *pending] if edit.lesson not in undone]
-
-
-def _as_edit(lesson: lessons.Lesson) -> Edit:
-    return Edit("teach", new=lesson.concept, answers=lesson.answers, lesson=lesson.id)
-
-
-def _extends(new: Edit, old: Edit) -> bool:
-    return bool(old.lesson) and old.new == new.new and old.answers.keys() <= new.answers.keys()
-
-
 class Editor:
-    """Applies edits to the concept layer at once. The heads are fitted later, by `finish`."""
+    """Applies edits to the concept layer. The heads are fitted later, by `finish`.
+
+    `holding` has the steps that the run's model has in effect. If one of those cannot be made
+    again, that is an error. Any other that was once accepted is set aside.
+    """
 
     def __init__(
-        self,
-        run: Folder,
-        fitted: Fitted,
-        features: FeatureSet,
-        cached: Stages,
-        edits: Sequence[Edit],
+        self, run: Folder, fitted: Fitted, features: FeatureSet, holding: Collection[str] = ()
     ) -> None:
-        self.run, self.fitted, self.features, self.cached = run, fitted, features, cached
-        self.settings = options.resolve(Settings, fitted.settings)
-        self.learner, self.edits = Learner(features), with_lessons(run, edits)
+        self.run, self.fitted, self.features, self._holding = run, fitted, features, holding
+        self.settings, self.learner = options.resolve(Settings, fitted.settings), Learner(features)
+        self._learned, self._pairs = Stages(run.path, LEARNED), dict[str, Pairs]()
+        self._start_again()
+
+    def _start_again(self) -> None:
+        self.concepts, self.steps = self.fitted.draft, list[Step]()
+        self.set_aside: list[Step] = []
         self.warnings: list[str] = []
         """Those that the edits gave."""
-        self._pairs: dict[str, Pairs] = {}
 
-    @cached_property
-    def concepts(self) -> ConceptSet:
-        found, replayed = self.fitted.draft, list[Edit]()
-        for edit in self.edits:  # Pages of answers in a row are learned once.
-            if replayed and edit.lesson and replayed[-1].lesson and replayed[-1].new == edit.new:
-                edit = replace(edit, answers=replayed.pop().answers | edit.answers)
-            replayed.append(edit)
-        with progress.collect_warnings() as self.warnings:
-            for edit in replayed:
+    def settle(self, log: Log) -> History:
+        """Follow the log, and refuse those of its open entries that cannot be applied."""
+        while True:
+            history = log.read()
+            reversals = (own for own in history.open if isinstance(own.work, Reversal))
+            if late := [own for own in reversals if own.id not in history.step_of]:
+                log.close(late, "The run has changed since, so this is no longer its last edit.")
+            elif refusal := self.follow(history, {entry.id for entry in history.open}):
+                step, error = refusal
+                log.close((e for e in history.open if history.step_of.get(e.id) == step.id), error)
+            else:
+                return history
+
+    def follow(self, history: History, new: Collection[str] = ()) -> tuple[Step, str] | None:
+        """Go on from the steps that are applied, and stop at a `new` one that cannot be."""
+        steps, done = history.steps, len(self.steps)
+        if self.steps != steps[:done]:
+            grown = self.steps[:-1] == steps[: done - 1] and done <= len(steps)
+            if grown and self.steps[-1].id == steps[done - 1].id and not self.set_aside:
+                self.steps.pop()  # A page has more answers, which replace those before.
+            else:
+                self._start_again()
+        for group, edit in _learned_once(steps[len(self.steps) :], new):
+            step = group[0]
+            with progress.collect_warnings() as heard:
                 try:
-                    found = self._applied(found, edit)
-                except McbmError as error:  # It is kept, since it may apply to another fit.
-                    progress.warn(f"The edit `{edit}` is not applied to this fit. {error}")
-        return found
+                    first = step.id in new
+                    self.concepts = edit.apply(self.concepts, self) if first else self._again(edit)
+                except McbmError as error:
+                    if step.id in self._holding:
+                        raise McbmError(
+                            f"The earlier edit `{step.edit}` cannot be made again, so the model "
+                            f"stays as it is. {error}"
+                        ) from error
+                    if step.id in new:
+                        return step, str(error)
+                    progress.warn(f"The edit `{edit}` is set aside, and not applied. {error}")
+                    self.set_aside += group
+            self.steps, self.warnings = [*self.steps, *group], [*self.warnings, *heard]
+        return None
 
-    def _applied(self, found: ConceptSet, edit: Edit) -> ConceptSet:
-        def learn(edit: Edit) -> ConceptSet:
-            inputs = self.run, self.fitted, self.features, self.settings, self.cached
-            return learn_added(*inputs, edit, found.region_names)
+    def _again(self, edit: Edit) -> ConceptSet:
+        """Apply an edit that was accepted before, perhaps on another fit."""
+        found = _with_room(self.concepts, edit)
+        try:
+            return edit.apply(found, self)
+        except McbmError as error:
+            if not (isinstance(edit, Drop) and edit.erase):
+                raise
+            found = replace(edit, erase=False).apply(found, self)
+            progress.warn(f"The edit `{edit}` drops, but does not erase. {error}")
+            return found
 
-        if edit.pattern:
-            if edit.pattern in found.removed:
-                raise McbmError("That shortcut is removed already.")
-            found = replace(found, removed=[*found.removed, edit.pattern])
-            pairs = self.pairs(found.removed), self.pairs([edit.pattern])
-            return without_pattern(found, self.features.seen, *pairs)
-        found = apply_edit(found, edit, self.features, learn, self.learner)
-        if found.removed and edit.action in ("add", "teach"):  # It was learned with the pattern.
-            k = lesson_state(found, edit.new or "")[0]
-            if k is not None:
-                solver = Indifference(self.features.seen, self.pairs(found.removed))
-                new = solver.corrected(found.layer.take([k])).standardised(self.features.train)
-                found = replace(found, layer=found.layer.replaced([k], new))
-        return found
+    def learn(self, found: ConceptSet, name: str, examples: list[str]) -> ConceptSet:
+        inputs = self.run, self.fitted, self.features, self.settings, self._learned
+        return learn_added(*inputs, name, examples, found.region_names)
+
+    def without(self, found: ConceptSet, pattern: Pattern) -> ConceptSet:
+        found = replace(found, removed=[*found.removed, pattern])
+        pairs = self.pairs(found.removed), self.pairs([pattern])
+        return without_pattern(found, self.features.seen, *pairs)
+
+    def cleaned(self, found: ConceptSet, concept: Ref) -> ConceptSet:
+        if not found.removed or (k := lesson_state(found, concept)[0]) is None:
+            return found
+        solver = Indifference(self.features.seen, self.pairs(found.removed))
+        new = solver.corrected(found.layer.take([k])).standardised(self.features.train)
+        return replace(found, layer=found.layer.replaced([k], new))
 
     def pairs(self, patterns: Sequence[Pattern]) -> Pairs:
         """Return training photos' features with these patterns pasted in, and covered."""
         for pattern in patterns:
             if key(pattern) not in self._pairs:
-                self._pairs[key(pattern)] = self.cached(learn_pairs)(self.features.seen, pattern)
+                self._pairs[key(pattern)] = self._learned(learn_pairs)(self.features.seen, pattern)
         return Pairs.joined([self._pairs[key(pattern)] for pattern in patterns])
 
-    def apply(self, edit: Edit) -> None:
-        found, edit = self.concepts, edit.tied_to(self.concepts)
-        with progress.collect_warnings() as heard:
-            self.concepts = self._applied(found, edit)
-        self.edits, self.warnings = [*self.edits, edit], [*self.warnings, *heard]
+    def teachable(self, name: str) -> Ref:
+        """Return the concept of this name, or the new one that answers would make."""
+        concept = Ref.by_name(name, self.concepts.concepts, self.concepts.ids)
+        if concept.find(self.concepts.concepts) is None:
+            check_name(name, [], self.fitted.dataset.classes)
+        return concept
 
-    def follow(self, edits: list[Edit]) -> None:
-        """Take on another list of edits. If it only has more answers, only those are learned."""
-        pairs = zip(self.edits, edits, strict=False)
-        same = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-        old, new = self.edits[same:], edits[same:]
-        grown = not old or (len(old) == 1 and bool(new) and _extends(new[0], old[0]))
-        found, self.edits = vars(self).pop("concepts", None), edits
-        if found and grown and all(edit.lesson for edit in new):
-            with suppress(McbmError):  # The replay will warn of it.
-                self.concepts = reduce(self._applied, new, found)
-
-    def undo(self) -> None:
-        if not self.edits:
-            raise McbmError(f"{self.run.path} has no edit to undo.")
-        if lesson := self.edits.pop().lesson:
-            lessons.undo_lesson(self.run.path, lesson)
-        vars(self).pop("concepts", None)
-
-    def teach(self, name: str, photos: dict[bool | None, list[Path]]) -> None:
-        """Check the answers, store them, and only then learn from them."""
-        self._check_teachable(name)
-        listed = self.fitted.dataset.photos
+    def lesson(self, name: str, photos: dict[bool | None, list[Path]]) -> Teach:
+        """Check answers about photos, and return the edit that teaches them."""
+        concept, listed = self.teachable(name), self.fitted.dataset.photos
         moved = dict(zip(listed.paths, listed.digests, strict=True))
-        answers: lessons.Answers = {}
+        answers: Answers = {}
         paths = {}
         for answer, own in photos.items():
             for path in (path.absolute() for path in own):
@@ -154,19 +157,12 @@ class Editor:
                 paths[digest] = str(path)
         if not answers:
             raise McbmError("Give at least one photo as --present or --absent.")
-        lesson = lessons.Lesson(uuid4().hex, name, answers, paths)
-        lessons.add_lesson(self.run.path, lesson)
-        self.apply(_as_edit(lesson))
+        return Teach(concept, answers, paths)
 
-    def _check_teachable(self, name: str) -> None:
-        if lesson_state(self.concepts, name)[0] is None:
-            check_name(name, [], self.fitted.dataset.classes)
-
-    def ask(self, name: str, count: int) -> list[int]:
+    def ask(self, concept: Ref, count: int) -> list[int]:
         if count < 1:
             raise McbmError("Ask about 1 or more photos.")
-        self._check_teachable(name)
-        taught, found = lesson_state(self.concepts, name)[1], self.fitted.draft.discovery
+        taught, found = lesson_state(self.concepts, concept)[1], self.fitted.draft.discovery
 
         def phrase(rows: Tensor) -> Tensor | None:
             with suppress(McbmError):  # The photos may have moved, and it is only a hint.
@@ -174,7 +170,7 @@ class Editor:
                     # Only photos that the fit has embedded are scored; the others count as usual.
                     known = torch.isin(rows, glimpse(self.fitted.dataset))
                     photos = self.fitted.dataset.photos.take(rows[known].tolist())
-                    scores = clip.photos(photos) @ clip.texts([name])[0]
+                    scores = clip.photos(photos) @ clip.texts([taught.name])[0]
                     return scores.median().repeat(len(rows)).masked_scatter(known, scores)
             return None
 
@@ -182,7 +178,7 @@ class Editor:
             return found.sae.encode(self.features.pooled[rows]) if found else None
 
         labels = {own.digest: own.label for own in self.concepts.corrections}
-        excluded: lessons.Answers = {digest: None for digest in labels if labels[digest] is None}
+        excluded: Answers = {digest: None for digest in labels if labels[digest] is None}
         known = excluded | taught.answers, taught.base, taught.region
         return choose_photos(self.learner, *known, count, phrase, latents)
 
@@ -199,3 +195,29 @@ class Editor:
                 clip.use_int8()
             return clip
         return None
+
+
+def _learned_once(steps: list[Step], new: Collection[str]) -> list[tuple[list[Step], Edit]]:
+    """Join accepted lessons on one concept that follow each other."""
+    groups: list[tuple[list[Step], Edit]] = []
+    for step in steps:
+        edit, (group, last) = step.edit, groups[-1] if groups else ([], None)
+        goes_on = last and step.id not in new and last.refs == edit.refs
+        if goes_on and isinstance(edit, Teach) and isinstance(last, Teach):
+            groups[-1] = [*group, step], last.then(edit)
+        else:
+            groups.append(([step], edit))
+    return groups
+
+
+def _with_room(found: ConceptSet, edit: Edit) -> ConceptSet:
+    """A name that a person gave outranks the same name that a later fit found by itself."""
+    own, name = {ref.id for ref in edit.refs}, fold(edit.new_name or "")
+    if isinstance(edit, Teach) and edit.concept.find(found.concepts) is not None:
+        return found
+    for k, concept in enumerate(found.concepts):
+        if fold(concept.name) == name and not (
+            concept.id in own or concept.edited or concept.rules
+        ):
+            return without_concepts(found, [k])
+    return found

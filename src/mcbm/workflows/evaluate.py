@@ -1,5 +1,6 @@
 """Evaluating a run on photos other than its own test split."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,9 @@ from mcbm.data.dataset import Dataset
 from mcbm.data.layouts import read_layout
 from mcbm.errors import McbmError
 from mcbm.evaluation import metrics
+from mcbm.evaluation.record import Metrics
 from mcbm.features.extract import Extractor
 from mcbm.features.feature_set import FeatureSet
-from mcbm.model.familiarity import unfamiliar_share
 from mcbm.model.heads import concept_values
 from mcbm.workflows.add import image_text_model
 from mcbm.workflows.prepare import predict_test
@@ -25,7 +26,7 @@ from mcbm.workflows.saved import Fitted, Saved
 
 def evaluate(
     saved: Saved, fitted: Fitted, extract: Extractor, data: str | Path, given: dict[str, Any]
-) -> dict[str, Any]:
+) -> Metrics:
     settings = options.resolve(Settings, fitted.settings)
     with progress.collect_warnings() as warnings:
         dataset = _unseen(data, options.resolve(ReadingSettings, given), fitted.dataset)
@@ -37,11 +38,10 @@ def evaluate(
     values = concept_values(saved.parts.layer, features.vectors)
     labels = _concept_labels(fitted, dataset, image_text_model(settings), extract.compute)
     aucs = metrics.concept_aucs(saved.parts, values, labels, 0)
-    size = fitted.facts["backbone_parameters"]
-    figures = metrics.measure(saved.parts, values, dataset.labels, black_box, aucs, size)
-    figures["unfamiliar"] = unfamiliar_share(saved.parts.familiarity, features.pooled)
+    photos = features.pooled, values, dataset.labels, black_box
+    figures = metrics.measure(saved.parts, *photos, aucs, fitted.facts.backbone_parameters)
     # The controls belong to the run's own test split.
-    return saved.metrics | figures | {"controls": {}, "warnings": warnings}
+    return replace(saved.metrics, **vars(figures), controls={}, warnings=warnings)
 
 
 def _unseen(data: str | Path, settings: ReadingSettings, own: Dataset) -> Dataset:

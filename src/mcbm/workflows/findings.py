@@ -36,6 +36,6 @@ def current_findings(
     if (found := read_findings(run, dataset)) is None:
         return None
     dataset, used = corrected(dataset, saved.corrections)
-    removed = [edit.pattern for edit in saved.edits if edit.pattern]
-    described = describe(found, dataset, set((~used).nonzero()[:, 0].tolist()), removed, pictures)
+    gone = set((~used).nonzero()[:, 0].tolist())
+    described = describe(found, dataset, gone, saved.removed, pictures)
     return described | {"outdated": found.model != model_key(saved)}

@@ -31,6 +31,7 @@ def finetune(data: str | Path, out: Path, settings: FinetuneSettings) -> dict[st
         probe = fit_probe(features, labels, whitener, dataset.n_train, True, Settings.layer_passes)
         trainer = Trainer(backbone, probe, dataset, settings)
         tuned, state = trainer.train(out / "checkpoint.safetensors")
+        tuned.splits = dataset.splits | {d: s for d, s in backbone.splits.items() if s != "test"}
         figures = {
             "validation_balanced_accuracy": state.scores,
             "best_epoch": state.best_epoch,

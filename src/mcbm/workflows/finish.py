@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -18,17 +17,19 @@ from mcbm.data.dataset import Dataset
 from mcbm.data.text import fold
 from mcbm.discovery.tuning import Discovery
 from mcbm.editing.rules import under_rules
-from mcbm.editing.taught import warn_of_one_sided
+from mcbm.editing.taught import answers_by_name, warn_of_one_sided
 from mcbm.errors import NO_FIT, McbmError
 from mcbm.evaluation import metrics
 from mcbm.evaluation.cautions import cautions
 from mcbm.evaluation.check import TRACKED, PeoplesLabels, held_out_figures
+from mcbm.evaluation.record import Control, Measure, Metrics, SaeFigures
 from mcbm.features.feature_set import FeatureSet, kept_rows
 from mcbm.grounding.admit import beats_shuffled
+from mcbm.grounding.costs import costs_after_relabelling
 from mcbm.grounding.exemplars import top_photos
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.concept import Concept
-from mcbm.model.familiarity import Familiarity, learn_familiarity, unfamiliar_share
+from mcbm.model.familiarity import Familiarity, learn_familiarity
 from mcbm.model.heads import LevelHead, Rows, concept_values, learn_heads
 from mcbm.model.layer import ConceptLayer, Layer, directions_of
 from mcbm.model.presence import centred_on_presence
@@ -44,9 +45,9 @@ _MOSTLY = 0.8
 _SEEN_IN, _MOST_CLASSES = 0.15, 3
 
 
-def finish(editor: Editor) -> tuple[Saved, ReportContent]:
+def finish(editor: Editor, cached: Stages) -> Saved:
     """Fit the heads to the edited concepts, and measure the model."""
-    fitted, cached, settings = editor.fitted, editor.cached, editor.settings
+    fitted, settings = editor.fitted, editor.settings
     dataset, used = corrected(fitted.dataset, editor.concepts.corrections)
     features = editor.features
     features = features if dataset is fitted.dataset else replace(features, dataset=dataset)
@@ -82,7 +83,11 @@ def finish(editor: Editor) -> tuple[Saved, ReportContent]:
         unedited = centred_on_presence(fitted.draft.layer, features.train)
         same = found.layer is fitted.draft.layer
         layer = unedited if same else centred_on_presence(found.layer, features.train)
-        ruled = under_rules(replace(found, layer=layer), dataset.classes)
+        learned_with = replace(features, dataset=corrected(fitted.dataset, fitted.relabelled)[0])
+        relabelled = costs_after_relabelling(
+            layer, found.concepts, learned_with.seen, features.seen
+        )
+        ruled = under_rules(replace(found, layer=relabelled), dataset.classes)
         origin = unedited, _sources(found, fitted.draft)
         heads = heads_for(ruled, LEVELS, *origin)
         if settings.ncc not in LEVELS:
@@ -106,48 +111,55 @@ def finish(editor: Editor) -> tuple[Saved, ReportContent]:
         values = concept_values(layer, features.test)
         parts = metrics.with_support(parts, values[scored])
         aucs = metrics.concept_aucs(parts, values, found.held_out, dataset.test.start)
-        size = fitted.facts["backbone_parameters"]
-        black_box = fitted.black_box_test[scored]
-        figures = metrics.measure(parts, values[scored], truth, black_box, aucs, size)
-        figures["unfamiliar"] = unfamiliar_share(parts.familiarity, features.pooled[dataset.test])
+        test = features.pooled[dataset.test], values[scored], truth, fitted.black_box_test[scored]
+        measured = metrics.measure(parts, *test, aucs, fitted.facts.backbone_parameters)
         imbalanced = maths.is_imbalanced(dataset.labels[dataset.train])
-        main, controls = "balanced_accuracy" if imbalanced else "accuracy", {}
+        main: Measure = "balanced_accuracy" if imbalanced else "accuracy"
+        controls = {}
         for name, linear in found.controls.items():
             own = centred_on_presence(linear, features.train)
             (head,) = heads_for(own, [settings.ncc], own, torch.arange(len(own.bias)))
             predicted = metrics.decide(head, concept_values(own, features.test))[1][scored]
             control = metrics.accuracies(predicted, truth)
-            earned = figures[main] - control[main]
-            controls[name] = control | {
-                "ncc": head.ncc,
-                "concepts": len(own.bias),
-                "earned": earned,
-            }
-        figures |= fitted.facts | {
-            "main_measure": main,
-            "labelled_by": found.labelled_by,
-            "vocabulary_fits": not no_words,
-            "refused_phrases": [text for text in found.refused if fold(text) not in names],
-            "lean": found.lean,
-            "controls": controls,
-            "sae": found.discovery and _sae_figures(found.discovery),
-            "unanswered": found.unanswered,
-            "learned_by_black_box": {name: auc >= TRACKED for name, auc in found.learned.items()},
-        }
+            earned = measured.by(main) - control.by(main)
+            controls[name] = Control(
+                **vars(control), ncc=head.ncc, concepts=len(own.bias), earned=earned
+            )
+        record = Metrics(
+            **vars(measured),
+            **vars(fitted.facts),
+            main_measure=main,
+            labelled_by=found.labelled_by,
+            vocabulary_fits=not no_words,
+            refused_phrases=[text for text in found.refused if fold(text) not in names],
+            lean=found.lean,
+            controls=controls,
+            sae=_sae_figures(found.discovery) if found.discovery else None,
+            unanswered=found.unanswered,
+            learned_by_black_box={name: auc >= TRACKED for name, auc in found.learned.items()},
+            edits=[str(step.edit) for step in editor.steps],
+        )
         if count := int(((dataset.labels != fitted.dataset.labels) | ~used)[dataset.test].sum()):
             progress.warn(
                 f"You have relabelled or excluded {count} test photos. If you chose them by the "
                 "model's mistakes, the test figures flatter it."
             )
-        for caution in cautions(parts, figures):
+        for caution in cautions(parts, record):
             progress.warn(caution)
     first = [NO_FIT] * no_words
     warnings = list(dict.fromkeys([*first, *fitted.warnings, *editor.warnings, *warnings]))
-    figures |= {"edits": list(map(str, editor.edits)), "warnings": warnings}
-    answers = {taught.name: taught.answers for taught in found.taught.values()}
-    made = fitted.backbone, fitted.file_name, editor.edits
-    saved = Saved(parts, *made, aucs, figures, answers, found.corrections)
-    return saved, report_content(saved, fitted, editor.features, cached, editor.run)
+    return Saved(
+        parts,
+        fitted.backbone,
+        fitted.file_name,
+        editor.steps,
+        aucs,
+        replace(record, warnings=warnings),
+        answers_by_name(found),
+        found.corrections,
+        found.removed,
+        [step.id for step in editor.set_aside],
+    )
 
 
 def _sources(found: ConceptSet, unedited: ConceptSet) -> Tensor:
@@ -247,7 +259,7 @@ def report_content(
         concept_values(saved.parts.layer, features.test),
         fitted.black_box_test,
         saved.aucs,
-        saved.metrics,
+        saved.metrics.plain(),
         fitted.settings,
         shown,
         frozenset((~used).nonzero()[:, 0].tolist()),
@@ -257,13 +269,14 @@ def report_content(
     )
 
 
-def _sae_figures(found: Discovery) -> dict[str, Any]:
-    return {
-        "width": found.chosen.width,
-        "penalty": found.chosen.penalty,
-        "focus": found.chosen.focus,
-        **asdict(found.chosen.quality),
-        "dead": int((found.counts == 0).sum()),
-        "kept": len(found.sae.bias),
-        "pruned": asdict(found.pruned),
-    }
+def _sae_figures(found: Discovery) -> SaeFigures:
+    chosen = found.chosen
+    return SaeFigures(
+        **vars(chosen.quality),
+        width=chosen.width,
+        penalty=chosen.penalty,
+        focus=chosen.focus,
+        dead=int((found.counts == 0).sum()),
+        kept=len(found.sae.bias),
+        pruned=found.pruned,
+    )

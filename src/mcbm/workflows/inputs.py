@@ -1,20 +1,26 @@
 """Loading a data set and a backbone so that they suit each other, and any earlier fit."""
 
+from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import torch
 from torch import nn
 
-from mcbm import maths, options, progress
+from mcbm import maths, options
 from mcbm.annotators.registry import ANSWERS_FILE
 from mcbm.backbones.backbone import Backbone
-from mcbm.backbones.loading import check_backbone, load_backbone, saved_references, saved_spec
-from mcbm.backbones.preprocess import Preprocess
+from mcbm.backbones.loading import (
+    check_backbone,
+    load_backbone,
+    saved_references,
+    saved_spec,
+    saved_splits,
+)
 from mcbm.backbones.purpose import Earlier, Purpose
-from mcbm.config import FinetuneSettings, Settings
+from mcbm.config import BackboneSettings, FinetuneSettings, Settings
 from mcbm.data import scale
 from mcbm.data.dataset import Dataset, load_dataset
 from mcbm.data.layouts import Data
@@ -34,28 +40,43 @@ def load_inputs(
     device: torch.device,
     module: nn.Module | None = None,
     test: Data = None,
+    inherited: Collection[str] = (),
 ) -> tuple[Dataset, Backbone]:
     sweep_cache()
-    dataset = load_dataset(data, settings, settings.seed, test)
-    run = _run_in(folder)
-    fitted = earlier_fit(folder)
+    run, fitted = _run_in(folder), earlier_fit(folder)
+    source = (
+        _stored_backbone(run, fitted, settings, inherited) if "backbone" in inherited else settings
+    )
+    splits = {} if module else saved_splits(Path(source.backbone))
+    dataset = load_dataset(data, settings, settings.seed, test, splits)
     stored = saved_spec(run / fitted.backbone) if fitted else None
-    earlier = None
+    earlier, paid = None, (folder.path / ANSWERS_FILE).exists()
     if fitted and stored and _same_backbone(fitted, settings):
-        paid = (folder.path / ANSWERS_FILE).exists()
         earlier = Earlier(stored, partial(_holds, run / fitted.backbone), paid)
     if stored is None and module is None:
         stored = saved_spec(Path(settings.backbone))  # the output of `finetune`
     if dataset.photos.bits and stored and settings.bit_depth is None:
-        dataset = scale.at_depth(dataset, stored.preprocess.bit_depth)
+        depth, trained = stored.preprocess.bit_depth, not fitted or bool(splits)
+        if paid or trained or (depth or 0) >= dataset.photos.bits:  # Else it would spoil photos.
+            dataset = scale.at_depth(dataset, depth)
     scale.announce(dataset.photos)
     rows = maths.sample_rows(dataset.n_train, _MEASURED).tolist()
     photos = [dataset.photos.open(row) for row in rows[:: _MEASURED // _CHECKED]]
-    purpose = Purpose(photos, len(dataset.classes), dataset.photos.bits, earlier)
-    backbone = load_backbone(settings, device, module, saved_references(folder.path), purpose)
-    if settings.preprocess.resize is None:
-        _warn_of_crop(backbone.spec.preprocess, [dataset.photos.open(row).size for row in rows])
-    return dataset, backbone
+    sizes = [dataset.photos.open(row).size for row in rows]
+    purpose = Purpose(photos, len(dataset.classes), dataset.photos.bits, earlier, sizes)
+    return dataset, load_backbone(source, device, module, saved_references(folder.path), purpose)
+
+
+def _stored_backbone(
+    run: Path, fitted: Fitted | None, settings: BackboneSettings, inherited: Collection[str]
+) -> BackboneSettings:
+    """Take the run's own copy: the original may be gone, and its name may be code to run."""
+    if not (fitted and fitted.black_box and (run / fitted.backbone).exists()):
+        raise McbmError(
+            f"{run} has no copy of its backbone. Give it again: --backbone {settings.backbone}."
+        )
+    weights = None if "weights" in inherited else settings.weights
+    return replace(settings, backbone=str(run / fitted.backbone), weights=weights)
 
 
 def earlier_fit(folder: Folder) -> Fitted | None:
@@ -84,15 +105,3 @@ def _holds(folder: Path, net: nn.Module) -> bool:
         twin.reference = saved.reference or {}
         return folder.name in backbone_names(twin)
     return False
-
-
-def _warn_of_crop(steps: Preprocess, sizes: list[tuple[int, int]]) -> None:
-    boxes = map(steps.box, sizes)
-    kept = [min(right - left, bottom - top) for left, top, right, bottom in boxes]
-    cut = [share for share in kept if share < 0.5]
-    if 4 * len(cut) >= len(kept):
-        progress.warn(
-            f"The backbone's centre crop keeps only {median(cut):.0%} of the long side of about "
-            f"{len(cut) / len(kept):.0%} of the photos. If the subject can lie outside it, pass "
-            "--preprocess.resize 0, which squeezes the whole photo in."
-        )

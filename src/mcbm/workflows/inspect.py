@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mcbm import progress
 from mcbm.concepts.corrections import corrected
+from mcbm.data.images import UnreadableImageError
 from mcbm.data.pictures import data_url
 from mcbm.errors import McbmError, some
 from mcbm.evaluation.metrics import decide
@@ -66,13 +67,13 @@ def _shortcuts(
     if "maps" not in seen.extractor().backbone.shapes:
         progress.warn("Shortcuts were not searched for: the backbone has no spatial feature map.")
         return []
-    last, removed = read_findings(run, fitted.dataset), [edit.pattern for edit in saved.edits]
+    last, removed = read_findings(run, fitted.dataset), saved.removed
     earlier = last.shortcuts if last else []
     gone = [own for own in earlier if own.candidate.pattern in removed]
     candidates = [own.candidate for own in gone]
     candidates += [
         new
-        for new in Stages(run.path)(find_candidates)(seen, used, _CANDIDATES)
+        for new in Stages(run.path)(find_candidates)(seen, seen.dataset.classes, used, _CANDIDATES)
         if not any(new.pattern.is_like(own.candidate.pattern) for own in gone)
     ]
     found, theirs = [], fitted.black_box
@@ -141,25 +142,46 @@ def chosen(found: Findings | None, ids: Sequence[str]) -> list[Shortcut]:
 
 
 def repeat_experiments(
-    run: Folder, before: Saved, after: Saved, features: FeatureSet, ids: Sequence[str]
+    run: Folder, before: Saved, after: Saved, features: FeatureSet
 ) -> list[dict[str, Any]]:
-    """Try both models on the shortcuts that were removed in between, and store the effects."""
-    found = read_findings(run, features.dataset)
+    """Measure again the shortcuts that a removal, or its undoing, bears on; return the new ones."""
+    changed = [
+        p for p in before.removed + after.removed if (p in before.removed) != (p in after.removed)
+    ]
+    if not changed or (found := read_findings(run, features.dataset)) is None:
+        return []
     dataset, used = corrected(features.dataset, after.corrections)
-    seen, repeated = replace(features, dataset=dataset).seen, {}
-    for own in chosen(found, ids):
-        experiment = Experiment(seen, own.candidate.pattern, used[dataset.seen])
-        trials = (_trial(experiment, saved.parts) for saved in (before, after))
-        repeated[own.id] = replace(own, trial=next(trials), after_removal=next(trials))
-    assert found is not None
-    shortcuts = [repeated.get(own.id, own) for own in found.shortcuts]
-    records.save(run.path / FINDINGS_FILE, replace(found, shortcuts=shortcuts))
+    seen = replace(features, dataset=dataset).seen
+
+    # One that was removed before this inspection may have been found again, in other places.
+    unlisted = [p for p in changed if all(p != own.candidate.pattern for own in found.shortcuts)]
+
+    def repeated(own: Shortcut) -> Shortcut:
+        pattern = own.candidate.pattern
+        was_removed = own.after_removal is not None and pattern not in after.removed
+        if not (was_removed or pattern in changed or any(map(pattern.is_like, unlisted))):
+            return own
+        experiment = Experiment(seen, pattern, used[dataset.seen])
+        now = _trial(experiment, after.parts)
+        if pattern not in after.removed:
+            return replace(own, trial=now)
+        earlier = own.trial if pattern in before.removed else _trial(experiment, before.parts)
+        return replace(own, trial=earlier, after_removal=now)
+
+    try:
+        found = replace(found, shortcuts=list(map(repeated, found.shortcuts)))
+    except UnreadableImageError:  # The edit holds without the photos, but its effect is not known.
+        records.save(run.path / FINDINGS_FILE, replace(found, model=""))
+        return []
+    records.save(run.path / FINDINGS_FILE, found)
     return [
         {
             "id": own.id,
             "label": own.candidate.pattern.label,
             "effect_before": own.trial.effect.size,
-            "effect": own.after_removal and own.after_removal.effect.size,
+            "effect": own.after_removal.effect.size,
         }
-        for own in repeated.values()
+        for own in found.shortcuts
+        if own.after_removal and own.candidate.pattern in changed
+        if own.candidate.pattern in after.removed
     ]

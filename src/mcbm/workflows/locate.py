@@ -10,7 +10,7 @@ from mcbm.data.images import find_images
 from mcbm.data.photos import digest_of
 from mcbm.errors import McbmError
 from mcbm.store.run import Folder
-from mcbm.workflows.saved import publish, read_fitted, read_saved
+from mcbm.workflows.saved import open_log, publish, read_fitted, read_saved
 
 
 def locate_photos(run: Folder, place: Path) -> None:
@@ -32,6 +32,7 @@ def locate_photos(run: Folder, place: Path) -> None:
         if copies := found.get(photos.digests[row]):
             paths[row] = str(next((p for p in copies if p.parts[-3:] == old.parts[-3:]), copies[0]))
     fitted = replace(fitted, dataset=replace(fitted.dataset, photos=replace(photos, paths=paths)))
+    open_log(run).append()  # An older format's log is made from the model that is replaced here.
     publish(run, replace(saved, fitted=fitted.file_name), fitted, None)
 
 

@@ -16,9 +16,11 @@ from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.black_box import BlackBox, decide, fit_probe
 from mcbm.backbones.devices import pick_device
 from mcbm.backbones.own_head import check_order, head_order, own_black_box
+from mcbm.concepts.corrections import Correction, corrected
 from mcbm.concepts.labels import labelled_test_rows
 from mcbm.concepts.sampling import glimpse
 from mcbm.config import LEVELS, Settings
+from mcbm.data import memory
 from mcbm.data.dataset import Dataset
 from mcbm.data.layouts import Data
 from mcbm.errors import McbmError
@@ -28,9 +30,11 @@ from mcbm.features.precision import settle_precision, try_int8
 from mcbm.grounding.looks import scored_rows
 from mcbm.grounding.windows import square_count
 from mcbm.model.heads import FITTING_HEADS
+from mcbm.options import Inherited
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages, stage
 from mcbm.workflows.inputs import earlier_fit, load_inputs
+from mcbm.workflows.refit import relabelled
 
 _OTHER_STAGES = 0.25  # a guess at their time, as a share of the encoders'
 _EARLY_CHECK = 1024  # photos on which a large set's own head is tried before all are embedded
@@ -42,6 +46,10 @@ class Prepared(NamedTuple):
     black_box_test: Tensor
     """Its predictions for the test photos."""
     annotators: Annotators
+    listed: Dataset
+    """The photos with the labels that they came with."""
+    relabelled: list[Correction]
+    """The user's corrections, which `features` has in its labels."""
 
 
 def vocabulary_for(settings: Settings) -> Vocabulary:
@@ -68,20 +76,30 @@ def prepare(
     module: nn.Module | None = None,
     will_send: bool = True,
     test: Data = None,
+    inherited: Inherited | None = None,
 ) -> Iterator[Prepared]:
     """Check all that can be checked, cheapest first; then lock the folder and embed the photos."""
     folder.check_writable()
+    inherited = inherited or Inherited()
     roles = [text for text in (settings.annotator, settings.namer, settings.judge) if text]
     # Beside a language model less is rounded: a changed score could mean new paid questions.
     local = {parse(text)[0] for text in roles} == {"siglip"}
     vocabulary, device = vocabulary_for(settings), pick_device(settings.device)
-    dataset, backbone = load_inputs(data, settings, folder, device, module, test)
+    dataset, backbone = load_inputs(data, settings, folder, device, module, test, inherited.values)
     order = None if settings.probe else head_order(backbone, dataset.classes, settings.classes)
     grounded = is_grounded(backbone, settings)
     with folder.writing(), progress.forecasting():
-        steps = backbone.spec.preprocess
+        listed, steps = memory.kept_in(folder.path, dataset), backbone.spec.preprocess
+        dataset, _ = corrected(listed, labels := relabelled(folder, listed))
         annotators = Annotators(
-            settings, settings, dataset, vocabulary, steps, folder.path, will_send
+            settings,
+            settings,
+            dataset,
+            vocabulary,
+            steps,
+            folder.path,
+            will_send,
+            inherited.unpicked,
         )
         for annotator in map(annotators, roles):
             if isinstance(annotator, EmbeddingAnnotator) and not local:
@@ -96,7 +114,7 @@ def prepare(
             _plan_local_fit(extract, annotators.embedder(settings.annotator), dataset, settings)
         own = own_black_box(backbone.head, order) if backbone.head and order else None
         if order is not None:
-            _check_own_head(extract, dataset, own, order)
+            _check_own_head(extract, dataset, own, order, settings.classes is not None)
         # Test photos get the precision of `predict`, so that the metrics are the shipped model's.
         features = FeatureSet.of(extract, dataset, dataset.test.start)
         black_box = own or replace(
@@ -104,7 +122,9 @@ def prepare(
             own_head=order is not None,
             outputs=order,
         )
-        yield Prepared(features, black_box, predict_test(black_box, features), annotators)
+        yield Prepared(
+            features, black_box, predict_test(black_box, features), annotators, listed, labels
+        )
 
 
 def _plan_local_fit(
@@ -138,14 +158,14 @@ def predict_test(black_box: BlackBox, features: FeatureSet) -> Tensor:
 
 
 def _check_own_head(
-    extract: Extractor, dataset: Dataset, own: BlackBox | None, order: list[int]
+    extract: Extractor, dataset: Dataset, own: BlackBox | None, order: list[int], stated: bool
 ) -> None:
     large = dataset.n_train > 4 * _EARLY_CHECK
     rows = maths.sample_rows(dataset.n_train, _EARLY_CHECK if large else dataset.n_train)
     photos = dataset.photos.take(rows.tolist())
     features = extract(photos)  # This caches the outputs too.
     predicted = own.predict(features) if own else decide(extract(photos, "outputs"), order)
-    check_order(predicted, dataset.labels[rows], dataset.classes)
+    check_order(predicted, dataset.labels[rows], dataset.classes, stated)
 
 
 @stage("probe", version=1)

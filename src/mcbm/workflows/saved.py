@@ -2,28 +2,35 @@
 
 import os
 import shutil
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from mcbm.annotators.embedding.vocabulary import Vocabulary
 from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.black_box import BlackBox
-from mcbm.backbones.loading import check_backbone, save_backbone
-from mcbm.concepts.concept_set import ConceptSet
+from mcbm.backbones.devices import pick_device
+from mcbm.backbones.loading import check_backbone, open_backbone, save_backbone
+from mcbm.concepts.concept_set import Answers, ConceptSet
 from mcbm.concepts.corrections import Correction
+from mcbm.concepts.pattern import Pattern
+from mcbm.config import Compute
+from mcbm.data import memory
 from mcbm.data.dataset import Dataset
-from mcbm.editing.edits import Edit
-from mcbm.features.extract import FeatureIds
+from mcbm.editing.edits import Step
+from mcbm.editing.log import Log
+from mcbm.evaluation.record import Facts, Metrics
+from mcbm.features.extract import Extractor, FeatureIds
+from mcbm.features.feature_set import FeatureSet
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.store import migrate, records
 from mcbm.store.files import atomic, remove
-from mcbm.store.lessons import Answers
-from mcbm.store.run import Folder, marker_text
+from mcbm.store.run import LEARNED, MODEL_FILE, Folder, marker_text
 
 
 @dataclass(frozen=True)
@@ -39,12 +46,13 @@ class Fitted:
     black_box_test: Tensor
     backbone: str
     """The name of the backbone's folder."""
-    facts: dict[str, Any]
-    """Goes into metrics.json as it is."""
+    facts: Facts
     warnings: list[str]
     replicate: int | None = None
     vocabulary: Vocabulary | None = None
     """Without it, the settings say which to load."""
+    relabelled: list[Correction] = field(default_factory=list)
+    """The corrections with which its concepts were learned. `dataset` is without them."""
     format: int = migrate.FORMAT
 
     @cached_property
@@ -54,24 +62,27 @@ class Fitted:
     @property
     def int8(self) -> bool:
         """Whether the annotator ran in it."""
-        return self.facts.get("precision", {}).get("annotator") == "int8"
+        return self.facts.precision.get("annotator") == "int8"
 
 
 @dataclass(frozen=True)
 class Saved:
-    """The model file. Replacing it is what makes a fit or an edit count."""
+    """The model file. It follows from a fit and the log."""
 
     parts: Bottleneck
     backbone: str
     fitted: str
     """The name of the file that holds the `Fitted`."""
-    edits: list[Edit]
+    edits: list[Step]
     aucs: list[float | None]
-    metrics: dict[str, Any]
+    metrics: Metrics
     answers: dict[str, Answers] = field(default_factory=dict)
     """What was taught, under the names that the concepts have now."""
     corrections: list[Correction] = field(default_factory=list)
     """Those of the edits that apply to this fit."""
+    removed: list[Pattern] = field(default_factory=list)
+    set_aside: list[str] = field(default_factory=list)
+    """The ids of the edits that do not apply to this fit."""
     earlier_scores: list[float | None] = field(default_factory=list)
     """This fit's main measure before each edit; None where the heads were not fitted."""
     format: int = migrate.FORMAT
@@ -80,7 +91,12 @@ class Saved:
     def history(self) -> list[float | None]:
         """The main measure after no edit, after one, and so on up to now."""
         earlier = self.earlier_scores or [None] * len(self.edits)
-        return [*earlier, self.metrics[self.metrics["main_measure"]]]
+        return [*earlier, self.metrics.main]
+
+    @property
+    def holding(self) -> set[str]:
+        """The ids of the edits that are in effect."""
+        return {step.id for step in self.edits} - set(self.set_aside)
 
     def following(self, before: "Saved") -> "Saved":
         """Take over the history of the edits that both have."""
@@ -119,13 +135,18 @@ def keep_backbone(folder: Folder, backbone: Backbone, twins: Path | None = None)
 
 
 def publish(
-    folder: Folder, saved: Saved, fitted: Fitted, report: str | None, stored: bool = False
+    folder: Folder,
+    saved: Saved,
+    fitted: Fitted,
+    report: str | None,
+    stored: bool = False,
+    beside: Mapping[str, object] | None = None,
 ) -> None:
-    """`stored` says that the fit's file is there, and whole."""
+    """`stored` says that the fit's file is there, and whole. `beside` has further records."""
     if not stored:
         records.save(folder.path / saved.fitted, fitted)
-    marker = marker_text({"grounding": fitted.settings["grounding"]})
-    folder.publish(saved, saved.metrics, report, marker)
+    files = {MODEL_FILE: saved, **(beside or {})}
+    folder.publish(files, saved.metrics.plain(), report, marker_text(fitted.settings))
     hashed = "[0-9a-f]" * 24
     for old in [*folder.path.glob(f"fitted-{hashed}.*"), *folder.path.glob(f"backbone-{hashed}")]:
         if old.name not in (saved.fitted, saved.backbone):
@@ -133,8 +154,36 @@ def publish(
 
 
 def read_saved(folder: Folder) -> Saved:
-    return records.load(folder.model_file(), Saved, migrate.model)
+    return records.load(folder.model_file(), Saved, lambda own: migrate.model(own, folder.path))
 
 
 def read_fitted(folder: Folder, saved: Saved) -> Fitted:
-    return records.load(folder.path / saved.fitted, Fitted, migrate.fit)
+    fitted = records.load(folder.path / saved.fitted, Fitted, migrate.fit)
+    return replace(fitted, dataset=memory.found_in(folder.path, fitted.dataset))
+
+
+def open_extractor(
+    folder: Folder, fitted: Fitted, own: nn.Module | str | None, device: str
+) -> Extractor:
+    backbone = open_backbone(folder.path / fitted.backbone, own).to(pick_device(device))
+    compute = Compute(device=device, precision=fitted.settings["precision"])
+    return Extractor(backbone, compute, "the backbone").follow(fitted.features)
+
+
+def read_features(
+    folder: Folder, fitted: Fitted, own: nn.Module | str | None, device: str
+) -> FeatureSet:
+    """The backbone is opened only if the cache lacks something."""
+    extractor, ids = cache(lambda: open_extractor(folder, fitted, own, device)), fitted.features
+    regions = fitted.draft.regions
+    if (vectors := ids.read(fitted.dataset.photos)) is None:
+        return FeatureSet.of(extractor(), fitted.dataset, ids.border).with_regions(regions)
+    return FeatureSet(fitted.dataset, vectors, ids, pick_device(device), extractor, regions)
+
+
+def open_log(folder: Folder) -> Log:
+    def started() -> None:
+        folder.upgrade()
+        migrate.after_log(folder.path, folder.path / LEARNED)
+
+    return Log(folder.path, lambda: migrate.log(folder.path), cache(started))

@@ -104,6 +104,10 @@ class _Group:
     families: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     field: str = ""
 
+    @property
+    def size(self) -> int:
+        return len(self.words) * max(len(self.things), 1) + len(self.phrases) + len(self.families)
+
 
 @dataclass(frozen=True)
 class _File:
@@ -170,20 +174,24 @@ def load_vocabulary(domain: str | None, file: Path | None = None) -> Vocabulary:
             wider = list({p.text: p for p in [*own_words, *general().phrases]}.values())
     elif file.suffix.lower() == ".toml":
         own = _parse(read_text(file, 2**24), file)
+        if (count := sum(group.size for group in own.group)) > MAX_PHRASES:
+            raise _too_many(file, count)
         phrases, subject = _expand(own.group, own.field), own.subject or subject
         base = replace(
             own, surface=own.surface or base.surface, caution=own.caution or base.caution
         )
     else:
         lines, base = _plain_lines(file), replace(base, field="")
+        if len(lines) > MAX_PHRASES:
+            raise _too_many(file, len(lines))
         phrases = Vocabulary(_expand(base.group)).lookup(lines)
         phrases = [
             phrase if phrase.text == line and phrase.kind != "expert" else _free_phrase(line)
             for phrase, line in zip(phrases, lines, strict=True)
         ]
     unique = {fold(phrase.text): phrase for phrase in reversed(phrases)}
-    if not unique or len(unique) > MAX_PHRASES:
-        raise McbmError(f"{file} has {len(unique)} phrases. Give it 1 to {MAX_PHRASES:,}.")
+    if not unique:
+        raise McbmError(f"{file} has 0 phrases. Give it 1 to {MAX_PHRASES:,}.")
     if long := [text for text in unique if len(text) > MAX_NAME_LENGTH]:
         raise McbmError(
             f"{file} has a phrase of over {MAX_NAME_LENGTH} characters ({long[0][:40]}...). "
@@ -195,6 +203,10 @@ def load_vocabulary(domain: str | None, file: Path | None = None) -> Vocabulary:
         raise McbmError(f"In {file}, field is {unknown[0]!r}. Use {some(general().fields, 20)}.")
     rest = base.surface, base.caution, base.parts, base.wider, base.whole, base.field
     return Vocabulary(list(unique.values())[::-1], subject, *rest, tuple(wider))
+
+
+def _too_many(file: Path, count: int) -> McbmError:
+    return McbmError(f"{file} has {count:,} phrases, over the limit of {MAX_PHRASES:,}.")
 
 
 def random_words(count: int, seed: int) -> list[str]:

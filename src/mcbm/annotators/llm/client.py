@@ -17,7 +17,7 @@ from mcbm.annotators.llm.tokens import MOST_PER_PICTURE, TokenCounter
 from mcbm.annotators.roles import Cost
 from mcbm.config import LlmSettings
 from mcbm.errors import McbmError
-from mcbm.store.answers import SERVER_FAULTS, Answer
+from mcbm.store.answers import MAX_REPLY_BYTES, SERVER_FAULTS, TOO_LONG, Answer
 from mcbm.store.records import key
 
 _HOPELESS = 20  # questions without a single usable answer
@@ -103,6 +103,11 @@ class Client:
     def _count(self, value: Any, fault: str) -> Any:
         self._answered += not fault
         self.unanswered.update([fault] if fault else [])
+        if fault == TOO_LONG and not self._answered:
+            raise McbmError(
+                f"The reply from {self.backend.host} is over the limit of {MAX_REPLY_BYTES >> 20} "
+                "MB for a server's reply. Check --base-url."
+            )
         down = fault in SERVER_FAULTS and fault != "filtered"
         self._lost_in_a_row = self._lost_in_a_row + 1 if down else 0
         if self._lost_in_a_row >= _HOPELESS:

@@ -43,7 +43,7 @@ def outlined(image: Image.Image, heat: np.ndarray) -> Image.Image:
     """Draw a white line inside a black one around the map's upper half. It shows on any photo."""
     shown = image.resize((_CELL, round(_CELL * image.height / image.width)))
     smooth = Image.fromarray(np.float32(heat)).resize(shown.size, Image.Resampling.BICUBIC)
-    inside = Image.fromarray(np.asarray(smooth) > np.max(smooth) / 2).convert("L")
+    inside = Image.fromarray(np.asarray(smooth) > np.asarray(smooth).max() / 2).convert("L")
     for colour, width in (("black", 9), ("white", 5)):
         wider = inside.filter(ImageFilter.MaxFilter(width))
         shown.paste(colour, mask=ImageChops.subtract(wider, inside))

@@ -19,10 +19,17 @@ from mcbm.annotators.llm.failures import Failure, classify
 from mcbm.annotators.llm.prompts import Picture, Request
 from mcbm.config import LlmSettings
 from mcbm.errors import McbmError, brief
-from mcbm.store.answers import Answer
+from mcbm.store.answers import MAX_REPLY_BYTES, TOO_LONG, Answer
 
-MAX_REPLY_BYTES = 8 * 2**20
 _OPENAI = "https://api.openai.com/v1"
+_SENT = ("host", "content-length", "x-stainless-raw-response")  # The SDK reads the last itself.
+_HEADERS = {
+    "accept": "application/json",
+    "accept-encoding": "identity",
+    "content-type": "application/json",
+    "user-agent": "mcbm",
+}
+_TOO_LONG = Answer("", TOO_LONG)
 _WAITS = {"pace": 12, "outage": 4}
 _FAULTS = {"length": "cut off", "content_filter": "refused", "error": "server error"}
 
@@ -58,8 +65,10 @@ def _cap(response: httpx2.Response) -> None:
 
 
 class Server:
-    def __init__(self, model: str, base_url: str | None, settings: LlmSettings) -> None:
-        self.model, self.settings = model, settings
+    def __init__(
+        self, model: str, base_url: str | None, settings: LlmSettings, picked: bool = True
+    ) -> None:
+        self.model, self.settings, self._picked = model, settings, picked
         self.url = base_url or os.environ.get("OPENAI_BASE_URL") or _OPENAI
         address = urlsplit(self.url)
         if address.scheme not in ("http", "https") or not address.hostname:
@@ -73,18 +82,33 @@ class Server:
         self._unsupported: set[str] = set()
         # Ollama ignores the newer name, and Gemini rejects the two together.
         self._length_fields = ["max_tokens", "max_completion_tokens"][:: -1 if self.official else 1]
-        unsent = dict.fromkeys(("OpenAI-Organization", "OpenAI-Project"), openai.omit)
-        headers: Any = {"Accept-Encoding": "identity", **({} if self.official else unsent)}
         self._client = openai.OpenAI(
             api_key=self._key or "none",
             base_url=self.url,
             max_retries=0,
             timeout=settings.timeout,
-            default_headers=headers,
+            default_headers={"Accept-Encoding": "identity"},
             http_client=openai.DefaultHttpxClient(
-                event_hooks={"response": [_cap]}, follow_redirects=False
+                event_hooks={"request": [] if self.official else [self._strip], "response": [_cap]},
+                follow_redirects=False,
             ),
         )
+
+    def _strip(self, request: httpx2.Request) -> None:
+        """The SDK adds headers from the environment, which are meant for OpenAI alone."""
+        kept = {name: request.headers[name] for name in _SENT if name in request.headers}
+        key = {"authorization": f"Bearer {self._key or 'none'}"}
+        if request.url.userinfo:  # The address's own password, which httpx has put in.
+            key = {"authorization": request.headers["authorization"]}
+        request.headers = httpx2.Headers(_HEADERS | kept | key)
+
+    def _check_picked(self) -> None:
+        if not self._picked:
+            raise McbmError(
+                f"This fit has new questions for {self.model} at {self.host}. Only the run's "
+                "settings name it, so nothing was sent. To send photos there, give "
+                f"openai:{self.model} again, with any --base-url and --llm settings."
+            )
 
     def check_key(self) -> None:
         if self._key_name and not self._key:
@@ -95,6 +119,7 @@ class Server:
 
     def complete(self, request: Request) -> Answer:
         """Return the reply. One that may have been billed but is of no use has a `fault`."""
+        self._check_picked()
         messages: Any = [{"role": "user", "content": [_content(part) for part in request.parts]}]
         options = self._options(request)
         try:
@@ -110,6 +135,7 @@ class Server:
 
     def embed(self, model: str, texts: list[str]) -> tuple[list[list[float]], int]:
         """Return the embeddings, and the tokens that they took."""
+        self._check_picked()
         try:
             reply = self._client.embeddings.create(model=model, input=texts)
             vectors = [item.embedding for item in sorted(reply.data, key=lambda item: item.index)]
@@ -154,10 +180,10 @@ class Server:
         try:
             response = create(model=self.model, messages=messages, **options).http_response
         except _TooLongError:
-            return Answer("", "too long")
+            return _TOO_LONG
         except openai.APIError as error:
             if isinstance(error.__cause__, _TooLongError):
-                return Answer("", "too long")
+                return _TOO_LONG
             if isinstance(error.__cause__, httpx2.ReadTimeout):
                 return Answer("", "timed out")
             status, details = getattr(error, "status_code", None), error.body or str(error)

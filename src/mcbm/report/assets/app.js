@@ -25,7 +25,6 @@ const PLACES = {
   classes: { View: Classes, tab: "Classes" },
   class: { View: ClassView, under: "classes" },
   photos: { View: Photos, tab: "Photos" },
-  predictions: { View: Photos, under: "photos" }, // for links to the first release's view
   photo: { View: PhotoView, under: "photos" },
   discovery: { View: DiscoveryView, tab: "Discovery" },
 };

@@ -35,6 +35,7 @@ interface Metrics extends Scores {
 }
 
 interface Concept {
+  id: string;
   name: string;
   /** Whether it counts towards the share in words. */
   named: boolean;

@@ -33,6 +33,19 @@ export function Undo({ label = "Undo" }) {
   );
 }
 
+export function Redo() {
+  const { status, submit } = useLive();
+  const { undone, jobs } = status;
+  return (
+    undone &&
+    html`
+    <div class="actions">
+      <button type="button" disabled=${jobs.some((job) => !job.result)} onClick=${() => submit({ action: "redo", last: undone.key })}>Redo</button>
+      <span class="note">${undone.text}</span>
+    </div>`
+  );
+}
+
 /** The bar at the foot of the page. */
 export function Activity() {
   const { status, offline, refusal, outbox } = useLive();

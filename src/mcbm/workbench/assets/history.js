@@ -1,7 +1,7 @@
 import { Edits } from "report/edits.js";
 import { counted, percent, spaced } from "report/format.js";
 import { Card, Heading, html, useAround } from "report/ui.js";
-import { Outcome, Undo } from "workbench/activity.js";
+import { Outcome, Redo, Undo } from "workbench/activity.js";
 import { useLive } from "workbench/live.js";
 
 export function History() {
@@ -19,6 +19,7 @@ export function History() {
       ${" "}Edits from the command line are here too, and every later fit repeats them all.
     <//>
     ${last && html`<div class="actions"><${Undo} label="Undo the last edit" /><span class="note">${last.text}</span></div>`}
+    <${Redo} />
     ${waiting.length > 0 && html`<${Card} title="Waiting"><ul>${waiting.map((text) => html`<li>${text}</li>`)}</ul><//>`}
     <${Card} title="Edits">${metrics.edits.length ? html`<${Edits} />` : html`<p>The model is as it was fitted.</p>`}<//>
     ${failed.length > 0 && html`<${Card} title="Refused"><ul>${failed.map((job) => html`<li><${Outcome} job=${job} /></li>`)}</ul><//>`}`;

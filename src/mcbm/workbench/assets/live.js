@@ -56,7 +56,9 @@ export function usePolling() {
   /** @param {Order} order */
   async function submit(order) {
     await known.current.outbox?.send();
-    await request("jobs", order).then(
+    const concepts = known.current.run?.concepts ?? [];
+    const ids = (order.names ?? []).flatMap((name) => concepts.find((own) => own.name === name)?.id ?? []);
+    await request("jobs", { ...order, ids: ids.length === order.names?.length ? ids : [] }).then(
       () => setRefusal(""),
       (error) => setRefusal(`That was not done. ${error.message}`),
     );

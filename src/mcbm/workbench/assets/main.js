@@ -47,8 +47,6 @@ function Workbench() {
     <//>`;
 }
 
-// The cookie has taken over from the token, which must not go along with a copied link.
-history.replaceState(history.state, "", `/${location.hash}`);
 render(html`<${Workbench} />`, /** @type {Element} */ (document.getElementById("app")));
 keepScrolling();
 acceptDrops();

@@ -8,6 +8,8 @@ export class Outbox extends EventTarget {
   #count = 0;
   /** Why the server refused the last answer, if it did. */
   refusal = "";
+  /** Why the waiting answers could not be stored yet. */
+  obstacle = "";
 
   /** @param {string} run */
   constructor(run) {
@@ -29,7 +31,7 @@ export class Outbox extends EventTarget {
   /** @param {Answer} answer */
   add(answer) {
     const order = `${Date.now()}-${String(this.#count++).padStart(6, "0")}`;
-    localStorage.setItem(this.#prefix + order, JSON.stringify(answer));
+    localStorage.setItem(this.#prefix + order, JSON.stringify({ ...answer, id: crypto.randomUUID() }));
     this.send();
   }
 
@@ -39,15 +41,24 @@ export class Outbox extends EventTarget {
     return this.#sending;
   }
 
+  /** @param {string} obstacle */
+  #note(obstacle) {
+    if (obstacle === this.obstacle) return;
+    this.obstacle = obstacle;
+    this.dispatchEvent(new Event("sent"));
+  }
+
   async #sendAll() {
     for (const key of this.#keys()) {
       try {
         await request("answers", JSON.parse(localStorage.getItem(key) ?? "{}"));
         this.refusal = "";
       } catch (error) {
-        if (error instanceof Unreachable) return;
-        this.refusal = /** @type {Error} */ (error).message;
+        const { message } = /** @type {Error} */ (error);
+        if (error instanceof Unreachable) return this.#note(message);
+        this.refusal = message;
       }
+      this.obstacle = "";
       localStorage.removeItem(key);
       this.dispatchEvent(new Event("sent"));
     }

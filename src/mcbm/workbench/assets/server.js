@@ -8,7 +8,7 @@ export async function request(path, body) {
   const file = body instanceof Blob;
   const headers = { "Content-Type": file ? "application/octet-stream" : "application/json" };
   const options = body && { method: "POST", headers, body: file ? body : JSON.stringify(body) };
-  const response = await fetch(`/api/${path}`, options).catch(() => null);
+  const response = await fetch(`api/${path}`, options).catch(() => null);
   if (!response) throw new Unreachable("The server does not answer. Start it again with “mcbm workbench”.");
   if (response.status === 403) throw new Unreachable("The server was started again. Open the address that it printed.");
   if (response.ok) return response.json();
@@ -19,7 +19,7 @@ export async function request(path, body) {
 
 /** @template {Photo} P @param {P} photo @returns {P} */
 export function withPictures(photo) {
-  const picture = `/photos/${photo.id}?v=${photo.digest}`;
+  const picture = `photos/${photo.id}?v=${photo.digest}`;
   return { ...photo, picture, large: `${picture}&large=true` };
 }
 

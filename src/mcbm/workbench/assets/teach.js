@@ -1,7 +1,7 @@
 // Teaching a concept from pages of photos, by mouse or by keys.
 
 import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
-import { link, param, replace } from "report/address.js";
+import { here, link, param, replace } from "report/address.js";
 import { counted, fixed } from "report/format.js";
 import { ConceptLink, RegionLink } from "report/names.js";
 import { arrowKeys, Picture, Tile } from "report/pictures.js";
@@ -24,6 +24,7 @@ function useLesson(name, ids) {
   const { outbox, run, status } = useLive();
   const [state, setState] = useState(/** @type {{lesson?: Lesson, error?: string}} */ ({}));
   const refresh = useRef(() => {});
+  const id = useRef(""); // It outlasts a rename.
   useEffect(() => {
     const flags = { open: true, running: false, stale: false };
     const load = async () => {
@@ -32,8 +33,11 @@ function useLesson(name, ids) {
       flags.running = true;
       while (flags.open && flags.stale) {
         flags.stale = false;
-        const found = await request("lesson", { name, ids }).then(
-          (lesson) => ({ lesson, error: "" }),
+        const found = await request("lesson", { name, concept_id: id.current, ids }).then(
+          (lesson) => {
+            id.current = lesson.id;
+            return { lesson, error: "" };
+          },
           (error) => ({ error: error.message }),
         );
         if (flags.open) setState((old) => ({ ...old, ...found }));
@@ -79,6 +83,7 @@ function Quality({ lesson: { name, named, quality, region, highest, maps }, answ
         <div class="strip" style=${{ "--count": 3 }}>${highest.map((photo) => html`<${Tile} bare key=${photo.id} photo=${withPictures(photo)} map=${maps[photo.id]} />`)}</div>`
       }
       ${outbox.refusal && html`<p class="problem" role="alert">An answer was refused: ${outbox.refusal}</p>`}
+      ${outbox.obstacle && html`<p class="problem" role="alert">This browser keeps ${counted(outbox.waiting.length, "answer")}, and tries again. ${outbox.obstacle}</p>`}
       ${
         status.unlearned > 0 &&
         html`
@@ -220,8 +225,11 @@ function Teaching({ name }) {
   const [[asking, setAsking], [, redraw]] = [useState(""), useState(0)];
   // What was given here outranks the server's last word, until an undo.
   const given = useRef(/** @type {Map<number, Verdict>} */ (new Map()));
-  const undone = status.jobs.findLast((job) => job.result && job.order.action === "undo")?.id;
+  const undone = status.jobs.findLast((job) => job.result && ["undo", "redo"].includes(job.order.action))?.id;
   useLayoutEffect(() => given.current.clear(), [undone]);
+  // After a rename, the address follows, so that a reload finds the same concept.
+  const renamed = run.concepts.find((own) => own.id === lesson?.id && own.name !== name)?.name;
+  useLayoutEffect(() => void (renamed && replace(here({ name: renamed }))), [renamed]);
   const answers = new Map([...(lesson?.answers ?? []), ...given.current]);
 
   /** @param {(target: string) => void} go */
@@ -229,7 +237,7 @@ function Teaching({ name }) {
     setAsking("Choosing photos…");
     try {
       await outbox.send();
-      const next = await request("questions", { name });
+      const next = await request("questions", { name, concept_id: lesson?.id });
       if (param("name") === name && next.length) go(link("teach", { name, photos: next.join(".") }));
       setAsking(next.length ? "" : "Every training photo has an answer.");
     } catch (problem) {
@@ -242,7 +250,13 @@ function Teaching({ name }) {
   const onAnswer = (photo, present) => {
     given.current.set(photo.id, present);
     answers.set(photo.id, present);
-    outbox.add({ concept: lesson?.name ?? name, digest: photo.digest ?? "", present, page: ids.slice(0, 4).join("_") });
+    outbox.add({
+      concept: lesson?.name ?? name,
+      concept_id: lesson?.id,
+      digest: photo.digest ?? "",
+      present,
+      page: ids.slice(0, 4).join("_"),
+    });
     redraw((count) => count + 1);
   };
   const onNext = async () => {
@@ -270,7 +284,7 @@ function Teaching({ name }) {
 
 export function Teach() {
   const [{ run }, { status }, name] = [useAround(), useLive(), param("name")];
-  if (name) return html`<${Teaching} name=${name} />`;
+  if (name) return html`<${Teaching} key=${name} name=${name} />`;
   const rows = status.taught.map(([own, count]) => [
     html`<${ConceptLink} name=${own} />`,
     count,

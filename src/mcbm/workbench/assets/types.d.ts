@@ -49,6 +49,8 @@ interface Status {
   unlearned: number;
   /** The edit that an undo takes back. */
   last: { text: string; key: string } | null;
+  /** The edit that a redo brings back. */
+  undone: { text: string; key: string } | null;
   taught: [string, number][];
 }
 
@@ -57,12 +59,14 @@ type Verdict = boolean | null;
 
 interface Answer {
   concept: string;
+  concept_id?: string;
   digest: string;
   present: Verdict;
   page: string;
 }
 
 interface Lesson {
+  id: string;
   named: boolean;
   name: string;
   answers: [number, Verdict][];

@@ -1,0 +1,84 @@
+"""Merging concepts, adding one, and erasing some from the others."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from mcbm import maths, progress
+from mcbm.concepts.concept_set import ConceptSet
+from mcbm.editing.rules import merged_rules
+from mcbm.editing.taught import without_concepts
+from mcbm.errors import McbmError
+from mcbm.model.layer import ConceptLayer, Layer
+
+_STRAY = 0.1  # of a class
+_HOME = 0.75  # of the highest share of any class that has a concept
+_NEAR_COPY = 0.9  # correlation on training photos
+
+
+def merged(found: ConceptSet, chosen: list[int], name: str | None, train: Tensor) -> ConceptSet:
+    """Put their average last, with the first one's id."""
+    if len(chosen) < 2:
+        raise McbmError("Merging needs at least two different concepts.")
+    first, *_ = members = [found.concepts[k] for k in chosen]
+    concept = first.renamed(name) if name else replace(first, edited=True, admitted=False)
+    doubts = (own.evidence for own in members if own.weak and not name)
+    concept = replace(
+        concept,
+        rules=merged_rules(members),
+        latents=[latent for own in members for latent in own.latents],
+        evidence=next(doubts, None),
+    )
+    if len({own.region for own in members}) > 1:
+        concept = replace(concept, region=None, look=None)
+    layer = Layer.joined([found.layer, found.layer.take(chosen).averaged().standardised(train)])
+    both = replace(found, concepts=[*found.concepts, concept], layer=layer)
+    return without_concepts(both, chosen)
+
+
+def joined(found: ConceptSet, added: ConceptSet, id: str, train: Tensor) -> ConceptSet:
+    sample = train[maths.sample_rows(len(train), maths.CHUNK)]
+    likeness = torch.cosine_similarity(found.layer(sample), added.layer(sample), dim=0)
+    if likeness.max() > _NEAR_COPY:
+        new, old = added.concepts[0].name, found.concepts[int(likeness.argmax())].name
+        progress.warn(
+            f"{new!r} is a near copy of {old!r} "
+            f"(correlation {likeness.max():.2f}), so it adds little. Undo it, or merge the two."
+        )
+    concept = replace(added.concepts[0], column=None, edited=True, id=id).among(found.ids)
+    if added.scorer is not None and found.scorer is not None:
+        concept = replace(concept, column=found.held_out.concepts)
+        found = replace(
+            found,
+            held_out=found.held_out.beside(added.held_out),
+            scorer=found.scorer.beside(added.scorer),
+        )
+    return replace(
+        found, concepts=[*found.concepts, concept], layer=Layer.joined([found.layer, added.layer])
+    )
+
+
+def erased(layer: Layer, dropped: Layer, features: Tensor, labels: Tensor) -> Layer:
+    """Take out of every concept what comes and goes with the dropped ones within a class.
+
+    Across classes, a shortcut goes along with all that is true of its class. Only photos of one
+    class with and without it show its own effect, so its presence serves as an instrument. That
+    must be the class that has it most: in any other, the detector may fire on something else.
+    """
+    rows = maths.sample_rows(len(features), 8 * maths.CHUNK)
+    x, y = features[rows], labels[rows]
+    present = (ConceptLayer(dropped).probability(dropped(x)) > 0.5).float()
+    sums = torch.zeros(int(y.max()) + 1, present.shape[1]).index_add_(0, y, present)
+    rates = (sums / torch.bincount(y).clamp_min(1)[:, None])[y]
+    # A few stray detections in a class, or a few misses, are the detector's own errors.
+    if ((rates.amax(0) - 0.5).abs() >= 0.5 - _STRAY).any():
+        raise McbmError(
+            "The class in which a concept is most seen needs enough photos both with and without "
+            "it, or its effect cannot be told from the class's. Use `mcbm inspect --remove`, add "
+            "such photos, or drop without --erase."
+        )
+    instrument = (present - rates) * (rates >= _HOME * rates.amax(0))
+    cause, effect = instrument.T @ dropped(x), instrument.T @ layer(x)
+    carried = (torch.linalg.pinv(cause, rtol=0.2) @ effect).T
+    return layer.minus(dropped, carried).standardised(features)

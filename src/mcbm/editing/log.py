@@ -1,0 +1,161 @@
+"""The log of all that a person has asked of a run. It only grows, and the model follows from it.
+
+An entry is *open* until an outcome names it. That is written last, after the model, so whatever a
+kill cuts short is still open, and the next writer finishes it.
+"""
+
+import json
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from uuid import uuid4
+
+import pydantic
+
+from mcbm.editing.edits import BY_ACTION, Edit, Step, Teach
+from mcbm.errors import McbmError
+from mcbm.store.database import Database, StorageError
+
+FILE = "log.sqlite"
+_ADVICE = (
+    "It holds your edits and answers, so it is left as it is. Free disk space, or restore the "
+    "file. If you move it away, the edits that the model has are taken from there."
+)
+
+
+@dataclass(frozen=True)
+class Reversal:
+    action: Literal["undo", "redo"]
+    step: str
+    text: str
+    """That step, in words."""
+
+    def __str__(self) -> str:
+        return f"{self.action} `{self.text}`"
+
+
+@dataclass(frozen=True)
+class Task:
+    """Work that waits in line with the edits, but is none."""
+
+    action: Literal["learn", "inspect", "locate"]
+    folder: str = ""
+
+
+def _new_id() -> str:
+    return uuid4().hex
+
+
+@dataclass(frozen=True)
+class Entry:
+    work: Annotated[Edit | Reversal | Task, BY_ACTION]
+    call: str = ""
+    """A hash of the command that made it, by which its repetition is known."""
+    order: dict[str, Any] | None = None
+    """The workbench's request, if that made it."""
+    id: str = field(default_factory=_new_id)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    of: list[str]
+    error: str | None = None
+    """If there is one, those entries have no effect."""
+    result: dict[str, Any] = field(default_factory=dict)
+    id: str = field(default_factory=_new_id)
+
+
+Record = Entry | Outcome
+_RECORDS = pydantic.TypeAdapter(list[Record])
+
+
+class History:
+    """What a log's records come to."""
+
+    def __init__(self, records: Sequence[Record]) -> None:
+        self.records = records
+        self.entries = [own for own in records if isinstance(own, Entry)]
+        self.outcomes = {id: own for own in records if isinstance(own, Outcome) for id in own.of}
+        self.open = [entry for entry in self.entries if entry.id not in self.outcomes]
+        self.steps: list[Step] = []
+        self.undone: list[Step] = []
+        """Those that can be redone, the next one last."""
+        self.step_of: dict[str, str] = {}
+        """By entry. A reversal that came too late for its step has none."""
+        for entry in self.entries:
+            if not (entry.id in self.outcomes and self.outcomes[entry.id].error):
+                self._take(entry)
+
+    def _take(self, entry: Entry) -> None:
+        work = entry.work
+        if isinstance(work, Reversal):
+            source, target = self._stacks(work.action)
+            if source and source[-1].id == work.step:
+                target.append(source.pop())
+                self.step_of[entry.id] = work.step
+        elif not isinstance(work, Task):
+            step, last = Step(entry.id, work), self.steps[-1].edit if self.steps else None
+            if isinstance(work, Teach) and isinstance(last, Teach) and not self.undone:
+                same = work.page and (last.page, last.concept.id) == (work.page, work.concept.id)
+                step = Step(self.steps.pop().id, last.then(work)) if same else step
+            self.steps.append(step)
+            self.step_of[entry.id], self.undone = step.id, []
+
+    def _stacks(self, action: str) -> tuple[list[Step], list[Step]]:
+        return (self.steps, self.undone) if action == "undo" else (self.undone, self.steps)
+
+    def reversal(self, action: Literal["undo", "redo"]) -> Reversal:
+        if not (steps := self._stacks(action)[0]):
+            raise McbmError(f"The run has no edit to {action}.")
+        return Reversal(action, steps[-1].id, str(steps[-1].edit))
+
+    def without_queue(self) -> "History":
+        """Leave out the open entries that may yet be refused. Answers count at once."""
+        waiting = {entry.id for entry in self.open if not isinstance(entry.work, Teach)}
+        return History([own for own in self.records if own.id not in waiting])
+
+
+class Log:
+    """Any thread or process may append at any time. An id that is there already does nothing.
+
+    Until the first append, the log reads as `start()`. That append stores those records too, and
+    then calls `started`.
+    """
+
+    def __init__(
+        self, run: Path, start: Callable[[], Iterable[Any]], started: Callable[[], None]
+    ) -> None:
+        self._database = Database(run / FILE, "log (id TEXT PRIMARY KEY, record TEXT)", _ADVICE)
+        self._start, self._started = cache(lambda: _RECORDS.validate_python(start())), started
+        self._records: list[Record] = []
+        self._reading = threading.Lock()
+
+    def _stored(self) -> list[Record]:
+        query = "SELECT record FROM log WHERE rowid > ? ORDER BY rowid"
+        with self._reading:
+            if self._database.file.exists():
+                rows = self._database.run(query, len(self._records))
+                try:
+                    self._records += _RECORDS.validate_python([json.loads(row[0]) for row in rows])
+                except ValueError as error:
+                    raise StorageError(f"{self._database.file} is damaged. {_ADVICE}") from error
+            return list(self._records)
+
+    def read(self) -> History:
+        return History(self._stored() or self._start())
+
+    def append(self, *records: Record) -> None:
+        start = [] if self._stored() else self._start()
+        if rows := [(own.id, json.dumps(asdict(own))) for own in (*start, *records)]:
+            with self._database.transaction() as database:
+                database.executemany("INSERT OR IGNORE INTO log VALUES (?, ?)", rows)
+            self._started()
+
+    def close(
+        self, entries: Iterable[Entry], error: str | None = None, result: dict | None = None
+    ) -> None:
+        if ids := [entry.id for entry in entries]:
+            self.append(Outcome(ids, error, result or {}))

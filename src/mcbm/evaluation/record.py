@@ -1,0 +1,119 @@
+"""A model's metrics as typed records. `Metrics.plain` gives what metrics.json holds."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+from mcbm.discovery.quality import Quality
+
+Measure = Literal["accuracy", "balanced_accuracy"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Accuracies:
+    accuracy: float
+    accuracy_interval: list[float]
+    balanced_accuracy: float
+    balanced_accuracy_interval: list[float]
+
+    def by(self, measure: Measure) -> float:
+        return self.accuracy if measure == "accuracy" else self.balanced_accuracy
+
+
+@dataclass(frozen=True, kw_only=True)
+class Level(Accuracies):
+    ncc: float
+    nec: float
+    reached: bool
+    converged: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Control(Accuracies):
+    ncc: float
+    concepts: int
+    earned: float
+    """The model's lead over it."""
+
+
+@dataclass(frozen=True)
+class ConceptAuc:
+    macro: float | None
+    worst_10: float | None
+
+
+@dataclass(frozen=True)
+class Parameters:
+    backbone: int
+    cbm: int
+    total: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SaeFigures(Quality):
+    width: int
+    penalty: float
+    focus: float
+    dead: int
+    kept: int
+    pruned: Quality
+
+
+@dataclass(frozen=True, kw_only=True)
+class Measured(Accuracies):
+    """What any labelled photos give."""
+
+    photos: int
+    black_box: Accuracies | None
+    agreement: float | None
+    ncc: float
+    ncc_predicted_class: float
+    nec: float
+    named_share: float | None = None
+    concepts: int
+    concepts_used: int
+    named_used: int | None = None
+    patterns_used: int
+    weak_names_used: int
+    unchecked_names_used: int = 0
+    grounded: bool = False
+    concept_auc: ConceptAuc
+    calibration_error: float
+    validation_accuracy: float
+    ncc_avg: dict[Measure, float]
+    by_ncc: dict[str, Level]
+    per_class_recall: dict[str, float]
+    parameters: Parameters
+    unfamiliar: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Facts:
+    """What no edit changes."""
+
+    method: str
+    black_box_kind: str
+    backbone_parameters: int
+    usage: dict[str, int | float] | None
+    precision: dict[str, str | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metrics(Facts, Measured):
+    main_measure: Measure
+    labelled_by: str
+    vocabulary_fits: bool
+    refused_phrases: list[str] = field(default_factory=list)
+    lean: float | None = None
+    controls: dict[str, Control]
+    sae: SaeFigures | None
+    unanswered: dict[str, int]
+    learned_by_black_box: dict[str, bool] = field(default_factory=dict)
+    edits: list[str]
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def main(self) -> float:
+        return self.by(self.main_measure)
+
+    def plain(self) -> dict[str, Any]:
+        return asdict(self)
