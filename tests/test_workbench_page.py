@@ -203,7 +203,9 @@ def test_answers_after_a_rename_go_to_the_same_concept(page, grounded_run):
         assert client.call("status")["taught"] == [["ruddy", 2]]
         page.wait_for_url(lambda url: "name=ruddy" in url)
         visit(page, "history")
+        expect(page.locator(".actions .note")).to_contain_text("teach")
         page.get_by_role("button", name="Undo the last edit").click()
+        done(page, "Undo")
         page.get_by_role("button", name="Redo").click()
         done(page, "Redo")
         # A browser sends a host's cookies to all of its ports, unless the path differs.
