@@ -23,6 +23,8 @@ NAMES = (
     "teaching",
     "shortcuts",
     "inspection",
+    "pointing",
+    "shipping",
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

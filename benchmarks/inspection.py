@@ -1,6 +1,6 @@
-"""Swapped labels, near duplicates and unfamiliar photos, on training photos of three sets.
+"""Swapped labels, near duplicates and unfamiliar photos, on training photos.
 
-It reads `flowers` and `blood/photos` beside the bird photos.
+It reads `flowers`, `blood/photos`, `things/photos` and `isic2018` beside the bird photos.
 """
 
 import io
@@ -20,15 +20,14 @@ from mcbm.inspection.duplicates import miniature, miniatures, near_duplicates
 from mcbm.inspection.labels import doubtful_labels
 from mcbm.model.familiarity import learn_familiarity, unfamiliar_share
 
-SWAPPED, SEEDS, COPIES = 0.05, 5, 32
+SWAPPED, SEEDS, COPIES, SKIN = 0.05, 5, 32, 150
 
 
-def training_features(source, backbone):
+def training_features(source, backbone, count=None):
     settings = Settings(backbone=backbone, device="cpu")
     data = load_dataset(source, settings, 0)
-    data = replace(
-        data, photos=data.photos.take(range(data.seen.stop)), labels=data.labels[data.seen]
-    )
+    rows = maths.sample_rows(data.seen.stop, count) if count else torch.arange(data.seen.stop)
+    data = replace(data, photos=data.photos.take(rows), labels=data.labels[rows])
     network = load_backbone(settings, torch.device("cpu"), None, [])
     return FeatureSet.of(Extractor(network, settings, "the backbone"), data, None)
 
@@ -70,12 +69,15 @@ def flagged(features, others, classes=None):
 
 def run(cub, _work):
     sources, results = {name: cub.parent / path for name, path in SETS.items()} | {"birds": cub}, {}
+    sources["things"] = cub.parent / "things/photos"
     for short, backbone in BACKBONES.items():
         sets = {name: training_features(source, backbone) for name, source in sources.items()}
+        skin = {"skin": training_features(cub.parent / "isic2018", backbone, SKIN)}
         for name, own in sets.items():
+            others = {k: other for k, other in sets.items() if k != name} | skin
             results[f"{short} {name}"] = {
                 "swaps_found": sum(swaps_found(own, seed) for seed in range(SEEDS)) / SEEDS,
-                "unfamiliar": flagged(own, {k: other for k, other in sets.items() if k != name}),
+                "unfamiliar": flagged(own, others),
             }
         results[f"{short} half of the bird species"] = flagged(sets["birds"], {}, 25)
     return results | {f"copies of {name}": copies_found(own) for name, own in sets.items()}

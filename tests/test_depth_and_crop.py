@@ -17,9 +17,9 @@ import mcbm
 from mcbm import options, progress
 from mcbm.config import DataSettings, Settings
 from mcbm.data.dataset import load_dataset
-from mcbm.data.images import bits_used, open_image
 from mcbm.data.scale import announce
 from mcbm.features.extract import Extractor
+from mcbm.runtime.images import bits_used, open_image
 from mcbm.store.run import Folder
 from mcbm.workflows.inputs import load_inputs
 from tests.support import tiny

@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 from mcbm import McbmError
-from mcbm.data import images
-from mcbm.data.images import open_image
 from mcbm.data.photos import check_photos
+from mcbm.runtime import images
+from mcbm.runtime.images import open_image
 from tests.support.tiny import picture
 
 CLEAN = picture("red", Random(0)).crop((0, 0, 48, 40))

@@ -18,8 +18,9 @@ from mcbm.discovery.saliency import heat
 from mcbm.features.cells import COLOURS, colour_shares
 from mcbm.features.regions import WINDOWS, RegionPool, box_weights, colours_in
 from mcbm.model.layer import ConceptLayer, Layer, Probes
-from mcbm.model.maps import peak, region_maps
+from mcbm.model.maps import region_maps
 from mcbm.model.presence import centred_on_presence
+from mcbm.runtime.maps import peak
 
 BIRDS = load_vocabulary("birds")
 
@@ -129,7 +130,7 @@ def test_a_detector_of_windows_finds_a_patch_anywhere_and_maps_it_there(parts):
     assert values[:3].min() > 0.99 and values[3] < 0.01
     torch.testing.assert_close(maps.sum((1, 2, 3)), values)
     for own, (y, x) in zip(maps[:, 0], corners, strict=False):
-        assert peak(own) == pytest.approx(((x + 1.5) / 8, (y + 1.5) / 8), abs=1.5 / 8)
+        assert peak(own.numpy()) == pytest.approx(((x + 1.5) / 8, (y + 1.5) / 8), abs=1.5 / 8)
 
 
 def test_the_map_of_a_bent_concept_sums_to_its_value(parts):
@@ -179,8 +180,8 @@ def test_colours_get_their_plain_names():
 def test_the_peak_is_the_larger_patch_and_never_between_two():
     cells = torch.zeros(10, 20)
     cells[1:3, 15:18], cells[8, 2] = 1, 1.5
-    assert peak(cells) == pytest.approx((16.5 / 20, 0.2), abs=0.02)
-    assert peak(-cells) is None
+    assert peak(cells.numpy()) == pytest.approx((16.5 / 20, 0.2), abs=0.02)
+    assert peak(-cells.numpy()) is None
 
 
 def test_saliency_lights_a_quarter_at_most():

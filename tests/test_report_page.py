@@ -207,7 +207,7 @@ def test_a_test_photos_maps_are_those_of_explain(grounded, pair_photos):
     model, compared = mcbm.load(grounded), set()
     for photo in data["photos"][:12]:
         why = model.explain(pair_photos / "test" / photo["name"])
-        for reason, heat in list(zip(why.contributions, why._pictures.maps, strict=True))[:5]:
+        for reason, heat in list(zip(why.contributions, why.maps, strict=True))[:5]:
             shown = photo["maps"][str(model.concepts.index(reason.concept))]
             pairs = zip(*(own.replace("/", "") for own in (shown, as_text(heat))), strict=True)
             assert max(abs(int(a, 16) - int(b, 16)) for a, b in pairs) <= 1

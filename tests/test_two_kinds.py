@@ -11,9 +11,9 @@ import mcbm
 from mcbm import maths
 from mcbm.evaluation.reasons import check_reasons, class_rates
 from mcbm.grounding import lean
-from mcbm.model.explanation import Contribution
 from mcbm.model.layer import ConceptLayer, Layer
 from mcbm.model.presence import centred_on_presence
+from mcbm.runtime.explanation import Contribution
 from mcbm.store.run import Folder
 from mcbm.workflows.saved import read_saved
 from tests.support import varied
@@ -140,11 +140,11 @@ def test_the_chosen_lean_is_the_least_that_is_good_enough(accuracies, expected):
 def test_a_pattern_is_drawn_beside_patches_but_not_of_excluded_photos(grounded_run, explained):
     path, why = min(explained.items(), key=lambda pair: pair[1].named_share)
     at, item = next((k, c) for k, c in enumerate(why.contributions) if c.kind == "pattern")
-    assert len(why._pictures.patches[at]) == 4 and item.seen_in[0] == why.label
-    plain = why._pictures._replace(patches=[[]] * len(why.contributions))
+    assert len(why._patches[at]) == 4 and item.seen_in[0] == why.label
+    plain = [[]] * len(why.contributions)
     drawn = [
         sum(len(axes.images) for axes in own._figure().axes)
-        for own in (why, replace(why, _pictures=plain))
+        for own in (why, replace(why, _patches=plain))
     ]
     assert drawn[0] > drawn[1]
     run = mcbm.Run(grounded_run)
@@ -153,7 +153,7 @@ def test_a_pattern_is_drawn_beside_patches_but_not_of_excluded_photos(grounded_r
     run.exclude(fitted.dataset.photos.paths[fitted.draft.exemplars[own.column].rows[0]])
     after = mcbm.load(grounded_run).explain(path)
     at = [c.concept for c in after.contributions].index(item.concept)
-    assert len(after._pictures.patches[at]) == 3
+    assert len(after._patches[at]) == 3
 
 
 def test_a_renamed_pattern_counts_only_once_answers_bear_the_name_out(grounded_run):

@@ -14,10 +14,9 @@ if TYPE_CHECKING:
 
 __all__ = ["McbmError", "Model", "Run", "estimate", "fit", "load", "sparse"]
 
-# Libraries that would report to their makers. ONNX Runtime reads its switch when it is imported;
-# transformers would post the id of a model that has no safetensors file, to have it converted.
+# Libraries that would report to their makers, beside the runtime's. transformers would post the id
+# of a model that has no safetensors file, to have it converted.
 for _switch in (
-    "ORT_DISABLE_TELEMETRY",
     "HF_HUB_DISABLE_TELEMETRY",
     "DISABLE_SAFETENSORS_CONVERSION",
 ):

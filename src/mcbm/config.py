@@ -202,6 +202,8 @@ class Settings(Compute, AnnotatorSettings, BackboneSettings, DataSettings):
     grounding: Literal["auto", "on", "off"] = "auto"
     """Make each concept read one region of the photo. auto does so if the backbone has a spatial
     map; off is the paper's method."""
+    follow: Literal["labels", "black-box"] = "labels"
+    """What the head is fitted to. With black-box, it also explains that model's mistakes."""
     classes: Path | None = None
     """A file of class names, one a line, in the order of your model's outputs."""
     probe: bool = False

@@ -1,7 +1,10 @@
 """The errors that a user can cause and cure, and the words for them."""
 
 from collections.abc import Iterable
-from difflib import get_close_matches
+
+from mcbm.runtime.errors import McbmError, brief, nearest
+
+__all__ = ["MULTI_LABEL", "NO_FIT", "McbmError", "brief", "missing_extra", "nearest", "some"]
 
 NO_FIT = (
     "The vocabulary does not fit these photos: it has no words for what they show, or the "
@@ -14,26 +17,11 @@ MULTI_LABEL = (
 )
 
 
-class McbmError(Exception):
-    """A problem with the input or the surroundings. The message names the cause and the cure."""
-
-
-def nearest(word: str, known: Iterable[str]) -> str:
-    """Return " Did you mean ...?" with the known word most like `word`, if there is any."""
-    match = get_close_matches(word, list(known), n=1, cutoff=0.3)
-    return f" Did you mean {match[0]!r}?" if match else ""
-
-
 def some(items: Iterable[object], limit: int = 5) -> str:
     """List the first few items for a message."""
     words = [str(item) for item in items]
     more = f" and {len(words) - limit} more" if len(words) > limit else ""
     return ", ".join(words[:limit]) + more
-
-
-def brief(error: BaseException) -> str:
-    """Shorten another library's error to one line."""
-    return " ".join(str(error).split())[:300] or type(error).__name__
 
 
 def missing_extra(purpose: str, extra: str, packages: str) -> McbmError:

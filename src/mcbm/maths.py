@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 CHUNK = 4096
+Z_95 = 1.959964
 _RESIDENT_BELOW = {"cpu": 2**27, "cuda": 2**31, "mps": 2**30}  # bytes
 
 
@@ -76,6 +77,23 @@ def auc_within(scores: Tensor, present: Tensor, groups: Tensor) -> float | None:
         if own := int(flags.sum()) * int((~flags).sum()):
             wins, pairs = wins + own * float(auc(scores[rows, None], flags[:, None])), pairs + own
     return wins / pairs if pairs else None
+
+
+def auc_interval(auc: float | None, present: Tensor, groups: Tensor) -> list[float] | None:
+    """Return a 95% interval for `auc_within`: all true values from which it is no further than
+    1.96 of Hanley and McNeil's standard errors, in Newcombe's symmetric form."""
+    if auc is None:
+        return None
+    known = present.isfinite()
+    ones, zeros = (
+        torch.bincount(groups[known], own.double())
+        for own in (present[known] > 0.5, present[known] <= 0.5)
+    )
+    true, pairs, size = torch.linspace(0, 1, 1001).double(), ones * zeros, (ones + zeros) / 2 - 1
+    shape = (1 - true) / (2 - true) + true / (1 + true)
+    variance = true * (1 - true) * (pairs.sum() + (pairs * size).sum() * shape) / pairs.sum() ** 2
+    inside = [auc, *true[(true - auc) ** 2 <= Z_95**2 * variance].tolist()]
+    return [min(inside), max(inside)]
 
 
 class Ridge(NamedTuple):

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 import pydantic
 
 from mcbm.config import Settings
-from mcbm.data.text import fold, read_text
+from mcbm.data.text import read_text
 from mcbm.errors import McbmError, nearest
+from mcbm.runtime.names import fold
 
 T = TypeVar("T")
 

@@ -18,8 +18,8 @@ from mcbm.backbones.preprocess import Preprocess
 from mcbm.concepts import sheet as sheets
 from mcbm.concepts.concept_set import ConceptSet, Quality
 from mcbm.concepts.corrections import corrected, corrections_for
+from mcbm.data.boxes import read_boxes
 from mcbm.data.photos import check_photos
-from mcbm.data.text import tidy
 from mcbm.editing.edits import (
     Add,
     Correct,
@@ -37,12 +37,14 @@ from mcbm.editing.log import Reversal
 from mcbm.editing.taught import answers_by_name, lesson_state
 from mcbm.errors import McbmError
 from mcbm.evaluation.check import PeoplesLabels, check, check_decisions
+from mcbm.evaluation.pointing import boxes_by_row, pointing
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.concept import Ref, find_concept
 from mcbm.model.heads import concept_values
 from mcbm.model.model import gather
 from mcbm.report.content import ReportContent
 from mcbm.report.page import render_page
+from mcbm.runtime.names import tidy
 from mcbm.store import records
 from mcbm.store.files import atomic, write_text
 from mcbm.store.run import PEOPLE_FILE, Folder
@@ -52,7 +54,7 @@ from mcbm.workflows import names as naming
 from mcbm.workflows.add import EXAMPLES
 from mcbm.workflows.batch import Batch, Change
 from mcbm.workflows.edit import Editor
-from mcbm.workflows.evaluate import evaluate
+from mcbm.workflows.evaluate import evaluate, own_test_split, write_disagreements
 from mcbm.workflows.findings import current_findings, read_findings
 from mcbm.workflows.finish import report_content
 from mcbm.workflows.saved import (
@@ -120,7 +122,7 @@ class Run:
             found = batch.editor.concepts
             k, taught = lesson_state(found, batch.editor.teachable(tidy(name)))
             concept = None if k is None else found.concepts[k]
-        quality = asdict(taught.quality or Quality(0, 0, 0, None, None, False))
+        quality = asdict(taught.quality or Quality())
         region = None if concept is None or concept.region is None else concept.region + 1
         standing = {"region": region, "named": concept is not None and concept.named}
         return {"name": taught.name, **quality, **standing, **self._change}
@@ -245,17 +247,39 @@ class Run:
         """Make the last edit that was taken back again, if no new one has come since."""
         return self._reverse("redo")
 
-    def evaluate(self, data: str | Path | None = None, **settings: Any) -> dict[str, Any]:
+    def evaluate(
+        self,
+        data: str | Path | None = None,
+        *,
+        disagreements: str | Path | None = None,
+        boxes: str | Path | None = None,
+        **settings: Any,
+    ) -> dict[str, Any]:
         """Return the metrics on the run's own test split, or on other labelled photos.
 
-        `settings` say how to read them, as in `fit`: images, columns and skip_unreadable.
+        `disagreements` is a CSV file to write, of the photos that the black box decides otherwise.
+        With `boxes`, the result also says how often the top reason lies in one.
+        `settings` say how to read the photos, as in `fit`: images, columns and skip_unreadable.
         """
-        saved = read_saved(self._folder)
-        if data is None:
+        saved, drawn = read_saved(self._folder), boxes and read_boxes(Path(boxes).expanduser())
+        if disagreements and Path(disagreements).suffix.lower() != ".csv":
+            raise McbmError(f"The list is written as CSV, so {disagreements} must end in .csv.")
+        if not (data or disagreements or boxes):
             return saved.metrics.plain()
         fitted = read_fitted(self._folder, saved)
-        extractor = open_extractor(self._folder, fitted, self._own, self._device)
-        return evaluate(saved, fitted, extractor, data, settings).plain()
+        if data is None:
+            found = own_test_split(saved, *self._features(saved))
+        else:
+            extractor = open_extractor(self._folder, fitted, self._own, self._device)
+            found = evaluate(saved, fitted, extractor, data, settings)
+        if disagreements:
+            write_disagreements(Path(disagreements), saved.parts, found)
+        if not drawn:
+            return found.metrics.plain()
+        model = load(self._folder.path, backbone=self._own, device=self._device)
+        by_row = boxes_by_row(drawn, found.dataset, found.used)
+        figures = pointing(model, fitted.black_box, found.dataset, by_row)
+        return found.metrics.plain() | {"boxes": figures}
 
     def report(self) -> Path:
         """Write report.html again, and return its path."""

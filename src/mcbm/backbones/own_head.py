@@ -9,8 +9,9 @@ from torch import Tensor
 from mcbm import maths, progress
 from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.black_box import BlackBox, select_outputs
-from mcbm.data.text import fold, read_lines
+from mcbm.data.text import read_lines
 from mcbm.errors import McbmError, nearest, some
+from mcbm.runtime.names import fold
 
 
 def head_order(backbone: Backbone, classes: list[str], file: Path | None) -> list[int] | None:

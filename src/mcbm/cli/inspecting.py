@@ -93,7 +93,9 @@ def _findings(found: Figures, run: Path) -> None:
                 s["id"],
                 s["label"],
                 f"{s['share']:.0%}",
-                _points(s["effect"]) + " (removed)" * s["removed"],
+                _points(s["effect"])
+                + " (removed)" * s["removed"]
+                + " (may be chance)" * (s["significant"] is False and not s["removed"]),
                 _points(s["black_box_effect"]),
                 ", ".join(s["foreign"]) or "no",
             )

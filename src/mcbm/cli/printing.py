@@ -12,13 +12,17 @@ from mcbm.data.tables import write_row
 from mcbm.errors import NO_FIT, some
 
 if TYPE_CHECKING:
-    from mcbm.model.explanation import Contribution, Explanation
-    from mcbm.model.model import Prediction
+    from mcbm.runtime.explanation import Contribution, Explanation, Prediction
 
 Figures = dict[str, Any]
 
 _CLASSES = 20
-_UNFAMILIAR = "is unfamiliar: it is unlike the training photos, so do not trust its label."
+
+
+def _doubt(unfamiliar: bool | None) -> str:
+    if unfamiliar:
+        return "is unfamiliar: it is unlike the training photos, so do not trust its label."
+    return "shows no concept that speaks for its class, so the model is unsure."
 
 
 def as_json(value: object) -> None:
@@ -39,11 +43,15 @@ def number(value: float | None, form: str = ".2f") -> str:
     return "n/a" if value is None else format(value, form)
 
 
+def with_interval(value: float | None, interval: Sequence[float] | None, form: str = ".2f") -> str:
+    ends = " ({} to {})".format(*(number(end, form) for end in interval)) if interval else ""
+    return number(value, form) + ends
+
+
 def _accuracy(figures: Figures | None, name: str) -> str:
-    if figures is None:
-        return "n/a"
-    interval = figures.get(f"{name}_interval")
-    return f"{figures[name]:.1%}" + (" ({:.1%} to {:.1%})".format(*interval) if interval else "")
+    return (
+        with_interval(figures[name], figures.get(f"{name}_interval"), ".1%") if figures else "n/a"
+    )
 
 
 def _usage(usage: Figures | None) -> None:
@@ -76,6 +84,10 @@ def _headline(m: Figures, extra: Sequence[tuple[str, Figures]] = ()) -> None:
     print()
     if (share := m["named_share"]) is not None:
         print(f"In words: {share:.0%} of what speaks for a decision comes from named concepts.")
+    if m["agreement"] is not None:
+        mistakes, share = m["black_box_mistakes"], m["mistakes_repeated"] or 0
+        repeated = f", and repeats {round(share * (mistakes or 0))} of its {mistakes} mistakes"
+        print(f"It agrees with the black box on {m['agreement']:.1%}{repeated * bool(mistakes)}.")
     used = f"{m['concepts_used']} of {m['concepts']} concepts are in use"
     print(f"{used}{f': {counts}' * bool(counts)}. Labelled by {m['labelled_by']}.")
     if m["controls"]:
@@ -125,7 +137,6 @@ def evaluation(m: Figures) -> None:
     print()
     table(
         [
-            ("Agreement with the black box", number(m["agreement"], ".1%")),
             ("Unfamiliar photos", number(m.get("unfamiliar"), ".1%")),
             ("Calibration error", f"{m['calibration_error']:.1%}"),
             ("NCC of the predicted class; NEC", f"{m['ncc_predicted_class']:.2f}; {m['nec']:.2f}"),
@@ -139,6 +150,25 @@ def evaluation(m: Figures) -> None:
             *((name, f"{recall:.1%}") for name, recall in m["per_class_recall"].items()),
         ]
     )
+    if found := m.get("boxes"):
+        print("\nHow often each of these points into a box:")
+        _pointing("Class", {"All": found} | found["by_class"])
+        _pointing("Top reason", found["by_concept"])
+
+
+def _pointing(title: str, groups: dict[str, Figures]) -> None:
+    others = ("chance", "centre", "activation_map")
+    rows = [
+        (
+            name,
+            str(own["photos"]),
+            with_interval(own["reason"], own["reason_interval"], ".0%"),
+            *(number(own[other], ".0%") for other in others),
+        )
+        for name, own in groups.items()
+    ]
+    print()
+    table([(title, "Photos", "Top reason", "Chance", "Centre", "Black box's map"), *rows])
 
 
 def planted(found: dict[str, str | None]) -> None:
@@ -163,21 +193,22 @@ def plan(figures: Figures) -> None:
 def predictions(form: str, names: Sequence[str]) -> Callable[["Prediction"], None]:
     """Print any header, and return the function that prints one prediction."""
     if form == "csv":
-        write_row(sys.stdout, ["image", "label", "probability", *names, "unfamiliar"])
+        write_row(sys.stdout, ["image", "label", "probability", *names, "unsure", "unfamiliar"])
 
     def show(found: "Prediction") -> None:
         row = {"image": found.image, "label": found.label, "probability": found.probability}
         if form == "json":
-            concepts = {"concepts": found.concepts} if names else {}
-            print(json.dumps(row | concepts | {"unfamiliar": found.unfamiliar}))
+            print(json.dumps(found.to_dict(bool(names))))
         elif form == "csv":
-            flag = "" if found.unfamiliar is None else str(found.unfamiliar).lower()
-            write_row(sys.stdout, [*row.values(), *(found.concepts[n] for n in names), flag])
+            flags = (
+                "" if own is None else str(own).lower() for own in (found.unsure, found.unfamiliar)
+            )
+            write_row(sys.stdout, [*row.values(), *(found.concepts[n] for n in names), *flags])
         else:
             values = (f"{name}={found.concepts[name]:.2f}" for name in names)
             print(found.image, found.label, f"{found.probability:.3f}", *values, sep="\t")
-            if found.unfamiliar:
-                print(f"warning: {found.image} {_UNFAMILIAR}", file=sys.stderr)
+            if found.unsure:
+                print(f"warning: {found.image} {_doubt(found.unfamiliar)}", file=sys.stderr)
 
     return show
 
@@ -189,8 +220,8 @@ def _where(reason: "Contribution") -> str:
 
 def explanation(shown: "Explanation") -> None:
     print(f"{shown.label} ({shown.probability:.1%})\n")
-    if shown.unfamiliar:
-        print(f"This photo {_UNFAMILIAR}\n")
+    if shown.unsure:
+        print(f"This photo {_doubt(shown.unfamiliar)}\n")
     rows = [
         (f"{c.contribution:+.2f}", c.title, f"{c.value:+.2f}", f"{c.probability:.0%}", _where(c))
         for c in shown.contributions
@@ -214,8 +245,11 @@ def explanation(shown: "Explanation") -> None:
 
 def _standing(concept: Figures) -> str:
     if concept["kind"] == "pattern" or not concept["checked"]:
-        return "pattern" if concept["checked"] else "not checked"
-    return number(concept["name_score"], "+.2f") + " weak" * concept["weak"]
+        unchecked = "too few photos to tell" if concept["too_few"] else "not checked"
+        return "pattern" if concept["checked"] else unchecked
+    score, interval = concept["name_score"], concept["name_auc_interval"]
+    interval = interval and [end + score - concept["name_auc"] for end in interval]
+    return with_interval(score, interval, "+.2f") + " weak" * concept["weak"]
 
 
 def concepts(found: list[Figures]) -> None:

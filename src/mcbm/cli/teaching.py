@@ -1,6 +1,6 @@
 """The results of teaching, rules and checks, as they appear on stdout."""
 
-from mcbm.cli.printing import Figures, change, number, table
+from mcbm.cli.printing import Figures, change, number, table, with_interval
 from mcbm.errors import some
 
 
@@ -12,17 +12,23 @@ def regions(found: list[Figures]) -> None:
     table([("Id", "Name", "Concepts"), *rows])
 
 
+def _auc(figures: Figures, name: str) -> str:
+    return with_interval(figures[name], figures[f"{name}_interval"])
+
+
 def taught(result: Figures) -> None:
     place = f", in region {result['region']}" if result["region"] else ""
     print(f"{result['name']}: {result['present']} present and {result['absent']} absent{place}.")
     print(
-        f"Cross-validated ROC-AUC {number(result['auc'])}; "
-        f"within a class {number(result['within_class_auc'])}."
+        f"Cross-validated ROC-AUC {_auc(result, 'auc')}; "
+        f"within a class {_auc(result, 'within_class_auc')}."
     )
     if result["named"]:
         print("The answers bear the name out, so it counts towards the share in words.")
+    elif result["too_few"]:
+        print("There are too few answers to tell, so it does not count as named yet.")
     else:
-        print("The answers do not bear the name out yet, so it does not count as named.")
+        print("The answers do not bear the name out, so it does not count as named.")
     print("More answers no longer help.\n" if result["enough"] else "More answers would help.\n")
     change(result)
 
@@ -45,8 +51,8 @@ def checked(result: Figures) -> None:
             c["name"],
             c["attribute"] or "",
             c["matched_by"] or "",
-            number(c["auc"]),
-            number(c["within_class_auc"]),
+            _auc(c, "auc"),
+            _auc(c, "within_class_auc"),
         )
         for c in sorted(
             result["concepts"], key=lambda c: (c["matched_by"] != "name", -(c["auc"] or 0))

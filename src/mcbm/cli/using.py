@@ -95,6 +95,8 @@ def evaluate(
     /,
     *,
     json: Json = False,
+    disagreements: Path | None = None,
+    boxes: Path | None = None,
     backbone: OwnCode = None,
     device: Device = "auto",
     settings: Annotated[ReadingSettings | None, FLAT] = None,
@@ -104,10 +106,13 @@ def evaluate(
     Args:
         run: The run folder.
         data: Another data set. Its test split is used, or else all that was not fitted on.
+        disagreements: A .csv file to write, of the photos that the black box decides otherwise.
+        boxes: COCO, VOC or YOLO boxes, or a table: also say how often the top reason is in one.
     """
     from mcbm.run import Run
 
-    metrics = Run(run, backbone=backbone, device=device).evaluate(data, **typed(settings))
+    opened = Run(run, backbone=backbone, device=device)
+    metrics = opened.evaluate(data, disagreements=disagreements, boxes=boxes, **typed(settings))
     printing.as_json(metrics) if json else printing.evaluation(metrics)
 
 

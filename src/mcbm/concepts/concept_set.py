@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
+from mcbm import maths
 from mcbm.annotators.embedding.annotator import Scorer
 from mcbm.concepts.corrections import Correction
 from mcbm.concepts.labels import Labels
@@ -33,15 +34,32 @@ class Exemplars:
 
 
 @dataclass(frozen=True)
-class Quality:
-    answers: int
-    present: int
-    absent: int
-    auc: float | None
-    """Leave-one-out. It reads low, since the photos that are asked about are the hard ones."""
-    within_class_auc: float | None
-    enough: bool
-    """Whether the last page of answers hardly changed the concept."""
+class Aucs:
+    """A concept against people's answers: overall, and among photos of one class."""
+
+    auc: float | None = None
+    auc_interval: list[float] | None = None
+    within_class_auc: float | None = None
+    within_class_auc_interval: list[float] | None = None
+
+    @classmethod
+    def of(cls, values: Tensor, present: Tensor, classes: Tensor) -> "Aucs":
+        auc, within = (maths.auc_within(values, present, own) for own in (0 * classes, classes))
+        interval = maths.auc_interval(auc, present, 0 * classes)
+        return cls(auc, interval, within, maths.auc_interval(within, present, classes))
+
+
+@dataclass(frozen=True)
+class Quality(Aucs):
+    """Cross-validated. It reads low, since the photos that are asked about are the hard ones."""
+
+    answers: int = 0
+    present: int = 0
+    absent: int = 0
+    too_few: bool = True
+    """Whether the answers are too few to tell a learned concept from chance."""
+    enough: bool = False
+    """Whether it is learned, and more answers would hardly change it."""
 
 
 @dataclass(frozen=True)

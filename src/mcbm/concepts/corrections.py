@@ -10,8 +10,8 @@ from torch import Tensor
 
 from mcbm.data.dataset import Dataset
 from mcbm.data.photos import digest_of
-from mcbm.data.text import fold
 from mcbm.errors import McbmError, nearest
+from mcbm.runtime.names import fold
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ they are of the same class.
 """
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ from mcbm.store.stages import stage
 _LUCKY = 0.95  # the quantile of random words that a name must beat
 _GRID = (12, 13)  # photos where a concept is high, and low
 _ALL_CLASS = 0.95
+_FEWEST_DIFFERENT = 5  # answers that differ from most of their class
 
 
 def within_class(values: Tensor, labels: Tensor) -> Tensor:
@@ -47,10 +49,22 @@ def concordance(values: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
     return 0.5 + (a.T @ b).clamp(-1, 1).asin() / math.pi
 
 
-def by_people(auc: float | None, within_class_auc: float | None) -> Evidence:
-    """People's labels count within classes, unless they never differ within one."""
-    within = within_class_auc is not None
-    return Evidence(within_class_auc if within else auc, None, True, within, True)
+def by_people(values: Tensor, present: Tensor, classes: Tensor, independent: bool) -> Evidence:
+    """Score values against answers of 1, 0 or NaN: within classes, unless too few differ there."""
+    ones, zeros = (torch.bincount(classes, own.float()) for own in (present == 1, present == 0))
+    within = int(ones.minimum(zeros).sum()) >= _FEWEST_DIFFERENT
+    groups = classes if within else 0 * classes
+    auc = maths.auc_within(values, present, groups)
+    return Evidence(auc, None, independent, within, True, maths.auc_interval(auc, present, groups))
+
+
+def _concordance_interval(concordance: float | None, labels: Tensor) -> list[float] | None:
+    """By Fisher's transformation of the correlation."""
+    if concordance is None:
+        return None
+    z = math.atanh(min(max(math.sin(math.pi * (concordance - 0.5)), -0.9999), 0.9999))
+    error = maths.Z_95 / math.sqrt(max(len(labels) - len(labels.unique()) - 2, 1e-9))
+    return [0.5 + math.asin(math.tanh(z + side * error)) / math.pi for side in (-1, 1)]
 
 
 def against_random_words(
@@ -63,10 +77,13 @@ def against_random_words(
     figures = (
         (None, None) if same else pair for same, *pair in zip(fixed, own, lucky, strict=True)
     )
-    return [Evidence(auc, chance, independent, True) for auc, chance in figures]
+    return [
+        Evidence(auc, chance, independent, True, interval=_concordance_interval(auc, labels))
+        for auc, chance in figures
+    ]
 
 
-@stage("evidence", version=1)
+@stage("evidence", version=2)
 def score_names(
     seen: FeatureSet, layer: Layer, names: list[str], judge: EmbeddingAnnotator, independent: bool
 ) -> list[Evidence]:
@@ -80,7 +97,7 @@ def score_names(
     return against_random_words(values, named, random, labels, independent)
 
 
-@stage("evidence", version=1)
+@stage("evidence", version=2)
 def ask_judge(
     seen: FeatureSet, layer: Layer, names: list[str], judge: Judge | None, independent: bool
 ) -> list[Evidence]:
@@ -93,11 +110,9 @@ def ask_judge(
     if judge.concepts is not None:
         rows = torch.arange(0 if independent else seen.dataset.n_train, len(labels))
         values, labels = values[rows], labels[rows]
-        if not independent:  # They are too few to compare within classes.
-            labels = torch.arange(len(rows))
         answers = judge.answer([Question(name, rows, rows[:0]) for name in names])
         return [
-            by_people(*(maths.auc_within(column, own, groups) for groups in (0 * labels, labels)))
+            by_people(column, own, labels, independent)
             for column, own in zip(values.T, answers, strict=True)
         ]
     samples = []
@@ -109,10 +124,10 @@ def ask_judge(
             alike = order.flip(0)[labels[order.flip(0)] == label].tolist()
             low += [row for row in alike if row not in low and row not in high][:1]
         samples.append(Sample(high, torch.tensor(low or rest[:1].tolist())))
-    return [Evidence(auc, None, independent, True) for auc in _asked(judge, names, samples)]
+    return [replace(own, within_class=True) for own in _asked(judge, names, samples, independent)]
 
 
-@stage("evidence", version=1)
+@stage("evidence", version=2)
 def ask_judge_across_classes(
     latents: Latents, groups: Groups, judge: Judge, independent: bool
 ) -> list[Evidence]:
@@ -123,14 +138,21 @@ def ask_judge_across_classes(
     held_out = HeldOut(latents)
     samples = [held_out.final(own) for own in groups.values()]
     samples = [Sample(s.active[: _GRID[0]], s.inactive[: _GRID[1]]) for s in samples]
-    return [Evidence(auc, None, independent) for auc in _asked(judge, list(groups), samples)]
+    return _asked(judge, list(groups), samples, independent)
 
 
-def _asked(judge: Judge, names: list[str], samples: list[Sample]) -> list[float | None]:
+def _asked(
+    judge: Judge, names: list[str], samples: list[Sample], independent: bool
+) -> list[Evidence]:
     orders = [
         torch.randperm(len(s.rows), generator=maths.generator(k)) for k, s in enumerate(samples)
     ]
     asked = zip(names, samples, orders, strict=True)
     answers = judge.answer([Question(name, s.rows[order], order[:0]) for name, s, order in asked])
-    replies = zip(samples, answers, orders, strict=True)
-    return [next(iter(s.aucs(answer[order.argsort(), None])), None) for s, answer, order in replies]
+    found = []
+    for sample, answer, order in zip(samples, answers, orders, strict=True):
+        auc = next(iter(sample.aucs(scores := answer[order.argsort(), None])), None)
+        active = (torch.arange(len(scores)) < len(sample.active)) + 0 * scores[:, 0]
+        interval = maths.auc_interval(auc, active, torch.zeros(len(active), dtype=torch.long))
+        found.append(Evidence(auc, None, independent, interval=interval))
+    return found

@@ -9,8 +9,9 @@ from mcbm import progress
 from mcbm.data.layouts import cub_root, cub_table
 from mcbm.data.listing import split_named
 from mcbm.data.tables import IMAGE_COLUMNS, Table, read_table, spelling, truth
-from mcbm.data.text import fold, read_text
+from mcbm.data.text import read_text
 from mcbm.errors import McbmError, some
+from mcbm.runtime.names import fold
 
 _UNKNOWN = ("", "-1", "?", "-", "na", "n/a", "#n/a", "nan", "unknown")
 _MOST_VALUES = 12

@@ -13,8 +13,8 @@ from mcbm.data.layouts import Data, read_layout
 from mcbm.data.listing import Entry, Listing
 from mcbm.data.photos import Photos, check_photos
 from mcbm.data.splits import assign_splits
-from mcbm.data.text import fold
 from mcbm.errors import McbmError, nearest, some
+from mcbm.runtime.names import fold
 
 MIN_TRAINING_PHOTOS = 10
 _SPLITS = ("train", "val", "test")

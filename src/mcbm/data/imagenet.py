@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from mcbm.data.images import find_images, subfolders
 from mcbm.data.listing import Entry, Listing
 from mcbm.data.tables import read_table
 from mcbm.data.text import read_lines
 from mcbm.errors import McbmError
+from mcbm.runtime.images import find_images, subfolders
 
 
 def read(root: Path) -> Listing | None:

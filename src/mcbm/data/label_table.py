@@ -6,12 +6,12 @@ from pathlib import Path
 
 from mcbm import progress
 from mcbm.config import Columns
-from mcbm.data.images import find_images
 from mcbm.data.listing import Entry, Listing, split_named
 from mcbm.data.lookup import PhotoIndex
 from mcbm.data.tables import IMAGE_COLUMNS, Table, read_table, spelling, truth
-from mcbm.data.text import fold
 from mcbm.errors import MULTI_LABEL, McbmError, some
+from mcbm.runtime.images import find_images
+from mcbm.runtime.names import fold
 
 _LABEL = (
     *("label", "labels", "class", "class name", "category"),

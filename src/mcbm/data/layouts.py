@@ -9,11 +9,12 @@ from typing import Any
 from mcbm import progress
 from mcbm.config import Columns
 from mcbm.data import imagenet, memory, parquet, tables
-from mcbm.data.images import SUFFIXES, find_images, is_clutter, subfolders
 from mcbm.data.label_table import read_label_table
 from mcbm.data.listing import Entry, Listing, split_named
-from mcbm.data.text import read_lines, tidy
+from mcbm.data.text import read_lines
 from mcbm.errors import McbmError, some
+from mcbm.runtime.images import SUFFIXES, find_images, is_clutter, subfolders
+from mcbm.runtime.names import tidy
 
 HUB_PREFIX = "hf:"
 

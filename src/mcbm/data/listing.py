@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mcbm import progress
-from mcbm.data.text import fold
 from mcbm.errors import some
+from mcbm.runtime.names import fold
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),

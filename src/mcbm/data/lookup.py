@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from mcbm.data.images import SUFFIXES
-from mcbm.data.text import tidy
+from mcbm.runtime.images import SUFFIXES
+from mcbm.runtime.names import tidy
 
 
 def _parts(path: str) -> tuple[str, ...]:

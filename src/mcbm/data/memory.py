@@ -19,10 +19,10 @@ from torch.utils.data import DataLoader, Subset
 from mcbm import progress
 from mcbm.config import Columns
 from mcbm.data.arrays import Array, to_image
-from mcbm.data.images import SUFFIXES
 from mcbm.data.listing import Entry, Listing, choose_splits
-from mcbm.data.text import tidy
 from mcbm.errors import MULTI_LABEL, McbmError, some
+from mcbm.runtime.images import SUFFIXES
+from mcbm.runtime.names import tidy
 from mcbm.store.files import atomic, cache_folder, cache_photo
 
 if TYPE_CHECKING:

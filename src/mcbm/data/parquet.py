@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 
 from mcbm import progress
 from mcbm.config import Columns
-from mcbm.data.images import SUFFIXES, is_clutter
 from mcbm.data.listing import Entry, Listing, choose_splits, split_within
 from mcbm.errors import MULTI_LABEL, McbmError, brief, some
+from mcbm.runtime.images import SUFFIXES, is_clutter
 from mcbm.store.files import cache_folder, cache_photo, stamp
 from mcbm.store.records import key
 

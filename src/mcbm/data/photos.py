@@ -11,9 +11,9 @@ from pathlib import Path
 from PIL import Image
 
 from mcbm import progress
-from mcbm.data.images import UnreadableImageError, bits_used, open_image
 from mcbm.errors import McbmError
 from mcbm.fields import added
+from mcbm.runtime.images import UnreadableImageError, bits_used, open_image
 from mcbm.store import index
 from mcbm.store.files import cache_folder, stamp
 from mcbm.store.records import key

@@ -1,10 +1,11 @@
-"""Photos as small files and data URLs, for pages and figures."""
+"""Photos as small files, data URLs and lit maps, for pages and figures."""
 
 import base64
 import io
 from collections.abc import Sequence
 
-from PIL import Image, ImageOps
+import numpy as np
+from PIL import Image, ImageDraw, ImageOps
 
 _FINE = 80  # Above this quality a picture is for the screen, where speed counts more than size.
 _TILE, _GAP = 96, 3
@@ -34,3 +35,24 @@ def mosaic(pictures: Sequence[Image.Image]) -> Image.Image:
     for number, picture in enumerate(pictures[:4]):
         sheet.paste(ImageOps.fit(picture, (_TILE, _TILE)), (number % 2 * step, number // 2 * step))
     return sheet
+
+
+def spotlight(image: Image.Image, heat: np.ndarray) -> Image.Image:
+    """Darken what is not salient. A coloured overlay would hide the colours that names speak of."""
+    light = (255 * (0.3 + 0.7 * (1.5 * heat).clip(max=1))).astype(np.uint8)
+    mask = Image.fromarray(light).resize(image.size, Image.Resampling.BICUBIC)
+    return Image.composite(image, Image.new("RGB", image.size), mask)
+
+
+def with_map(
+    photo: Image.Image, box: tuple[float, float, float, float], heat: np.ndarray | None
+) -> Image.Image:
+    """Outline the crop `box`, given as fractions, on the whole photo, and light any map in it."""
+    left, top, right, bottom = (round(f * n) for f, n in zip(box, photo.size * 2, strict=True))
+    corners, shown = (left, top, max(right, left + 1), max(bottom, top + 1)), photo.copy()
+    if heat is not None:
+        shown = spotlight(photo, np.zeros((1, 1)))
+        shown.paste(spotlight(photo.crop(corners), heat), corners)
+    if corners != (0, 0, *photo.size):
+        ImageDraw.Draw(shown).rectangle(corners, outline="white", width=max(photo.size) // 320 + 1)
+    return shown

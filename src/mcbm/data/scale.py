@@ -6,8 +6,7 @@ from dataclasses import replace
 from mcbm import progress
 from mcbm.data.dataset import Dataset
 from mcbm.data.photos import Photos
-
-_DARK = 4  # bits short of the depth: such a photo uses a sixteenth of the range
+from mcbm.runtime.depth import DARK, misfit
 
 
 def at_depth(dataset: Dataset, bits: int | None) -> Dataset:
@@ -28,7 +27,7 @@ def announce(photos: Photos) -> None:
                 f"{clipped} photos have values above {2**read - 1:,}, which all become white. "
                 f"--bit-depth {max(deep)} keeps them apart."
             )
-        dark = [own for own in deep if 1 < own <= read - _DARK]
+        dark = [own for own in deep if 1 < own <= read - DARK]
         if 2 * len(dark) > len(deep):
             progress.warn(
                 f"{len(dark)} photos use at most {max(dark)} of {read} bits, so are nearly black. "
@@ -38,18 +37,7 @@ def announce(photos: Photos) -> None:
 
 def warn_of_other_depth(photos: Iterable[tuple[object, int | None]], bits: int | None) -> bool:
     """Warn of the first (photo, depth used) that does not suit a run of `bits`, if there is one."""
-    for photo, used in photos:
-        if bits is None and used:
-            reading = "it is read on the scale of its file type, and may be too dark"
-            own, run = f"{used} bits", "has no bit depth of its own"
-        elif bits and not (used and bits - _DARK < used <= bits):
-            effect = "is clipped to white" if (used or 0) > bits else "is nearly black"
-            reading = f"it {effect if used else 'may look different'}"
-            own, run = f"{used or 8} bits", f"reads {bits}"
-        else:
-            continue
-        progress.warn(
-            f"{photo or 'A photo'} uses {own}, and the run {run}: {reading}. Others may, too."
-        )
-        return True
-    return False
+    problem = next(filter(None, (misfit(photo, used, bits) for photo, used in photos)), None)
+    if problem:
+        progress.warn(f"{problem} Others may, too.")
+    return bool(problem)

@@ -11,8 +11,9 @@ from itertools import accumulate, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from mcbm.data.text import MAX_TEXT_BYTES, check_size, fold, read_text, tidy
+from mcbm.data.text import MAX_TEXT_BYTES, check_size, read_text
 from mcbm.errors import McbmError, brief, nearest, some
+from mcbm.runtime.names import fold, tidy
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xlsm", ".xls", ".parquet")
 MAX_CELLS = 100_000_000

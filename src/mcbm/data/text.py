@@ -1,11 +1,11 @@
 """Users' text files, and the comparison of the names in them."""
 
-import unicodedata
 from pathlib import Path
 
 import webencodings
 
 from mcbm.errors import McbmError
+from mcbm.runtime.names import tidy
 
 MAX_TEXT_BYTES = 512 * 2**20
 MAX_NAME_LENGTH = 200
@@ -33,13 +33,3 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 def read_lines(path: Path, limit: int = MAX_TEXT_BYTES) -> list[str]:
     """Return the lines that are not blank, tidied."""
     return [text for line in read_text(path, limit).splitlines() if (text := tidy(line))]
-
-
-def tidy(text: str) -> str:
-    """Drop the differences that no one can see: Unicode forms and runs of spaces."""
-    return " ".join(unicodedata.normalize("NFC", text).replace("\u200b", "").split())
-
-
-def fold(text: str) -> str:
-    """Return the form in which names are compared."""
-    return tidy(text.replace("_", " ")).casefold()

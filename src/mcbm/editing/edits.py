@@ -11,7 +11,7 @@ from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import Answers, ConceptSet, numbering
 from mcbm.concepts.corrections import Correction, corrected
 from mcbm.concepts.pattern import Pattern
-from mcbm.data.text import MAX_NAME_LENGTH, fold, tidy
+from mcbm.data.text import MAX_NAME_LENGTH
 from mcbm.editing import combining
 from mcbm.editing.rules import with_rule
 from mcbm.editing.taught import teach, without_concepts
@@ -20,6 +20,7 @@ from mcbm.errors import McbmError, some
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import Regions
 from mcbm.model.concept import Concept, Ref
+from mcbm.runtime.names import fold, tidy
 
 
 class Context(Protocol):

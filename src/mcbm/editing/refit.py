@@ -8,13 +8,13 @@ import torch
 
 from mcbm import maths
 from mcbm.concepts.concept_set import ConceptSet, numbering
-from mcbm.data.text import fold
 from mcbm.editing.behaviour import Behaviour, likeness, pair_up
 from mcbm.editing.edits import Drop, Edit, Merge, Rename
 from mcbm.features.feature_set import FeatureSet
 from mcbm.grounding.costs import costs_of
 from mcbm.model.concept import Concept, Ref
 from mcbm.model.layer import Layer
+from mcbm.runtime.names import fold
 
 _PRECEDENCE = 0.25
 

@@ -6,10 +6,10 @@ import torch
 
 from mcbm import progress
 from mcbm.concepts.concept_set import ConceptSet
-from mcbm.data.text import fold
 from mcbm.errors import McbmError, nearest
 from mcbm.model.concept import Concept
 from mcbm.model.layer import Layer
+from mcbm.runtime.names import fold
 
 RULES = ("for", "against", "never", "free")
 

@@ -7,11 +7,11 @@ import torch
 
 from mcbm import progress
 from mcbm.concepts.concept_set import Answers, ConceptSet, Taught
-from mcbm.data.text import fold
 from mcbm.editing.teaching import Learner
 from mcbm.errors import McbmError
 from mcbm.grounding.costs import costs_of
-from mcbm.model.concept import Concept, Evidence, Ref
+from mcbm.model.concept import Concept, Ref
+from mcbm.runtime.names import fold
 
 _FEWEST_CHECKED = 3  # answers of each kind
 
@@ -51,7 +51,9 @@ def teach(found: ConceptSet, ref: Ref, answers: Answers, learner: Learner) -> Co
         if taught.base is None:
             return without_concepts(found, [k])
         return found.placed(k, found.concepts[k], taught.base)
-    layer, region, quality, admitted = learner.learn(taught.answers, taught.base, taught.region)
+    layer, region, quality, own, admitted = learner.learn(
+        taught.answers, taught.base, taught.region
+    )
     found.taught[taught.id] = replace(taught, quality=quality)
     fewest = min(quality.present, quality.absent)
     if found.layer.floor is not None:
@@ -59,7 +61,7 @@ def teach(found: ConceptSet, ref: Ref, answers: Answers, learner: Learner) -> Co
     seen = learner.seen
     costs = costs_of(layer, seen) if seen.regions else torch.ones(1, 2, len(seen.dataset.classes))
     layer = replace(layer, costs=costs if fewest or taught.base else costs + torch.inf)
-    evidence = Evidence(quality.auc, None, True, False, True) if fewest >= _FEWEST_CHECKED else None
+    evidence = own if fewest >= _FEWEST_CHECKED else None
     concept = Concept(taught.name, id=taught.id) if k is None else found.concepts[k]
     concept = replace(concept, evidence=evidence, admitted=admitted, region=region)
     return found.placed(k, replace(concept, column=None, edited=True), layer)

@@ -4,7 +4,7 @@ Each region has a linear kernel. The answers' marginal likelihood says how much 
 is how a concept finds its region, and the result is again a sum of linear probes.
 """
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,11 +14,12 @@ from torch.nn import functional
 
 from mcbm import maths
 from mcbm.concepts import probes
-from mcbm.concepts.concept_set import Answers, Quality
-from mcbm.concepts.evidence import class_shares
+from mcbm.concepts.concept_set import Answers, Aucs, Quality
+from mcbm.concepts.evidence import by_people, class_shares
 from mcbm.concepts.sampling import training_sample
 from mcbm.features.feature_set import FeatureSet
 from mcbm.grounding.admit import beats_shuffled
+from mcbm.model.concept import GOOD, Evidence
 from mcbm.model.layer import Layer, Probes, described
 
 NOISE = 0.3
@@ -28,7 +29,8 @@ _PRIOR_SHARE = 0.25  # of the regions' weights, whatever the answers say
 _KEPT_WEIGHT = 0.9
 _BASE_SLOPE, _BASE_VARIANCE = 0.2, 0.02  # of the answer, per deviation of a discovered concept
 _INSIDE = 0.6  # of the weight, for a region to count as the concept's own
-_PAGE, _SETTLED = 15, 0.985
+_PAGE, _SETTLED, _FOLDS = 15, 0.985, 4
+_NEARLY_PERFECT = 0.8, 0.95  # the low end of the ROC-AUC's interval, and itself
 _CLASS_AXES, _STRETCH = 32, 0.5
 _TEMPERATURE = 2  # of the marginal likelihood, which so few answers make too sure of itself
 
@@ -116,15 +118,24 @@ class Learner:
         return rows, present.float()
 
     def posterior(
-        self, rows: Tensor, present: Tensor, base: Layer | None, region: int | None
+        self,
+        rows: Tensor,
+        present: Tensor,
+        base: Layer | None,
+        region: int | None,
+        weighed: Tensor | slice = slice(None),
     ) -> Posterior:
-        """`base` is the discovered concept that the answers correct; `region` holds it in place."""
+        """`base` is the discovered concept that the answers correct; `region` holds it in place.
+
+        The answers that are `weighed` say how much each region counts.
+        """
         x, z, n = self._inputs(rows), self._values(base, rows), len(rows)
         target = present - _BASE_SLOPE * z
         mean = float(target.mean()) if 0 < present.sum() < n else 0.5
         target, weights = target - mean, self.prior(region)
-        if region is None and len(weights) > 1 and 0 < present.sum() < n:
-            weights = _weigh(x[:, -_MOST_WEIGHED:], target[-_MOST_WEIGHED:], weights)
+        if region is None and len(weights) > 1 and len(present[weighed].unique()) > 1:
+            last = slice(-_MOST_WEIGHED, None)
+            weights = _weigh(x[:, weighed][:, last], target[weighed][last], weights)
         weights = _heaviest(weights)
         weight, left_out = (own[:, 0] for own in _regress(x, weights, z, target[:, None]))
         linear, used = torch.zeros_like(x[:, 0]), weights > 0
@@ -156,24 +167,43 @@ class Learner:
             else values + found.slope * base(self.seen.vectors[self.pool])[:, 0]
         )
 
+    def left_out(
+        self, rows: Tensor, present: Tensor, base: Layer | None, region: int | None
+    ) -> Tensor:
+        """Predict each answer from the others, with regions that were weighed without it too."""
+        if region is not None or len(self._standard.prior) == 1:
+            return self.posterior(rows, present, base, region).left_out
+        folds, predicted = present.argsort(stable=True).argsort() % _FOLDS, torch.zeros(len(rows))
+        for fold in folds.unique():
+            own = self.posterior(rows, present, base, region, weighed=folds != fold).left_out
+            predicted = predicted.where(folds != fold, own)
+        return predicted
+
+    def quality(
+        self, rows: Tensor, present: Tensor, base: Layer | None, region: int | None, values: Tensor
+    ) -> tuple[Quality, Evidence, bool]:
+        """Say also whether the answers bear the name out. `values` is the concept on the pool."""
+        scored = self.left_out(rows, present, base, region), present, self.seen.dataset.labels[rows]
+        aucs, evidence, ones = Aucs.of(*scored), by_people(*scored, False), int(present.sum())
+        low, high = aucs.auc_interval or (0, 1)
+        admitted = low > 0.5 and self._borne_out(rows, present, base, region)
+        enough = admitted and len(rows) >= 2 * _PAGE
+        if enough and not (low > _NEARLY_PERFECT[0] and (aucs.auc or 0) > _NEARLY_PERFECT[1]):
+            earlier = self.posterior(rows[:-_PAGE], present[:-_PAGE], base, region)
+            enough = bool(
+                torch.stack([values, self.on_pool(earlier, base)]).corrcoef()[0, 1] > _SETTLED
+            )
+        too_few = not admitted and high >= GOOD
+        counts = len(rows), ones, len(rows) - ones
+        return Quality(*astuple(aucs), *counts, too_few, enough), evidence, admitted
+
     def learn(
         self, answers: Answers, base: Layer | None, region: int | None
-    ) -> tuple[Layer, int | None, Quality, bool]:
-        """Return the concept, its region, how good it is, and whether its name is admitted."""
+    ) -> tuple[Layer, int | None, Quality, Evidence, bool]:
+        """Return the concept, its region, and what `quality` says of it."""
         rows, present = self.known(answers)
         found, seen = self.posterior(rows, present, base, region), self.seen
-        values, enough = self.on_pool(found, base), False
-        if len(rows) >= 2 * _PAGE and 3 <= present.sum() <= len(rows) - 3:
-            earlier = self.on_pool(
-                self.posterior(rows[:-_PAGE], present[:-_PAGE], base, region), base
-            )
-            enough = bool(torch.stack([values, earlier]).corrcoef()[0, 1] > _SETTLED)
-        labels = seen.dataset.labels[rows]
-        aucs = (maths.auc_within(found.left_out, present, own) for own in (0 * labels, labels))
-        auc, within = aucs
-        quality = Quality(
-            len(rows), int(present.sum()), int((1 - present).sum()), auc, within, enough
-        )
+        values = self.on_pool(found, base)
         layer = self._layer(found, min(float(values.mean()), 0.0))
         if base is not None:
             layer = layer.minus(base, torch.tensor([[-found.slope]]))
@@ -181,7 +211,7 @@ class Learner:
             layer.standardised(seen.train), seen.vectors[rows], lambda r: present[r, None]
         )
         home = self._home(found.weights) if region is None else region
-        return layer, home, quality, self._borne_out(rows, present, base, region)
+        return layer, home, *self.quality(rows, present, base, region, values)
 
     def _layer(self, found: Posterior, absent: float) -> Layer:
         _, mean, scale, axes, _ = self._standard

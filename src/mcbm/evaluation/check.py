@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mcbm import maths
+from mcbm.concepts.concept_set import Aucs
 from mcbm.data.attributes import attribute_key
 from mcbm.data.dataset import Dataset
 from mcbm.evaluation.reasons import check_reasons, class_rates
@@ -50,18 +51,11 @@ def _training_aucs(values: Tensor, labels: Tensor) -> Tensor:
     return aucs
 
 
-def held_out_figures(values: Tensor, labels: Tensor, dataset: Dataset) -> dict[str, Any]:
-    """Score one concept's values against one attribute, on validation and test photos."""
+def held_out(values: Tensor, labels: Tensor, dataset: Dataset) -> tuple[Tensor, Tensor, Tensor]:
+    """Return a concept's values, an attribute's answers and the classes, on held-out photos."""
     rows = slice(dataset.n_train, None)
-    present, classes = (
-        labels[rows].float().masked_fill(labels[rows] < 0, torch.nan),
-        dataset.labels[rows],
-    )
-    return {
-        "auc": maths.auc_within(values[rows], present, 0 * classes),
-        "within_class_auc": maths.auc_within(values[rows], present, classes),
-        "photos": int(present.isfinite().sum()),
-    }
+    present = labels[rows].float().masked_fill(labels[rows] < 0, torch.nan)
+    return values[rows], present, dataset.labels[rows]
 
 
 def check(
@@ -73,11 +67,12 @@ def check(
     tracked = aucs.amax(0) >= TRACKED
     for k, concept in enumerate(concepts):
         if k not in named and not aucs[k].any():
-            nothing = ("attribute", "matched_by", "auc", "within_class_auc")
+            nothing = ("attribute", "matched_by", *Aucs.__annotations__)
             rows.append({"name": concept.name, **dict.fromkeys(nothing), "photos": 0})
             continue
         a = named.get(k, int(aucs[k].argmax()))
-        figures = held_out_figures(values[:, k], labels[:, a], dataset)
+        scored = held_out(values[:, k], labels[:, a], dataset)
+        figures = vars(Aucs.of(*scored)) | {"photos": int(scored[1].isfinite().sum())}
         tracked[a] |= k in named and (figures["auc"] or 0) >= TRACKED
         match = {"attribute": people.attributes[a], "matched_by": "name" if k in named else "data"}
         rows.append({"name": concept.name, **match, **figures})

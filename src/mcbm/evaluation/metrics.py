@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from statistics import NormalDist, fmean
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -13,13 +13,12 @@ from mcbm.concepts.labels import Labels
 from mcbm.config import LEVELS
 from mcbm.evaluation.record import Accuracies, ConceptAuc, Level, Measure, Measured, Parameters
 from mcbm.model.bottleneck import Bottleneck
-from mcbm.model.explanation import support
 from mcbm.model.familiarity import unfamiliar_share
 from mcbm.model.heads import Head, LevelHead
 from mcbm.model.layer import ConceptLayer
+from mcbm.runtime.explainer import support
 
 _BINS = 10
-_Z = NormalDist().inv_cdf(0.975)
 
 
 def decide(head: LevelHead, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,14 +49,14 @@ def accuracies(predicted: Tensor, truth: Tensor) -> Accuracies:
         effective = min(effective, balanced * (1 - balanced) / variance)
     return Accuracies(
         accuracy=accuracy,
-        accuracy_interval=_wilson(accuracy, len(truth)),
+        accuracy_interval=wilson(accuracy, len(truth)),
         balanced_accuracy=balanced,
-        balanced_accuracy_interval=_wilson(balanced, float(effective)),
+        balanced_accuracy_interval=wilson(balanced, float(effective)),
     )
 
 
-def _wilson(share: float, photos: float) -> list[float]:
-    pull = _Z**2 / photos
+def wilson(share: float, photos: float) -> list[float]:
+    pull = maths.Z_95**2 / photos
     centre, half = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull**2 / 4)
     low, high = ((centre + sign * half) / (1 + pull) for sign in (-1, 1))
     return [min(max(low, 0.0), share), max(min(high, 1.0), share)]
@@ -89,7 +88,7 @@ def with_support(parts: Bottleneck, values: Tensor) -> Bottleneck:
     head, layer = parts.head(), ConceptLayer(parts.layer)
     predicted, total = decide(head, values)[1], torch.zeros(values.shape[1], dtype=torch.float64)
     for rows in maths.chunks(len(values)):
-        total += support(layer, values[rows], head.weight.T[predicted[rows]]).sum(0)
+        total += support(values[rows], head.weight.T[predicted[rows]], layer.border).sum(0)
     shares = zip(parts.concepts, (total / len(values)).tolist(), strict=True)
     return replace(parts, concepts=[replace(concept, support=own) for concept, own in shares])
 
@@ -131,11 +130,16 @@ def measure(
             - int((~parts.layer.weight.any(1)).sum()) * parts.layer.weight.shape[1]
         )
     worst = known[: math.ceil(len(known) / 10)]
+    repeated = None if black_box is None else (predicted == black_box)[black_box != truth].float()
     return Measured(
         **vars(accuracies(predicted, truth)),
         photos=len(truth),
         black_box=None if black_box is None else accuracies(black_box, truth),
         agreement=None if black_box is None else float((predicted == black_box).float().mean()),
+        black_box_mistakes=None if repeated is None else len(repeated),
+        mistakes_repeated=float(repeated.mean())
+        if repeated is not None and len(repeated)
+        else None,
         ncc=head.ncc,
         ncc_predicted_class=head.ncc_predicted,
         nec=head.nec,

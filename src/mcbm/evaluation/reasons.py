@@ -7,8 +7,8 @@ from torch import Tensor
 
 from mcbm.evaluation.metrics import decide
 from mcbm.model.bottleneck import Bottleneck
-from mcbm.model.explanation import support
 from mcbm.model.layer import ConceptLayer
+from mcbm.runtime.explainer import support
 
 USUAL, RARE = 0.5, 0.2  # of a class's labels
 _FEWEST = 10  # photos of other classes, with an attribute and without
@@ -31,7 +31,7 @@ def check_reasons(
     """
     head, layer = parts.head(), ConceptLayer(parts.layer)
     predicted, rate = decide(head, values)[1], rates[classes]
-    weight = support(layer, values, head.weight.T[predicted])
+    weight = support(values, head.weight.T[predicted], layer.border)
     weight = weight / weight.sum(1, keepdim=True).clamp_min(1e-12)
     known = labels >= 0
 

@@ -42,6 +42,16 @@ class ConceptAuc:
 
 
 @dataclass(frozen=True)
+class Reliance:
+    """The concepts that best predict one of the black box's logits."""
+
+    concepts: list[str]
+    weights: list[float]
+    unexplained: float
+    """The share of its variance that they leave."""
+
+
+@dataclass(frozen=True)
 class Parameters:
     backbone: int
     cbm: int
@@ -65,6 +75,9 @@ class Measured(Accuracies):
     photos: int
     black_box: Accuracies | None
     agreement: float | None
+    black_box_mistakes: int | None = None
+    mistakes_repeated: float | None = None
+    """The share of those for which the model gives the same wrong class."""
     ncc: float
     ncc_predicted_class: float
     nec: float
@@ -108,6 +121,7 @@ class Metrics(Facts, Measured):
     sae: SaeFigures | None
     unanswered: dict[str, int]
     learned_by_black_box: dict[str, bool] = field(default_factory=dict)
+    black_box_relies_on: dict[str, Reliance] = field(default_factory=dict)
     edits: list[str]
     warnings: list[str] = field(default_factory=list)
 

@@ -13,7 +13,8 @@ from mcbm.discovery.saliency import Saliency
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import RegionPool
 from mcbm.model.layer import ConceptLayer, Layer, directions_of
-from mcbm.model.maps import lit, peak, region_maps
+from mcbm.model.maps import lit, region_maps
+from mcbm.runtime.maps import peak
 from mcbm.store.stages import stage
 
 _PHOTOS, _PATCHES = 5, 4
@@ -47,7 +48,7 @@ def cut_patches(seen: FeatureSet, exemplars: list[Exemplars]) -> list[dict[str, 
     def patch(row: int, heat: Tensor | None) -> str:
         photo = photos.open(row)
         left, top, right, bottom = np.multiply(view.box(photo.size), photo.size * 2)
-        x, y = (heat is not None and peak(heat)) or (0.5, 0.5)
+        x, y = (heat is not None and peak(heat.float().numpy())) or (0.5, 0.5)
         side = max(_PATCH_SHARE * min(right - left, bottom - top), 1)
         x = min(max(left + x * (right - left) - side / 2, 0), photo.width - side)
         y = min(max(top + y * (bottom - top) - side / 2, 0), photo.height - side)

@@ -14,11 +14,11 @@ from mcbm.annotators.embedding.dense import region_embeddings
 from mcbm.annotators.embedding.vocabulary import Phrase, random_words
 from mcbm.concepts.sampling import training_sample
 from mcbm.data.dataset import Dataset
-from mcbm.data.text import fold
 from mcbm.discovery.regions import masks_of
 from mcbm.features.cells import COLOURS
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import colours_in
+from mcbm.runtime.names import fold
 
 _PHOTOS, _PHOTOS_PER_CLASS = 1000, 20
 _DETAIL = 0.5  # the trust in the colour of what is smaller than a cell, whose pixels mislead

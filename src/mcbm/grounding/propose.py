@@ -15,9 +15,9 @@ from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.latents import Latents
 from mcbm.concepts.naming import first_alike
 from mcbm.concepts.sampling import training_sample
-from mcbm.data.text import fold
 from mcbm.features.feature_set import FeatureSet
 from mcbm.grounding.scorer import PhraseScorer
+from mcbm.runtime.names import fold
 from mcbm.store.stages import stage
 
 _TOP_PHOTOS = 20

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import Literal, NamedTuple
 
+import scipy
 import torch
 from torch import Tensor
 
@@ -21,6 +22,7 @@ HELD_OUT = 4
 """Every fourth of a pattern's places is for experiments. Removal learns from the others."""
 _PASTED, _COVERED = 20, 10
 _SHOWN = 2
+CANDIDATES, _ALPHA = 8, 0.05
 
 Classifier = Callable[[Tensor, Tensor | None], Tensor]
 """From what `patches.encode` returns to class logits."""
@@ -32,6 +34,16 @@ class Effect:
 
     pasted: float
     covered: float
+    significant: bool | None = None
+    """Whether either is beyond chance, for as many patterns as an inspection tries."""
+
+    @classmethod
+    def of(cls, pasted: Tensor, covered: Tensor) -> "Effect":
+        """From each photo's difference to its control."""
+        varied = (own.double().numpy() for own in (pasted, covered) if len(own) > 1 and own.any())
+        chances = (scipy.stats.ttest_1samp(own, 0, alternative="greater").pvalue for own in varied)
+        significant = any(chance < _ALPHA / (2 * CANDIDATES) for chance in chances)
+        return cls(float(pasted.mean()), float(covered.mean()), significant)
 
     @property
     def size(self) -> float:
@@ -103,7 +115,7 @@ class Experiment:
 
     def effect(self, model: Classifier) -> Effect:
         pasted, control, kept, covered, _ = self._chances(model)
-        return Effect(float((pasted - control).mean()), float((kept - covered).mean()))
+        return Effect.of(pasted - control, kept - covered)
 
     def examples(self, model: Classifier) -> list[Example]:
         """Return the first few of each kind, whatever they show."""

@@ -1,5 +1,6 @@
 """Labels that a probe doubts, when it was fitted without them."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ from mcbm.model.heads import fit_temperature
 from mcbm.store.cache import scratch
 
 _RIDGES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)  # of the features' mean variance
+_ODDS = 3.0  # of another class against the label
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class LeftOut:
 
 
 def doubtful_labels(features: Tensor, labels: Tensor, rows: Tensor) -> list[Doubt]:
-    """Return those of `rows` that score higher for another class, the clearest first."""
+    """Return those of `rows` that score clearly higher for another class, the clearest first."""
     raw, features = features, scratch(*features.shape)
     for block in maths.chunks(len(raw)):  # A root tames the few large features of a ReLU network.
         features[block] = functional.normalize(raw[block].sign() * raw[block].abs().sqrt())
@@ -62,7 +64,7 @@ def doubtful_labels(features: Tensor, labels: Tensor, rows: Tensor) -> list[Doub
         logits = left_out(part, ridge) / temperature
         chances, suggested = logits.softmax(1).max(1)
         gaps = logits.amax(1) - logits.gather(1, labels[part, None])[:, 0]
-        for k in gaps.nonzero()[:, 0].tolist():
+        for k in (gaps > math.log(_ODDS)).nonzero()[:, 0].tolist():
             found.append(
                 (float(gaps[k]), Doubt(int(part[k]), int(suggested[k]), float(chances[k])))
             )

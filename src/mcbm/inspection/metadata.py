@@ -13,8 +13,8 @@ from mcbm import progress
 from mcbm.data.dataset import Dataset
 from mcbm.data.lookup import PhotoIndex
 from mcbm.data.tables import IMAGE_COLUMNS, read_table, spelling
-from mcbm.data.text import fold, tidy
 from mcbm.errors import McbmError, some
+from mcbm.runtime.names import fold, tidy
 
 Column = list[str | None]
 """A value for each photo of the data set, such as "site is Oslo"."""

@@ -13,12 +13,12 @@ from mcbm.concepts import probes
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.concepts.pattern import Pattern
 from mcbm.concepts.sampling import stratified
-from mcbm.data.text import fold
 from mcbm.features.feature_set import FeatureSet
 from mcbm.inspection import patches
 from mcbm.inspection.experiment import HELD_OUT
 from mcbm.model.concept import Concept, region_title
 from mcbm.model.layer import Layer
+from mcbm.runtime.names import fold
 from mcbm.store.stages import stage
 
 _PASTED = 160

@@ -18,9 +18,10 @@ from mcbm.annotators.roles import Cost
 from mcbm.backbones.black_box import BlackBox
 from mcbm.concepts.class_names import ClassNames
 from mcbm.config import Settings
-from mcbm.data.text import MAX_NAME_LENGTH, fold, read_text, tidy
+from mcbm.data.text import MAX_NAME_LENGTH, read_text
 from mcbm.errors import McbmError, brief, nearest
 from mcbm.features.feature_set import FeatureSet
+from mcbm.runtime.names import fold, tidy
 from mcbm.store.stages import Stages
 
 ClassLists = list[list[str]]

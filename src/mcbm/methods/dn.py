@@ -10,7 +10,6 @@ from mcbm.annotators.registry import Annotators
 from mcbm.backbones.black_box import BlackBox
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.config import Settings
-from mcbm.data.images import find_images
 from mcbm.data.photos import Photos
 from mcbm.discovery.codes import Codes
 from mcbm.discovery.sae import Recipe, Sae, train_sae
@@ -19,6 +18,7 @@ from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet, kept_rows
 from mcbm.methods import candidates
 from mcbm.methods.baseline import best_on_validation, scored
+from mcbm.runtime.images import find_images
 from mcbm.store.stages import Stages, stage
 
 _PENALTIES = (0.4, 0.2, 0.1)

@@ -18,10 +18,10 @@ from mcbm.backbones.black_box import BlackBox
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.concepts.latents import fit_saliency
 from mcbm.config import Settings
-from mcbm.data.text import fold
 from mcbm.features.feature_set import FeatureSet, kept_rows
 from mcbm.methods import candidates
 from mcbm.methods.baseline import best_on_validation, scored
+from mcbm.runtime.names import fold
 from mcbm.store.stages import Stages, stage
 
 MAX_LENGTH = 30

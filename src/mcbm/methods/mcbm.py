@@ -90,7 +90,7 @@ def _with_evidence(
             latents, groups, judge, roles.independent
         )
     checked = dict(zip(names, checks, strict=True))
-    judged = {name for name, own in checked.items() if own.auc is not None}
+    judged = {name for name, own in checked.items() if own.auc is not None and not own.too_few}
     concepts = [
         replace(c, evidence=checked.get(c.name), admitted=c.name in judged) for c in found.concepts
     ]

@@ -17,7 +17,6 @@ from mcbm.concepts.latents import fit_saliency
 from mcbm.concepts.learning import fit_layer
 from mcbm.config import Settings
 from mcbm.data.dataset import Dataset
-from mcbm.data.text import fold
 from mcbm.features.feature_set import FeatureSet, kept_rows
 from mcbm.methods import candidates
 from mcbm.methods.baseline import best_on_validation
@@ -25,6 +24,7 @@ from mcbm.methods.detector import Detector, crop_to_a_box
 from mcbm.methods.estimating import UNNAMED
 from mcbm.model.concept import Concept
 from mcbm.model.layer import Layer, calibrated, fit_logits
+from mcbm.runtime.names import fold
 from mcbm.store.stages import Stages, stage
 
 _RIDGES = (0.03, 0.3, 3.0)

@@ -2,20 +2,17 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
-from mcbm.data.text import fold
-from mcbm.errors import McbmError, nearest
+from mcbm.errors import McbmError
+from mcbm.runtime.explanation import Kind
+from mcbm.runtime.names import find_name, fold
 from mcbm.store.records import key
 
 _ACROSS_CLASSES_FLOOR, _ACROSS_CLASSES_WEAK, _CLEARLY_SEEN = 0.75, -0.05, 0.8
-_FLOOR = 0.55
-
-Kind = Literal["named", "pattern", "variant"]
-"""A named concept is meant to detect what its name says. A pattern is a latent, with a neutral
-name. A variant mixes a name with a latent: no fit makes one, but a stored run may hold some."""
+_FLOOR, GOOD = 0.55, 0.75
 
 
 @dataclass(frozen=True)
@@ -32,6 +29,8 @@ class Evidence:
     """Whether only photos of one class were compared, so that a class detector scores 0.5."""
     by_people: bool = False
     """Whether the judge is a person, whose answers or table give the ROC-AUC."""
+    interval: list[float] | None = None
+    """Of 95% for the `auc`. Older runs have none."""
 
     @property
     def score(self) -> float | None:
@@ -42,9 +41,22 @@ class Evidence:
     def weak(self) -> bool:
         if self.score is None or self.auc is None:
             return False
+        if self.by_people and self.interval:
+            return not self.passed and self.interval[1] < GOOD
         if self.within_class or self.by_people:
             return self.score < 0
         return self.score < _ACROSS_CLASSES_WEAK and self.auc < _CLEARLY_SEEN
+
+    @property
+    def passed(self) -> bool:
+        """Whether the score is above zero, and chance cannot account for it."""
+        beyond_chance = self.interval is None or self.interval[0] > 0.5
+        return self.score is not None and self.score >= 0 and beyond_chance
+
+    @property
+    def too_few(self) -> bool:
+        """Whether there are too few photos to tell a good name from a wrong one."""
+        return self.interval is not None and self.interval[0] <= 0.5 and not self.weak
 
 
 @dataclass(frozen=True)
@@ -92,7 +104,8 @@ class Concept:
 
     @property
     def checked(self) -> bool:
-        judged = self.evidence is not None and self.evidence.auc is not None
+        own = self.evidence
+        judged = own is not None and own.auc is not None and not own.too_few
         return self.weak or (self.admitted and judged)
 
     def unchecked(self) -> "Concept":
@@ -170,11 +183,4 @@ def region_title(names: Sequence[str | None], region: int) -> str:
 
 
 def find_concept(concepts: Sequence[Concept], name: str) -> int:
-    names = [concept.name for concept in concepts]
-    if name in names:
-        return names.index(name)
-    if fold(name) in (folded := [fold(known) for known in names]):
-        return folded.index(fold(name))
-    raise McbmError(
-        f"There is no concept {name!r}.{nearest(name, names)} `mcbm concepts list` shows them all."
-    )
+    return find_name([concept.name for concept in concepts], name)

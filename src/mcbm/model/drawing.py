@@ -11,8 +11,7 @@ import matplotlib
 from matplotlib.figure import Figure
 from PIL import ImageOps
 
-from mcbm.data.images import with_map
-from mcbm.data.pictures import from_data_url, mosaic
+from mcbm.data.pictures import from_data_url, mosaic, with_map
 from mcbm.errors import McbmError
 from mcbm.model.explanation import Explanation
 from mcbm.store.files import atomic
@@ -74,25 +73,22 @@ def draw_bars(axes: Any, title: str, bars: Sequence[tuple[str, float]], rest: fl
 @style
 def explanation(title: str, why: Explanation) -> Figure:
     """The bars; below them each reason's map; and below a pattern's map, its like patches."""
-    shown, bars = why._pictures, [(item.title, item.contribution) for item in why.contributions]
-    mapped = shown is not None and any(heat is not None for heat in shown.maps)
-    by_example = shown is not None and any(shown.patches[:_MOST_MAPS])
+    bars = [(item.title, item.contribution) for item in why.contributions]
+    mapped, by_example = any(own is not None for own in why.maps), any(why._patches[:_MOST_MAPS])
     heights = [3.4, *[2.2] * mapped, *[2.4] * by_example]
     figure = Figure(figsize=(9, sum(heights)), layout="constrained")
     rows: Any = figure.subfigures(len(heights), 1, height_ratios=heights, squeeze=False)[:, 0]
     left, right = rows[0].subplots(1, 2, width_ratios=(2, 3))
     left.set_axis_off()
     draw_bars(right, title, bars, why.rest)
-    if shown is None:
-        return figure
-    photo = ImageOps.contain(shown.photo, (640, 640))
-    left.imshow(with_map(photo, shown.box, None))
+    photo = ImageOps.contain(why._photo, (640, 640))
+    left.imshow(with_map(photo, why.box, None))
     if mapped:
-        for axes, (name, _), heat in zip(_panels(rows[1]), bars, shown.maps, strict=False):
-            axes.imshow(with_map(photo, shown.box, None if heat is None else heat.numpy()))
+        for axes, (name, _), heat in zip(_panels(rows[1]), bars, why.maps, strict=False):
+            axes.imshow(with_map(photo, why.box, heat))
             axes.set_title(wrap(name, 22), fontsize=9)
     if by_example:
-        panels = zip(_panels(rows[-1]), why.contributions, shown.patches, strict=False)
+        panels = zip(_panels(rows[-1]), why.contributions, why._patches, strict=False)
         for axes, item, patches in panels:
             if patches:
                 axes.imshow(mosaic([from_data_url(patch) for patch in patches]))

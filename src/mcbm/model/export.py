@@ -16,6 +16,8 @@ from mcbm.backbones.tracing import to_onnx
 from mcbm.errors import McbmError
 from mcbm.model.maps import region_maps, with_whole_photo
 from mcbm.model.model import Model
+from mcbm.runtime.explainer import EXTRAS
+from mcbm.runtime.shipped import FORMAT
 from mcbm.store.files import PARTIAL, together
 
 _TOLERANCE = 2e-3
@@ -27,15 +29,22 @@ class _Outputs(nn.Module):
         self.model, self.names = model, names
 
     def forward(self, image: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(self.all_of(image).__getitem__, self.names))
+
+    def all_of(self, image: Tensor) -> dict[str, Tensor]:
         model, trace = self.model, dict[str, Tensor]()
         trace["probabilities"] = model(image, _trace=trace).softmax(1)
+        trace |= model._located(trace)
         if "maps" in self.names and model._regions is not None:
-            maps = region_maps(model._layer, model._regions, trace["cells"])
-            if model._directions is not None and model._centre is not None:
-                salient = (trace["maps"].float() - model._centre) @ model._directions.T
-                maps = with_whole_photo(maps, salient, model._layer, trace["concepts"])
-            trace["maps"] = maps
-        return tuple(trace[name] for name in self.names)
+            trace["maps"] = region_maps(model._layer, model._regions, trace["cells"])
+            if (salient := trace.get("mcbm.saliency")) is not None:
+                trace["maps"] = with_whole_photo(
+                    trace["maps"], salient, model._layer, trace["concepts"]
+                )
+        if "mcbm.unfamiliar" in trace:
+            trace["unfamiliar"] = trace["mcbm.unfamiliar"]
+            trace["mcbm.unfamiliar"] = trace["unfamiliar"].float()
+        return trace
 
 
 def export_onnx(model: Model, path: Path, maps: bool = False, unfamiliar: bool = False) -> float:
@@ -47,13 +56,20 @@ def export_onnx(model: Model, path: Path, maps: bool = False, unfamiliar: bool =
     names = ["probabilities", "concepts", *["maps"] * maps, *["unfamiliar"] * unfamiliar]
     steps = model._backbone.spec.preprocess
     wrapped, pixels = _Outputs(model, names).cpu().eval(), trial_batch(steps)
-    program = to_onnx(wrapped, pixels, names, dynamic_shapes=({0: torch.export.Dim("batch")},))
+    with torch.no_grad():
+        computed = wrapped.all_of(pixels)
+    whole = _Outputs(model, [*names, *(name for name in EXTRAS if name in computed)])
+    program = to_onnx(whole, pixels, whole.names, dynamic_shapes=({0: torch.export.Dim("batch")},))
+    for _ in whole.names[len(names) :]:  # They stay in the graph, where the runtime finds them.
+        program.model.graph.outputs.pop()
+    explainer = model._explainer()
     described = {
         "classes": model.classes,
         "concepts": model.concepts,
-        "named_concepts": [concept.name for concept in model._concepts if concept.named],
-        "weak_concepts": [concept.name for concept in model._concepts if concept.weak],
+        "named_concepts": [concept.name for concept in explainer.concepts if concept.named],
+        "weak_concepts": [concept.name for concept in explainer.concepts if concept.weak],
         "preprocessing": _described(steps),
+        "explainer": explainer.to_plain() | {"format": FORMAT},
     }
     program.model.metadata_props.update({name: json.dumps(v) for name, v in described.items()})
     check = torch.cat([pixels, pixels[:1].flip(3)])  # another batch size than was traced

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import scipy
 import torch
@@ -21,6 +21,7 @@ from mcbm.store.cache import scratch
 from mcbm.store.stages import stage
 
 FITTING_HEADS = "Fitting sparse heads"
+_LEAST_SHARE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,15 @@ class Rows:
     """The features of edited copies of those training photos."""
 
 
+@dataclass(frozen=True)
+class Followed:
+    """What heads learn in place of the labels: some classes for each photo, and their shares."""
+
+    classes: Tensor
+    """(photos, a few), the likeliest first."""
+    shares: Tensor
+
+
 @stage("heads", version=1)
 def learn_heads(
     seen: FeatureSet,
@@ -84,16 +94,24 @@ def learn_heads(
     keep: Tensor | None,
     changed: Rows | None = None,
     near: list[LevelHead] | None = None,
+    followed: Followed | None = None,
 ) -> list[LevelHead]:
     """The search starts from the heads `near`, one for each level, if there are any."""
     values, data = concept_values(layer, seen.vectors), seen.dataset
-    labels, n_train = data.labels, data.n_train
+    labels, n_train, source = data.labels, data.n_train, torch.arange(len(values))
     if changed:
         source = torch.cat([changed.copies_of, torch.arange(len(labels))])
         used = changed.used[source]
         values, source = torch.cat([layer(changed.copies), values])[used], source[used]
         labels, n_train = labels[source], int((source < n_train).sum())
         keep = None if keep is None else keep[source[:n_train]]
+    if followed:  # A training photo stands once for each of its classes, with that one's weight.
+        classes, shares = followed.classes[source], followed.shares[source]
+        rows, ranks = (shares[:n_train] >= _LEAST_SHARE).nonzero().T
+        keep = shares[rows, ranks] * (1 if keep is None else keep[rows])
+        values = torch.cat([values[rows], values[n_train:]])
+        labels, n_train = torch.cat([classes[rows, ranks], classes[n_train:, 0]]), len(rows)
+        settings = replace(settings, balance=False)  # The black box has its own balance.
     heads = fit_heads(
         values, labels, n_train, levels, settings, seen.device, keep, layer.costs, near
     )

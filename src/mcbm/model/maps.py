@@ -7,7 +7,6 @@ from torch.nn import functional
 from mcbm.features.regions import RegionPool, window_weights
 from mcbm.model.layer import BEST_WINDOWS, ConceptLayer
 
-_BLUR = 0.09  # of the crop
 _NIL = 1e-4
 
 
@@ -42,8 +41,8 @@ def _in_windows(pool: RegionPool, cells: Tensor, weight: Tensor) -> Tensor:
 
 
 def with_whole_photo(maps: Tensor, salient: Tensor, layer: ConceptLayer, values: Tensor) -> Tensor:
-    """Share what concepts read from the whole photo among the cells, by saliency (N, h, w, K)."""
-    weights = functional.interpolate(salient.permute(0, 3, 1, 2), maps.shape[2:], mode="bilinear")
+    """Share what concepts read from the whole photo among the cells, by saliency (N, K, h, w)."""
+    weights = functional.interpolate(salient, maps.shape[2:], mode="bilinear")
     weights = weights.relu() + _NIL
     rest = (values - layer.absent - maps.sum((2, 3))) * (layer.weight.abs().sum(1) > 0)
     return maps + rest[..., None, None] * weights / weights.sum((2, 3), keepdim=True)
@@ -52,15 +51,3 @@ def with_whole_photo(maps: Tensor, salient: Tensor, layer: ConceptLayer, values:
 def lit(maps: Tensor) -> Tensor:
     """Scale the positive part of maps (N, H, W) to a top of 1."""
     return maps.relu() / maps.amax((1, 2), keepdim=True).clamp_min(1e-12)
-
-
-def peak(heat: Tensor) -> tuple[float, float] | None:
-    """Return the centre of a map's strongest patch, as (x, y) fractions; None if it is all zero."""
-    weights = heat.float().cpu().relu().flatten()
-    if not weights.any():
-        return None
-    points = torch.cartesian_prod(*((torch.arange(n) + 0.5) / n for n in heat.shape))
-    near = (-torch.cdist(points, points).square() / (2 * _BLUR**2)).exp()
-    weights = weights * near[(near @ weights).argmax()]
-    y, x = (weights @ points / weights.sum()).tolist()
-    return x, y

@@ -1,8 +1,6 @@
 """The finished model."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,37 +10,32 @@ from torch import Tensor, nn
 from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.batches import ahead, batch_size, within_memory
 from mcbm.data.arrays import Array, to_image
-from mcbm.data.images import Photo, UnreadableImageError, bits_used, find_images, open_image
 from mcbm.data.scale import warn_of_other_depth
-from mcbm.discovery.saliency import heat
 from mcbm.errors import McbmError, some
 from mcbm.features.cells import cell_features
 from mcbm.features.regions import RegionPool, visibility
 from mcbm.maths import chunks
 from mcbm.model.bottleneck import Bottleneck
-from mcbm.model.concept import find_concept
-from mcbm.model.explanation import Changes, Explanation, Pictures, explain, intervene
+from mcbm.model.explanation import Explanation, explainer_of
 from mcbm.model.familiarity import Unfamiliar
 from mcbm.model.heads import Head
 from mcbm.model.layer import ConceptLayer
-from mcbm.model.maps import lit, peak, region_maps
+from mcbm.model.maps import region_maps
+from mcbm.runtime.explainer import EXTRAS, Changes, Explainer, Seen, limits
+from mcbm.runtime.explanation import Prediction
+from mcbm.runtime.images import (
+    Photo,
+    UnreadableImageError,
+    bits_used,
+    open_image,
+    path_of,
+    photos_in,
+)
 from mcbm.store import migrate
 
 _IN_SIGHT = 0.05
 
 Images = Photo | Array | Iterable[Photo | Array]
-
-
-@dataclass(frozen=True)
-class Prediction:
-    image: str | None
-    """The photo's path, if it came from a file."""
-    label: str
-    probability: float
-    concepts: dict[str, float] = field(repr=False)
-    """Each concept's standardised logit."""
-    unfamiliar: bool | None = None
-    """Whether the photo is unlike the training photos. None if the run cannot tell."""
 
 
 class Model(nn.Module):
@@ -56,11 +49,10 @@ class Model(nn.Module):
         self.classes = list(parts.classes)
         self.concepts = [concept.name for concept in parts.concepts]
         self.metrics = metrics
-        self._concepts, self._level = parts.concepts, parts.level
+        self._parts, self._level = parts, parts.level
         self._backbone = backbone
         self._finer = backbone.finer if parts.regions else None
         self._regions = RegionPool(parts.regions) if parts.regions else None
-        self._region_names, self._patches = parts.region_names, parts.patches
         self._layer = ConceptLayer(parts.layer)
         self._head = Head(parts.head())
         self._unfamiliar = Unfamiliar(parts.familiarity) if parts.familiarity else None
@@ -81,7 +73,7 @@ class Model(nn.Module):
     def _open(self, image: Photo | Array) -> Image.Image:
         photo = to_image(image) if isinstance(image, Array) else image
         bits = self._backbone.spec.preprocess.bit_depth
-        warn_of_other_depth([(_path_of(photo), bits_used(photo))], bits)
+        warn_of_other_depth([(path_of(photo), bits_used(photo))], bits)
         return open_image(photo, bits=bits)
 
     def forward(
@@ -102,10 +94,28 @@ class Model(nn.Module):
             trace["cells"] = cell_features(trace, pixels, self._backbone.spec.preprocess)
             regions = self._regions(trace["cells"])
         if self._unfamiliar is not None and _trace is not None:
-            trace["unfamiliar"] = self._unfamiliar(features)
+            trace["mcbm.unfamiliar"] = self._unfamiliar(features)
         values = self._layer(features, regions)
-        trace["concepts"] = intervene(self._concepts, self._layer, values, set or {})
-        return self._head_at(ncc)(trace["concepts"])
+        if set:
+            values = values.clamp(*values.new_tensor(limits(self._explainer().concepts, set)))
+        trace["concepts"] = values
+        return self._head_at(ncc)(values)
+
+    def _explainer(self, ncc: float | None = None) -> Explainer:
+        return explainer_of(self._parts, self._layer, self._head_at(ncc))
+
+    def _located(self, trace: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return what the runtime makes an explanation's maps from."""
+        found = {}
+        if self._regions is not None and self._layer.probes is not None:
+            masks = self._regions.masks(cells := trace["cells"])
+            masks = masks * (visibility(masks) > _IN_SIGHT)[..., None]
+            found["mcbm.cells"] = region_maps(self._layer, self._regions, cells)
+            found["mcbm.regions"] = masks.unflatten(2, cells.shape[1:3])
+        if self._directions is not None and self._centre is not None:
+            salient = (trace["maps"].float() - self._centre.float()) @ self._directions.float().T
+            found["mcbm.saliency"] = salient.permute(0, 3, 1, 2)
+        return found
 
     def _head_at(self, level: float | None) -> Any:
         if level in (None, self._level):
@@ -119,7 +129,7 @@ class Model(nn.Module):
 
     @torch.inference_mode()
     def _run(self, crops: Tensor, **options: Any) -> dict[str, Tensor]:
-        """Call the model on `Preprocess.stack`'s bytes, and return its trace with the "logits"."""
+        """Call the model on `Preprocess.stack`'s bytes, and return its trace."""
         trace: dict[str, Tensor] = {}
         pixels = self._backbone.spec.preprocess.normalise(crops.to(self._backbone.device))
         trace["logits"] = self(pixels, **options, _trace=trace)
@@ -139,42 +149,31 @@ class Model(nn.Module):
     ) -> Iterator[Prediction | UnreadableImageError]:
         """Yield a prediction for each photo, or the reason why there is none."""
         backbone, steps, warned = self._backbone, self._backbone.spec.preprocess, False
-        self._head_at(ncc)
+        explainer = self._explainer(ncc)
 
         def decode(batch: list[Photo]) -> tuple[list[Any], list[Tensor], list[Any]]:
             outcomes: list[Any] = []
             crops, depths = [], []
             for photo in batch:
                 try:
-                    depths.append((_path_of(photo), bits_used(photo)))
+                    depths.append((path_of(photo), bits_used(photo)))
                     crops.append(steps.stack([open_image(photo, bits=steps.bit_depth)]))
-                    outcomes.append(_path_of(photo))
+                    outcomes.append(path_of(photo))
                 except UnreadableImageError as error:
                     outcomes.append(error)
             return outcomes, crops, depths
 
         def decide(crops: Tensor) -> dict[str, Tensor]:
-            trace = self._run(crops, ncc=ncc)
-            return {n: trace[n] for n in ("logits", "concepts", "unfamiliar") if n in trace}
+            return _given_out(self._run(crops, ncc=ncc))
 
         batches = (photos[part] for part in chunks(len(photos), batch_size(backbone.device)))
         for outcomes, crops, depths in ahead(decode, batches, backbone.device):
             warned = warned or warn_of_other_depth(depths, steps.bit_depth)
-            rows: Iterator[Any] = iter(())
-            if crops:
-                trace = within_memory(backbone, decide, torch.cat(crops))
-                chances = trace["logits"].float().softmax(1).cpu()
-                rows = zip(trace["concepts"].tolist(), chances, _flags(trace), strict=True)
-            for outcome in outcomes:
-                if isinstance(outcome, UnreadableImageError):
-                    yield outcome
-                    continue
-                values, chance, unfamiliar = next(rows)
-                named = dict(zip(self.concepts, values, strict=True))
-                label = self.classes[chance.argmax()]
-                yield Prediction(outcome, label, float(chance.max()), named, unfamiliar)
+            rows = _by_photo(within_memory(backbone, decide, torch.cat(crops)) if crops else {})
+            for own in outcomes:
+                readable = not isinstance(own, UnreadableImageError)
+                yield explainer.predict(next(rows), own) if readable else own
 
-    @torch.inference_mode()
     def explain(
         self,
         image: Photo | Array,
@@ -183,69 +182,33 @@ class Model(nn.Module):
         ncc: float | None = None,
     ) -> Explanation:
         """Explain one decision. `set` overrides concepts: a number, "present" or "absent"."""
+        return self._explained(image, set, ncc)[0]
+
+    @torch.inference_mode()
+    def _explained(
+        self, image: Photo | Array, changes: Changes | None = None, ncc: float | None = None
+    ) -> tuple[Explanation, dict[str, Tensor]]:
+        """Return also what was computed on the way."""
         steps, photo = self._backbone.spec.preprocess, self._open(image)
-        trace = self._run(steps.stack([photo]), ncc=ncc, set=set)
-        modules, outputs = (self._layer, self._head_at(ncc)), (trace["concepts"], trace["logits"])
-        explanation = explain(self.classes, self._concepts, *modules, *(x[0] for x in outputs))
-        left, top, right, bottom = box = steps.box(photo.size)
-        located, maps, patches = [], [], []
-        if self._regions is not None:
-            trace["concept_maps"] = region_maps(self._layer, self._regions, trace["cells"])
-        for item in explanation.contributions:
-            k = find_concept(self._concepts, item.concept)
-            maps.append(shown := self._shown_map(trace, k, item.value > 0))
-            patches.append([] if item.named else self._patches.get(self._concepts[k].id, []))
-            at = None if shown is None else peak(shown)
-            at = at and (_within(left, right, at[0]), _within(top, bottom, at[1]))
-            region = self._concepts[k].region
-            name = None if region is None else self._region_names[region]
-            located.append(replace(item, peak=at, region=name))
-        explanation = replace(explanation, contributions=located, unfamiliar=_flags(trace)[0])
-        return replace(explanation, _pictures=Pictures(photo, box, maps, patches))
-
-    def _shown_map(self, trace: dict[str, Tensor], concept: int, present: bool) -> Tensor | None:
-        """Return what each cell adds to a grounded concept, and else the concept's saliency.
-
-        A grounded concept that is absent shows where it was looked for, if that is in sight.
-        """
-        region, probes = self._concepts[concept].region, self._layer.probes
-        if self._regions is None or probes is None or concept not in probes.concept:
-            if self._directions is None or self._centre is None:
-                return None
-            return heat(trace["maps"], self._centre, self._directions[concept])[0].cpu()
-        found = trace["concept_maps"][:, concept]
-        if region is not None and not (present and (found > 0).any()):
-            mask = self._regions.masks(trace["cells"])[:, region]
-            found = mask.view_as(found) * (visibility(mask) > _IN_SIGHT)
-        return lit(found)[0].cpu()
+        trace = self._run(steps.stack([photo]), ncc=ncc, set=changes)
+        (seen,) = _by_photo(_given_out(trace) | self._located(trace))
+        found = self._explainer(ncc).explain(seen, box=steps.box(photo.size))
+        shown = {c.name: self._parts.patches.get(c.id, []) for c in self._parts.concepts}
+        patches = [[] if item.named else shown[item.concept] for item in found.contributions]
+        return Explanation(**vars(found), _photo=photo, _patches=patches), trace
 
 
-def _flags(trace: dict[str, Tensor]) -> list[Any]:
-    return trace["unfamiliar"].tolist() if "unfamiliar" in trace else [None] * len(trace["logits"])
+def _given_out(trace: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: own for name, own in trace.items() if name in ("concepts", "logits", *EXTRAS)}
 
 
-def _path_of(photo: Photo) -> str | None:
-    return None if isinstance(photo, Image.Image) else str(photo)
+def _by_photo(results: dict[str, Tensor]) -> Iterator[Seen]:
+    arrays = (own.float().cpu().numpy() for own in results.values())
+    return (dict(zip(results, rows, strict=True)) for rows in zip(*arrays, strict=True))
 
 
 def gather(images: Images) -> list[Photo]:
     """Replace each folder by the photos below it, and each array by its photo or its batch."""
-    photos: list[Photo] = []
     single = images.ndim < 4 if isinstance(images, Array) else isinstance(images, Photo)
     items: Any = [images] if single else images
-    for given in items:
-        item = to_image(given) if isinstance(given, Array) else given
-        if not isinstance(item, Photo):
-            raise McbmError(f"Give paths, PIL images or arrays, not {type(item).__name__}.")
-        if isinstance(item, Image.Image) or not Path(item).is_dir():
-            photos.append(item)
-        elif found := list(find_images(Path(item))):
-            photos += found
-        else:
-            raise McbmError(f"There are no photos in {item}.")
-    return photos
-
-
-def _within(start: float, end: float, share: float) -> float:
-    """Return a place in a crop as a fraction of the photo. A padded crop reaches beyond that."""
-    return min(max(start + share * (end - start), 0.0), 1.0)
+    return photos_in(to_image(own) if isinstance(own, Array) else own for own in items)

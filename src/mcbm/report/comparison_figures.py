@@ -8,7 +8,7 @@ from PIL import Image
 
 from mcbm.evaluation.comparison import title
 from mcbm.model import drawing
-from mcbm.model.explanation import Explanation
+from mcbm.runtime.explanation import Explanation
 
 _LOOKS = {
     "mcbm": (drawing.BLUE, "o"),

@@ -34,6 +34,8 @@ def describe_concepts(model: Outline, aucs: list[float | None]) -> list[dict[str
                 "seen_in": concept.seen_in,
                 "name_score": evidence and evidence.score,
                 "name_auc": evidence and evidence.auc,
+                "name_auc_interval": evidence and evidence.interval,
+                "too_few": bool(evidence and evidence.too_few),
                 "random_word_auc": evidence and evidence.random_auc,
                 "evidence": evidence and ("independent" if evidence.independent else "consistency"),
                 "by_people": bool(evidence and evidence.by_people),

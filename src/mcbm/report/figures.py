@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from PIL import ImageOps
 
 from mcbm.backbones.preprocess import Preprocess
-from mcbm.data.images import with_map
+from mcbm.data.pictures import with_map
 from mcbm.errors import McbmError, nearest
 from mcbm.model import drawing
 from mcbm.model.concept import find_concept

@@ -30,9 +30,11 @@ _AT_ONCE = 64  # photos
 _BACKBONE = threading.Lock()  # Its hooks serve one batch at a time.
 
 
-def as_text(light: Tensor) -> str:
+def as_text(light: Tensor | np.ndarray) -> str:
     """Write a map (H, W), from 0 to 1, as a hexadecimal digit a cell, with "/" between rows."""
-    levels = (15 * np.nan_to_num(light.float().numpy()).clip(0, 1)).round().astype(int)
+    levels = (
+        (15 * np.nan_to_num(torch.as_tensor(light).float().numpy()).clip(0, 1)).round().astype(int)
+    )
     return b"/".join(_DIGITS[levels]).decode()
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mcbm import progress
-from mcbm.data.images import UnreadableImageError
 from mcbm.data.photos import Photos
 from mcbm.data.pictures import data_url
+from mcbm.runtime.images import UnreadableImageError
 from mcbm.store import migrate, records
 
 _SIDES = ((1000, 384), (3000, 256), (6000, 160))  # up to so many photos, so many pixels

@@ -1,8 +1,8 @@
 """A run's photos as JPEG files for the page, whatever their own format."""
 
-from mcbm.data.images import UnreadableImageError, open_image
 from mcbm.data.photos import Photos
 from mcbm.data.pictures import encoded
+from mcbm.runtime.images import UnreadableImageError, open_image
 
 _SMALL, _LARGE = 400, 4096  # pixels
 

@@ -45,11 +45,15 @@ def _unseen() -> Any:
     return progress.watched_by(lambda *_: None)
 
 
-def _unlearned(history: History) -> list[Teach]:
-    """Return the answers that the model has not taken in."""
-    steps = {step.id for step in history.steps}
-    waiting = (entry for entry in history.open if history.step_of.get(entry.id) in steps)
-    return [entry.work for entry in waiting if isinstance(entry.work, Teach)]
+def _unlearned(now: Snapshot, history: History) -> list[Teach]:
+    """Return the answers that the served model has not taken in."""
+    known = {step.id: step.edit.answers for step in now.saved.edits if isinstance(step.edit, Teach)}
+    lessons = (
+        replace(step.edit, answers=dict(step.edit.answers.items() - known.get(step.id, {}).items()))
+        for step in history.steps
+        if isinstance(step.edit, Teach)
+    )
+    return [own for own in lessons if own.answers]
 
 
 def _taught(now: Snapshot, lessons: list[Teach]) -> dict[str, int]:
@@ -90,7 +94,8 @@ class OpenRun(Run):
 
     def status(self) -> dict[str, Any]:
         history, unseen = self._log.read(), set(self._worker.unseen)
-        now, lessons, settled = self._now, _unlearned(history), history.without_queue()
+        now, settled = self._now, history.without_queue()
+        lessons = _unlearned(now, settled)
         jobs = []
         for number, entry in enumerate((own for own in history.entries if own.order), start=1):
             outcome = None if entry.id in unseen else history.outcomes.get(entry.id)
@@ -104,7 +109,7 @@ class OpenRun(Run):
             "moved": self._moved,
             "step": self._worker.step,
             "jobs": [job | {"title": str(Order.model_validate(job["order"]))} for job in shown],
-            "unlearned": len({(own.concept.id, d) for own in lessons for d in own.answers}),
+            "unlearned": sum(len(own.answers) for own in lessons),
             "last": _last(settled.steps),
             "undone": _last(settled.undone),
             "taught": list(_taught(now, lessons).items()),
@@ -178,7 +183,7 @@ class OpenRun(Run):
         if version != self._now.version:
             self._load(version)
             self._look_for_photos()
-        lessons = _unlearned(self._log.read())
+        lessons = _unlearned(self._now, self._log.read())
         quiet = time.monotonic() - self._answered_at > QUIET and not waiting(self._log)
         if quiet and self._now.features and lessons not in ([], self._offered):
             self._offered = lessons

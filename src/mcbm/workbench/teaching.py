@@ -13,7 +13,6 @@ import torch
 from mcbm import maths
 from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import ConceptSet, Taught
-from mcbm.data.text import tidy
 from mcbm.editing.edits import Teach
 from mcbm.editing.log import Entry, Log
 from mcbm.editing.taught import lesson_state
@@ -22,6 +21,7 @@ from mcbm.features.feature_set import FeatureSet
 from mcbm.model.concept import Ref
 from mcbm.model.layer import directions_of
 from mcbm.report.maps import Maps
+from mcbm.runtime.names import tidy
 from mcbm.store.run import Folder
 from mcbm.workbench.requests import Answer, LessonQuery
 from mcbm.workbench.snapshot import Snapshot

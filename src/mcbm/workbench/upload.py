@@ -4,10 +4,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from mcbm.data.images import UnreadableImageError
 from mcbm.data.pictures import data_url
 from mcbm.model.model import Model
 from mcbm.report.maps import as_text
+from mcbm.runtime.images import UnreadableImageError
 
 _SIDE = 1280
 
@@ -20,10 +20,9 @@ def explain_upload(model: Model, content: bytes) -> dict[str, Any]:
         except UnreadableImageError as error:
             cause = str(error).removeprefix(f"{file}: ")
             raise UnreadableImageError(f"That file cannot be used: {cause}.") from error
-    assert explanation._pictures is not None
-    maps = zip(explanation.contributions, explanation._pictures.maps, strict=True)
+    maps = zip(explanation.contributions, explanation.maps, strict=True)
     return {
-        "picture": data_url(explanation._pictures.photo, _SIDE, quality=88),
+        "picture": data_url(explanation._photo, _SIDE, quality=88),
         "values": list(prediction.concepts.items()),
         "unfamiliar": prediction.unfamiliar,
         "maps": [(own.concept, as_text(heat)) for own, heat in maps if heat is not None],

@@ -13,7 +13,7 @@ from mcbm.errors import McbmError, nearest
 from mcbm.evaluation import comparison, metrics
 from mcbm.evaluation.record import Level
 from mcbm.features.feature_set import FeatureSet, kept_rows
-from mcbm.model.explanation import explain
+from mcbm.model.explanation import explainer_of
 from mcbm.model.heads import Head, concept_values, learn_heads
 from mcbm.model.layer import ConceptLayer
 from mcbm.report import comparison_figures
@@ -104,6 +104,7 @@ def _examine(
         "by_nec": {level: asdict(own) for level, own in by_nec.items()},
         "nec_avg": metrics.over_levels(by_nec),
     }
-    layer, head = ConceptLayer(parts.layer), Head(parts.head())
-    shown = (layer(features.vectors[row, None])[0] for row in _shown_rows(dataset))
-    return figures, [explain(parts.classes, parts.concepts, layer, head, x, head(x)) for x in shown]
+    layer = ConceptLayer(parts.layer)
+    explainer = explainer_of(parts, layer, Head(parts.head()))
+    shown = (layer(features.vectors[row, None])[0].numpy() for row in _shown_rows(dataset))
+    return figures, [explainer.explain({"concepts": values}) for values in shown]

@@ -18,7 +18,6 @@ from mcbm.concepts.pattern import Pattern
 from mcbm.concepts.sampling import glimpse
 from mcbm.config import Compute, Settings
 from mcbm.data.photos import digest_of
-from mcbm.data.text import fold
 from mcbm.editing.asking import choose_photos
 from mcbm.editing.edits import Drop, Edit, Step, Teach
 from mcbm.editing.log import History, Log, Reversal
@@ -28,6 +27,7 @@ from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
 from mcbm.inspection.removal import Indifference, Pairs, learn_pairs, without_pattern
 from mcbm.model.concept import Ref
+from mcbm.runtime.names import fold
 from mcbm.store.records import key
 from mcbm.store.run import LEARNED, Folder
 from mcbm.store.stages import Stages

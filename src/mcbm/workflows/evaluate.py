@@ -1,32 +1,76 @@
-"""Evaluating a run on photos other than its own test split."""
+"""Evaluating a run photo by photo, on its own test split or on other photos."""
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from mcbm import options, progress
 from mcbm.annotators.embedding.clip import Clip
+from mcbm.concepts.corrections import corrected
 from mcbm.concepts.labels import Labels
 from mcbm.config import Compute, ReadingSettings, Settings
 from mcbm.data import dataset as datasets
 from mcbm.data.dataset import Dataset
 from mcbm.data.layouts import read_layout
+from mcbm.data.tables import write_row
 from mcbm.errors import McbmError
 from mcbm.evaluation import metrics
 from mcbm.evaluation.record import Metrics
 from mcbm.features.extract import Extractor
 from mcbm.features.feature_set import FeatureSet
-from mcbm.model.heads import concept_values
+from mcbm.model.bottleneck import Bottleneck
+from mcbm.model.explanation import explainer_of
+from mcbm.model.heads import Head, concept_values
+from mcbm.model.layer import ConceptLayer
+from mcbm.store.files import atomic
 from mcbm.workflows.add import image_text_model
 from mcbm.workflows.prepare import predict_test
 from mcbm.workflows.saved import Fitted, Saved
 
 
+class Evaluated(NamedTuple):
+    """A model on some photos, which are the test rows of a data set."""
+
+    metrics: Metrics
+    dataset: Dataset
+    used: Tensor
+    values: Tensor
+    black_box: Tensor | None
+
+
+def own_test_split(saved: Saved, fitted: Fitted, features: FeatureSet) -> Evaluated:
+    dataset, used = corrected(fitted.dataset, saved.corrections)
+    values = concept_values(saved.parts.layer, features.test)
+    return Evaluated(saved.metrics, dataset, used, values, fitted.black_box_test)
+
+
+def write_disagreements(path: Path, parts: Bottleneck, found: Evaluated) -> None:
+    """List the photos to which the model and the black box give different classes."""
+    if found.black_box is None:
+        raise McbmError(
+            "This run's black box reads other features, so cannot be run on new photos."
+        )
+    data, start = found.dataset, found.dataset.test.start
+    explainer = explainer_of(parts, ConceptLayer(parts.layer), Head(parts.head()))
+    differ = (metrics.decide(parts.head(), found.values)[1] != found.black_box) & found.used[start:]
+    with atomic(path) as partial, partial.open("w", encoding="utf-8-sig", newline="") as file:
+        write_row(file, ["image", "label", "black_box", "concept_model", "probability", "reasons"])
+        for row in differ.nonzero()[:, 0].tolist():
+            why = explainer.explain({"concepts": found.values[row].numpy()})
+            truth, theirs = (
+                data.classes[c] for c in (data.labels[start + row], found.black_box[row])
+            )
+            reasons = "; ".join(f"{c.title} {c.contribution:+.2f}" for c in why.contributions)
+            photo = data.photos.paths[start + row]
+            write_row(file, [photo, truth, theirs, why.label, round(why.probability, 4), reasons])
+
+
 def evaluate(
     saved: Saved, fitted: Fitted, extract: Extractor, data: str | Path, given: dict[str, Any]
-) -> Metrics:
+) -> Evaluated:
     settings = options.resolve(Settings, fitted.settings)
     with progress.collect_warnings() as warnings:
         dataset = _unseen(data, options.resolve(ReadingSettings, given), fitted.dataset)
@@ -41,7 +85,8 @@ def evaluate(
     photos = features.pooled, values, dataset.labels, black_box
     figures = metrics.measure(saved.parts, *photos, aucs, fitted.facts.backbone_parameters)
     # The controls belong to the run's own test split.
-    return replace(saved.metrics, **vars(figures), controls={}, warnings=warnings)
+    record = replace(saved.metrics, **vars(figures), controls={}, warnings=warnings)
+    return Evaluated(record, dataset, torch.ones(len(values), dtype=torch.bool), values, black_box)
 
 
 def _unseen(data: str | Path, settings: ReadingSettings, own: Dataset) -> Dataset:

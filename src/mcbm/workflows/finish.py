@@ -14,15 +14,14 @@ from mcbm.concepts.evidence import by_people, class_shares
 from mcbm.concepts.sampling import training_sample
 from mcbm.config import LEVELS
 from mcbm.data.dataset import Dataset
-from mcbm.data.text import fold
 from mcbm.discovery.tuning import Discovery
 from mcbm.editing.rules import under_rules
 from mcbm.editing.taught import answers_by_name, warn_of_one_sided
 from mcbm.errors import NO_FIT, McbmError
-from mcbm.evaluation import metrics
+from mcbm.evaluation import fidelity, metrics
 from mcbm.evaluation.cautions import cautions
-from mcbm.evaluation.check import TRACKED, PeoplesLabels, held_out_figures
-from mcbm.evaluation.record import Control, Measure, Metrics, SaeFigures
+from mcbm.evaluation.check import TRACKED, PeoplesLabels, held_out
+from mcbm.evaluation.record import Control, Measure, Metrics, Reliance, SaeFigures
 from mcbm.features.feature_set import FeatureSet, kept_rows
 from mcbm.grounding.admit import beats_shuffled
 from mcbm.grounding.costs import costs_after_relabelling
@@ -30,10 +29,11 @@ from mcbm.grounding.exemplars import top_photos
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.concept import Concept
 from mcbm.model.familiarity import Familiarity, learn_familiarity
-from mcbm.model.heads import LevelHead, Rows, concept_values, learn_heads
+from mcbm.model.heads import Followed, LevelHead, Rows, concept_values, learn_heads
 from mcbm.model.layer import ConceptLayer, Layer, directions_of
 from mcbm.model.presence import centred_on_presence
 from mcbm.report.content import ReportContent
+from mcbm.runtime.names import fold
 from mcbm.store import records
 from mcbm.store.run import PEOPLE_FILE, Folder
 from mcbm.store.stages import Stages
@@ -56,6 +56,8 @@ def finish(editor: Editor, cached: Stages) -> Saved:
     scored = slice(None) if used[dataset.test].all() else used[dataset.test]
     truth = dataset.labels[dataset.test][scored]
 
+    follows = _followed(editor)
+
     def heads_for(
         layer: Layer, levels: Sequence[float], unedited: Layer, sources: Tensor
     ) -> list[LevelHead]:
@@ -66,12 +68,14 @@ def finish(editor: Editor, cached: Stages) -> Saved:
         learn, wanted = cached(learn_heads), [float(level) for level in levels]
         same = layer is unedited and features is editor.features and changed is None
         if not same and not _mostly_kept(sources, len(unedited.bias)):
-            return learn(features.seen, layer, wanted, settings.head, keep, changed)
-        heads = learn(editor.features.seen, unedited, wanted, settings.head, keep, None)
+            return learn(features.seen, layer, wanted, settings.head, keep, changed, None, follows)
+        heads = learn(
+            editor.features.seen, unedited, wanted, settings.head, keep, None, None, follows
+        )
         if same:
             return heads
         near = [replace(h, weight=h.weight[sources] * (sources >= 0)[:, None]) for h in heads]
-        return learn(features.seen, layer, wanted, settings.head, keep, changed, near)
+        return learn(features.seen, layer, wanted, settings.head, keep, changed, near, follows)
 
     has_own = found.taught and not any(concept.is_pattern for concept in found.concepts)
     names = {fold(concept.name) for concept in found.concepts}
@@ -84,9 +88,10 @@ def finish(editor: Editor, cached: Stages) -> Saved:
         same = found.layer is fitted.draft.layer
         layer = unedited if same else centred_on_presence(found.layer, features.train)
         learned_with = replace(features, dataset=corrected(fitted.dataset, fitted.relabelled)[0])
-        relabelled = costs_after_relabelling(
-            layer, found.concepts, learned_with.seen, features.seen
-        )
+        target = features.seen
+        if follows:
+            target = replace(target, dataset=replace(target.dataset, labels=follows.classes[:, 0]))
+        relabelled = costs_after_relabelling(layer, found.concepts, learned_with.seen, target)
         ruled = under_rules(replace(found, layer=relabelled), dataset.classes)
         origin = unedited, _sources(found, fitted.draft)
         heads = heads_for(ruled, LEVELS, *origin)
@@ -137,6 +142,7 @@ def finish(editor: Editor, cached: Stages) -> Saved:
             sae=_sae_figures(found.discovery) if found.discovery else None,
             unanswered=found.unanswered,
             learned_by_black_box={name: auc >= TRACKED for name, auc in found.learned.items()},
+            black_box_relies_on=_reliance(parts, fitted, features),
             edits=[str(step.edit) for step in editor.steps],
         )
         if count := int(((dataset.labels != fitted.dataset.labels) | ~used)[dataset.test].sum()):
@@ -160,6 +166,17 @@ def finish(editor: Editor, cached: Stages) -> Saved:
         found.removed,
         [step.id for step in editor.set_aside],
     )
+
+
+def _followed(editor: Editor) -> Followed | None:
+    black_box, wanted = editor.fitted.black_box, editor.settings.follow == "black-box"
+    return fidelity.followed(black_box, editor.features.seen) if black_box and wanted else None
+
+
+def _reliance(parts: Bottleneck, fitted: Fitted, features: FeatureSet) -> dict[str, Reliance]:
+    with suppress(McbmError):  # A head that is not linear needs the backbone, which may be code.
+        return fidelity.reliance(parts, fitted.black_box, features) if fitted.black_box else {}
+    return {}
 
 
 def _sources(found: ConceptSet, unedited: ConceptSet) -> Tensor:
@@ -221,9 +238,8 @@ def _with_peoples_evidence(found: ConceptSet, features: FeatureSet, run: Folder)
     labels, named = people.of(features.dataset), people.named(concepts)
     values = concept_values(found.layer.take(list(named)), features.vectors)
     for own, (k, attribute) in zip(values.T, named.items(), strict=True):
-        figures = held_out_figures(own, labels[:, attribute], features.dataset)
-        if figures["auc"] is not None:
-            evidence = by_people(figures["auc"], figures["within_class_auc"])
+        evidence = by_people(*held_out(own, labels[:, attribute], features.dataset), True)
+        if evidence.auc is not None:
             admitted = concepts[k].admitted or _follows(own, labels[:, attribute], features.dataset)
             concepts[k] = replace(concepts[k], evidence=evidence, admitted=admitted)
     return replace(found, concepts=concepts)

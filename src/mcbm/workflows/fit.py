@@ -41,6 +41,8 @@ def fit(
     features, black_box, black_box_test, annotators, listed, relabelled = prepared
     if settings.random_words and settings.method in ("lf", "dn"):
         raise McbmError("--random-words is for the methods mcbm, vlg and vlg-ca.")
+    if settings.follow == "black-box" and settings.method == "dn":
+        raise McbmError("--method dn has another backbone than the black box, so cannot follow it.")
     warnings = list(earlier_warnings)
     with progress.collect_warnings() as heard:
         earlier = Earlier(run)

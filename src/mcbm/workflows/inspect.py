@@ -12,7 +12,6 @@ from torch import Tensor
 
 from mcbm import progress
 from mcbm.concepts.corrections import corrected
-from mcbm.data.images import UnreadableImageError
 from mcbm.data.pictures import data_url
 from mcbm.errors import McbmError, some
 from mcbm.evaluation.metrics import decide
@@ -20,20 +19,20 @@ from mcbm.features.feature_set import FeatureSet
 from mcbm.inspection import metadata
 from mcbm.inspection.candidates import find_candidates
 from mcbm.inspection.duplicates import miniatures, near_duplicates
-from mcbm.inspection.experiment import Experiment, black_box_model, concept_model
+from mcbm.inspection.experiment import CANDIDATES, Experiment, black_box_model, concept_model
 from mcbm.inspection.findings import Findings, Picture, Shortcut, Trial, split_of
 from mcbm.inspection.labels import doubtful_labels
 from mcbm.inspection.slices import Condition, Slice, failing_slices
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.heads import concept_values
 from mcbm.model.layer import ConceptLayer
+from mcbm.runtime.images import UnreadableImageError
 from mcbm.store import records
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages
 from mcbm.workflows.findings import FINDINGS_FILE, model_key, photos_key, read_findings
 from mcbm.workflows.saved import Fitted, Saved
 
-_CANDIDATES = 8
 _SLICE_CONCEPTS = 100
 _NO_EFFECT = 0.03
 
@@ -73,7 +72,7 @@ def _shortcuts(
     candidates = [own.candidate for own in gone]
     candidates += [
         new
-        for new in Stages(run.path)(find_candidates)(seen, seen.dataset.classes, used, _CANDIDATES)
+        for new in Stages(run.path)(find_candidates)(seen, seen.dataset.classes, used, CANDIDATES)
         if not any(new.pattern.is_like(own.candidate.pattern) for own in gone)
     ]
     found, theirs = [], fitted.black_box

@@ -14,10 +14,11 @@ from typing import Literal
 
 import pydantic
 
-from mcbm.data.text import MAX_NAME_LENGTH, fold, read_text, tidy
+from mcbm.data.text import MAX_NAME_LENGTH, read_text
 from mcbm.errors import McbmError, nearest, some
 from mcbm.features.cells import COLOURS
 from mcbm.fields import added
+from mcbm.runtime.names import fold, tidy
 
 Kind = Literal["plain", "look", "detail", "scene", "expert"]
 

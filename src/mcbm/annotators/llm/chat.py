@@ -13,9 +13,9 @@ from mcbm.annotators.llm.client import Client
 from mcbm.annotators.roles import Annotator, Cost, Examples, Proposal, Question, RegionExamples
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.data.photos import Photos
-from mcbm.data.text import fold
 from mcbm.discovery.regions import typical_photos
 from mcbm.maths import chunks
+from mcbm.runtime.names import fold
 from mcbm.store.records import key
 
 _NAME_TRIES = 3

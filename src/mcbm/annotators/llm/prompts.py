@@ -17,10 +17,11 @@ from torch import Tensor
 from mcbm.annotators.llm import pictures
 from mcbm.annotators.roles import Examples
 from mcbm.backbones.preprocess import Preprocess
-from mcbm.data.images import spotlight
 from mcbm.data.photos import Photos
+from mcbm.data.pictures import spotlight
 from mcbm.data.tables import truth
-from mcbm.data.text import MAX_NAME_LENGTH, tidy
+from mcbm.data.text import MAX_NAME_LENGTH
+from mcbm.runtime.names import tidy
 from mcbm.store.records import key
 
 MIXED = "mixed"

@@ -1,7 +1,7 @@
 import { useMemo } from "preact/hooks";
 import { address, here, link, param } from "report/address.js";
 import { Sankey } from "report/charts.js";
-import { counted, fixed, percent, sum } from "report/format.js";
+import { counted, fixed, percent, signed, sum } from "report/format.js";
 import { ClassLink, ConceptLink } from "report/names.js";
 import { Gallery } from "report/pictures.js";
 import { search } from "report/search.js";
@@ -105,6 +105,19 @@ function Confusions({ c }) {
     ${own.length > 10 && html`<${Note}>${counted(sum(own.slice(10).map(([, , count]) => count)), "more photo")} in rarer confusions.<//>`}`;
 }
 
+/** @param {{name: string}} props */
+function BlackBox({ name }) {
+  const all = useAround().run.metrics.black_box_relies_on;
+  if (!Object.hasOwn(all, name)) return null;
+  const { concepts, weights, unexplained } = all[name];
+  const rows = concepts.map((own, i) => [html`<${ConceptLink} name=${own} />`, signed(weights[i])]);
+  return html`
+    <${Card} title="What the black box relies on">
+      <${Table} header=${["Concept", "Weight on its logit"]} rows=${rows} />
+      <${Note}>These concepts best predict the black box's own logit for this class. On test photos they leave ${percent(unexplained, 0)} of its variance unexplained.<//>
+    <//>`;
+}
+
 export function ClassView() {
   const [{ run, source }, results, name] = [useAround(), useResults(), param("name")];
   const c = run.classes.indexOf(name);
@@ -127,6 +140,7 @@ export function ClassView() {
       <//>
       <${Card} title="Confusions"><${Confusions} c=${c} /><//>
     </div>
+    <${BlackBox} name=${name} />
     <${Card} title="Its test photos, mistakes first">
       <${Gallery} size=${12} query=${{ label: c, split: "test" }} />
       ${source.complete && html`<p><a href=${link("photos", { label: name, split: "train" })}>Its training photos</a></p>`}

@@ -24,7 +24,9 @@ const SLIGHT = 0.03; // an effect
 
 /** The patterns that look foreign and still sway the model. @param {Findings | null} findings */
 export const suspects = (findings) =>
-  findings?.shortcuts.filter((own) => own.foreign.length && !own.removed && own.effect >= SLIGHT) ?? [];
+  findings?.shortcuts.filter(
+    (own) => own.foreign.length && !own.removed && own.effect >= SLIGHT && own.significant !== false,
+  ) ?? [];
 
 /** @param {{example: Experiment, label: string}} props */
 function Experiment({ example, label }) {

@@ -29,3 +29,6 @@ export const spaced = (name) => name.replaceAll("_", " ");
 export const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 
 export const SPLITS = { test: "Test", val: "Validation", train: "Training" };
+
+/** @param {number[] | null | undefined} interval */
+export const between = (interval) => (interval ? ` (${interval.map((end) => fixed(end)).join(" to ")})` : "");

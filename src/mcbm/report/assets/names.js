@@ -1,7 +1,7 @@
 // Concepts, classes and regions as links, and how far a concept's name can be trusted.
 
 import { link } from "report/address.js";
-import { fixed, signed } from "report/format.js";
+import { between, fixed, signed } from "report/format.js";
 import { Badge, html, useAround } from "report/ui.js";
 
 export const STANDINGS = {
@@ -14,7 +14,7 @@ export const STANDINGS = {
 /** A name that scores below zero is never shown as passed. @param {Concept} concept */
 export function standing(concept) {
   if (concept.unnamed) return "pattern";
-  if (concept.weak || (concept.name_score ?? 0) < 0) return "weak";
+  if (concept.weak || (!concept.too_few && (concept.name_score ?? 0) < 0)) return "weak";
   return concept.checked ? "passed" : "unchecked";
 }
 
@@ -23,11 +23,12 @@ export function Standing({ concept }) {
   const own = standing(concept);
   if (own === "passed") return null;
   const weak = concept.weak ? "weak name" : "below its baseline";
-  return html`<${Badge} kind=${own}>${{ weak, pattern: "no name yet", unchecked: "not checked" }[own]}<//>`;
+  return html`<${Badge} kind=${own}>${{ weak, pattern: "no name yet", unchecked: concept.too_few ? "too few answers to tell" : "not checked" }[own]}<//>`;
 }
 
 /** The name score as the subtraction that it is. @param {Concept} concept */
-export function nameScore({ name_score: score, name_auc: auc, random_word_auc: random, unnamed, by_people }) {
+export function nameScore(concept) {
+  const { name_score: score, name_auc: auc, random_word_auc: random, unnamed, by_people } = concept;
   if (score == null || auc == null)
     return unnamed ? "A pattern that the black box has learned. There is no word for it." : "The name was not checked.";
   const baseline = auc - score;
@@ -36,8 +37,8 @@ export function nameScore({ name_score: score, name_auc: auc, random_word_auc: r
   // More digits where two would hide the sign.
   const digits = Math.abs(shown) < 0.005 ? 3 : 2;
   const difference = Number(fixed(auc, digits)) - Number(fixed(baseline, digits));
-  const own = `${fixed(auc, digits)} ${by_people ? "against people's answers" : "for this name"}`;
-  return `Name score ${signed(difference, digits)}: ${own}, less ${fixed(baseline, digits)} for ${what}.`;
+  const own = `${fixed(auc, digits)}${between(concept.name_auc_interval)} ${by_people ? "against people's answers" : "for this name"}`;
+  return `Name score ${signed(difference, digits)}: ${own}, less ${fixed(baseline, digits)} for ${what}.${concept.too_few ? " There are too few answers to tell it from chance." : ""}`;
 }
 
 /** Who checked the names. @param {Concept[]} concepts */

@@ -25,7 +25,8 @@ function Accuracy() {
     <${Card} title="How accurate is it?" kind="answer">
       <strong>${percent(m[measure])}</strong>
       <p>of ${counted(m.photos, "test photo")} get the right class${balanced && ", with every class weighed alike"}, from about ${counted(Math.max(1, Math.round(m.ncc_predicted_class)), "concept")} each.
-        ${" "}The black box gets ${percent(m.black_box[measure])}, which is ${compared}.</p>
+        ${" "}The black box gets ${percent(m.black_box[measure])}, which is ${compared}.
+        ${" "}The two agree on ${percent(m.agreement)}${m.black_box_mistakes ? `, and this model repeats ${Math.round((m.mistakes_repeated ?? 0) * m.black_box_mistakes)} of the black box's ${counted(m.black_box_mistakes, "mistake")}` : ""}.</p>
       <${Note}>With 95% confidence, ${m[`${measure}_interval`].map((x) => percent(x)).join(" to ")}.<//>
     <//>`;
 }

@@ -19,6 +19,9 @@ interface Metrics extends Scores {
   black_box: Scores;
   black_box_kind: string;
   agreement: number;
+  black_box_mistakes: number | null;
+  mistakes_repeated: number | null;
+  black_box_relies_on: Record<string, { concepts: string[]; weights: number[]; unexplained: number }>;
   named_share: number | null;
   patterns_used: number;
   ncc: number;
@@ -35,6 +38,8 @@ interface Metrics extends Scores {
 }
 
 interface Concept {
+  name_auc_interval: number[] | null;
+  too_few: boolean;
   id: string;
   name: string;
   /** Whether it counts towards the share in words. */
@@ -88,6 +93,8 @@ interface Shortcut {
   label: string;
   effect: number;
   black_box_effect: number | null;
+  /** Whether chance cannot account for the effect. Null in older findings. */
+  significant: boolean | null;
   pasted: number;
   covered: number;
   foreign: string[];

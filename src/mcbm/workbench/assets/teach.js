@@ -2,7 +2,7 @@
 
 import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
 import { here, link, param, replace } from "report/address.js";
-import { counted, fixed } from "report/format.js";
+import { between, counted, fixed } from "report/format.js";
 import { ConceptLink, RegionLink } from "report/names.js";
 import { arrowKeys, Picture, Tile } from "report/pictures.js";
 import { Badge, Card, Figure, Heading, html, Loading, Note, Table, useAround, useLoad } from "report/ui.js";
@@ -72,10 +72,10 @@ function Quality({ lesson: { name, named, quality, region, highest, maps }, answ
     <${Card} title="What it has learned" kind="quality">
       <div class="figures">
         <${Figure} label="Answers" value=${answers.size}>${yes} yes, ${no} no<//>
-        <${Figure} label="ROC-AUC" value=${fixed(quality?.auc)}>${quality?.within_class_auc == null ? "Chance is 0.5" : `${fixed(quality.within_class_auc)} within a class`}<//>
+        <${Figure} label="ROC-AUC" value=${fixed(quality?.auc)}>${between(quality?.auc_interval)} ${quality?.within_class_auc == null ? "Chance is 0.5" : `${fixed(quality.within_class_auc)}${between(quality.within_class_auc_interval)} within a class`}<//>
       </div>
       <p><${Badge} kind=${quality?.enough ? "passed" : ""}>${advice}<//></p>
-      ${yes > 0 && no > 0 && html`<${Note}>${named ? "Your answers bear the name out, so it counts as named." : "Your answers do not bear the name out yet."}<//>`}
+      ${yes > 0 && no > 0 && html`<${Note}>${named ? "Your answers bear the name out, so it counts as named." : quality?.too_few ? "There are too few answers to tell." : "Your answers do not bear the name out."}<//>`}
       ${
         highest.length > 0 &&
         html`

@@ -70,7 +70,14 @@ interface Lesson {
   named: boolean;
   name: string;
   answers: [number, Verdict][];
-  quality: { auc: number | null; within_class_auc: number | null; enough: boolean } | null;
+  quality: {
+    auc: number | null;
+    auc_interval: number[] | null;
+    within_class_auc: number | null;
+    within_class_auc_interval: number[] | null;
+    too_few: boolean;
+    enough: boolean;
+  } | null;
   region: number | null;
   highest: Photo[];
   maps: Record<number, Light | null>;

@@ -1,15 +1,15 @@
 """Finding photos and decoding them to upright 8-bit RGB."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
-from mcbm.data import depth
-from mcbm.errors import McbmError, brief
+from . import depth
+from .errors import McbmError, brief
 
 try:
     import pillow_heif
@@ -77,6 +77,13 @@ def open_image(photo: Photo, at_least: int = 1024, bits: int | None = None) -> I
         return _to_rgb(image)
 
 
+def upright_size(photo: Photo) -> tuple[int, int]:
+    """Return its full width and height, which `open_image` may reduce."""
+    with _opened(photo) as image:
+        turned = image.getexif().get(ExifTags.Base.Orientation, 1) > 4
+        return (image.height, image.width) if turned else image.size
+
+
 def bits_used(photo: Photo) -> int | None:
     """Return the least depth that holds a deep photo's values; None for an ordinary photo."""
     with _opened(photo) as image:
@@ -120,7 +127,7 @@ def _cause(path: Path, error: Exception) -> str:
     if not path.stat().st_size:
         return "the file is empty"
     if path.suffix.lower() in _HEIC_SUFFIXES and not HEIC:
-        return "HEIC photos need mcbm's 'heic' extra: pip install pillow-heif"
+        return "HEIC photos need the 'heic' extra: pip install pillow-heif"
     return "it is not an image in a known format"
 
 
@@ -130,22 +137,20 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def spotlight(image: Image.Image, heat: np.ndarray) -> Image.Image:
-    """Darken what is not salient. A coloured overlay would hide the colours that names speak of."""
-    light = (255 * (0.3 + 0.7 * (1.5 * heat).clip(max=1))).astype(np.uint8)
-    mask = Image.fromarray(light).resize(image.size, Image.Resampling.BICUBIC)
-    return Image.composite(image, Image.new("RGB", image.size), mask)
+def path_of(photo: Photo) -> str | None:
+    return None if isinstance(photo, Image.Image) else str(photo)
 
 
-def with_map(
-    photo: Image.Image, box: tuple[float, float, float, float], heat: np.ndarray | None
-) -> Image.Image:
-    """Outline the crop `box`, given as fractions, on the whole photo, and light any map in it."""
-    left, top, right, bottom = (round(f * n) for f, n in zip(box, photo.size * 2, strict=True))
-    corners, shown = (left, top, max(right, left + 1), max(bottom, top + 1)), photo.copy()
-    if heat is not None:
-        shown = spotlight(photo, np.zeros((1, 1)))
-        shown.paste(spotlight(photo.crop(corners), heat), corners)
-    if corners != (0, 0, *photo.size):
-        ImageDraw.Draw(shown).rectangle(corners, outline="white", width=max(photo.size) // 320 + 1)
-    return shown
+def photos_in(items: Iterable[object]) -> list[Photo]:
+    """Replace each folder by the photos below it."""
+    photos: list[Photo] = []
+    for item in items:
+        if not isinstance(item, Photo):
+            raise McbmError(f"Give paths or PIL images, not {type(item).__name__}.")
+        if isinstance(item, Image.Image) or not Path(item).is_dir():
+            photos.append(item)
+        elif found := list(find_images(Path(item))):
+            photos += found
+        else:
+            raise McbmError(f"There are no photos in {item}.")
+    return photos

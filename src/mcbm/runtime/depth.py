@@ -8,6 +8,7 @@ from PIL import Image, ImageFile, ImageOps
 
 DEPTHS = (1, 8, 10, 12, 14, 16, 24, 32)
 """With n bits, 2**n - 1 is white. Floats from 0 to 1 thus count as 1."""
+DARK = 4  # bits short of the depth: such a photo uses a sixteenth of the range
 
 _DEEP_COLOUR = re.compile(r"RGB[AX]?;16([BLN])")
 
@@ -54,3 +55,17 @@ def _deep_colour_tiles(image: Image.Image) -> list:
             other = match[0][:-1] + ("L" if match[1] == "B" else "B")  # Native is little-endian.
             swapped.append(tile._replace(args=other if plain else (other, *rest)))
     return swapped
+
+
+def misfit(photo: object, used: int | None, bits: int | None) -> str | None:
+    """Say how a photo that has `used` bits does not suit a model of `bits`, if it does not."""
+    if bits is None and used:
+        reading = "it is read on the scale of its file type, and may be too dark"
+        own, run = f"{used} bits", "has no bit depth of its own"
+    elif bits and not (used and bits - DARK < used <= bits):
+        effect = "is clipped to white" if (used or 0) > bits else "is nearly black"
+        reading = f"it {effect if used else 'may look different'}"
+        own, run = f"{used or 8} bits", f"reads {bits}"
+    else:
+        return None
+    return f"{photo or 'A photo'} uses {own}, and the run {run}: {reading}."

@@ -1,0 +1,100 @@
+"""Whether a model's reasons lie on the object, beside three ways to point without concepts."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from mcbm import progress
+from mcbm.backbones.black_box import BlackBox
+from mcbm.data.boxes import Box
+from mcbm.data.dataset import Dataset
+from mcbm.data.lookup import PhotoIndex
+from mcbm.errors import McbmError
+from mcbm.evaluation.metrics import wilson
+from mcbm.model.model import Model
+from mcbm.runtime.images import upright_size
+from mcbm.runtime.maps import peak_in_photo, salient
+
+_GRID = (np.indices((64, 64)).reshape(2, -1).T + 0.5) / 64
+
+
+class _Trial(NamedTuple):
+    label: str
+    concept: str | None
+    hits: dict[str, float]
+
+
+def boxes_by_row(boxes: Sequence[Box], dataset: Dataset, used: Tensor) -> dict[int, np.ndarray]:
+    """Return, for the test photos that have any, their boxes (B, 4) as fractions."""
+    paths = list(map(Path, dataset.photos.paths))
+    index, row_of = PhotoIndex(paths), {path: row for row, path in enumerate(paths)}
+    found = defaultdict(list)
+    for box in boxes:
+        if len(matches := _photos_named(box.image, index)) > 1:
+            raise McbmError(f"The boxes of {box.image} fit {matches[0]} and {matches[1]} alike.")
+        if matches and (row := row_of[matches[0]]) >= dataset.test.start and used[row]:
+            found[row].append(
+                box.fractions(upright_size(matches[0])) if box.in_pixels else box.corners
+            )
+    if not found:
+        raise McbmError(f"No box is of a test photo. The first is of {boxes[0].image}.")
+    return {row: np.array(found[row]) for row in sorted(found)}
+
+
+def _photos_named(name: str, index: PhotoIndex) -> list[Path]:
+    """Labels lie in other folders than photos, so of equal names the one that shares most wins."""
+    *folders, file = name.replace("\\", "/").split("/")
+    shared = {path: len({*folders} & {*path.parts}) for path in index.matches(file)}
+    return [path for path, count in shared.items() if count == max(shared.values())]
+
+
+def _inside(points: Any, boxes: np.ndarray) -> float:
+    """Return the share of points (N, 2) that lie in any box. A missing point is a miss."""
+    points = np.reshape((np.nan, np.nan) if points is None else points, (-1, 1, 2))
+    return float(((points >= boxes[:, :2]) & (points <= boxes[:, 2:])).all(2).any(1).mean())
+
+
+def _trials(
+    model: Model, black_box: BlackBox | None, dataset: Dataset, boxes: dict[int, np.ndarray]
+) -> Iterator[_Trial]:
+    saliency = model._parts.saliency
+    for row, own in progress.track(boxes.items(), "Explaining photos", len(boxes)):
+        why, trace = model._explained(dataset.photos.open(row))
+        reasons = (c for c in why.contributions if c.contribution > 0 and c.value > 0)
+        top = next(reasons, None)
+        points = {"reason": top and top.peak, "chance": _GRID, "centre": (0.5, 0.5)}
+        if black_box and saliency:
+            logits = black_box.logits(trace["features"].cpu())[0]
+            direction = (
+                black_box.weight[logits.argmax()] - black_box.weight.mean(0)
+            ) @ saliency.lift
+            cells = (trace["maps"][0].cpu() - saliency.centre) @ direction
+            points["activation_map"] = peak_in_photo(salient(cells.numpy()), why.box)
+        hits = {name: _inside(point, own) for name, point in points.items()}
+        yield _Trial(dataset.classes[dataset.labels[row]], top.concept if top else None, hits)
+
+
+def pointing(
+    model: Model, black_box: BlackBox | None, dataset: Dataset, boxes: dict[int, np.ndarray]
+) -> dict[str, Any]:
+    trials = list(_trials(model, black_box, dataset, boxes))
+
+    def rates(own: list[_Trial]) -> dict[str, Any]:
+        means = {name: fmean(trial.hits[name] for trial in own) for name in own[0].hits}
+        interval = wilson(means["reason"], len(own))
+        return {"photos": len(own), "activation_map": None, **means, "reason_interval": interval}
+
+    def by(names: list[str | None]) -> dict[str, Any]:
+        groups = defaultdict(list)
+        for name, trial in zip(names, trials, strict=True):
+            groups[name].append(trial)
+        ordered = sorted(groups.items(), key=lambda item: -len(item[1]))
+        return {name: rates(own) for name, own in ordered if name is not None}
+
+    by_class, by_concept = by([own.label for own in trials]), by([own.concept for own in trials])
+    return rates(trials) | {"by_class": by_class, "by_concept": by_concept}

@@ -1,0 +1,190 @@
+"""From a photo's concept values to its decision and its explanation."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .errors import McbmError
+from .explanation import Contribution, Explanation, Flip, Kind, Prediction
+from .maps import lit, peak_in_photo, salient
+from .names import find_name
+
+_FEWEST_SHOWN = 5
+_COVERED = 0.95
+
+Changes = Mapping[str, float | str]
+Array = TypeVar("Array", bound=Any)
+Seen = Mapping[str, np.ndarray]
+"""What a model gives for one photo: its "concepts" (K,), any of `EXTRAS`, and perhaps its
+calibrated "logits", which then decide."""
+EXTRAS = ("mcbm.unfamiliar", "mcbm.cells", "mcbm.regions", "mcbm.saliency")
+"""A flag; what each cell adds to each concept (K, H, W); the masks of the regions that are in
+sight (R, H, W); and each concept's saliency (K, h, w)."""
+
+
+@dataclass(frozen=True)
+class ConceptFacts:
+    name: str
+    kind: Kind
+    named: bool
+    weak: bool
+    checked: bool
+    seen_in: list[str]
+    region: int | None
+    region_name: str | None
+    in_cells: bool
+    """Whether its value is a sum over cells, which then is its map."""
+    present: float
+    """The mean value on photos that have it."""
+    absent: float
+    border: float
+    sharpness: float
+
+    def probability(self, value: float) -> float:
+        """The log-odds are 0 at the border, and equal and opposite at the two means."""
+        lead, typical = value - self.border, self.sharpness * (self.present - self.absent) / 2
+        reach = self.present - self.border if lead > 0 else self.border - self.absent
+        return 0.5 + math.tanh(typical * lead / reach / 2) / 2
+
+
+def support(values: Array, weights: Array, border: Array) -> Array:
+    """Return each present concept's share of all that speaks for a class. All are (..., K)."""
+    speaking = (values * weights).clip(0)
+    present = (values > 0) & (values > border)
+    return speaking * present / speaking.sum(-1)[..., None].clip(1e-12)
+
+
+def limits(concepts: Sequence[ConceptFacts], changes: Changes) -> np.ndarray:
+    """Return (2, K): the lowest and highest values that concepts may have after these changes."""
+    names = [concept.name for concept in concepts]
+    bounds = np.array([[-np.inf], [np.inf]]).repeat(len(names), 1)
+    for name, given in changes.items():
+        k, word = find_name(names, name), str(given).strip().lower()
+        # A concept that is more clearly present or absent than usual stays as it is.
+        worded = {"present": (concepts[k].present, np.inf), "absent": (-np.inf, concepts[k].absent)}
+        try:
+            value = 0.0 if word in worded else float(given)
+        except (TypeError, ValueError):
+            value = math.nan
+        if not abs(value) < 1e6:
+            raise McbmError(
+                f"{name!r} cannot be set to {given!r}. Give a number, present or absent."
+            )
+        bounds[:, k] = worded.get(word, value)
+    return bounds
+
+
+@dataclass(frozen=True)
+class Explainer:
+    classes: list[str]
+    concepts: list[ConceptFacts]
+    weight: np.ndarray
+    """(C, K)"""
+    bias: np.ndarray
+    temperature: float
+    """Probabilities are softmax(logits / temperature)."""
+
+    @cached_property
+    def _border(self) -> np.ndarray:
+        return np.array([concept.border for concept in self.concepts])
+
+    def predict(self, seen: Seen, image: str | None = None) -> Prediction:
+        values = seen["concepts"].astype(np.float64)
+        logits = seen.get("logits", (self.weight @ values + self.bias) / self.temperature)
+        label = int(logits.argmax())
+        chance = 1 / float(np.exp(logits - logits[label]).sum())
+        unfamiliar = bool(seen["mcbm.unfamiliar"]) if "mcbm.unfamiliar" in seen else None
+        unsure = bool(unfamiliar or not support(values, self.weight[label], self._border).any())
+        named = dict(zip((own.name for own in self.concepts), values.tolist(), strict=True))
+        return Prediction(image, self.classes[label], chance, named, unfamiliar, unsure)
+
+    def explain(
+        self,
+        seen: Seen,
+        changes: Changes | None = None,
+        box: tuple[float, float, float, float] = (0, 0, 1, 1),
+    ) -> Explanation:
+        values = self._changed(seen["concepts"], changes or {})
+        found = self.predict({**seen, "concepts": values})
+        label = self.classes.index(found.label)
+        shares, bias = values * self.weight[label], float(self.bias[label])
+        order = np.argsort(-abs(shares), kind="stable")
+        needed = int((abs(shares[order]).cumsum() < _COVERED * abs(shares).sum()).sum()) + 1
+        shown = order[: min(max(needed, _FEWEST_SHOWN), int(np.count_nonzero(shares)))].tolist()
+        maps = [self._map(seen, k, values[k] > 0) for k in shown]
+        supports = support(values, self.weight[label], self._border)
+        return Explanation(
+            found.label,
+            found.probability,
+            bias + float(shares.sum()),
+            bias,
+            [
+                self._contribution(k, float(values[k]), float(shares[k]), peak_in_photo(heat, box))
+                for k, heat in zip(shown, maps, strict=True)
+            ],
+            float(shares[order[len(shown) :]].sum()),
+            self._smallest_flip(values, label),
+            found.unfamiliar,
+            found.unsure,
+            min(float(supports @ [concept.named for concept in self.concepts]), 1.0),
+            maps,
+            box,
+        )
+
+    def _changed(self, values: np.ndarray, changes: Changes) -> np.ndarray:
+        return values.astype(np.float64).clip(*limits(self.concepts, changes))
+
+    def _contribution(
+        self, k: int, value: float, share: float, peak: tuple[float, float] | None
+    ) -> Contribution:
+        own = self.concepts[k]
+        standing = own.weak, own.checked, own.region_name, peak, own.named, own.kind, own.seen_in
+        return Contribution(own.name, value, share, own.probability(value), *standing)
+
+    def _map(self, seen: Seen, k: int, present: bool) -> np.ndarray | None:
+        """A concept of a region that is absent shows where it was looked for."""
+        own = self.concepts[k]
+        if not (own.in_cells and "mcbm.cells" in seen):
+            return salient(seen["mcbm.saliency"][k]) if "mcbm.saliency" in seen else None
+        if own.region is None or (present and (seen["mcbm.cells"][k] > 0).any()):
+            return lit(seen["mcbm.cells"][k])
+        return lit(seen["mcbm.regions"][own.region])
+
+    def _smallest_flip(self, values: np.ndarray, label: int) -> Flip | None:
+        """Against any one rival the changes add up, so the largest first need the fewest."""
+        logits, towards = self.weight @ values + self.bias, (self.weight - self.weight[label]).T
+        present, absent = np.array([(own.present, own.absent) for own in self.concepts]).T
+        targets = np.where(towards > 0, present[:, None], absent[:, None])
+        gains = ((targets - values[:, None]) * towards).clip(0)
+        order = np.argsort(-gains, axis=0, kind="stable")
+        reached = np.take_along_axis(gains, order, 0).cumsum(0)
+        counts = (reached <= logits[label] - logits + 1e-4 * self.temperature).sum(0) + 1
+        rival = min(range(len(logits)), key=lambda c: (int(counts[c]), -float(logits[c])))
+        if counts[rival] > len(values):
+            return None
+        changes = {
+            self.concepts[k].name: "present" if towards[k, rival] > 0 else "absent"
+            for k in order[: counts[rival], rival]
+        }
+        return Flip(self.predict({"concepts": self._changed(values, changes)}).label, changes)
+
+    def to_plain(self) -> dict[str, Any]:
+        """The weights are sparse: for each class, pairs of a concept and its weight."""
+        weights = [[(k, row[k]) for k in row.nonzero()[0].tolist()] for row in self.weight]
+        head = {"weight": weights, "bias": self.bias.tolist()}
+        facts = {"classes": self.classes, "concepts": list(map(vars, self.concepts))}
+        return facts | head | {"temperature": self.temperature}
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> "Explainer":
+        concepts = [ConceptFacts(**own) for own in plain["concepts"]]
+        weight = np.zeros((len(plain["classes"]), len(concepts)))
+        for row, pairs in zip(weight, plain["weight"], strict=True):
+            row[[k for k, _ in pairs]] = [value for _, value in pairs]
+        return cls(
+            plain["classes"], concepts, weight, np.array(plain["bias"]), plain["temperature"]
+        )

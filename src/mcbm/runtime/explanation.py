@@ -1,0 +1,102 @@
+"""One decision, as a sum of concepts."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+Kind = Literal["named", "pattern", "variant"]
+"""A named concept is meant to detect what its name says. A pattern is a latent, with a neutral
+name. A variant mixes a name with a latent: no fit makes one, but a stored run may hold some."""
+
+
+@dataclass(frozen=True)
+class Prediction:
+    image: str | None
+    """The photo's path, if it came from a file."""
+    label: str
+    probability: float
+    concepts: dict[str, float] = field(repr=False)
+    """Each concept's standardised logit."""
+    unfamiliar: bool | None = None
+    """Whether the photo is unlike the training photos. None if the run cannot tell."""
+    unsure: bool = False
+    """Whether it is unfamiliar, or no present concept speaks for its class."""
+
+    def to_dict(self, concepts: bool = False) -> dict[str, Any]:
+        return {name: own for name, own in vars(self).items() if concepts or name != "concepts"}
+
+
+@dataclass(frozen=True)
+class Contribution:
+    concept: str
+    value: float
+    """In deviations from the average photo. If it is grounded, above zero is present."""
+    contribution: float
+    probability: float
+    """That the concept is present."""
+    weak: bool
+    """Whether the name failed its check, or is a neutral one."""
+    checked: bool = True
+    region: str | None = None
+    """The name of the region that it reads, if that has one."""
+    peak: tuple[float, float] | None = None
+    """Where its map is highest, as (x, y) fractions of the upright, uncropped photo."""
+    named: bool = False
+    """Whether it detects what its name says, and so counts towards the share in words."""
+    kind: Kind = "named"
+    seen_in: list[str] = field(default_factory=list)
+    """The classes of most of the training photos that have it."""
+
+    @property
+    def title(self) -> str:
+        present = self.probability > 0.5
+        marks = {
+            "below average": present and self.value < 0,
+            "probably absent": not present and self.value > 0,
+            "weak name": self.weak and self.kind != "pattern",
+            "not checked": not self.checked,
+        }
+        said = ", ".join(mark for mark, holds in marks.items() if holds)
+        negated = not present and self.value < 0
+        return "NOT " * negated + self.concept + f" ({said})" * bool(said)
+
+
+@dataclass(frozen=True)
+class Flip:
+    """The smallest change of concepts that was found to give another class."""
+
+    label: str
+    changes: dict[str, str]
+    """Concept names to "present" or "absent", as `explain` takes them."""
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`bias`, the contributions and `rest` sum to `logit`."""
+
+    label: str
+    probability: float
+    logit: float
+    bias: float
+    contributions: list[Contribution]
+    rest: float
+    flip: Flip | None
+    unfamiliar: bool | None
+    unsure: bool
+    """Both as in `Prediction`."""
+    named_share: float
+    """How much of what speaks for the class comes from named concepts that are present."""
+    maps: list[np.ndarray | None] = field(repr=False, compare=False)
+    """For each contribution: (rows, columns) from 0 to 1, over the `box`."""
+    box: tuple[float, float, float, float] = field(repr=False, compare=False)
+    """The crop that the model saw: left, top, right and bottom, as fractions of the photo."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            **{name: getattr(self, name) for name in ("label", "probability", "logit", "bias")},
+            "contributions": [asdict(item) for item in self.contributions],
+            "rest": self.rest,
+            "flip": self.flip and asdict(self.flip),
+            **{name: getattr(self, name) for name in ("unfamiliar", "unsure", "named_share")},
+        }

@@ -1,0 +1,127 @@
+"""Every verdict passes noise at most one time in twenty, and passes a real signal."""
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import mannwhitneyu
+
+import mcbm
+from mcbm import maths
+from mcbm.concepts.evidence import against_random_words, by_people
+from mcbm.editing.teaching import Learner
+from mcbm.inspection.experiment import CANDIDATES, Effect
+from mcbm.inspection.labels import doubtful_labels
+from mcbm.store.run import Folder
+from mcbm.workflows.saved import read_saved
+from tests.support import varied
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.mark.parametrize(("ones", "zeros", "groups"), [(5, 25, 1), (30, 30, 1), (40, 60, 10)])
+@pytest.mark.parametrize("shift", [0.0, 1.0, 2.5])
+def test_the_interval_of_an_auc_covers_the_true_one(shift, ones, zeros, groups):
+    true, covered = float(torch.tensor(shift / 2).erf() + 1) / 2, 0
+    present, classes = (
+        (torch.arange(ones + zeros) < ones).float(),
+        torch.arange(ones + zeros) % groups,
+    )
+    for _ in range(200):
+        values = torch.randn(len(present)) + shift * present + classes
+        auc = maths.auc_within(values, present, classes)
+        low, high = maths.auc_interval(auc, present, classes)
+        covered += low <= true <= high
+        if groups == 1 and abs(low - 0.5) > 0.002:
+            sides = values[:ones], values[ones:]
+            chance = mannwhitneyu(*sides, False, "greater", method="asymptotic").pvalue
+            assert (low > 0.5) == (chance < 0.025)
+    assert covered >= 185 and high - low < 0.55
+
+
+@pytest.mark.parametrize("photos", [8, 30, 200])
+def test_a_name_passes_on_peoples_answers_only_beyond_chance(photos):
+    def verdicts(shift):
+        answers = [(torch.rand(photos) < 0.5).float() for _ in range(200)]
+        classes = torch.arange(photos) % 4
+        return [by_people(torch.randn(photos) + shift * own, own, classes, True) for own in answers]
+
+    noise = verdicts(0)
+    assert sum(own.passed for own in noise) <= 10
+    if photos == 8:
+        assert sum(own.too_few for own in noise) > 100
+    if photos > 8:
+        assert sum(own.passed for own in verdicts(3)) > 180
+    if photos == 200:
+        assert sum(own.weak for own in noise) > 180
+
+
+def test_a_class_detector_is_scored_within_classes():
+    classes = torch.arange(400) % 4
+    present = (torch.rand(400) < torch.where(classes == 0, 0.9, 0.1)).float()
+    found = by_people((classes == 0) + 0.1 * torch.randn(400), present, classes, False)
+    assert found.within_class and found.weak and found.score < 0.1
+
+
+def test_a_name_score_beats_chance_only_if_the_judge_follows_the_concept():
+    classes, values = torch.arange(60) % 5, torch.randn(60, 200)
+    for share, counts in ((0, range(11)), (1.5, range(190, 201))):
+        said = share * values + torch.randn(60, 200) + 3 * classes[:, None].sqrt()
+        found = against_random_words(values, said, torch.randn(60, 200), classes, False)
+        assert sum(own.passed for own in found) in counts
+
+
+@pytest.fixture(scope="module")
+def learner(grounded):
+    return Learner(mcbm.Run(grounded)._features(read_saved(Folder(grounded)))[1])
+
+
+def test_coin_flips_teach_nothing_and_true_answers_are_soon_enough(learner):
+    photos = learner.seen.dataset.photos
+
+    def taught(count, answer):
+        rows = torch.randperm(len(photos))[:count].tolist()
+        return learner.learn({photos.digests[row]: answer(row) for row in rows}, None, None)[2:]
+
+    noise = [taught(60, lambda _: bool(torch.rand(()) < 0.5)) for _ in range(60)]
+    assert np.mean([quality.auc for quality, *_ in noise]) < 0.53
+    assert sum(admitted or quality.enough for quality, _, admitted in noise) <= 3
+    assert sum(evidence.passed for _, evidence, _ in noise) <= 3
+
+    def red(row):
+        return "red" in varied.colours_of(photos.paths[row])
+
+    quality, evidence, admitted = taught(60, red)
+    assert admitted and evidence.passed and quality.enough and not evidence.independent
+    assert quality.auc_interval[0] <= quality.auc <= quality.auc_interval[1]
+    assert taught(3, red)[0].too_few
+
+
+@pytest.mark.parametrize("grounding", ["on", "off"])
+def test_a_table_of_coin_flips_gives_no_names(grounding, pair_photos, by_default, tmp_path):
+    paths, names = sorted(pair_photos.rglob("*.png")), [f"coin {n}" for n in range(40)]
+    flips = (torch.rand(len(paths), 40) < 0.5).tolist()
+    rows = [[path, "red" in path.name, *own] for path, own in zip(paths, flips, strict=True)]
+    lines = [",".join(map(str, row)) for row in (["image", "ruddy", *names], *rows)]
+    (tmp_path / "table.csv").write_text("\n".join(lines))
+    table = {"annotator": f"table:{tmp_path / 'table.csv'}", "grounding": grounding}
+    mcbm.fit(pair_photos, out=tmp_path / "run", **by_default | table, controls=False)
+    found = mcbm.Run(tmp_path / "run").concepts()
+    passed = {c["name"] for c in found if c["named"] or (c["checked"] and not c["weak"])}
+    assert "ruddy" in passed and len(passed) - 1 <= 0.05 * len(names)
+
+
+def test_an_inspection_of_patterns_without_effect_finds_no_shortcut():
+    def effect(shift):
+        return Effect.of(shift + 0.2 * torch.randn(20), 0.2 * torch.randn(10)).significant
+
+    assert sum(any(effect(0) for _ in range(CANDIDATES)) for _ in range(100)) <= 5
+    assert sum(effect(0.3) for _ in range(100)) > 95
+
+
+@pytest.mark.parametrize("classes", [2, 10])
+def test_features_that_tell_nothing_cast_no_doubt_on_labels(classes):
+    labels, rows = torch.arange(200) % classes, torch.arange(200)
+    assert sum(bool(doubtful_labels(torch.randn(200, 30), labels, rows)) for _ in range(40)) <= 2
