@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-slow lint bench
 
 demo: .venv/.core
 	$(BIN)/mcbm demo --out mcbm-demo
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+test-slow: .venv/.test
+	$(BIN)/pytest -m slow
 
 lint: .venv/.test node_modules/.installed
 	$(BIN)/ruff check .

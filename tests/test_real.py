@@ -86,6 +86,7 @@ def few_flowers(real_photos, tmp_path):
     return tmp_path / "flowers"
 
 
+@pytest.mark.slow
 def test_real_photos_get_names_that_fit(few_flowers, tmp_path):
     """The wrong phrases share a noun with the subject, so they all match it well."""
     words = "woollen plastic concrete leather rusty electric frosted toothed armoured hinged"
@@ -101,6 +102,7 @@ def test_real_photos_get_names_that_fit(few_flowers, tmp_path):
         assert first["name"].startswith(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("domain", [None, "birds"])
 @pytest.mark.parametrize("data", ["blood/photos/train", "isic2018"])
 def test_no_word_of_another_field_is_a_reason(data, domain, real_photos, tmp_path):
@@ -140,7 +142,9 @@ def real_server(real_photos, tmp_path):
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_whole_fit_against_a_real_server(few_flowers, real_server, tmp_path):
+    """It is not grounded: that asks about each of some fifty regions, at seconds a picture."""
     model = mcbm.fit(
         few_flowers,
         out=tmp_path / "run",
