@@ -56,7 +56,7 @@ def draw_defects(folder):
                     for blur in ((0.6, 3), 20)
                 )
                 surface = random.uniform(100, 160) + 50 * grain + 600 * clouds
-                surface += change * np.asarray(mask.filter(ImageFilter.GaussianBlur(0.6))) / 255
+                surface += change / 255 * np.asarray(mask.filter(ImageFilter.GaussianBlur(0.6)))
                 Image.fromarray(surface.clip(0, 255).astype("uint8")).save(own / f"{number}.png")
                 rows.append([own / f"{number}.png", *box])
     return written(folder / "boxes.csv", rows)

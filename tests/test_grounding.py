@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from random import Random
 
 import numpy as np
 import onnxruntime
@@ -15,6 +16,7 @@ from torch import nn
 
 import mcbm
 from mcbm.annotators.llm.pictures import outlined
+from mcbm.data import drawn
 from mcbm.features import extract
 from tests.support import tiny, varied
 from tests.support.server import completion
@@ -243,3 +245,14 @@ def test_a_phrase_is_added_to_a_run_that_has_no_windows(
     found = mcbm.load(tmp_path / "run").predict(pair_photos / "test")
     blue = ["blue" in varied.colours_of(p.image) for p in found]
     assert roc_auc_score(blue, [p.concepts["blue paint"] for p in found]) > 0.9
+
+
+def test_a_recoloured_shape_moves_only_its_colours_concepts(grounded):
+    model, colours = mcbm.load(grounded), tiny.CLASSES.values()
+    for pair in (("red", "green"), ("red", "blue"), ("yellow", "blue")):
+        photo, random = Image.new("RGB", (48, 48), (215,) * 3), Random(0)
+        for side, colour in enumerate(pair):
+            shape = drawn.draw(colour, "round", "plain", random)
+            photo.paste(shape.resize((24, 48), box=(32, 0, 192, 224)), (24 * side, 0))
+        (found,) = model.predict(photo)
+        assert {colour for colour in colours if found.concepts[f"{colour} paint"] > 0} == {*pair}

@@ -11,7 +11,7 @@ from mcbm.data import drawn
 from mcbm.store.run import Folder
 
 _FOUND = 0.9  # ROC-AUC
-_NOUNS = {"striped": "stripes", "dotted": "dots"}
+_NOUNS = {"striped": "stripes", "dotted": "dots", "checked": "checks"}
 
 
 def demo(out: Path, device: str) -> tuple[dict[str, Any], dict[str, str | None]]:

@@ -16,7 +16,7 @@ NASTY = "</script><b>$x$ & <img src=x onerror=alert(1)>"
 
 
 def picture(colour, random):
-    shape, pattern = random.choice(drawn.SHAPES), random.choice(drawn.PATTERNS)
+    shape, pattern = random.choice(drawn.SHAPES), random.choice(("plain", "striped", "dotted"))
     return drawn.draw(colour, shape, pattern, random).resize((48, 48))
 
 

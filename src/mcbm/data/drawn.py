@@ -16,7 +16,7 @@ COLOURS = {
     "yellow": (240, 200, 30),
 }
 SHAPES = ("round", "square", "triangular")
-PATTERNS = ("plain", "striped", "dotted")
+PATTERNS = ("checked", "striped", "dotted")
 PLANTED = (*COLOURS, *SHAPES, *PATTERNS)
 _NAMES = (
     *("alfa", "bravo", "charlie", "delta", "echo", "foxtrot"),
@@ -42,12 +42,15 @@ _SIDE = 448  # drawn large, then halved to smooth the edges
 
 
 def draw(colour: str, shape: str, pattern: str, random: Random) -> Image.Image:
+    """Any other pattern, such as "plain", leaves the shape in one colour."""
     shade = tuple(min(255, max(0, value + random.randint(-20, 20))) for value in COLOURS[colour])
     fill = Image.new("RGB", (_SIDE, _SIDE), shade)
     pen, step = ImageDraw.Draw(fill), random.randint(30, 44)
     for y in range(0, _SIDE, step):
         if pattern == "striped":
             pen.line((0, y, _SIDE, y), "white", step // 3)
+        for x in range(y // step % 2 * step, _SIDE * (pattern == "checked"), 2 * step):
+            pen.rectangle((x, y, x + step, y + step), "white")
         for x in range(0, _SIDE * (pattern == "dotted"), step):
             pen.circle((x + y // step % 2 * step // 2, y), step // 5, "white")
     fill = fill.rotate(random.uniform(0, 180), fillcolor=shade)

@@ -28,7 +28,7 @@ _DOMAINS = ("dermoscopy", "birds", "plants", "animals")
 _COLOURS = ("black", "white", "grey", "brown", "yellow", "orange", "red", "pink", "blue", "green")
 _SAME_COLOUR = {"gray": "grey", "silver": "grey", "golden": "yellow", "ginger": "rufous"}
 _SAME_COLOUR |= dict.fromkeys(("cream", "tan", "beige"), "buff")
-ANYTHING = ("", "colour", "color")
+ANYTHING = ("", "colour", "color", "shape")
 """Things that name no part: "red colour" may be said of any region."""
 _FOLDER = resources.files("mcbm.annotators.embedding") / "vocabularies"
 
