@@ -14,9 +14,9 @@ from mcbm import maths
 from mcbm.backbones.loading import load_backbone
 from mcbm.config import Settings
 from mcbm.data.dataset import load_dataset
+from mcbm.data.duplicates import miniature, miniatures, near_duplicates
 from mcbm.features.extract import Extractor
 from mcbm.features.feature_set import FeatureSet
-from mcbm.inspection.duplicates import miniature, miniatures, near_duplicates
 from mcbm.inspection.labels import doubtful_labels
 from mcbm.model.familiarity import learn_familiarity, unfamiliar_share
 

@@ -25,6 +25,10 @@ class AttributeDict(dict):
     """Lightning keeps hyperparameters in such a class."""
 
 
+class Record(collections.OrderedDict):
+    pass
+
+
 class Callback:
     def __reduce__(self):
         return note_call, ("ran",)
@@ -62,16 +66,22 @@ FORMS = {
         "history": collections.defaultdict(list, loss=[np.arange(3)]),
         "recent": collections.deque([1, 2]),
     },
+    "subclasses": lambda state: Record(model=Record(state), seen=collections.Counter("ab"), s={1}),
+    "user dict": lambda state: collections.UserDict(net=state),
+    "parameters": lambda state: {name: nn.Parameter(value) for name, value in state.items()},
     "own key": lambda state: {"classifier": state, "optimizer": {"a.b": torch.ones(2, 2)}},
     "flat": lambda state: state | {"epoch": 3, "loss_fn.pos_weight": torch.ones(1)},
     "averaged copy": lambda state: under("ema.module.", zeros(state)) | under("net.", state),
 }
 
 
+@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize("protocol", [2, 4, 5])
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_gives_the_same_weights_and_runs_no_code(form, tmp_path):
+def test_every_form_gives_the_same_weights_and_runs_no_code(form, protocol, zipped, tmp_path):
     state = {name: value + 1 for name, value in tiny.network(3).state_dict().items()}
-    torch.save(FORMS[form](state), tmp_path / "last.ckpt")
+    options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": zipped}
+    torch.save(FORMS[form](state), tmp_path / "last.ckpt", **options)
     backbone, warnings = load(tiny.network(1000), weights=tmp_path / "last.ckpt", photos=())
     torch.testing.assert_close(dict(backbone.net.state_dict()), state)
     assert not warnings and not CALLED

@@ -19,7 +19,8 @@ from mcbm.config import DataSettings, Settings
 from mcbm.data.dataset import load_dataset
 from mcbm.data.scale import announce
 from mcbm.features.extract import Extractor
-from mcbm.runtime.images import bits_used, open_image
+from mcbm.runtime.images import open_image, traits
+from mcbm.runtime.reading import depth_holding
 from mcbm.store.run import Folder
 from mcbm.workflows.inputs import load_inputs
 from tests.support import tiny
@@ -72,7 +73,7 @@ def test_a_deep_photo_is_the_same_picture_as_its_8_bit_copy(name, bits, tmp_path
     clean = CLEAN.convert("L") if "grey" in name else CLEAN
     clean = clean.point(lambda value: min(255, 2 * value))
     WRITERS[name](widened(clean, bits), tmp_path / name)
-    assert bits_used(tmp_path / name) == bits
+    assert depth_holding(traits(tmp_path / name).span[1]) == bits
     assert open_image(tmp_path / name, bits=bits).tobytes() == clean.convert("RGB").tobytes()
 
 
@@ -128,7 +129,7 @@ def test_a_run_without_a_depth_gets_one_unless_it_has_paid_answers(deep, run, qu
     assert read()[0] > 200
     (run / "answers.sqlite").touch()
     (dark, before, warnings), (bright, after, none) = read(), read(bit_depth=12)
-    assert dark < 16 < 200 < bright and not torch.allclose(before, after)
+    assert dark == round(4095 / 257) < 200 < bright and not torch.allclose(before, after)
     assert "--bit-depth 12" in warnings[0] and not none
 
 

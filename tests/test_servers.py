@@ -231,3 +231,10 @@ def test_a_local_model_finds_a_concept_as_often_as_it_is_there(lean, wanted, pho
     answer, none = annotator.answer([Question(wanted, own, rows[:0]) for own in (rows, rows[:0])])
     assert torch.equal(answer > 0.5, (dataset.labels[rows] == 0) & (wanted == "red"))
     assert not len(none)
+
+
+def test_a_reply_in_parts_is_its_text_without_its_reasoning(command, server):
+    thought = {"type": "thinking", "thinking": [{"type": "text", "text": "blue?"}]}
+    parts = [thought, {"type": "text", "text": "red "}, {"type": "text", "text": "paint"}]
+    server.script = lambda _: completion(parts)
+    assert command().ask([question()], "") == ["red paint"]

@@ -29,6 +29,8 @@ class Columns:
     """Label table: the column whose groups must each stay in one split."""
     match_case: bool = False
     """Label table: keep apart labels that differ only in letter case."""
+    boxes: bool = True
+    """Where the labels have boxes, make each box an example, in place of the whole photo."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,6 +166,15 @@ class DataSettings(ReadingSettings):
     bit_depth: Annotated[int, Ge(1), Le(32)] | None = None
     """How many bits a 16-bit or float photo really has, such as 12. If not given, an existing run
     keeps its own, and a new one takes the least that holds the training photos."""
+    value_range: tuple[float, float] | None = None
+    """The values that are black and white in such photos, in place of a bit depth."""
+    bands: tuple[Count, Count, Count] | None = None
+    """Of a TIFF with further bands: those that are red, green and blue, from 1. The same band
+    three times gives grey."""
+    page: Count | Literal["max", "mean"] | None = None
+    """Of a TIFF or DICOM stack: the page to read, from 1, or a projection of all."""
+    join_near_copies: bool = True
+    """Keep photos that look nearly the same, such as frames of a video, in one split."""
 
 
 @dataclass(frozen=True, kw_only=True)

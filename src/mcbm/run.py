@@ -1,6 +1,5 @@
 """A finished run: look inside it, correct it, evaluate it and ship it."""
 
-import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
@@ -19,7 +18,6 @@ from mcbm.concepts import sheet as sheets
 from mcbm.concepts.concept_set import ConceptSet, Quality
 from mcbm.concepts.corrections import corrected, corrections_for
 from mcbm.data.boxes import read_boxes
-from mcbm.data.photos import check_photos
 from mcbm.editing.edits import (
     Add,
     Correct,
@@ -46,12 +44,12 @@ from mcbm.report.content import ReportContent
 from mcbm.report.page import render_page
 from mcbm.runtime.names import tidy
 from mcbm.store import records
-from mcbm.store.files import atomic, write_text
+from mcbm.store.files import write_text
 from mcbm.store.run import PEOPLE_FILE, Folder
 from mcbm.store.stages import Stages
 from mcbm.workflows import inspect as inspection
 from mcbm.workflows import names as naming
-from mcbm.workflows.add import EXAMPLES
+from mcbm.workflows.add import keep_examples
 from mcbm.workflows.batch import Batch, Change
 from mcbm.workflows.edit import Editor
 from mcbm.workflows.evaluate import evaluate, own_test_split, write_disagreements
@@ -194,11 +192,7 @@ class Run:
 
     def add(self, phrase: str, examples: Paths = ()) -> Change:
         """Add a concept, learned from its phrase or, if there are any, from example photos."""
-        digests = check_photos(_paths(examples))
-        for path, digest in digests.items():
-            with atomic(self._folder.path / EXAMPLES / digest) as copy:
-                shutil.copyfile(path, copy)
-        name, files = tidy(phrase), sorted(set(digests.values()))
+        name, files = tidy(phrase), keep_examples(self._folder, _paths(examples))
         return self._edit(
             ("add", name, files), lambda now: Add(Ref.by_name(name, now.concepts, now.ids), files)
         )

@@ -117,7 +117,7 @@ class Annotators:
     def _build(self, kind: str, argument: str) -> Annotator:
         settings, photos = self.settings, self.dataset.photos
         if kind == "siglip":
-            clip = Clip(argument, self.compute, photos.bits)
+            clip = Clip(argument, self.compute, photos)
             return EmbeddingAnnotator(clip, self.dataset, self.vocabulary)
         if kind == "table":
             return TableAnnotator(Path(argument).expanduser(), self.dataset)

@@ -1,7 +1,7 @@
 """Concept labels made by people: a table, a filled-in sheet, or CUB's attribute files."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import torch
@@ -24,25 +24,29 @@ class TableAnnotator(Annotator):
         photos, n_train = dataset.photos, dataset.n_train
         paths = [Path(path) for path in photos.paths]
         index, place = PhotoIndex(paths), {path: row for row, path in enumerate(paths)}
-        rows: dict[str, int | None] = {}
+        strangers: list[str] = []
+
+        @cache
+        def row_of(photo: str) -> int | None:
+            if len(found := index.matches(photo)) > 1:
+                raise McbmError(f"In {source}, {photo} could be {some(found)}. Give more of it.")
+            strangers.extend([] if found else [photo])
+            return place[found[0]] if found else None
+
+        def class_of(photo: str) -> int | None:
+            return None if (row := row_of(photo)) is None else int(dataset.labels[row])
+
         names: dict[str, str] = {}
         cells: dict[str, dict[int, bool]] = {}
-        for photo, concept, present in read_attributes(source, dataset.classes):
-            if photo not in rows:
-                found = index.matches(photo)
-                if len(found) > 1:
-                    raise McbmError(
-                        f"In {source}, {photo} could be {some(found)}. Give more of it."
-                    )
-                rows[photo] = place[found[0]] if found else None
+        for photo, concept, present in read_attributes(source, dataset.classes, class_of):
             if concept not in names:
                 names[concept] = next((n for n in cells if fold(n) == fold(concept)), concept)
             column = cells.setdefault(names[concept], {})
-            if (row := rows[photo]) is not None and column.setdefault(row, present) != present:
+            if (row := row_of(photo)) is not None and column.setdefault(row, present) != present:
                 raise McbmError(f"{source} says both yes and no for {concept!r} in {photo}.")
         if not any(cells.values()):
             raise McbmError(f"{source} has no label for any photo of the data set.")
-        if strangers := [photo for photo, row in rows.items() if row is None]:
+        if strangers:
             progress.warn(
                 f"{source} labels photos that are not in the data set: {some(strangers, 3)}."
             )

@@ -16,7 +16,9 @@ from mcbm.backbones.calling import pool
 from mcbm.backbones.devices import has_fast_bfloat16
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.backbones.taps import Taps, as_map, call, find_finer, listening
+from mcbm.fields import added
 from mcbm.maths import generator
+from mcbm.runtime.reading import UNMANAGED, Reading
 from mcbm.store.records import key
 
 Head = tuple[Tensor, Tensor]
@@ -32,13 +34,16 @@ _WORTH_ROUNDING = 5_000_000  # parameters; below this, decoding the photos takes
 class Spec:
     """All that is needed, beside the weights, to build the backbone again."""
 
-    library: Literal["timm", "transformers", "torchvision", "pytorchcv", "factory", "module"]
+    library: Literal[
+        "timm", "transformers", "torchvision", "pytorchcv", "factory", "module", "onnx"
+    ]
     architecture: str
     preprocess: Preprocess = field(default_factory=Preprocess)
     arguments: dict[str, Any] = field(default_factory=dict)
     classes: list[str] | None = None
     """The names of the network's outputs, where it states them."""
     taps: Taps = field(default_factory=Taps)
+    reading: Reading = added(UNMANAGED)
 
 
 def trial_batch(preprocess: Preprocess) -> Tensor:
@@ -96,7 +101,8 @@ class Backbone(nn.Module):
             with suppress(OSError, TypeError):
                 code += inspect.getsource(type(self.net))
         weights = [key(name, tensor) for name, tensor in self.net.state_dict().items()]
-        return key(replace(self.spec, classes=None), code, weights)
+        # The reading is in the ids of the photos to which it matters.
+        return key(replace(self.spec, classes=None, reading=UNMANAGED), code, weights)
 
     @cached_property
     def reference(self) -> Reference:

@@ -1,9 +1,8 @@
 """Reading the weights out of a checkpoint, as training code saves them, without running code."""
 
 import re
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,7 @@ import safetensors.torch
 import torch
 
 from mcbm import progress
+from mcbm.backbones import formats, inert
 from mcbm.errors import McbmError, some
 
 State = dict[str, torch.Tensor]
@@ -20,33 +20,19 @@ _TRAINING_ONLY = re.compile(r"[^.]*(criteri|loss|metric|class_weight|pos_weight|
 _AVERAGED = re.compile(r"(^|[._])(ema|swa|teacher)", re.IGNORECASE)
 
 
-class _Ignored(list):
-    """Takes the place of any class or function that a checkpoint names, and does nothing."""
-
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
-
-
-class _PlainDict:
-    """Takes the place of a subclass of dict, which may hold the weights."""
-
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
 def read_weights(path: Path) -> State:
     if not path.is_file():
         raise McbmError(f"The weights file {path} does not exist. Check --weights.")
+    if path.suffix.lower() == ".onnx":
+        raise McbmError(f"{path} is a whole model. Give it as --backbone, without --weights.")
+    formats.refuse_file(path)
     refusal = (
         "Whole pickled models are refused, because they can run code: save model.state_dict()."
     )
     try:
         if path.suffix == ".safetensors":
             return safetensors.torch.load_file(path)
-        content = _unpickle(path)
+        content = inert.read(path)
     except Exception as error:  # Unpickling a damaged file raises almost any type.
         raise McbmError(
             f"{path} is damaged, or holds more than weights ({type(error).__name__}). {refusal}"
@@ -57,16 +43,6 @@ def read_weights(path: Path) -> State:
     if not found:
         raise McbmError(f"{path} is not a state dict. {refusal}")
     return next(iter(found.values()))
-
-
-def _unpickle(path: Path) -> Any:
-    """Nothing that the file names is imported, beyond what `weights_only` allows."""
-    named: list[str] = []
-    with suppress(ValueError):  # Files from before PyTorch 1.6 cannot be listed.
-        named = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    inert: Any = [(_PlainDict if n.lower().endswith("dict") else _Ignored, n) for n in named]
-    with torch.serialization.safe_globals(inert):
-        return torch.load(path, map_location="cpu", weights_only=True)
 
 
 def _states_in(content: Any, place: str = "") -> dict[str, State]:

@@ -4,9 +4,11 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 from PIL import Image
@@ -19,16 +21,25 @@ from mcbm.backbones.calling import convention_of
 from mcbm.backbones.checkpoints import State, unwrapped
 from mcbm.backbones.weights import mismatch
 from mcbm.errors import McbmError, brief, some
+from mcbm.store.records import key
 
+T = TypeVar("T")
 Transform = Callable[[Image.Image], Any]
 """A library's own steps, from a photo to a batch of one: a tensor, or keyword arguments."""
 
 
-@contextmanager
-def fetching(model: object) -> Iterator[None]:
-    """Turn the many ways in which a model can fail to load into one message."""
+def fetch(model: str, load: Callable[[], T], needs: str | None = None) -> T:
+    """Load from the hub's cache alone if that has the model, so that no network is waited for.
+
+    Without the file that it `needs`, a library would make something up and not fail.
+    """
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    with suppress(Exception), patch.object(constants, "HF_HUB_OFFLINE", True):
+        if not Path(model).is_dir() and (not needs or try_to_load_from_cache(model, needs)):
+            return load()
     try:
-        yield
+        return load()
     except McbmError:
         raise
     except Exception as error:
@@ -36,6 +47,14 @@ def fetching(model: object) -> Iterator[None]:
             f"The model {model} could not be downloaded or loaded: {brief(error)} "
             "Check its name and the network, or give a local folder."
         ) from error
+
+
+def pretrained(kind: str, model: str, **options: Any) -> Any:
+    """Load a model, tokeniser or processor with the transformers class of this name."""
+    with quiet_transformers() as transformers:
+        load = partial(getattr(transformers, kind).from_pretrained, model, **options)
+        needs = "tokenizer_config.json" if kind in ("AutoTokenizer", "AutoProcessor") else None
+        return fetch(model, partial(load, trust_remote_code=False), needs)
 
 
 @contextmanager
@@ -88,6 +107,8 @@ def transformers_net(source: str, state: State | None = None) -> nn.Module:
             "that is your head, give your model as --backbone package.module:factory."
         )
     if hasattr(net, "text_model"):
+        texts = [weight for name, weight in net.named_parameters() if name.startswith("text_")]
+        net.text_mark = key([weight.flatten()[:: 1 + weight.numel() // 4096] for weight in texts])
         net.text_model = None
     return net
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from mcbm import progress
-from mcbm.backbones import agreement, hub, zoo
+from mcbm.backbones import agreement, formats, hub, zoo
 from mcbm.backbones.backbone import Backbone, Head, Reference, Spec
 from mcbm.backbones.checkpoints import read_weights
 from mcbm.backbones.purpose import Purpose, as_earlier, is_cut, tapped, whole_if_long
@@ -51,7 +51,8 @@ def load_backbone(
     (net, spec, transform), new_head = _build(settings, module)
     net = net.float().to(device).eval()
     steps = spec.preprocess.overridden(settings.preprocess)
-    spec = replace(spec, preprocess=replace(steps, bit_depth=purpose.bit_depth))
+    steps = replace(steps, bit_depth=purpose.bit_depth)
+    spec = replace(spec, preprocess=steps, reading=purpose.reading)
     if new_head is None:  # A fine-tuned head reads the features that it was trained on.
         spec = tapped(net, spec, settings.layer or spec.taps.layer, purpose.classes, device)
     stored = module is None and Path(settings.backbone, SPEC_FILE).exists()
@@ -82,12 +83,18 @@ def load_backbone(
 def _build(settings: BackboneSettings, module: nn.Module | None) -> tuple[zoo.Built, Head | None]:
     state = read_weights(settings.weights) if settings.weights else None
     if module is not None:
+        formats.refuse_object(module)
         built, new_head = zoo.own(copy.deepcopy(module)), None
     elif Path(settings.backbone, SPEC_FILE).exists():
         saved = open_backbone(Path(settings.backbone), settings.code)
         same_features = settings.layer in (None, saved.spec.taps.layer)
         built = zoo.Built(saved.net, saved.spec)
         new_head = saved.new_head if same_features else None
+    elif settings.backbone.lower().endswith(".onnx"):
+        from mcbm.backbones import onnx_net
+
+        built = zoo.Built(*onnx_net.build(Path(settings.backbone), settings.preprocess))
+        new_head = None
     else:
         return zoo.build(settings.backbone, state), None
     if state is not None:
@@ -157,8 +164,11 @@ def open_backbone(folder: Path, own: nn.Module | str | None = None) -> Backbone:
 
 def _rebuild(folder: Path, spec: Spec, own: nn.Module | str | None) -> nn.Module:
     if spec.library == "transformers":
-        with hub.fetching(folder):
-            return hub.transformers_net(str(folder))
+        return hub.fetch(str(folder), lambda: hub.transformers_net(str(folder)))
+    if spec.library == "onnx":
+        from mcbm.backbones.onnx_net import OnnxNet
+
+        return OnnxNet(read_weights(folder / _WEIGHTS_FILE))
     if spec.library not in ("factory", "module"):
         net = zoo.rebuild(spec)
     elif own is None:

@@ -12,6 +12,7 @@ from mcbm import progress
 from mcbm.backbones.backbone import Spec, trial_batch
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.backbones.taps import ForwardError, find_taps
+from mcbm.runtime.reading import UNMANAGED, Reading
 from mcbm.store.records import key
 
 
@@ -37,6 +38,7 @@ class Purpose:
     earlier: Earlier | None = None
     sizes: Sequence[tuple[int, int]] = ()
     """Of a sample of its photos."""
+    reading: Reading = UNMANAGED
 
 
 def is_cut(steps: Preprocess, purpose: Purpose) -> bool:

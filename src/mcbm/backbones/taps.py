@@ -152,23 +152,6 @@ def find_finer(net: nn.Module, pixels: Tensor, taps: Taps, side: int) -> str | N
     return min(reversed(fitting), key=lambda name: name.count("."), default=None)
 
 
-def _find_head(
-    modules: dict[str, nn.Module], trace: list[tuple[str, Any, Tensor]], output: Tensor
-) -> tuple[str | None, Tensor | None]:
-    for name, given, _ in reversed(trace):
-        module = modules[name]
-        if isinstance(module, nn.Linear | nn.Conv2d):
-            features, weight = pool(given), module.weight.flatten(1)
-            if weight.shape != (output.shape[1], features.shape[1]):
-                break
-            logits = nn.functional.linear(features, weight, module.bias)
-            forms = (logits, logits.softmax(1), logits.log_softmax(1), logits.sigmoid())
-            if any(torch.allclose(output, form, rtol=1e-3, atol=1e-3) for form in forms):
-                return name, features
-            break
-    return None, None
-
-
 def _find_spatial(trace: Trace, batch: int) -> tuple[str | None, bool]:
     for name, _, value in reversed(trace):
         # Of (a, b, c), the two sides of a map are the neighbours that are equal.

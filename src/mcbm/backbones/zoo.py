@@ -4,18 +4,19 @@ import importlib
 import math
 import re
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
 
-from mcbm.backbones import hub, preprocess
+from mcbm.backbones import formats, hub, preprocess
 from mcbm.backbones.backbone import Spec
 from mcbm.backbones.checkpoints import State
 from mcbm.backbones.weights import apply_weights
 from mcbm.errors import McbmError, brief, missing_extra, nearest
 
-_FORMS = "a hub id, a folder, timm:NAME, torchvision:NAME, pytorchcv:NAME or package.module:factory"
+_FORMS = "a hub id, a folder, an ONNX file, timm:NAME, torchvision:NAME or package.module:factory"
 # What pytorchcv's models of CIFAR and SVHN were trained with. They see the whole photo.
 _CIFAR: dict[str, Any] = {
     "resize": 0,
@@ -35,25 +36,28 @@ class Built(NamedTuple):
 def build(source: str, state: State | None) -> Built:
     """Return the network, with `state` or else its published weights."""
     library, name = _identify(source)
-    with hub.fetching(source):
-        if library == "hub" and "architecture" not in (config := hub.read_config(name)):
-            net = hub.transformers_net(name, state)
-            return Built(net, *hub.transformers_spec(name, net))
-        if library == "hub":
-            prefix = "local-dir" if Path(name).is_dir() else "hf-hub"
-            built = _timm(f"{prefix}:{name}", state is None, config.get("model_args") or {})
-        elif library == "timm":
-            built = _timm(name, state is None, {})
-        elif library == "torchvision":
-            built = _torchvision(name, state)
-        elif library == "pytorchcv":
-            net = _pytorchcv(name, state is None)
-            built = Built(net, Spec("pytorchcv", name, _pytorchcv_steps(name, net)))
-        else:
-            built = own(call_factory(name), name)
-    if state is not None:
+    if library == "factory":
+        built = own(call_factory(name), name)
+    else:
+        built = hub.fetch(source, partial(_published, library, name, state))
+    if state is not None and built.spec.library != "transformers":
         apply_weights(built.net, state, "--weights")
     return built
+
+
+def _published(library: str, name: str, state: State | None) -> Built:
+    if library == "hub" and "architecture" not in (config := hub.read_config(name)):
+        net = hub.transformers_net(name, state)
+        return Built(net, *hub.transformers_spec(name, net))
+    if library == "hub":
+        prefix = "local-dir" if Path(name).is_dir() else "hf-hub"
+        return _timm(f"{prefix}:{name}", state is None, config.get("model_args") or {})
+    if library == "timm":
+        return _timm(name, state is None, {})
+    if library == "torchvision":
+        return _torchvision(name, state)
+    net = _pytorchcv(name, state is None)
+    return Built(net, Spec("pytorchcv", name, _pytorchcv_steps(name, net)))
 
 
 def rebuild(spec: Spec) -> nn.Module:
@@ -81,8 +85,7 @@ def own(net: nn.Module, factory: str | None = None) -> Built:
     steps = preprocess.from_timm({"interpolation": "bilinear"} if config is None else config)
     transform = _timm_transform(config) if config else None
     if origin := getattr(net, "name_or_path", None):
-        with hub.fetching(origin):
-            described, transform = hub.transformers_spec(origin, net)
+        described, transform = hub.fetch(origin, partial(hub.transformers_spec, origin, net))
         steps = described.preprocess
     spec = Spec("factory" if factory else "module", factory or type(net).__name__, steps)
     return Built(net, spec, transform)
@@ -100,12 +103,15 @@ def call_factory(name: str) -> nn.Module:
         ) from error
     finally:
         sys.path.remove(str(Path.cwd()))
+    formats.refuse_object(net)
     if not isinstance(net, nn.Module):
         raise McbmError(f"{name} returned a {type(net).__name__}, not a torch.nn.Module.")
     return net
 
 
 def _identify(source: str) -> tuple[str, str]:
+    if Path(source).exists():
+        formats.refuse_file(Path(source))
     if Path(source).is_dir():
         return "hub", source
     if Path(source).is_file():

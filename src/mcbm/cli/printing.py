@@ -1,5 +1,6 @@
 """Results, as they appear on stdout."""
 
+import io
 import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -193,6 +194,8 @@ def plan(figures: Figures) -> None:
 def predictions(form: str, names: Sequence[str]) -> Callable[["Prediction"], None]:
     """Print any header, and return the function that prints one prediction."""
     if form == "csv":
+        if isinstance(sys.stdout, io.TextIOWrapper):  # Windows has other defaults for both.
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
         write_row(sys.stdout, ["image", "label", "probability", *names, "unsure", "unfamiliar"])
 
     def show(found: "Prediction") -> None:

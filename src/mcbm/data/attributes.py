@@ -1,27 +1,29 @@
 """Tables of attributes as experts keep them, read as yes-or-no labels."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from mcbm import progress
 from mcbm.data.layouts import cub_root, cub_table
 from mcbm.data.listing import split_named
-from mcbm.data.tables import IMAGE_COLUMNS, Table, read_table, spelling, truth
+from mcbm.data.tables import IMAGE_COLUMNS, Table, is_blank, numbers, read_table, spelling, truth
 from mcbm.data.text import read_text
 from mcbm.errors import McbmError, some
 from mcbm.runtime.names import fold
 
-_UNKNOWN = ("", "-1", "?", "-", "na", "n/a", "#n/a", "nan", "unknown")
 _MOST_VALUES = 12
 _GRADES = (
     ("none", "absent", "no", "minimal", "mild", "moderate", "marked", "severe"),
     ("very low", "low", "medium", "high", "very high"),
     ("small", "medium", "large"),
-    ("0", "+", "++", "+++", "++++"),
+    ("-", "0", "+", "++", "+++", "++++"),
     ("i", "ii", "iii", "iv", "v"),
 )
+_BLANK_IS_ABSENT = "have only marks and blanks, so a blank is absent (write ? for unknown)"
+_MINUS_ONE_IS_ABSENT = "have 1 and -1, so -1 is absent (write ? for unknown)"
+_MINUS_ONE_IS_UNKNOWN = "have -1 where the table also has 0, so -1 is unknown, and not absent"
 _CUB_LABELS = "image_attribute_labels.txt"
 _CUB_NOT_VISIBLE = "1"
 
@@ -31,7 +33,10 @@ _Reader = Callable[[str], dict[str, bool] | None]
 """From a cell's value to its attributes; None if the value does not belong in the column."""
 
 
-def read_attributes(source: Path, classes: Sequence[str]) -> Iterator[Cell]:
+def read_attributes(
+    source: Path, classes: Sequence[str], class_of: Callable[[str], int | None] = lambda _: None
+) -> Iterator[Cell]:
+    """`class_of` gives the class of the photo that a cell names."""
     if source.name == _CUB_LABELS:
         return _cub_cells(source.parent.parent)
     if source.is_dir():
@@ -42,31 +47,85 @@ def read_attributes(source: Path, classes: Sequence[str]) -> Iterator[Cell]:
     if concept and answer:
         if line := next((n for n, row in table.rows.items() if not row[concept[0]]), None):
             raise table.error(line, "no concept is named. Fill it in, or remove the row.")
+        values = _values(table, answer[0], _absent_marks([_spellings(table, answer[0])])[0] - {""})
         return (
             cell
-            for line, row in table.rows.items()
-            for cell in _cells(table, line, image, answer[0], _yes_or_no(row[concept[0]]))
+            for line, value in values.items()
+            for cell in _cells(table, line, image, value, _yes_or_no(table.rows[line][concept[0]]))
         )
-    readers, skipped = {}, []
-    for column, name in enumerate(table.header):
-        values = Counter(spelling(row[column]) for row in table.rows.values())
-        for blank in _UNKNOWN:
-            del values[blank]
-        if column == image or not (name or values):
+    return _wide_cells(table, image, classes, class_of)
+
+
+def _wide_cells(
+    table: Table, image: int, classes: Sequence[str], class_of: Callable[[str], int | None]
+) -> Iterator[Cell]:
+    columns = [column for column in range(len(table.header)) if column != image]
+    spellings = [_spellings(table, column) for column in columns]
+    labels = {line: class_of(row[image]) for line, row in table.rows.items()}
+    readers, notes = [], defaultdict(list)
+    for column, seen, absent in zip(columns, spellings, _absent_marks(spellings), strict=True):
+        name, values = table.header[column], _values(table, column, absent)
+        if not (name or values):
             continue
-        reader = _reader(name, values, classes) if name else "no heading"
+        reader = _reader(name, Counter(values.values()), classes) if name else "no heading"
+        if _repeats_the_class((value, labels[line]) for line, value in values.items()):
+            reader = "the classes"
         if isinstance(reader, str):
-            skipped.append(f"{name or f'column {column + 1}'} ({reader})")
-        else:
-            readers[column] = reader
-    if skipped:
-        progress.warn(f"These columns of {source} are skipped: {some(skipped, len(skipped))}.")
+            notes["are skipped"].append(f"{name or f'column {column + 1}'} ({reader})")
+            continue
+        readers.append((values, reader))
+        if "" in absent:
+            notes[_BLANK_IS_ABSENT].append(name)
+        elif "-1" in seen - {*values.values()}:
+            notes[_MINUS_ONE_IS_ABSENT if absent else _MINUS_ONE_IS_UNKNOWN].append(name)
+    for note, names in notes.items():
+        progress.warn(f"These columns of {table.path} {note}: {some(names, len(names))}.")
     return (
         cell
         for line in table.rows
-        for column, reader in readers.items()
-        for cell in _cells(table, line, image, column, reader)
+        for values, reader in readers
+        if line in values
+        for cell in _cells(table, line, image, values[line], reader)
     )
+
+
+def _spellings(table: Table, column: int) -> set[str]:
+    return set(map(spelling, {row[column] for row in table.rows.values()}))
+
+
+def _absent_marks(columns: list[set[str]]) -> list[set[str]]:
+    """Return for each column what stands for "absent" there, though it can mean "unknown"."""
+    with_no = any("-1" in own and False in map(truth, own) for own in columns)
+
+    def marks(own: set[str]) -> set[str]:
+        others = {value for value in own if value != "-1" and not is_blank(value)}
+        if not all(map(truth, others)):
+            return set()
+        signs = own & ({"-"} if with_no else {"-", "-1"})
+        return signs or (own & {""} if others and "-1" not in own else set())
+
+    return list(map(marks, columns))
+
+
+def _values(table: Table, column: int, absent: set[str]) -> dict[int, str]:
+    """Return by line the cells that say something."""
+    spelled = {cell: spelling(cell) for cell in {row[column] for row in table.rows.values()}}
+    graded = {"-"} if "++" in spelled.values() else set()
+    said = {
+        cell: "0" if value in absent else value
+        for cell, value in spelled.items()
+        if value in absent | graded or not (value == "-1" or is_blank(value))
+    }
+    return {line: said[row[column]] for line, row in table.rows.items() if row[column] in said}
+
+
+def _repeats_the_class(cells: Iterable[tuple[str, int | None]]) -> bool:
+    """Say whether values and classes pair off one to one, but for a few slips."""
+    pairs = Counter(cell for cell in cells if cell[1] is not None)
+    commonest = {label: (value, n) for (value, label), n in pairs.most_common()[::-1]}
+    distinct = len({value for value, _ in commonest.values()}) == len(commonest) > 1
+    fitting = sum(count for _, count in commonest.values())
+    return distinct and fitting >= max(0.98 * pairs.total(), 3 * len(commonest))
 
 
 def attribute_key(name: str) -> tuple[str, ...]:
@@ -84,8 +143,8 @@ def _yes_or_no(name: str) -> _Reader:
 def _reader(name: str, values: Counter[str], classes: Sequence[str]) -> _Reader | str:
     """Return how to read a column with these values, or why it is skipped."""
     odd = {value: count for value, count in values.items() if truth(value) is None}
-    numbers = sorted(int(value) for value in values if re.fullmatch(r"[0-9]{1,2}", value))
-    steps = len(numbers) == len(values) > 1 and numbers[-1] - numbers[0] <= len(numbers)
+    small = sorted(int(value) for value in values if re.fullmatch(r"[0-9]{1,2}", value))
+    steps = len(small) == len(values) > 1 and small[-1] - small[0] <= len(small)
     if not values:
         return "empty"
     if len(values) > 1 and {*map(fold, values)} <= {*map(fold, classes)} and odd and not steps:
@@ -101,7 +160,7 @@ def _reader(name: str, values: Counter[str], classes: Sequence[str]) -> _Reader 
         return "one value only"
     if len(values) > _MOST_VALUES or 2 < len(values) == values.total():
         return "too many different values"
-    scales = [[str(number) for number in numbers]] * steps + [list(scale) for scale in _GRADES]
+    scales = [[str(number) for number in small]] * steps + [list(scale) for scale in _GRADES]
     scale = next((own for own in scales if {*values} <= {*own}), None)
     if scale and len(values) > 2:
         grades = sorted(values, key=scale.index)
@@ -110,18 +169,16 @@ def _reader(name: str, values: Counter[str], classes: Sequence[str]) -> _Reader 
             for k, grade in enumerate(grades)
             if k
         }
-    if not steps and all(re.fullmatch(r"[-+]?[\d.,]+", value) for value in values):
+    if not steps and len(numbers(values)) == len(values):
         return "measurements"
     kinds = sorted({*map(fold, values)})
     return lambda value: {f"{name}: {kind}": kind == fold(value) for kind in kinds}
 
 
-def _cells(table: Table, line: int, image: int, column: int, reader: _Reader) -> Iterator[Cell]:
-    row = table.rows[line]
-    if (value := spelling(row[column])) not in _UNKNOWN:
-        if (attributes := reader(value)) is None:
-            raise table.error(line, f"{row[column]!r} is not yes, no, 1, 0 or empty. Correct it.")
-        yield from ((row[image], name, present) for name, present in attributes.items())
+def _cells(table: Table, line: int, image: int, value: str, reader: _Reader) -> Iterator[Cell]:
+    if (attributes := reader(value)) is None:
+        raise table.error(line, f"{value!r} is not yes, no, 1, 0 or empty. Correct it.")
+    yield from ((table.rows[line][image], name, present) for name, present in attributes.items())
 
 
 def _cub_cells(folder: Path) -> Iterator[Cell]:

@@ -1,15 +1,19 @@
 """Boxes around objects, as COCO, Pascal VOC, YOLO and tables give them."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
 from mcbm.data import tables
+from mcbm.data.lookup import PhotoIndex
 from mcbm.data.text import check_size, read_text
 from mcbm.errors import McbmError, brief
 from mcbm.runtime.images import is_clutter
+from mcbm.runtime.names import tidy
 
 _CORNERS = [
     ("xmin", "ymin", "xmax", "ymax"),
@@ -17,8 +21,17 @@ _CORNERS = [
     ("x1", "y1", "x2", "y2"),
     ("left", "top", "right", "bottom"),
 ]
-_SIZES = [("x", "y", "width", "height"), ("x", "y", "w", "h"), ("left", "top", "width", "height")]
-_NO_LABELS = ("classes", "labels", "readme", "train", "val", "test")  # other text files of YOLO's
+_SIZES = [
+    ("x", "y", "width", "height"),
+    ("x", "y", "w", "h"),
+    ("left", "top", "width", "height"),
+    ("bbox x", "bbox y", "bbox width", "bbox height"),
+    ("bbox x", "bbox y", "bbox w", "bbox h"),
+]
+_CENTRES = [("x center", "y center", "width", "height"), ("cx", "cy", "w", "h")]
+_NO_LABELS = ("classes", "labels", "readme", "train", "val", "valid", "test")  # YOLO's other files
+_TEXTS = (".json", ".xml", ".txt", ".yaml", ".yml", ".names", ".labels")
+_YOLO_LINE = re.compile(r"\d+(\.0*)?(\s+-?[\d.]+(e-?\d+)?){4,}")
 
 
 class Box(NamedTuple):
@@ -28,6 +41,10 @@ class Box(NamedTuple):
     """Left, top, right and bottom."""
     in_pixels: bool = False
     """Else they are fractions of the photo."""
+    label: str = ""
+    """Its class's name, or with YOLO its number."""
+    size: tuple[float, float] | None = None
+    """The photo's width and height, if the file states them."""
 
     def fractions(self, size: tuple[int, int]) -> tuple[float, ...]:
         return _scaled(self.corners, *size) if self.in_pixels else self.corners
@@ -35,21 +52,8 @@ class Box(NamedTuple):
 
 def read_boxes(path: Path) -> list[Box]:
     """Read one file, or all that are of a known kind in a folder and below it."""
-    readers = {".json": _coco, ".xml": _voc, ".txt": _yolo}
-    if path.is_dir():
-        files = sorted(p for p in path.rglob("*") if p.suffix.lower() in readers)
-        files = [p for p in files if not any(map(is_clutter, p.relative_to(path).parts))]
-        for suffix in readers:  # A VOC folder also has lists in text files.
-            files = [file for file in files if file.suffix.lower() == suffix] or files
-    else:
-        files = [path]
-    boxes = []
-    for file in files:
-        try:
-            boxes += list(readers.get(file.suffix.lower(), _table)(file))
-        except (ValueError, LookupError, TypeError, ArithmeticError, SyntaxError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else brief(error)
-            raise McbmError(f"{file} cannot be read as boxes: {cause}.") from error
+    files = box_files(other_files(path)) if path.is_dir() else [path]
+    boxes = [box for file in files for box in boxes_in(file)]
     if not boxes:
         raise McbmError(
             f"{path} has no boxes. Give COCO's JSON, VOC's XML, YOLO's text or a table."
@@ -57,56 +61,129 @@ def read_boxes(path: Path) -> list[Box]:
     return boxes
 
 
+def other_files(folder: Path) -> list[Path]:
+    """Return the files below a folder that may say something about its photos."""
+    found = sorted(path for path in folder.rglob("*") if path.suffix.lower() in _TEXTS)
+    return [
+        p for p in found if p.is_file() and not any(map(is_clutter, p.relative_to(folder).parts))
+    ]
+
+
+def box_files(files: list[Path]) -> list[Path]:
+    """Return COCO's, else VOC's, else YOLO's. A damaged one beside sound ones is among them."""
+
+    def has(file: Path, *marks: bytes) -> bool:
+        content = file.read_bytes().replace(b"\0", b"")
+        return all(mark in content for mark in marks)
+
+    def of(suffix: str) -> list[Path]:
+        return [file for file in files if file.suffix.lower() == suffix]
+
+    def is_yolo(file: Path) -> bool:
+        with file.open(errors="replace", encoding="utf-8-sig") as lines:
+            return bool(_YOLO_LINE.fullmatch(lines.readline(2**16).strip()))
+
+    def beside(found: list[Path], kind: list[Path]) -> list[Path]:
+        folders = {file.parent for file in found}
+        return [file for file in kind if file.parent in folders]
+
+    yolo = [file for file in of(".txt") if file.stem.lower().split(".")[0] not in _NO_LABELS]
+    return (
+        [file for file in of(".json") if has(file, b'"annotations"', b'"images"', b'"bbox"')]
+        or beside([file for file in of(".xml") if has(file, b"<bndbox")], of(".xml"))
+        or beside(list(filter(is_yolo, yolo)), yolo)
+    )
+
+
+def boxes_in(file: Path, keypoints: bool = False) -> list[Box]:
+    """With `keypoints`, what follows a YOLO box is no outline."""
+    readers: dict[str, Callable[[Path], Iterable[Box]]] = {
+        ".json": _coco,
+        ".xml": _voc,
+        ".txt": partial(_yolo, keypoints=keypoints),
+    }
+    try:
+        return list(readers.get(file.suffix.lower(), _table)(file))
+    except (ValueError, LookupError, TypeError, ArithmeticError, SyntaxError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else brief(error)
+        raise McbmError(f"{file} cannot be read as boxes: {cause}.") from error
+
+
+def photos_named(name: str, index: PhotoIndex) -> list[Path]:
+    """Labels lie in other folders than photos, so of equal names the one that shares most wins."""
+    *folders, file = name.replace("\\", "/").split("/")
+    shared = {path: len({*folders} & {*path.parts}) for path in index.matches(file)}
+    return [path for path, count in shared.items() if count == max(shared.values())]
+
+
 def _scaled(corners: tuple[float, ...], width: float, height: float) -> tuple[float, ...]:
     return tuple(own / side for own, side in zip(corners, (width, height) * 2, strict=True))
 
 
-def _box(image: str, corners: tuple[float, ...], width: float, height: float) -> Box:
+def _box(image: str, corners: tuple[float, ...], label: str, width: float, height: float) -> Box:
     """A stated size holds also if the photo has been scaled since."""
-    return Box(image, _scaled(corners, width, height)) if width else Box(image, corners, True)
+    if not (width and height):
+        return Box(image, corners, True, tidy(label))
+    return Box(image, _scaled(corners, width, height), False, tidy(label), (width, height))
 
 
 def _coco(file: Path) -> Iterator[Box]:
     content = json.loads(read_text(file))
     images = {image["id"]: image for image in content["images"]}
+    names = {kind["id"]: str(kind["name"]) for kind in content.get("categories", [])}
     for own in content["annotations"]:
-        image, (x, y, width, height) = images[own["image_id"]], own["bbox"]
-        corners = x, y, x + width, y + height
-        yield _box(image["file_name"], corners, image.get("width"), image.get("height"))
+        if own.get("bbox") and not own.get("iscrowd"):
+            image, (x, y, width, height) = images[own["image_id"]], map(float, own["bbox"])
+            corners, kind = (x, y, x + width, y + height), own.get("category_id", "")
+            size = float(image.get("width") or 0), float(image.get("height") or 0)
+            yield _box(image["file_name"], corners, names.get(kind, str(kind)), *size)
 
 
 def _voc(file: Path) -> Iterator[Box]:
     """Labelling tools leave a stale name inside a file that is renamed, so its own name counts."""
     check_size(file, 2**24)
     root = ElementTree.parse(file).getroot()
-    width, height = (float(root.findtext(f"size/{side}") or 0) for side in ("width", "height"))
-    for box in root.findall("object/bndbox"):
-        corners = tuple(float(box.findtext(name) or "") for name in _CORNERS[0])
-        yield _box(f"{file.with_suffix('')}.jpg", corners, width, height)
+    size = [float(root.findtext(f"size/{side}") or 0) for side in ("width", "height")]
+    for thing in root.findall("object[bndbox]"):
+        corners = tuple(float(thing.findtext(f"bndbox/{name}") or "") for name in _CORNERS[0])
+        yield _box(f"{file.with_suffix('')}.jpg", corners, thing.findtext("name", ""), *size)
 
 
-def _yolo(file: Path) -> Iterator[Box]:
+def _yolo(file: Path, keypoints: bool) -> Iterator[Box]:
     """A line has a class, and then a centre and a size, or the points of an outline."""
-    lines = [] if file.stem.lower().split(".")[0] in _NO_LABELS else read_text(file).splitlines()
-    for line in filter(str.strip, lines):
-        xs, ys = (list(map(float, line.split()[start::2])) for start in (1, 2))
-        if len(ys) == 2:
+    for line in filter(str.strip, read_text(file).splitlines()):
+        kind, *numbers = map(float, line.split())
+        xs, ys = numbers[::2], numbers[1::2]
+        if keypoints or len(ys) == 2 or len(xs) != len(ys):
             xs, ys = ([own[0] - own[1] / 2, own[0] + own[1] / 2] for own in (xs, ys))
-        yield Box(f"{file.with_suffix('')}.jpg", (min(xs), min(ys), max(xs), max(ys)))
+        if max(*xs, *ys) > 2:
+            raise ValueError("YOLO's numbers are fractions of the photo, and these are not")
+        corners = min(xs), min(ys), max(xs), max(ys)
+        yield Box(f"{file.with_suffix('')}.jpg", corners, label=f"{kind:g}")
 
 
-def _table(file: Path) -> Iterator[Box]:
-    """Numbers are pixels, unless none is above 1."""
+def _table(file: Path) -> Iterable[Box]:
     table = tables.read_table(file)
-    names = next((own for own in _CORNERS + _SIZES if all(table.find([n]) for n in own)), None)
-    if names is None:
+    if (boxes := table_boxes(table, table.find(tables.IMAGE_COLUMNS)[0])) is None:
         raise McbmError(f"{file} needs the columns xmin, ymin, xmax, ymax; or x, y, width, height.")
-    image, columns = table.find(tables.IMAGE_COLUMNS)[0], list(map(table.require, names))
-    rows = [
-        (row[image], [float(row[k].replace(",", ".")) for k in columns])
-        for row in table.rows.values()
-        if any(row[k] for k in columns)
-    ]
-    in_pixels = any(max(numbers) > 1 for _, numbers in rows)
-    for name, (x, y, a, b) in rows:
-        yield Box(name, (x, y, a, b) if names in _CORNERS else (x, y, x + a, y + b), in_pixels)
+    return boxes.values()
+
+
+def table_boxes(table: tables.Table, image: int) -> dict[int, Box] | None:
+    """Return them by line, if it has such columns. They are in pixels if any is above 1."""
+    forms = (*_CORNERS, *_SIZES, *_CENTRES)
+    names = next((own for own in forms if all(table.find([name]) for name in own)), None)
+    if names is None:
+        return None
+    columns = list(map(table.require, names))
+    filled = {line: row for line, row in table.rows.items() if any(row[k] for k in columns)}
+    numbers = tables.numbers(row[k] for row in filled.values() for k in columns)
+    in_pixels, boxes = max(numbers.values(), default=0) > 1, {}
+    for line, row in filled.items():
+        if not all(row[k] in numbers for k in columns):
+            raise table.error(line, "a box needs four numbers.")
+        x, y, a, b = (numbers[row[k]] for k in columns)
+        x, y = (x - a / 2, y - b / 2) if names in _CENTRES else (x, y)
+        corners = (x, y, a, b) if names in _CORNERS else (x, y, x + a, y + b)
+        boxes[line] = Box(row[image], corners, in_pixels)
+    return boxes

@@ -2,19 +2,22 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 from mcbm import progress
 from mcbm.config import DataSettings
+from mcbm.data.crops import cut_out
 from mcbm.data.layouts import Data, read_layout
 from mcbm.data.listing import Entry, Listing
 from mcbm.data.photos import Photos, check_photos
+from mcbm.data.scale import on_one_scale
 from mcbm.data.splits import assign_splits
 from mcbm.errors import McbmError, nearest, some
 from mcbm.runtime.names import fold
+from mcbm.runtime.reading import Reading
 
 MIN_TRAINING_PHOTOS = 10
 _SPLITS = ("train", "val", "test")
@@ -72,7 +75,8 @@ def load_dataset(
         extra = held_out_part(read_layout(test, settings.columns, settings.images))
         entries = [entry for entry in entries if entry.split != "test"]
         entries += [entry._replace(split="test") for entry in extra]
-    entries, digests = readable(entries, settings.skip_unreadable)
+    reading = _chosen(settings)
+    entries, digests = readable(entries, settings.skip_unreadable, reading)
     trained = {entry.label for entry in entries if entry.split in (None, "train")}
     classes = [name for name in listing.order if name in trained] or sorted(trained)
     classes += sorted(trained.difference(classes))
@@ -81,17 +85,27 @@ def load_dataset(
             f"{source} has training photos of {len(classes)} class ({some(classes) or 'none'}), "
             "and a classifier needs at least two classes. Give each class a folder of its own."
         )
-    entries = assign_splits(match_classes(entries, classes), digests, seed, known or {})
+    entries = match_classes(entries, classes)
+    photos = on_one_scale(_photos_of(entries, digests, reading), len(entries), settings.bit_depth)
+    entries = assign_splits(entries, photos, seed, known or {}, settings.join_near_copies)
     entries.sort(key=lambda entry: _SPLITS.index(entry.split or ""))
     counts = Counter(entry.split for entry in entries)
     if counts["train"] < MIN_TRAINING_PHOTOS or not counts["val"] or not counts["test"]:
         raise McbmError(
             f"{source} has too few images: {counts['train']} to train on, {counts['val']} to "
             f"validate and {counts['test']} to test. At least {MIN_TRAINING_PHOTOS}, 1 and 1 are "
-            "needed, and about 20 photos a class make a useful start."
+            "needed, and about 20 photos a class make a useful start. Photos of one group, and "
+            "near copies (but see --no-join-near-copies), stay in one split."
         )
     _warn_of_thin_classes(entries, classes)
-    return assemble(entries, digests, classes, counts["train"], counts["val"], settings.bit_depth)
+    sizes = counts["train"], counts["val"]
+    return assemble(entries, digests, classes, *sizes, settings.bit_depth, reading)
+
+
+def _chosen(settings: DataSettings) -> Reading:
+    if settings.value_range and not settings.value_range[0] < settings.value_range[1]:
+        raise McbmError("--value-range takes the value for black, and then a higher one for white.")
+    return Reading(True, settings.value_range, settings.bands, settings.page)
 
 
 def _title(data: Data) -> str:
@@ -104,9 +118,13 @@ def held_out_part(listing: Listing) -> list[Entry]:
     return next(filter(None, parts), listing.entries)
 
 
-def readable(entries: list[Entry], skip: bool) -> tuple[list[Entry], dict[Path, str]]:
+def readable(
+    entries: list[Entry], skip: bool, reading: Reading
+) -> tuple[list[Entry], dict[Path, str]]:
     """Return the entries that decode, in an order that no table's sorting changes."""
-    digests = check_photos([entry.path for entry in entries], skip)
+    digests = check_photos(list(dict.fromkeys(entry.path for entry in entries)), skip, reading)
+    if any(entry.box for entry in entries):
+        return readable(cut_out(entries, digests, reading), skip, reading)
     kept = (entry for entry in entries if entry.path in digests)
     return sorted(kept, key=lambda entry: (entry.label, entry.path.parts)), digests
 
@@ -133,16 +151,18 @@ def assemble(
     classes: list[str],
     n_train: int,
     n_val: int,
-    bits: int | None = None,
+    bits: int | None,
+    reading: Reading,
 ) -> Dataset:
-    """Without `bits`, deep photos get the least depth that holds all that are not test photos."""
     number = {name: i for i, name in enumerate(classes)}
-    photos = Photos([str(e.path) for e in entries], [digests[e.path] for e in entries])
+    photos = on_one_scale(_photos_of(entries, digests, reading), n_train + n_val, bits)
     labels = torch.tensor([number[entry.label] for entry in entries])
-    used = photos.bits_used()
-    if any(used):
-        photos = replace(photos, bits=bits or max(used[: n_train + n_val], default=0) or max(used))
     return Dataset(photos, labels, classes, n_train, n_val)
+
+
+def _photos_of(entries: list[Entry], digests: dict[Path, str], reading: Reading) -> Photos:
+    paths = [entry.path for entry in entries]
+    return Photos(list(map(str, paths)), [digests[p] for p in paths], None, reading).managed()
 
 
 def _warn_of_thin_classes(entries: list[Entry], classes: list[str]) -> None:

@@ -2,10 +2,13 @@
 
 import re
 from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from mcbm import progress
 from mcbm.config import Columns
+from mcbm.data import label_studio
+from mcbm.data.boxes import table_boxes
 from mcbm.data.listing import Entry, Listing, split_named
 from mcbm.data.lookup import PhotoIndex
 from mcbm.data.tables import IMAGE_COLUMNS, Table, read_table, spelling, truth
@@ -14,7 +17,7 @@ from mcbm.runtime.images import find_images
 from mcbm.runtime.names import fold
 
 _LABEL = (
-    *("label", "labels", "class", "class name", "category"),
+    *("label", "labels", "class", "class name", "label name", "category"),
     *("dx", "diagnosis", "species", "target"),
 )
 _SPLIT = ("split", "set", "subset", "partition")
@@ -27,6 +30,11 @@ def read_label_table(path: Path, columns: Columns, root: Path | None = None) -> 
     """Read a label column or one-hot columns. Photos are looked for below `root`."""
     table = read_table(path, [columns.image] if columns.image else IMAGE_COLUMNS)
     image = table.require(columns.image) if columns.image else table.find(IMAGE_COLUMNS)[0]
+    if label_studio.is_export(table):
+        table = label_studio.as_plain_table(table, image, columns.label)
+    boxes = table_boxes(table, image) if columns.boxes else None
+    if boxes:  # Other rows are of photos that show nothing.
+        table = replace(table, rows={line: table.rows[line] for line in boxes})
     label = _column(table, columns.label, _LABEL, "label")
     split = _column(table, columns.split, _SPLIT, "split")
     group = _column(table, columns.group, _GROUP, "group")
@@ -36,14 +44,15 @@ def read_label_table(path: Path, columns: Columns, root: Path | None = None) -> 
         order, labels = [], _label_column(table, label, columns.match_case)
         _check_one_label_each(table, labels)
 
-    entries: dict[Path, Entry] = {}
+    entries: dict[object, Entry] = {}
     for line, photo in _photos(table, image, (root or path.parent).absolute()).items():
         row = table.rows[line]
         part = None if split is None else split_named(spelling(row[split]))
         if split is not None and part is None:
             raise table.error(line, f"the split {row[split]!r} is not train, val or test.")
-        entry = Entry(photo, labels[line], part, None if group is None else fold(row[group]))
-        if entries.setdefault(photo, entry) != entry:
+        box = boxes[line] if boxes else None
+        entry = Entry(photo, labels[line], part, None if group is None else fold(row[group]), box)
+        if entries.setdefault(entry if box else photo, entry) != entry:
             raise table.error(line, f"{row[image]} is listed above with another label or split.")
     return Listing(list(entries.values()), order)
 
@@ -134,7 +143,8 @@ def _photos(table: Table, column: int, root: Path) -> dict[int, Path]:
         photos[line] = root / row[column].replace("\\", "/")
         if not photos[line].is_file():
             index = index or PhotoIndex(find_images(root), root)
-            found = index.matches(row[column])
+            names = label_studio.file_names(row[column])
+            found = next(filter(None, map(index.matches, names)), [])
             if not all(_is_copy(found[0], other) for other in found[1:]):
                 raise table.error(line, f"{row[column]} could be {some(found)}. Give more of it.")
             # A photo that is not found stays listed, to be named with the unreadable ones.

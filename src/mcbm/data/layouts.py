@@ -8,12 +8,12 @@ from typing import Any
 
 from mcbm import progress
 from mcbm.config import Columns
-from mcbm.data import imagenet, memory, parquet, tables
+from mcbm.data import detection, imagenet, memory, parquet, tables
 from mcbm.data.label_table import read_label_table
 from mcbm.data.listing import Entry, Listing, split_named
 from mcbm.data.text import read_lines
 from mcbm.errors import McbmError, some
-from mcbm.runtime.images import SUFFIXES, find_images, is_clutter, subfolders
+from mcbm.runtime.images import find_images, is_clutter, is_photo, subfolders
 from mcbm.runtime.names import tidy
 
 HUB_PREFIX = "hf:"
@@ -33,6 +33,10 @@ def read_layout(source: Data, columns: Columns, images: Path | None = None) -> L
         raise McbmError(f"The data set {source} does not exist. Check the path.")
     if files := parquet.image_files(path):
         return parquet.read(files, path, columns)
+    if path.is_file() and path.suffix.lower() in detection.SUFFIXES:
+        if listing := detection.read(path, images and images.absolute()):
+            return listing
+        raise McbmError(f"{source} has no boxes in COCO's or YOLO's form.")
     if path.is_file():
         if path.suffix and path.suffix.lower() not in tables.SUFFIXES:
             raise McbmError(
@@ -44,6 +48,7 @@ def read_layout(source: Data, columns: Columns, images: Path | None = None) -> L
         or _isic(path)
         or _ham10000(path, columns)
         or imagenet.read(path)
+        or (detection.read(path, images and images.absolute()) if columns.boxes else None)
         or _class_folders(path)
     )
 
@@ -141,7 +146,7 @@ def _classes_in(parent: Path) -> list[tuple[str, Path, str | None]]:
     loose = [
         item.name
         for item in parent.iterdir()
-        if item.suffix.lower() in SUFFIXES and item.is_file() and not is_clutter(item.name)
+        if item.is_file() and is_photo(item) and not is_clutter(item.name)
     ]
     if loose:
         progress.warn(

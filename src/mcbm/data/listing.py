@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mcbm import progress
+from mcbm.data.boxes import Box
 from mcbm.errors import some
 from mcbm.runtime.names import fold
 
@@ -50,6 +51,10 @@ class Entry(NamedTuple):
     split: str | None = None
     group: str | None = None
     """Photos of one group, such as one lesion or patient, stay in one split."""
+    box: Box | None = None
+    """The part of the photo that the label is of."""
+    cut_from: Path | None = None
+    """Once that part is a file: its photo, or the first photo of its patient."""
 
 
 @dataclass(frozen=True)

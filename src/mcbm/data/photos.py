@@ -1,10 +1,12 @@
 """Photo files, known by the hash of their content."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -13,7 +15,8 @@ from PIL import Image
 from mcbm import progress
 from mcbm.errors import McbmError
 from mcbm.fields import added
-from mcbm.runtime.images import UnreadableImageError, bits_used, open_image
+from mcbm.runtime.images import Traits, UnreadableImageError, open_image, traits
+from mcbm.runtime.reading import UNMANAGED, Reading
 from mcbm.store import index
 from mcbm.store.files import cache_folder, stamp
 from mcbm.store.records import key
@@ -27,11 +30,21 @@ class Photos:
     digests: list[str]
     bits: int | None = added(None)
     """The depth at which those of more than 8 bits are read."""
+    reading: Reading = added(UNMANAGED)
+    """It is colour-managed only if that matters to one of them, so that others keep their ids."""
 
     @classmethod
-    def of(cls, paths: Sequence[Path]) -> "Photos":
-        digests = check_photos(paths)
-        return cls(list(map(str, digests)), list(digests.values()))
+    def of(cls, paths: Sequence[Path], reading: Reading = UNMANAGED) -> "Photos":
+        digests = check_photos(paths, reading=reading)
+        return cls(list(map(str, digests)), list(digests.values()), None, reading).managed()
+
+    def managed(self) -> "Photos":
+        matters = any(own.needs_managing for own in self.traits())
+        return replace(self, reading=replace(self.reading, colour_managed=matters))
+
+    def read_as(self, bits: int | None, reading: Reading) -> "Photos":
+        managed = reading.colour_managed and self.reading.colour_managed
+        return replace(self, bits=bits, reading=replace(reading, colour_managed=managed))
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -39,28 +52,31 @@ class Photos:
     def take(self, rows: Iterable[int]) -> "Photos":
         rows = [int(row) for row in rows]
         paths, digests = [self.paths[row] for row in rows], [self.digests[row] for row in rows]
-        return Photos(paths, digests, self.bits)
+        return replace(self, paths=paths, digests=digests)
 
     @property
     def ids(self) -> list[str]:
-        """What their pixels are cached under. One file has other pixels at another depth."""
-        return [f"{own}-{self.bits}" for own in self.digests] if self.bits else self.digests
+        """What their pixels are cached under. One file has other pixels in another reading."""
+        end = f"-{self.bits}" * bool(self.bits)
+        end += f"-{key(self.reading)[:8]}" * (self.reading != UNMANAGED)
+        return [own + end for own in self.digests] if end else self.digests
 
-    def bits_used(self) -> list[int]:
-        """Return the least depth that holds each photo's values; 0 for an ordinary photo."""
-        known = cache_folder() / "depths.sqlite"
-        found = index.look_up(known, self.digests)
-        new = {d: path for d, path in zip(self.digests, self.paths, strict=True) if d not in found}
+    def traits(self) -> list[Traits]:
+        known, choice = cache_folder() / "traits.sqlite", _choice(self.reading)
+        names = [digest + choice for digest in self.digests]
+        found = index.look_up(known, names)
+        new = {n: path for n, path in zip(names, self.paths, strict=True) if n not in found}
         with ThreadPoolExecutor(4) as pool:
             waiting = iter(new)
-            while digests := list(islice(waiting, _CHUNK)):
-                depths = pool.map(bits_used, (new[digest] for digest in digests))
-                read = {d: str(bits or 0) for d, bits in zip(digests, depths, strict=True)}
+            while chunk := list(islice(waiting, _CHUNK)):
+                results = pool.map(partial(traits, reading=self.reading), [new[n] for n in chunk])
+                read = dict(zip(chunk, map(json.dumps, results), strict=True))
                 index.insert(known, read)
                 found |= read
-        return [int(found[digest]) for digest in self.digests]
+        parsed = {text: Traits(*json.loads(text)) for text in set(found.values())}
+        return [parsed[found[name]] for name in names]
 
-    def open(self, row: int) -> Image.Image:
+    def open(self, row: int, at_least: int = 1024) -> Image.Image:
         """Decode a photo, making sure that it still is the one that was listed."""
         path = Path(self.paths[row])
         if not path.is_file() or digest_of(path) != self.digests[row]:
@@ -68,7 +84,12 @@ class Photos:
                 f"{path} has moved or changed since it was listed. Put it back, or run "
                 "`mcbm fit` again on the photos as they are now."
             )
-        return open_image(path, bits=self.bits)
+        return open_image(path, at_least, self.bits, self.reading)
+
+
+def _choice(reading: Reading) -> str:
+    """Return what, beside a file itself, decides whether it can be read and what it holds."""
+    return f"{reading.bands}{reading.page}"
 
 
 def digest_of(path: Path) -> str:
@@ -76,12 +97,14 @@ def digest_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
-def check_photos(paths: Sequence[Path], skip_unreadable: bool = False) -> dict[Path, str]:
+def check_photos(
+    paths: Sequence[Path], skip_unreadable: bool = False, reading: Reading = UNMANAGED
+) -> dict[Path, str]:
     """Return the content hash of every photo that decodes, and name all those that do not."""
     checked, stamps = cache_folder() / "photos.sqlite", {}  # so that each file is checked once
     for path in paths:
         with suppress(OSError):
-            stamps[path] = key(*stamp(path))
+            stamps[path] = key(*stamp(path), _choice(reading))
     recalled = index.look_up(checked, stamps.values())
     digests = {path: recalled[stamp] for path, stamp in stamps.items() if stamp in recalled}
     new = [path for path in paths if path not in digests]
@@ -89,7 +112,7 @@ def check_photos(paths: Sequence[Path], skip_unreadable: bool = False) -> dict[P
     with ThreadPoolExecutor(4) as pool, progress.bar("Checking photos", len(new)) as advance:
         for start in range(0, len(new), _CHUNK):
             chunk = new[start : start + _CHUNK]
-            for path, result in zip(chunk, pool.map(_check, chunk), strict=True):
+            for path, result in zip(chunk, pool.map(partial(_check, reading), chunk), strict=True):
                 if isinstance(result, str):
                     digests[path] = result
                 else:
@@ -106,9 +129,9 @@ def check_photos(paths: Sequence[Path], skip_unreadable: bool = False) -> dict[P
     return digests
 
 
-def _check(path: Path) -> str | UnreadableImageError:
+def _check(reading: Reading, path: Path) -> str | UnreadableImageError:
     try:
-        open_image(path, at_least=32)
+        open_image(path, at_least=32, reading=reading)
     except UnreadableImageError as error:
         return error
     return digest_of(path)

@@ -20,6 +20,12 @@ def encoded(photo: Image.Image, side: int | None, quality: int) -> bytes:
     return buffer.getvalue()
 
 
+def fitted_in(photo: Image.Image, side: int) -> Image.Image:
+    """Scale a photo's long side to `side`. Its short side keeps at least a pixel."""
+    width, height = (max(1, round(own * side / max(photo.size))) for own in photo.size)
+    return photo.resize((width, height))
+
+
 def data_url(photo: Image.Image, side: int | None = None, quality: int = 72) -> str:
     return f"data:image/jpeg;base64,{base64.b64encode(encoded(photo, side, quality)).decode()}"
 

@@ -1,22 +1,39 @@
-"""One bit depth for a whole data set, and what a user is told about it."""
+"""One scale for all the deep photos of a data set, and what a user is told about it."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 
 from mcbm import progress
-from mcbm.data.dataset import Dataset
 from mcbm.data.photos import Photos
-from mcbm.runtime.depth import DARK, misfit
+from mcbm.runtime.reading import DARK, Reading, Span, depth_holding, misfit
 
 
-def at_depth(dataset: Dataset, bits: int | None) -> Dataset:
-    return replace(dataset, photos=replace(dataset.photos, bits=bits))
+def on_one_scale(photos: Photos, seen: int, bits: int | None) -> Photos:
+    """Without `bits`, take the least depth that holds the first `seen` photos.
+
+    If they have values below zero, or any depth would leave them nearly black, take their range.
+    """
+    spans = [own.span for own in photos.traits()]
+    spans_seen = list(filter(None, spans[:seen])) or list(filter(None, spans))
+    if not spans_seen:
+        return photos
+    low, high = min(low for low, _ in spans_seen), max(high for _, high in spans_seen)
+    reading, depth = photos.reading, bits or depth_holding(high)
+    if not (bits or reading.value_range) and low < high and (low < 0 or 16 * high < 2**depth - 1):
+        reading = replace(reading, value_range=(min(low, 0), high))
+    return replace(photos, bits=depth, reading=reading)
 
 
 def announce(photos: Photos) -> None:
-    """Say at what depth deep photos are read, and warn if it does not suit them."""
-    bits, used = photos.bits, photos.bits_used()
-    if deep := [own for own in used if own]:
+    """Say on what scale deep photos are read, and warn if it does not suit them."""
+    bits, spans = photos.bits, [own.span for own in photos.traits() if own.span]
+    if spans and photos.reading.value_range:
+        black, white = photos.reading.value_range
+        progress.say(
+            f"{len(spans)} photos are read with {black:g} as black and {white:g} as white. "
+            "--value-range sets other values."
+        )
+    elif deep := [depth_holding(high) for _, high in spans]:
         read = bits or 16
         progress.say(
             f"{len(deep)} photos have more than 8 bits a channel. They are read as {read}-bit: "
@@ -27,6 +44,11 @@ def announce(photos: Photos) -> None:
                 f"{clipped} photos have values above {2**read - 1:,}, which all become white. "
                 f"--bit-depth {max(deep)} keeps them apart."
             )
+        if negative := sum(low < 0 for low, _ in spans):
+            progress.warn(
+                f"{negative} photos have values below zero, which all become black. "
+                "--value-range keeps them apart."
+            )
         dark = [own for own in deep if 1 < own <= read - DARK]
         if 2 * len(dark) > len(deep):
             progress.warn(
@@ -35,9 +57,18 @@ def announce(photos: Photos) -> None:
             )
 
 
-def warn_of_other_depth(photos: Iterable[tuple[object, int | None]], bits: int | None) -> bool:
-    """Warn of the first (photo, depth used) that does not suit a run of `bits`, if there is one."""
-    problem = next(filter(None, (misfit(photo, used, bits) for photo, used in photos)), None)
-    if problem:
+def warn_of_other_depth(
+    photos: Iterable[tuple[object, Span | None]], bits: int | None, reading: Reading
+) -> bool:
+    """Warn of the first (photo, span of values) that does not suit a run, if there is one."""
+    problems = (misfit(photo, span, bits, reading) for photo, span in photos)
+    if problem := next(filter(None, problems), None):
         progress.warn(f"{problem} Others may, too.")
     return bool(problem)
+
+
+def as_the_run_reads(photos: Photos, bits: int | None, reading: Reading) -> Photos:
+    if (photos.bits, photos.reading.value_range) != (bits, reading.value_range):
+        spans = (own.span for own in photos.traits())
+        warn_of_other_depth(zip(photos.paths, spans, strict=True), bits, reading)
+    return photos.read_as(bits, reading)

@@ -21,11 +21,16 @@ IMAGE_COLUMNS = (
     *("image", "image path", "path", "file path", "filepath", "file name", "filename", "file"),
     *("image name", "image file", "image id", "imageid", "photo", "picture", "img", "id"),
 )
+_BLANK = re.compile(r"|-|\?|n/?a|nan|null|unknown|#[\w/¡¿]+[!?]|#n/[av]|#+")  # Excel's errors too
+_NUMBER = {  # by the decimal mark
+    ".": re.compile(r"[-+]?(\d+|[1-9]\d{0,2}([, ']\d{3})+)?(\.\d+)?(?<=\d)(e[-+]?\d+)?", re.I),
+    ",": re.compile(r"[-+]?(\d+|[1-9]\d{0,2}([. ']\d{3})+)?(,\d+)?(?<=\d)(e[-+]?\d+)?", re.I),
+}
 _HEADER_WITHIN, _BATCH = 50, 1024
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _UNSEEN = re.compile(r"\x00|\x1b\[[\d;]*m")  # padding, and a terminal's colours
 _TRUTH = {
-    **dict.fromkeys(("1", "true", "yes", "y", "x", "present"), True),
+    **dict.fromkeys(("1", "+1", "true", "yes", "y", "x", "present", "+", "✓", "✔"), True),
     **dict.fromkeys(("0", "false", "no", "n", "absent"), False),
 }
 
@@ -56,7 +61,28 @@ def spelling(cell: str) -> str:
     text = "".join(filter(str.isprintable, unicodedata.normalize("NFKC", cell))).casefold()
     if re.fullmatch(r"\d\.?\d*e[-+]\d\d", text):
         text = f"{float(text):f}"
-    return re.sub(r"(?<=\d)[.,]0+$|(?<=[^\W\d])\.$", "", text)
+    text = re.sub("[\u2212\u2013\u2014]", "-", text).removesuffix("\ufe0f")
+    return re.sub(r"(?<=\d)(\.0+|,(?!000$)0+)$|(?<=[^\W\d])\.$", "", text)
+
+
+def is_blank(cell: str) -> bool:
+    return bool(_BLANK.fullmatch(spelling(cell)))
+
+
+def numbers(cells: Iterable[str]) -> dict[str, float]:
+    """Return the cells that are numbers. The column as a whole says what "1,910" means."""
+    texts = {
+        cell: unicodedata.normalize("NFKC", cell).replace("\u2212", "-") for cell in set(cells)
+    }
+    readings = (
+        {
+            cell: float(re.sub(rf"[^-+\deE{mark}]", "", text).replace(",", "."))
+            for cell, text in texts.items()
+            if form.fullmatch(text)
+        }
+        for mark, form in _NUMBER.items()
+    )
+    return max(readings, key=len)
 
 
 def truth(cell: str) -> bool | None:

@@ -4,7 +4,7 @@ Each region has a linear kernel. The answers' marginal likelihood says how much 
 is how a concept finds its region, and the result is again a sum of linear probes.
 """
 
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -194,8 +194,8 @@ class Learner:
                 torch.stack([values, self.on_pool(earlier, base)]).corrcoef()[0, 1] > _SETTLED
             )
         too_few = not admitted and high >= GOOD
-        counts = len(rows), ones, len(rows) - ones
-        return Quality(*astuple(aucs), *counts, too_few, enough), evidence, admitted
+        counts = {"answers": len(rows), "present": ones, "absent": len(rows) - ones}
+        return Quality(**vars(aucs) | counts, too_few=too_few, enough=enough), evidence, admitted
 
     def learn(
         self, answers: Answers, base: Layer | None, region: int | None

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from mcbm import progress
 from mcbm.backbones.black_box import BlackBox
-from mcbm.data.boxes import Box
+from mcbm.data.boxes import Box, photos_named
 from mcbm.data.dataset import Dataset
 from mcbm.data.lookup import PhotoIndex
 from mcbm.errors import McbmError
 from mcbm.evaluation.metrics import wilson
 from mcbm.model.model import Model
-from mcbm.runtime.images import upright_size
 from mcbm.runtime.maps import peak_in_photo, salient
+from mcbm.runtime.reading import MAX_PIXELS
 
 _GRID = (np.indices((64, 64)).reshape(2, -1).T + 0.5) / 64
 
@@ -35,22 +35,13 @@ def boxes_by_row(boxes: Sequence[Box], dataset: Dataset, used: Tensor) -> dict[i
     index, row_of = PhotoIndex(paths), {path: row for row, path in enumerate(paths)}
     found = defaultdict(list)
     for box in boxes:
-        if len(matches := _photos_named(box.image, index)) > 1:
+        if len(matches := photos_named(box.image, index)) > 1:
             raise McbmError(f"The boxes of {box.image} fit {matches[0]} and {matches[1]} alike.")
         if matches and (row := row_of[matches[0]]) >= dataset.test.start and used[row]:
-            found[row].append(
-                box.fractions(upright_size(matches[0])) if box.in_pixels else box.corners
-            )
+            found[row].append(box.fractions(dataset.photos.open(row, MAX_PIXELS).size))
     if not found:
         raise McbmError(f"No box is of a test photo. The first is of {boxes[0].image}.")
     return {row: np.array(found[row]) for row in sorted(found)}
-
-
-def _photos_named(name: str, index: PhotoIndex) -> list[Path]:
-    """Labels lie in other folders than photos, so of equal names the one that shares most wins."""
-    *folders, file = name.replace("\\", "/").split("/")
-    shared = {path: len({*folders} & {*path.parts}) for path in index.matches(file)}
-    return [path for path, count in shared.items() if count == max(shared.values())]
 
 
 def _inside(points: Any, boxes: np.ndarray) -> float:

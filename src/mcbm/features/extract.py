@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 
 import torch
@@ -14,7 +14,7 @@ from mcbm.backbones.backbone import Backbone, trial_batch
 from mcbm.backbones.batches import ahead, batch_size, decode_batch, within_memory
 from mcbm.config import Compute
 from mcbm.data.photos import Photos
-from mcbm.data.scale import warn_of_other_depth
+from mcbm.data.scale import as_the_run_reads
 from mcbm.errors import McbmError
 from mcbm.features.cells import cell_features
 from mcbm.features.regions import RegionPool, Regions
@@ -167,7 +167,8 @@ class Extractor:
         The channel is "features", "outputs", "maps", "cells", or regions to pool features in.
         """
         if not self._any_depth:
-            photos = self._at_own_depth(photos)
+            spec = self.backbone.spec
+            photos = as_the_run_reads(photos, spec.preprocess.bit_depth, spec.reading)
         out = self._empty(len(photos), channel) if out is None else out
         border = self.ids(photos, exact_from).border
         if border:
@@ -184,12 +185,6 @@ class Extractor:
             return scratch(count, *_map_shape(self.backbone), dtype=torch.bfloat16)
         shape = self._cell_shape if channel == "cells" else self.backbone.shapes[channel]
         return scratch(count, *shape)
-
-    def _at_own_depth(self, photos: Photos) -> Photos:
-        bits = self.backbone.spec.preprocess.bit_depth
-        if photos.bits != bits:
-            warn_of_other_depth(zip(photos.paths, photos.bits_used(), strict=True), bits)
-        return replace(photos, bits=bits)
 
     def _pool_cached(
         self, backbone: Backbone, photos: Photos, rows: list[int], regions: Regions, out: Tensor

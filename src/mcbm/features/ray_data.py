@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
@@ -28,17 +29,18 @@ _REPLACED = {
 
 
 class _Worker:
-    def __init__(self, shared: Any, encode: Encode, threads: int, bits: int | None) -> None:
+    def __init__(self, shared: Any, encode: Encode, threads: int, like: Photos) -> None:
         import ray
 
         torch.set_num_threads(threads)
-        self.backbone = ray.get(shared).to("cuda" if ray.get_gpu_ids() else "cpu")
-        self.encode, self.bits = encode, bits
+        cuda = ray.get_gpu_ids() and torch.cuda.is_available()  # Ray counts other makes too.
+        self.backbone = ray.get(shared).to("cuda" if cuda else "cpu")
+        self.encode, self.like = encode, like
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         results = []
         for paths, digests in zip(batch["paths"], batch["digests"], strict=True):
-            photos = Photos(list(map(str, paths)), list(map(str, digests)), self.bits)
+            photos = replace(self.like, paths=[*map(str, paths)], digests=[*map(str, digests)])
             encoded = self.encode(self.backbone, photos)
             results.append(safetensors.torch.save({k: v.contiguous() for k, v in encoded.items()}))
         return {"number": batch["number"], "result": np.array(results, dtype=object)}
@@ -114,6 +116,8 @@ def _run(
     logging.getLogger("ray.data").setLevel(logging.ERROR)
     resources = ray.cluster_resources()
     gpus, cpus = int(resources.get("GPU", 0)), int(resources["CPU"])
+    if len(ray.nodes()) == 1 and backbone.device.type != "cuda":
+        gpus = 0
     # One CPU stays free: actors that take them all would starve Ray's own tasks.
     threads = min(4, max(1, cpus - 1))
     items = [{"number": n, "paths": b.paths, "digests": b.digests} for n, b in enumerate(batches)]
@@ -124,7 +128,7 @@ def _run(
         _Worker,
         batch_size=1,
         compute=ray.data.ActorPoolStrategy(size=gpus or max(1, (cpus - 1) // threads)),
-        fn_constructor_args=(shared, encode, threads, batches[0].bits),
+        fn_constructor_args=(shared, encode, threads, batches[0].take([])),
         num_cpus=1 if gpus else threads,
         num_gpus=min(gpus, 1),
     )

@@ -6,8 +6,8 @@ from typing import Any
 
 from mcbm.concepts.pattern import Box, Pattern
 from mcbm.data.dataset import Dataset
+from mcbm.data.duplicates import Duplicate
 from mcbm.inspection.candidates import Candidate
-from mcbm.inspection.duplicates import Duplicate
 from mcbm.inspection.experiment import Effect
 from mcbm.inspection.labels import Doubt
 from mcbm.inspection.slices import Slice

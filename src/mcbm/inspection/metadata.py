@@ -1,6 +1,5 @@
 """A user's table of facts about the photos, such as their site or device."""
 
-import re
 from collections import Counter
 from itertools import pairwise
 from pathlib import Path
@@ -12,7 +11,7 @@ from torch import Tensor
 from mcbm import progress
 from mcbm.data.dataset import Dataset
 from mcbm.data.lookup import PhotoIndex
-from mcbm.data.tables import IMAGE_COLUMNS, read_table, spelling
+from mcbm.data.tables import IMAGE_COLUMNS, is_blank, numbers, read_table, spelling
 from mcbm.errors import McbmError, some
 from mcbm.runtime.names import fold, tidy
 
@@ -20,8 +19,6 @@ Column = list[str | None]
 """A value for each photo of the data set, such as "site is Oslo"."""
 
 _MOST_VALUES, _MOST_GRADES = 50, 8
-_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
-_BLANK = ("", "-", "?", "na", "n/a", "#n/a", "nan", "null", "unknown")
 _PREDICTS = 0.2  # of the errors that guessing the commonest class makes
 
 
@@ -46,10 +43,7 @@ def read_metadata(path: Path, dataset: Dataset) -> dict[str, Column]:
     for k, heading in enumerate(table.header):
         name = tidy(heading) or f"column {k + 1}"
         name += f" (column {k + 1})" * (name in columns)
-        values = [
-            cells[p][k] if p in cells and spelling(cells[p][k]) not in _BLANK else None
-            for p in paths
-        ]
+        values = [cells[p][k] if p in cells and not is_blank(cells[p][k]) else None for p in paths]
         if any(values):
             column = _grouped(name, values, dataset.classes)
             if isinstance(column, str):
@@ -63,20 +57,22 @@ def read_metadata(path: Path, dataset: Dataset) -> dict[str, Column]:
 
 def _grouped(name: str, values: Column, classes: list[str]) -> Column | str:
     """Numbers are cut into quarters. A column that makes no groups gives the reason."""
-    own = [value and spelling(value) for value in values]
-    shown = {spelling(value): value for value, _ in Counter(values).most_common()[::-1] if value}
-    words = [shown[value] for value in shown if not _NUMBER.fullmatch(value)]
+    amount = numbers(filter(None, values))
+    plain = {v: f"{amount[v]:.12g}" if v in amount else spelling(v) for v in set(values) if v}
+    own = [value and plain[value] for value in values]
+    shown = {plain[value]: value for value, _ in Counter(values).most_common()[::-1] if value}
+    words = [value for value in shown.values() if value not in amount]
     if words and len(shown) - len(words) > max(_MOST_GRADES, len(words)):
         return f"numbers, but also {words[0]!r}"
     numeric = not words
     if not numeric and {*map(fold, shown)} <= {*map(fold, classes)}:
         return "the classes themselves"
     if numeric and len(shown) > _MOST_GRADES:
-        numbers = [float(value.replace(",", ".")) if value else np.nan for value in own]
-        edges = np.unique(np.nanquantile(numbers, [0.25, 0.5, 0.75], method="lower"))
+        amounts = [amount[value] if value else np.nan for value in values]
+        edges = np.unique(np.nanquantile(amounts, [0.25, 0.5, 0.75], method="lower"))
         between = (f"above {a:g} and up to {b:g}" for a, b in pairwise(edges))
         ranges = [f"up to {edges[0]:g}", *between, f"above {edges[-1]:g}"]
-        quarters = zip(own, edges.searchsorted(numbers), strict=True)
+        quarters = zip(own, edges.searchsorted(amounts), strict=True)
         return [value and f"{name} is {ranges[quarter]}" for value, quarter in quarters]
     if not 1 < len(shown) <= _MOST_VALUES:
         return f"{len(shown)} different values" if len(shown) > 1 else "always the same"

@@ -28,11 +28,8 @@ class Prompt(NamedTuple):
 class Detector:
     def __init__(self, model: str, device: torch.device) -> None:
         self.model = model
-        with hub.fetching(model), hub.quiet_transformers() as transformers:
-            self.net = transformers.GroundingDinoForObjectDetection.from_pretrained(model).to(
-                device
-            )
-            processor = transformers.AutoProcessor.from_pretrained(model, trust_remote_code=False)
+        self.net = hub.pretrained("GroundingDinoForObjectDetection", model).to(device)
+        processor = hub.pretrained("AutoProcessor", model)
         self.tokenizer, self.images = processor.tokenizer, processor.image_processor
         self.identity = key([key(tensor) for tensor in self.net.state_dict().values()])
 

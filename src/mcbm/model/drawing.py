@@ -4,15 +4,20 @@ import io
 import textwrap
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import matplotlib
+from matplotlib import font_manager
 from matplotlib.figure import Figure
-from PIL import ImageOps
+from matplotlib.font_manager import FontProperties
+from matplotlib.ft2font import FT2Font
+from matplotlib.text import Text
 
-from mcbm.data.pictures import from_data_url, mosaic, with_map
-from mcbm.errors import McbmError
+from mcbm import progress
+from mcbm.data.pictures import fitted_in, from_data_url, mosaic, with_map
+from mcbm.errors import McbmError, some
 from mcbm.model.explanation import Explanation
 from mcbm.store.files import atomic
 
@@ -37,9 +42,36 @@ _MOST_MAPS = 5
 def render(figure: Figure, kind: str) -> bytes:
     buffer = io.BytesIO()
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
+        warnings.filterwarnings("ignore", "Glyph .* missing|.* does not support .* natively")
+        _add_fonts(figure)
         figure.savefig(buffer, format=kind, dpi=150, bbox_inches="tight")
     return buffer.getvalue()
+
+
+def _add_fonts(figure: Figure) -> None:
+    """Fall back on installed fonts for the characters that the usual one lacks."""
+    labels = (label for axes in figure.get_axes() for label in _tick_labels(axes))
+    texts = [*labels, *figure.findobj(Text)]
+    lacking = {ord(c) for text in texts for c in text.get_text() if c.isprintable()}
+    lacking -= set(font_manager.get_font(font_manager.findfont(FontProperties())).get_charmap())
+    families = list(matplotlib.rcParams["font.family"])
+    for file in sorted(font_manager.findSystemFonts()) if lacking else ():
+        with suppress(OSError, RuntimeError):  # Not every font file can be drawn with.
+            font = FT2Font(file)
+            if font.scalable and (found := lacking & font.get_charmap().keys()):
+                font_manager.fontManager.addfont(file)
+                families, lacking = [*families, font.family_name], lacking - found
+    for text in texts:
+        text.set_fontfamily(families)
+    if lacking:
+        progress.warn(
+            f"No installed font has {some(map(chr, sorted(lacking)))}, so the figure shows boxes. "
+            "Install one, such as Noto Sans CJK."
+        )
+
+
+def _tick_labels(axes: Any) -> list[Any]:
+    return [*axes.get_xticklabels(), *axes.get_yticklabels()] if axes.axison else []
 
 
 def save(figure: Figure, path: str | Path) -> None:
@@ -81,7 +113,7 @@ def explanation(title: str, why: Explanation) -> Figure:
     left, right = rows[0].subplots(1, 2, width_ratios=(2, 3))
     left.set_axis_off()
     draw_bars(right, title, bars, why.rest)
-    photo = ImageOps.contain(why._photo, (640, 640))
+    photo = fitted_in(why._photo, 640)
     left.imshow(with_map(photo, why.box, None))
     if mapped:
         for axes, (name, _), heat in zip(_panels(rows[1]), bars, why.maps, strict=False):

@@ -6,11 +6,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import onnx_ir
 import torch
 from torch import Tensor, nn
 
 from mcbm import progress
 from mcbm.backbones.backbone import trial_batch
+from mcbm.backbones.onnx_graph import opset_of
+from mcbm.backbones.onnx_net import OnnxNet
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.backbones.tracing import to_onnx
 from mcbm.errors import McbmError
@@ -20,7 +23,7 @@ from mcbm.runtime.explainer import EXTRAS
 from mcbm.runtime.shipped import FORMAT
 from mcbm.store.files import PARTIAL, together
 
-_TOLERANCE = 2e-3
+_TOLERANCE, _OPSET = 2e-3, 20
 
 
 class _Outputs(nn.Module):
@@ -59,7 +62,11 @@ def export_onnx(model: Model, path: Path, maps: bool = False, unfamiliar: bool =
     with torch.no_grad():
         computed = wrapped.all_of(pixels)
     whole = _Outputs(model, [*names, *(name for name in EXTRAS if name in computed)])
-    program = to_onnx(whole, pixels, whole.names, dynamic_shapes=({0: torch.export.Dim("batch")},))
+    net, batch = model._backbone.net, {0: torch.export.Dim("batch")}
+    opset = max(_OPSET, opset_of(net.model())) if isinstance(net, OnnxNet) else _OPSET
+    program = to_onnx(whole, pixels, whole.names, dynamic_shapes=(batch,), opset_version=opset)
+    if isinstance(net, OnnxNet):
+        program.model = onnx_ir.from_proto(net.splice(program.model_proto))
     for _ in whole.names[len(names) :]:  # They stay in the graph, where the runtime finds them.
         program.model.graph.outputs.pop()
     explainer = model._explainer()
@@ -69,6 +76,7 @@ def export_onnx(model: Model, path: Path, maps: bool = False, unfamiliar: bool =
         "named_concepts": [concept.name for concept in explainer.concepts if concept.named],
         "weak_concepts": [concept.name for concept in explainer.concepts if concept.weak],
         "preprocessing": _described(steps),
+        "reading": asdict(model._backbone.spec.reading),
         "explainer": explainer.to_plain() | {"format": FORMAT},
     }
     program.model.metadata_props.update({name: json.dumps(v) for name, v in described.items()})

@@ -26,10 +26,10 @@ from mcbm.runtime.explanation import Prediction
 from mcbm.runtime.images import (
     Photo,
     UnreadableImageError,
-    bits_used,
     open_image,
     path_of,
     photos_in,
+    traits,
 )
 from mcbm.store import migrate
 
@@ -72,9 +72,9 @@ class Model(nn.Module):
 
     def _open(self, image: Photo | Array) -> Image.Image:
         photo = to_image(image) if isinstance(image, Array) else image
-        bits = self._backbone.spec.preprocess.bit_depth
-        warn_of_other_depth([(path_of(photo), bits_used(photo))], bits)
-        return open_image(photo, bits=bits)
+        bits, reading = self._backbone.spec.preprocess.bit_depth, self._backbone.spec.reading
+        warn_of_other_depth([(path_of(photo), traits(photo, reading).span)], bits, reading)
+        return open_image(photo, bits=bits, reading=reading)
 
     def forward(
         self,
@@ -149,15 +149,15 @@ class Model(nn.Module):
     ) -> Iterator[Prediction | UnreadableImageError]:
         """Yield a prediction for each photo, or the reason why there is none."""
         backbone, steps, warned = self._backbone, self._backbone.spec.preprocess, False
-        explainer = self._explainer(ncc)
+        explainer, bits, reading = self._explainer(ncc), steps.bit_depth, backbone.spec.reading
 
         def decode(batch: list[Photo]) -> tuple[list[Any], list[Tensor], list[Any]]:
             outcomes: list[Any] = []
             crops, depths = [], []
             for photo in batch:
                 try:
-                    depths.append((path_of(photo), bits_used(photo)))
-                    crops.append(steps.stack([open_image(photo, bits=steps.bit_depth)]))
+                    depths.append((path_of(photo), traits(photo, reading).span))
+                    crops.append(steps.stack([open_image(photo, bits=bits, reading=reading)]))
                     outcomes.append(path_of(photo))
                 except UnreadableImageError as error:
                     outcomes.append(error)
@@ -168,7 +168,7 @@ class Model(nn.Module):
 
         batches = (photos[part] for part in chunks(len(photos), batch_size(backbone.device)))
         for outcomes, crops, depths in ahead(decode, batches, backbone.device):
-            warned = warned or warn_of_other_depth(depths, steps.bit_depth)
+            warned = warned or warn_of_other_depth(depths, bits, reading)
             rows = _by_photo(within_memory(backbone, decide, torch.cat(crops)) if crops else {})
             for own in outcomes:
                 readable = not isinstance(own, UnreadableImageError)

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 from matplotlib.figure import Figure
-from PIL import ImageOps
 
 from mcbm.backbones.preprocess import Preprocess
-from mcbm.data.pictures import with_map
+from mcbm.data.pictures import fitted_in, with_map
 from mcbm.errors import McbmError, nearest
 from mcbm.model import drawing
 from mcbm.model.concept import find_concept
@@ -190,7 +189,7 @@ def _concepts(content: ReportContent, names: Sequence[str], view: Preprocess) ->
             axes.imshow(view.crop(photos.open(photo)))
         for i, (axes, photo) in enumerate(zip(row[_PHOTOS:], shown.rows, strict=False)):
             whole, heat = photos.open(photo), None if shown.heat is None else shown.heat[i].numpy()
-            axes.imshow(with_map(ImageOps.contain(whole, (448, 448)), view.box(whole.size), heat))
+            axes.imshow(with_map(fitted_in(whole, 448), view.box(whole.size), heat))
         name = parts.concepts[k].name + " (weak name)" * parts.concepts[k].weak
         row[0].set_title(wrap(name, 55), loc="left")
         row[_PHOTOS].set_title(

@@ -34,7 +34,7 @@ def thumbnails(photos: Photos, run: Path) -> list[Thumbnail]:
             return data_url(photos.open(row), side, quality=62)
         return None
 
-    names = [f"{digest}-photo" for digest in photos.digests]
+    names = [f"{photo_id}-photo" for photo_id in photos.ids]
     new = [row for row, name in enumerate(names) if name not in known]
     with ThreadPoolExecutor(4) as pool:
         made = {names[row]: own for row, own in zip(new, pool.map(make, new), strict=True) if own}

@@ -1,15 +1,18 @@
 """Finding photos and decoding them to upright 8-bit RGB."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
-from . import depth
+from . import colour, dicom, tiff
 from .errors import McbmError, brief
+from .reading import MAX_PIXELS, Reading, Samples, Span, check_pixels
 
 try:
     import pillow_heif
@@ -19,18 +22,20 @@ else:
     pillow_heif.register_heif_opener()
     HEIC = True
 
-MAX_PIXELS = 250_000_000
 if Image.MAX_IMAGE_PIXELS is not None:
     Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
 
 _HEIC_SUFFIXES = (".heic", ".heif")
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"),
-    *(".avif", ".jp2", ".ppm", ".pgm", *_HEIC_SUFFIXES),
+    *(".avif", ".jp2", ".ppm", ".pgm", ".dcm", ".dicom", ".ima", *_HEIC_SUFFIXES),
 )
 # Named, because some of Pillow's other readers start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "JPEG2000", "PPM", "HEIF")
-_CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN"}
+_CLUTTER = {"__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "DICOMDIR"}
+_NO_SUFFIX = re.compile(r"[^.]*|.*\.\d+")  # Scanners write DICOM files under such names.
+_DEEP_COLOUR = re.compile(r"RGB[AX]?;16B")
+_USUAL = Reading()
 
 Photo = str | Path | Image.Image
 
@@ -47,6 +52,23 @@ def subfolders(folder: Path) -> list[Path]:
     return sorted(p for p in folder.iterdir() if p.is_dir() and not is_clutter(p.name))
 
 
+def is_photo(file: Path | os.DirEntry[str]) -> bool:
+    if file.name.lower().endswith(SUFFIXES):
+        return True
+    with suppress(OSError):
+        return bool(_NO_SUFFIX.fullmatch(file.name)) and file.is_file() and _is_dicom(Path(file))
+    return False
+
+
+def _start(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(132)
+
+
+def _is_dicom(path: Path) -> bool:
+    return _start(path)[128:] == b"DICM"
+
+
 def find_images(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """Yield the photos below a folder, sorted. Links are followed, but not in circles."""
     real = folder.resolve()
@@ -57,62 +79,105 @@ def find_images(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator
             continue
         if entry.is_dir():
             yield from find_images(Path(entry.path), _above | {real, *real.parents})
-        elif entry.name.lower().endswith(SUFFIXES):
+        elif is_photo(entry):
             yield Path(entry.path)
 
 
-def open_image(photo: Photo, at_least: int = 1024, bits: int | None = None) -> Image.Image:
+class Traits(NamedTuple):
+    """What a data set must know of a photo, to read and split all of them alike."""
+
+    span: Span | None
+    """Of a photo of more than 8 bits."""
+    needs_managing: bool
+    patient: str
+
+
+def open_image(
+    photo: Photo, at_least: int = 1024, bits: int | None = None, reading: Reading = _USUAL
+) -> Image.Image:
     """Decode a photo by its content. A large JPEG is decoded reduced, to `at_least` a side.
 
     A photo of more than 8 bits is read as having `bits`.
     """
-    with _opened(photo) as image:
-        # With no depth chosen, 16-bit colour is left to Pillow, which takes the high byte.
-        if (bits or len(image.getbands()) == 1) and (values := _deep(image)) is not None:
-            return depth.to_8_bits(values, bits, image.mode).convert("RGB")
-        if image is photo:
-            return _to_rgb(ImageOps.exif_transpose(image))
-        image.draft(None, (at_least, at_least))
-        ImageOps.exif_transpose(image, in_place=True)
-        return _to_rgb(image)
+    with opened(photo, reading) as found:
+        if isinstance(found, Samples):
+            found = found.image(bits, reading)
+        elif found is photo:
+            found = ImageOps.exif_transpose(found)
+        else:
+            found.draft(None, (at_least, at_least))
+            ImageOps.exif_transpose(found, in_place=True)
+        return colour.to_rgb(found, reading.colour_managed)
 
 
-def upright_size(photo: Photo) -> tuple[int, int]:
-    """Return its full width and height, which `open_image` may reduce."""
-    with _opened(photo) as image:
-        turned = image.getexif().get(ExifTags.Base.Orientation, 1) > 4
-        return (image.height, image.width) if turned else image.size
-
-
-def bits_used(photo: Photo) -> int | None:
-    """Return the least depth that holds a deep photo's values; None for an ordinary photo."""
-    with _opened(photo) as image:
-        values = _deep(image)
-    return None if values is None else depth.depth_holding(float(values.max()))
-
-
-def _deep(image: Image.Image) -> np.ndarray | None:
-    file = getattr(image, "filename", "")
-    return depth.deep_values(image, (lambda: _open(file)) if file else None)
-
-
-def _open(path: str | Path) -> ImageFile.ImageFile:
-    Image.init()
-    return Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN])
+def traits(photo: Photo, reading: Reading = _USUAL) -> Traits:
+    with opened(photo, reading) as found:
+        if isinstance(found, Samples):
+            return Traits(found.span, True, found.patient)
+        return Traits(None, colour.to_srgb(found) is not None, "")
 
 
 @contextmanager
-def _opened(photo: Photo) -> Iterator[Image.Image]:
+def opened(photo: Photo, reading: Reading) -> Iterator[Image.Image | Samples]:
+    """Yield an ordinary photo as Pillow opens it, and any other as its samples."""
     if isinstance(photo, Image.Image):
-        yield photo
-        return
+        # One that is not yet loaded still has all its bits and bands in its file.
+        file, unread = getattr(photo, "filename", ""), getattr(photo, "tile", None)
+        special = unread and (photo.format == "TIFF" or _is_deep_colour(photo))
+        if not (special and file and photo.tell() == 0):
+            yield _deep_grey(photo) or photo
+            return
+        photo = file
     try:
-        with _open(photo) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
+        with ExitStack() as files:
+            yield _decode(Path(photo), reading, files)
     except Exception as error:  # Decoders raise almost any type on a damaged file.
         raise UnreadableImageError(f"{photo}: {_cause(Path(photo), error)}") from error
+
+
+def _decode(path: Path, reading: Reading, files: ExitStack) -> Image.Image | Samples:
+    if _is_dicom(path):
+        return dicom.read(path, reading)
+    if _start(path).startswith(tiff.STARTS):
+        with suppress(Image.UnidentifiedImageError):
+            if tiff.is_ordinary(image := files.enter_context(_open(path))) and not reading.bands:
+                return image
+        return tiff.read(path, reading)
+    image = files.enter_context(_open(path))
+    return _deep_colour(path) if _is_deep_colour(image) else _deep_grey(image) or image
+
+
+def _open(path: Path) -> ImageFile.ImageFile:
+    Image.init()
+    with ExitStack() as on_failure:
+        known = [name for name in _FORMATS if name in Image.OPEN]
+        image = on_failure.enter_context(Image.open(path, formats=known))
+        check_pixels(image.width * image.height)
+        on_failure.pop_all()
+    return image
+
+
+def _deep_grey(image: Image.Image) -> Samples | None:
+    if image.mode == "F" or image.mode.startswith("I"):
+        profile = image.info.get("icc_profile")
+        return Samples(np.asarray(ImageOps.exif_transpose(image)), profile=profile)
+    return None
+
+
+def _is_deep_colour(image: Image.Image) -> bool:
+    return any(_DEEP_COLOUR.fullmatch(str(tile.args)) for tile in getattr(image, "tile", ()))
+
+
+def _deep_colour(path: Path) -> Samples:
+    """Pillow keeps the high byte of a 16-bit PNG, and in the other byte order the low one."""
+    with _open(path) as first, _open(path) as second:
+        second.tile = [tile._replace(args=f"{str(tile.args)[:-1]}L") for tile in second.tile]
+        high, low = (np.asarray(ImageOps.exif_transpose(own)) for own in (first, second))
+        alpha, profile = (
+            high[..., 3] / 255 if first.mode == "RGBA" else None,
+            first.info.get("icc_profile"),
+        )
+    return Samples((high * np.uint16(256) + low)[..., :3], alpha=alpha, profile=profile)
 
 
 def _cause(path: Path, error: Exception) -> str:
@@ -129,12 +194,6 @@ def _cause(path: Path, error: Exception) -> str:
     if path.suffix.lower() in _HEIC_SUFFIXES and not HEIC:
         return "HEIC photos need the 'heic' extra: pip install pillow-heif"
     return "it is not an image in a known format"
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
 
 
 def path_of(photo: Photo) -> str | None:

@@ -10,12 +10,12 @@ import numpy as np
 import onnxruntime
 from PIL import Image
 
-from .depth import misfit
 from .errors import McbmError, brief
 from .explainer import EXTRAS, Changes, Explainer, Seen
 from .explanation import Explanation, Prediction
-from .images import Photo, bits_used, open_image, path_of, photos_in
+from .images import Photo, open_image, path_of, photos_in, traits
 from .preprocess import Steps
+from .reading import Reading, misfit
 
 FORMAT = 1
 
@@ -56,14 +56,15 @@ class Shipped:
             raise McbmError(f"{path} holds no explanations that this version can read. {cure}")
         self._explainer, steps = Explainer.from_plain(own), json.loads(metadata["preprocessing"])
         self._steps = Steps(**{f.name: steps[f.name] for f in fields(Steps) if f.name in steps})
+        self._reading = Reading.from_plain(json.loads(metadata["reading"]))
         self.classes = self._explainer.classes
         self.concepts = [concept.name for concept in self._explainer.concepts]
 
     def _see(self, photo: Photo) -> tuple[Seen, Image.Image]:
-        bits = self._steps.bit_depth
-        if problem := misfit(path_of(photo), bits_used(photo), bits):
+        bits, reading = self._steps.bit_depth, self._reading
+        if problem := misfit(path_of(photo), traits(photo, reading).span, bits, reading):
             warnings.warn(problem, stacklevel=3)
-        image = open_image(photo, bits=bits)
+        image = open_image(photo, bits=bits, reading=reading)
         pixels = self._steps.scaled(self._steps.crops([image])).transpose(0, 3, 1, 2)
         results = self._session.run(None, {"image": np.ascontiguousarray(pixels)})
         names = (output.name for output in self._session.get_outputs())

@@ -1,5 +1,6 @@
 """A table from text to text in the cache. A damaged one is deleted, and starts again empty."""
 
+import sqlite3
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,8 +14,8 @@ def look_up(index: Path, keys: Iterable[str]) -> dict[str, str]:
     try:
         with Database(index, _TABLE).transaction() as database:
             return dict(row for key in keys for row in database.execute(query, (key,)))
-    except StorageError:
-        index.unlink(missing_ok=True)
+    except StorageError as error:
+        _delete_if_damaged(index, error)
         return {}
 
 
@@ -22,5 +23,12 @@ def insert(index: Path, entries: dict[str, str]) -> None:
     try:
         with Database(index, _TABLE).transaction() as database:
             database.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?)", entries.items())
-    except StorageError:
+    except StorageError as error:
+        _delete_if_damaged(index, error)
+
+
+def _delete_if_damaged(index: Path, error: StorageError) -> None:
+    """One that is locked or on a full disk is sound, and another process may be using it."""
+    code = getattr(error.__cause__, "sqlite_errorcode", 0) & 0xFF
+    if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
         index.unlink(missing_ok=True)

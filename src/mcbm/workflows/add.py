@@ -15,7 +15,8 @@ from mcbm.concepts import labels, probes
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.concepts.labels import Labels
 from mcbm.config import SIGLIP, Compute, Settings
-from mcbm.data.photos import Photos
+from mcbm.data.crops import without_patient_data
+from mcbm.data.photos import Photos, check_photos
 from mcbm.features.feature_set import FeatureSet
 from mcbm.grounding import admit
 from mcbm.grounding.costs import costs_of
@@ -25,9 +26,10 @@ from mcbm.grounding.score import score_answers, score_phrases
 from mcbm.grounding.scorer import PhraseScorer
 from mcbm.model.concept import Concept
 from mcbm.model.layer import Targets, calibrated, described, fit_logits
+from mcbm.store.files import atomic
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages, stage
-from mcbm.workflows.saved import Fitted
+from mcbm.workflows.saved import Fitted, read_fitted, read_saved
 
 EXAMPLES = "examples"
 _COUNTER_EXAMPLES = 2000
@@ -47,6 +49,18 @@ def vocabulary_of(fitted: Fitted) -> Vocabulary:
     )
 
 
+def keep_examples(run: Folder, paths: list[Path]) -> list[str]:
+    """Copy photos into the run, and return their names there."""
+    if not paths:
+        return []
+    reading = read_fitted(run, read_saved(run)).dataset.photos.reading
+    digests = check_photos(paths, reading=reading)
+    for path, digest in digests.items():
+        with atomic(run.path / EXAMPLES / digest) as copy:
+            copy.write_bytes(without_patient_data(path, reading))
+    return sorted(set(digests.values()))
+
+
 def learn_added(
     run: Folder,
     fitted: Fitted,
@@ -59,7 +73,8 @@ def learn_added(
 ) -> ConceptSet:
     rectify = fitted.draft.layer.floor is not None
     if examples:
-        photos = Photos.of([run.path / EXAMPLES / file for file in examples])
+        files = [run.path / EXAMPLES / file for file in examples]
+        photos = Photos.of(files, features.dataset.photos.reading)
         return cached(_from_examples)(features.seen, name, photos, rectify)
     model, precision = image_text_model(settings), Compute(precision=settings.precision)
     vocabulary, learn = vocabulary_of(fitted), cached(_from_phrase)

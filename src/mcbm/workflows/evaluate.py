@@ -15,6 +15,7 @@ from mcbm.config import Compute, ReadingSettings, Settings
 from mcbm.data import dataset as datasets
 from mcbm.data.dataset import Dataset
 from mcbm.data.layouts import read_layout
+from mcbm.data.scale import as_the_run_reads
 from mcbm.data.tables import write_row
 from mcbm.errors import McbmError
 from mcbm.evaluation import metrics
@@ -73,7 +74,7 @@ def evaluate(
 ) -> Evaluated:
     settings = options.resolve(Settings, fitted.settings)
     with progress.collect_warnings() as warnings:
-        dataset = _unseen(data, options.resolve(ReadingSettings, given), fitted.dataset)
+        dataset = _unseen(data, options.resolve(ReadingSettings, given), fitted.dataset, extract)
     exact_from = 0 if fitted.features.border < len(fitted.dataset.photos) else None
     if fitted.draft.regions:
         extract.keep_cells(len(dataset.photos))
@@ -89,9 +90,12 @@ def evaluate(
     return Evaluated(record, dataset, torch.ones(len(values), dtype=torch.bool), values, black_box)
 
 
-def _unseen(data: str | Path, settings: ReadingSettings, own: Dataset) -> Dataset:
+def _unseen(
+    data: str | Path, settings: ReadingSettings, own: Dataset, extract: Extractor
+) -> Dataset:
+    bits, reading = extract.backbone.spec.preprocess.bit_depth, extract.backbone.spec.reading
     entries = datasets.held_out_part(read_layout(data, settings.columns, settings.images))
-    entries, digests = datasets.readable(entries, settings.skip_unreadable)
+    entries, digests = datasets.readable(entries, settings.skip_unreadable, reading)
     if not entries:
         raise McbmError(f"{data} has no readable photos.")
     seen = set(own.photos.digests[own.seen])
@@ -103,7 +107,8 @@ def _unseen(data: str | Path, settings: ReadingSettings, own: Dataset) -> Datase
             f"{len(entries) - len(unseen)} photos that the model was fitted on are left out."
         )
     entries = datasets.match_classes(unseen or entries, own.classes)
-    return datasets.assemble(entries, digests, own.classes, 0, 0)
+    dataset = datasets.assemble(entries, digests, own.classes, 0, 0, None, reading)
+    return replace(dataset, photos=as_the_run_reads(dataset.photos, bits, reading))
 
 
 def _concept_labels(fitted: Fitted, dataset: Dataset, model: str, compute: Compute) -> Labels:

@@ -10,6 +10,7 @@ from mcbm.backbones.devices import pick_device
 from mcbm.backbones.finetune import Trainer, layers_before
 from mcbm.backbones.loading import SPEC_FILE, save_backbone
 from mcbm.config import Compute, FinetuneSettings, Settings
+from mcbm.errors import McbmError
 from mcbm.features.extract import Extractor
 from mcbm.store.files import atomic, write_text
 from mcbm.store.run import Folder
@@ -21,6 +22,8 @@ def finetune(data: str | Path, out: Path, settings: FinetuneSettings) -> dict[st
     folder.check_writable()
     device = pick_device(settings.device)
     dataset, backbone = load_inputs(data, settings, folder, device)
+    if backbone.spec.library == "onnx":
+        raise McbmError("An ONNX model cannot be fine-tuned. Train it in its own framework.")
     layers_before(backbone.net, settings.train_from)  # Refuse a wrong name before the slow part.
     with folder.writing():
         seen = dataset.photos.take(range(dataset.seen.stop))

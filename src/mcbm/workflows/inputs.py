@@ -11,7 +11,7 @@ from torch import nn
 
 from mcbm import maths, options
 from mcbm.annotators.registry import ANSWERS_FILE
-from mcbm.backbones.backbone import Backbone
+from mcbm.backbones.backbone import Backbone, Spec
 from mcbm.backbones.loading import (
     check_backbone,
     load_backbone,
@@ -20,11 +20,12 @@ from mcbm.backbones.loading import (
     saved_splits,
 )
 from mcbm.backbones.purpose import Earlier, Purpose
-from mcbm.config import BackboneSettings, FinetuneSettings, Settings
+from mcbm.config import BackboneSettings, DataSettings, FinetuneSettings, Settings
 from mcbm.data import scale
 from mcbm.data.dataset import Dataset, load_dataset
 from mcbm.data.layouts import Data
 from mcbm.errors import McbmError
+from mcbm.runtime.reading import Reading
 from mcbm.store.files import sweep_cache
 from mcbm.store.run import Folder
 from mcbm.workflows.saved import Fitted, backbone_names, read_fitted, read_saved
@@ -55,16 +56,37 @@ def load_inputs(
         earlier = Earlier(stored, partial(_holds, run / fitted.backbone), paid)
     if stored is None and module is None:
         stored = saved_spec(Path(settings.backbone))  # the output of `finetune`
-    if dataset.photos.bits and stored and settings.bit_depth is None:
-        depth, trained = stored.preprocess.bit_depth, not fitted or bool(splits)
-        if paid or trained or (depth or 0) >= dataset.photos.bits:  # Else it would spoil photos.
-            dataset = scale.at_depth(dataset, depth)
+    pinned = paid or not fitted or bool(splits)
+    reading = replace(dataset.photos.reading, colour_managed=True)
+    bits, reading = _scale(dataset.photos.bits, reading, stored, pinned, settings)
+    dataset = replace(dataset, photos=dataset.photos.read_as(bits, reading))
     scale.announce(dataset.photos)
     rows = maths.sample_rows(dataset.n_train, _MEASURED).tolist()
     photos = [dataset.photos.open(row) for row in rows[:: _MEASURED // _CHECKED]]
     sizes = [dataset.photos.open(row).size for row in rows]
-    purpose = Purpose(photos, len(dataset.classes), dataset.photos.bits, earlier, sizes)
+    purpose = Purpose(photos, len(dataset.classes), bits, earlier, sizes, reading)
     return dataset, load_backbone(source, device, module, saved_references(folder.path), purpose)
+
+
+def _scale(
+    bits: int | None, reading: Reading, stored: Spec | None, pinned: bool, settings: DataSettings
+) -> tuple[int | None, Reading]:
+    """Keep a stored scale, unless it would spoil photos.
+
+    With paid answers or a fine-tuned backbone it is `pinned`, and so is the colour management.
+    """
+    if stored is None:
+        return bits, reading
+    depth, limits = stored.preprocess.bit_depth, stored.reading.value_range
+    if pinned:
+        reading = replace(reading, colour_managed=stored.reading.colour_managed)
+    if not bits or settings.bit_depth or settings.value_range:
+        return bits, reading
+    low, high = reading.value_range or (0, 2**bits - 1)
+    black, white = limits or (0, 2 ** (depth or 0) - 1)
+    if pinned or (black <= low and high <= white and bool(limits) == bool(reading.value_range)):
+        return depth, replace(reading, value_range=limits)
+    return bits, reading
 
 
 def _stored_backbone(

@@ -12,13 +12,13 @@ from torch import Tensor
 
 from mcbm import progress
 from mcbm.concepts.corrections import corrected
+from mcbm.data.duplicates import miniatures, near_duplicates
 from mcbm.data.pictures import data_url
 from mcbm.errors import McbmError, some
 from mcbm.evaluation.metrics import decide
 from mcbm.features.feature_set import FeatureSet
 from mcbm.inspection import metadata
 from mcbm.inspection.candidates import find_candidates
-from mcbm.inspection.duplicates import miniatures, near_duplicates
 from mcbm.inspection.experiment import CANDIDATES, Experiment, black_box_model, concept_model
 from mcbm.inspection.findings import Findings, Picture, Shortcut, Trial, split_of
 from mcbm.inspection.labels import doubtful_labels

@@ -37,6 +37,7 @@ from mcbm.workflows.inputs import earlier_fit, load_inputs
 from mcbm.workflows.refit import relabelled
 
 _OTHER_STAGES = 0.25  # a guess at their time, as a share of the encoders'
+_SCALING_TRIAL = 96  # photos
 _EARLY_CHECK = 1024  # photos on which a large set's own head is tried before all are embedded
 
 
@@ -113,6 +114,8 @@ def prepare(
         if local:
             _plan_local_fit(extract, annotators.embedder(settings.annotator), dataset, settings)
         own = own_black_box(backbone.head, order) if backbone.head and order else None
+        if order and backbone.spec.library == "onnx":
+            _check_scaling(backbone, dataset, order, settings)
         if order is not None:
             _check_own_head(extract, dataset, own, order, settings.classes is not None)
         # Test photos get the precision of `predict`, so that the metrics are the shipped model's.
@@ -155,6 +158,33 @@ def predict_test(black_box: BlackBox, features: FeatureSet) -> Tensor:
         return black_box.predict(features.pooled[features.dataset.test])
     outputs = features.extractor()(features.dataset.photos, "outputs", features.ids.border)
     return black_box.predict_outputs(outputs[features.dataset.test])
+
+
+def _check_scaling(
+    backbone: Backbone, dataset: Dataset, order: list[int], settings: Settings
+) -> None:
+    """Stop if the pixels' scaling was a guess, and another usual one suits the network better."""
+    from mcbm.backbones.onnx_net import SCALINGS
+
+    if settings.preprocess.mean or settings.preprocess.std:
+        return
+    steps, rows = backbone.spec.preprocess, maths.sample_rows(dataset.n_train, _SCALING_TRIAL)
+    crops = steps.stack([dataset.photos.open(row) for row in rows.tolist()]).to(backbone.device)
+
+    def right(mean: tuple[float, ...], std: tuple[float, ...]) -> float:
+        other = replace(steps, mean=mean, std=std)
+        outputs = backbone.net(other.for_network(other.normalise(crops))).cpu()
+        return float((decide(outputs, order) == dataset.labels[rows]).float().mean())
+
+    scores = {scaling: right(*scaling) for scaling in {*SCALINGS.values(), (steps.mean, steps.std)}}
+    name = max(SCALINGS, key=lambda name: scores[SCALINGS[name]])
+    if (best := scores[SCALINGS[name]]) > (now := scores[steps.mean, steps.std]) + 0.05:
+        mean, std = (" ".join(f"{value:.6g}" for value in own) for own in SCALINGS[name])
+        raise McbmError(
+            f"The ONNX model is right on {now:.0%} of {len(rows)} training photos, but on "
+            f"{best:.0%} if its pixels get {name}. Give the scaling that it was trained with, such "
+            f"as --preprocess.mean {mean} --preprocess.std {std}"
+        )
 
 
 def _check_own_head(

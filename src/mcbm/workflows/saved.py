@@ -28,6 +28,7 @@ from mcbm.evaluation.record import Facts, Metrics
 from mcbm.features.extract import Extractor, FeatureIds
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.bottleneck import Bottleneck
+from mcbm.runtime.reading import UNMANAGED
 from mcbm.store import migrate, records
 from mcbm.store.files import atomic, remove
 from mcbm.store.run import LEARNED, MODEL_FILE, Folder, marker_text
@@ -114,7 +115,8 @@ class Saved:
 def backbone_names(backbone: Backbone) -> list[str]:
     """Return the name of the backbone's folder, and others that it may have in a stored run."""
     ids = migrate.backbone_ids(backbone)
-    return [f"backbone-{records.key(own, backbone.new_head)}" for own in ids]
+    ends = [[backbone.spec.reading]] * (backbone.spec.reading != UNMANAGED) + [[]]
+    return [f"backbone-{records.key(own, backbone.new_head, *end)}" for end in ends for own in ids]
 
 
 def keep_backbone(folder: Folder, backbone: Backbone, twins: Path | None = None) -> str:
@@ -150,7 +152,8 @@ def publish(
     hashed = "[0-9a-f]" * 24
     for old in [*folder.path.glob(f"fitted-{hashed}.*"), *folder.path.glob(f"backbone-{hashed}")]:
         if old.name not in (saved.fitted, saved.backbone):
-            remove(old)
+            with suppress(PermissionError):  # On Windows, while it is open. A later write gets it.
+                remove(old)
 
 
 def read_saved(folder: Folder) -> Saved:

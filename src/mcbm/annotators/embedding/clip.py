@@ -1,6 +1,7 @@
 """Unit embeddings of photos and of phrases, from SigLIP or any CLIP-like model."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from mcbm.backbones.loading import load_backbone
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.backbones.purpose import Purpose
 from mcbm.config import BackboneSettings, Compute
-from mcbm.data.photos import Photos
+from mcbm.data.photos import Photos, digest_of
 from mcbm.errors import McbmError
 from mcbm.features.extract import Extractor, encode_batch
 from mcbm.maths import chunks
@@ -27,22 +28,31 @@ from mcbm.store.cache import VectorCache
 from mcbm.store.records import key
 
 _BATCH = 8
+_TOKENISER = ("tokenizer*", "*.model", "vocab.*", "merges.txt")
 
 
 class Clip:
-    def __init__(self, model: str, compute: Compute, bit_depth: int | None = None) -> None:
-        """`bit_depth` is for a method that ships this model as its backbone."""
+    def __init__(self, model: str, compute: Compute, like: Photos | None = None) -> None:
+        """A method that ships this model as its backbone gives photos to read others `like`."""
         self.model = model
         self.device = pick_device(compute.device)
-        named, purpose = BackboneSettings(backbone=model), Purpose(bit_depth=bit_depth)
+        named, purpose = BackboneSettings(backbone=model), Purpose()
+        if like:
+            reading = replace(like.reading, colour_managed=True)
+            purpose = Purpose(bit_depth=like.bits, reading=reading)
         self.backbone = load_backbone(named, self.device, purpose=purpose)
         if not hasattr(self.backbone.net, "get_text_features"):
             raise McbmError(f"{model} has no text encoder. Name a SigLIP or CLIP-like model.")
         self.extract = Extractor(self.backbone, compute, Path(model).name, any_depth=True)
         fast = compute.precision == "auto" and has_fast_bfloat16(self.device)
         self._text_dtype = "bfloat16" if fast or compute.precision == "bfloat16" else "float32"
-        self._text_identity = key(self.backbone.fingerprint, self._text_dtype)
+        self._text_identity = key(self.backbone.fingerprint, self._text_dtype, self._text_encoder())
         self._shipped = shipped.embeddings(self.backbone.net) if compute.precision == "auto" else {}
+
+    def _text_encoder(self) -> list[object]:
+        """The backbone's fingerprint has neither its weights nor a local folder's tokeniser."""
+        files = (file for own in _TOKENISER for file in sorted(Path(self.model).glob(own)))
+        return [getattr(self.backbone.net, "text_mark", None), *map(digest_of, files)]
 
     @property
     def identity(self) -> str:
@@ -86,12 +96,9 @@ class Clip:
 
     @cached_property
     def _text_model(self) -> tuple[Any, Any]:
-        with hub.fetching(self.model), hub.quiet_transformers() as transformers:
-            safe = {"trust_remote_code": False}
-            net = transformers.AutoModel.from_pretrained(self.model, dtype=self._text_dtype, **safe)
-            net.vision_model = None
-            tokenizer = transformers.AutoTokenizer.from_pretrained(self.model, **safe)
-            return net.to(self.device), tokenizer
+        net = hub.pretrained("AutoModel", self.model, dtype=self._text_dtype)
+        net.vision_model = None
+        return net.to(self.device), hub.pretrained("AutoTokenizer", self.model)
 
     def texts(self, texts: Sequence[str]) -> Tensor:
         unique = sorted(set(texts))

@@ -43,5 +43,6 @@ def embeddings(net: nn.Module) -> dict[str, Tensor]:
 
 
 def _mark(net: nn.Module) -> str:
-    """Hash a few values of every weight."""
-    return records.key([weight.flatten()[:16] for weight in net.parameters()])
+    """Hash a few values of every weight, also of the text encoder, which is not kept."""
+    values = [weight.flatten()[:16] for weight in net.parameters()]
+    return records.key(values, getattr(net, "text_mark", None))

@@ -22,20 +22,14 @@ class LocalModel:
     def __init__(self, model: str, device: torch.device) -> None:
         self.model, self.device = model, device
         self.stopping = threading.Event()
-        with hub.fetching(model):
-            if "vision_config" not in hub.read_config(model):
-                raise McbmError(f"{model} cannot see pictures. It must be a model with vision.")
+        if "vision_config" not in hub.fetch(model, lambda: hub.read_config(model)):
+            raise McbmError(f"{model} cannot see pictures. It must be a model with vision.")
 
     @cached_property
     def _loaded(self) -> tuple[Any, Any]:
         dtype = "bfloat16" if has_fast_bfloat16(self.device) else "float32"
-        with hub.fetching(self.model), hub.quiet_transformers() as transformers:
-            processor = transformers.AutoProcessor.from_pretrained(
-                self.model, trust_remote_code=False
-            )
-            net = transformers.AutoModelForImageTextToText.from_pretrained(
-                self.model, dtype=dtype, trust_remote_code=False
-            )
+        processor = hub.pretrained("AutoProcessor", self.model)
+        net = hub.pretrained("AutoModelForImageTextToText", self.model, dtype=dtype)
         if getattr(processor.image_processor, "do_image_splitting", False):
             processor.image_processor.do_image_splitting = False  # 17 tiles of a small photo
         return net.to(self.device), processor

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageChops, ImageDraw, ImageFilter, ImageFont, ImageOps
 
+from mcbm.data.pictures import fitted_in
+
 _CELL = 224
 _BORDER = 4
 _SINGLE = 512
@@ -51,4 +53,4 @@ def outlined(image: Image.Image, heat: np.ndarray) -> Image.Image:
 
 
 def single(image: Image.Image) -> Image.Image:
-    return ImageOps.contain(image, (_SINGLE, _SINGLE)) if max(image.size) > _SINGLE else image
+    return fitted_in(image, _SINGLE) if max(image.size) > _SINGLE else image

@@ -22,6 +22,7 @@ from mcbm.data.pictures import spotlight
 from mcbm.data.tables import truth
 from mcbm.data.text import MAX_NAME_LENGTH
 from mcbm.runtime.names import tidy
+from mcbm.runtime.reading import Reading
 from mcbm.store.records import key
 
 MIXED = "mixed"
@@ -81,15 +82,20 @@ def _about(domain: str | None) -> str:
 
 def _grid(photos: Photos, columns: int | None = None) -> Picture:
     """Only a grid that is asked about has fixed columns, and numbers."""
-    draw = partial(_draw_grid, tuple(photos.paths), tuple(photos.digests), photos.bits, columns)
+    files = tuple(photos.paths), tuple(photos.digests)
+    draw = partial(_draw_grid, *files, photos.bits, photos.reading, columns)
     return Picture(("grid", columns, photos.ids), draw, pictures.cells(len(photos), columns))
 
 
 @lru_cache(16)  # A concept's reference grid goes with every question about it.
 def _draw_grid(
-    paths: Sequence[str], digests: Sequence[str], bits: int | None, columns: int | None
+    paths: Sequence[str],
+    digests: Sequence[str],
+    bits: int | None,
+    reading: Reading,
+    columns: int | None,
 ) -> Image.Image:
-    photos = Photos(list(paths), list(digests), bits)
+    photos = Photos(list(paths), list(digests), bits, reading)
     return pictures.grid(
         [photos.open(row) for row in range(len(photos))], columns, columns is not None
     )

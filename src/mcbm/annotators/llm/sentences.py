@@ -62,9 +62,7 @@ def _remote(texts: list[str], model: str, client: Client) -> Tensor:
 @torch.inference_mode()
 def embed_locally(texts: list[str], model: str = LOCAL_EMBEDDER) -> Tensor:
     """Mean-pool a sentence model's tokens."""
-    with hub.fetching(model), hub.quiet_transformers() as transformers:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-        net = transformers.AutoModel.from_pretrained(model, trust_remote_code=False)
+    tokenizer, net = hub.pretrained("AutoTokenizer", model), hub.pretrained("AutoModel", model)
     sums = []
     for part in chunks(len(texts), _BATCH):
         tokens = tokenizer(texts[part], padding=True, truncation=True, return_tensors="pt")

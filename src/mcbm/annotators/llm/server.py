@@ -203,8 +203,14 @@ class Server:
     def _answer(self, body: dict[str, Any]) -> Answer:
         choice = body["choices"][0]
         message, finish = choice["message"], choice.get("finish_reason")
-        text = self._redact(message.get("content") or message.get("refusal") or "")
-        fault = "refused" if message.get("refusal") else _FAULTS.get(finish, "")
+        content, refusal = message.get("content"), message.get("refusal")
+        if isinstance(content, list):  # Parts of other types hold the model's reasoning.
+            parts = [{"text": part} if isinstance(part, str) else part for part in content]
+            refusal = refusal or "".join(part.get("refusal") or "" for part in parts)
+            texts = (part for part in parts if part.get("type", "text") in ("text", "output_text"))
+            content = "".join(part["text"] for part in texts)
+        text = self._redact(content or refusal or "")
+        fault = "refused" if refusal else _FAULTS.get(finish, "")
         sent, received, written = _usage(body.get("usage") or {})
         text = text[:20_000].encode(errors="replace").decode()
         return Answer(text, fault, sent, received, cache_writes=written)

@@ -1,0 +1,126 @@
+"""A user's ONNX file as a torch module. ONNX Runtime runs it, on the CPU."""
+
+import ast
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from mcbm import progress
+from mcbm.backbones import onnx_graph
+from mcbm.backbones.backbone import Spec
+from mcbm.backbones.preprocess import Preprocess
+from mcbm.backbones.taps import Taps
+from mcbm.config import PreprocessOverrides
+from mcbm.errors import McbmError, brief
+
+SCALINGS = {
+    "ImageNet's mean and deviation": (Preprocess.mean, Preprocess.std),
+    "0 to 1": ((0.0,) * 3, (1.0,) * 3),
+    "-1 to 1": ((0.5,) * 3, (0.5,) * 3),
+    "0 to 255": ((0.0,) * 3, (1 / 255,) * 3),
+}
+"""What networks usually take their pixels as."""
+_DOMAIN = "mcbm"
+
+
+class OnnxNet(nn.Module):
+    """Its graph is a buffer, so is saved and hashed with the head. The empty layers are taps."""
+
+    graph: Tensor
+
+    def __init__(self, state: dict[str, Tensor]) -> None:
+        super().__init__()
+        self.register_buffer("graph", state["graph"])
+        self.finer, self.maps, self.features = nn.Identity(), nn.Identity(), nn.Identity()
+        weight = state.get("head.weight")
+        self.head = None if weight is None else nn.Linear(weight.shape[1], len(weight))
+        self.load_state_dict(state)
+        dimensions = (own.type.tensor_type.shape.dim[1:] for own in self.model().graph.output)
+        self._shapes = [[axis.dim_value for axis in own] for own in dimensions]
+
+    def model(self) -> Any:
+        return onnx.load_from_string(self.graph.cpu().numpy().tobytes())
+
+    @cached_property
+    def _session(self) -> Any:
+        return onnx_graph.session(self.model(), torch.get_num_threads())
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_session"}
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        if torch.compiler.is_exporting():  # `splice` puts the graph in this node's place.
+            results = torch.onnx.ops.symbolic_multi_out(
+                f"{_DOMAIN}::BlackBox",
+                [pixels],
+                dtypes=[torch.float32] * len(self._shapes),
+                shapes=[[pixels.shape[0], *shape] for shape in self._shapes],
+                version=1,
+            )
+        else:
+            given = {onnx_graph.INPUT: pixels.float().cpu().contiguous().numpy()}
+            results = [torch.from_numpy(x).to(pixels) for x in self._session.run(None, given)]
+        *maps, features, outputs = results
+        for tap, found in zip((self.finer, self.maps), maps, strict=False):
+            tap(found)
+        features = self.features(features)
+        return outputs if self.head is None else self.head(features)
+
+    def splice(self, exported: Any) -> Any:
+        """Return an exported model that holds this module, with the real graph in it."""
+        inner, opset = self.model(), onnx_graph.opset_of(exported)
+        if onnx_graph.opset_of(inner) < opset:
+            inner = onnx.version_converter.convert_version(inner, opset)
+        (scan,) = onnx.compose.add_prefix(inner, "black_box/").graph.node
+        (node,) = (own for own in exported.graph.node if own.domain == _DOMAIN)
+        scan.input[:], scan.output[:] = node.input, node.output
+        node.CopyFrom(scan)
+        versions = {
+            own.domain: own.version for own in (*inner.opset_import, *exported.opset_import)
+        }
+        exported.ClearField("opset_import")
+        del versions[_DOMAIN]
+        exported.opset_import.extend(onnx.helper.make_opsetid(*own) for own in versions.items())
+        return exported
+
+
+def build(path: Path, overrides: PreprocessOverrides) -> tuple[OnnxNet, Spec]:
+    try:
+        model = onnx_graph.load(path)
+        tapped = onnx_graph.tap(model, overrides.size)
+        state = {"graph": np.frombuffer(bytearray(tapped.model.SerializeToString()), np.uint8)}
+    except Exception as error:  # The errors of ONNX and its runtime have no common base.
+        raise McbmError(f"{path} cannot be used as an ONNX model: {brief(error)}") from error
+    state |= zip(("head.weight", "head.bias"), tapped.head or (), strict=False)
+    net = OnnxNet({name: torch.from_numpy(value) for name, value in state.items()})
+    metadata = {own.key: own.value for own in model.metadata_props}
+    ultralytics, side = metadata.get("author") == "Ultralytics", min(tapped.size)
+    if ultralytics and metadata.get("task", "classify") != "classify":
+        raise McbmError(f"{path} was trained to {metadata['task']}, and mcbm explains classifiers.")
+    takes_bytes = model.graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.UINT8
+    if ultralytics:
+        scaling, resize = "0 to 1", side
+    elif takes_bytes or model.producer_name in ("tf2onnx", "keras2onnx"):
+        scaling, resize = "0 to 255", 0
+    else:
+        scaling, resize = next(iter(SCALINGS)), round(side / 0.875) * (side == max(tapped.size))
+    if not (overrides.mean or overrides.std):
+        progress.say(
+            f"An ONNX file does not say how to prepare photos. They get {scaling}, and are "
+            f"{'cropped' if resize else 'squeezed in whole'}. --preprocess sets other steps."
+        )
+    steps = Preprocess(tapped.size, resize, *SCALINGS[scaling])
+    return net, Spec("onnx", "ONNX", steps, classes=_classes(metadata), taps=Taps("features"))
+
+
+def _classes(metadata: dict[str, str]) -> list[str] | None:
+    with suppress(ValueError, SyntaxError, KeyError, TypeError):
+        names = ast.literal_eval(metadata.get("names") or metadata["classes"])
+        return [str(names[number]) for number in range(len(names))]
+    return None

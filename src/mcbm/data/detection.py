@@ -1,0 +1,100 @@
+"""COCO, Pascal VOC and YOLO folders as data sets, in which each box is an example."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import yaml
+
+from mcbm import progress
+from mcbm.data.boxes import Box, box_files, boxes_in, other_files, photos_named
+from mcbm.data.listing import Entry, Listing, split_named, split_within
+from mcbm.data.lookup import PhotoIndex
+from mcbm.data.text import read_lines, read_text
+from mcbm.errors import McbmError, brief, some
+from mcbm.runtime.images import find_images
+from mcbm.runtime.names import fold, tidy
+
+SUFFIXES = (".json", ".yaml", ".yml")
+_MASKS = {"SegmentationClass", "SegmentationObject", "masks"}
+
+
+def read(path: Path, images: Path | None) -> Listing | None:
+    """Read a folder, COCO's JSON file or YOLO's YAML file. Class folders stay what they are."""
+    root = path if path.is_dir() else path.parent
+    root = root.parent if path.is_file() and fold(root.name) == "annotations" else root
+    others = [path] if path.suffix.lower() == ".json" else other_files(root)
+    if not (files := box_files(others)):
+        return None
+    photos = [own for own in find_images(images or root) if own.parent.name not in _MASKS]
+    yolo = files[0].suffix.lower() == ".txt"
+    names, keypoints = _yolo_classes([path] if path.is_file() else others) if yolo else ({}, False)
+    boxes = [(file, box) for file in files for box in boxes_in(file, keypoints)]
+    if names and (unnamed := {box.label for _, box in boxes} - names.keys()):
+        raise McbmError(f"{root} has boxes of class {min(unnamed)}, but names only {len(names)}.")
+    labels = {box.label: names.get(box.label, box.label) for _, box in boxes}
+    if path.is_dir() and _are_class_folders(photos, labels.values(), yolo and not names):
+        return None
+    index, listed = PhotoIndex(photos), _listed_splits(others)
+    entries, lost = [], []
+    for file, box in boxes:
+        split = _split_of(file.with_suffix("") if file.suffix == ".json" else file.parent, root)
+        if (photo := _photo_of(box, index, split, images or root)) is None:
+            lost.append(Path(box.image).stem)
+            continue
+        split = split or _split_of(photo.parent, images or root) or listed.get(photo.stem)
+        entries.append(Entry(photo, labels[box.label], split, box=box))
+    if not entries:
+        raise McbmError(
+            f"No photo of the boxes in {path} is below {images or root}. Give --images."
+        )
+    if lost:
+        progress.warn(f"The photos of some boxes are missing: {some(dict.fromkeys(lost))}.")
+    return Listing(entries, list(names.values()))
+
+
+def _are_class_folders(photos: list[Path], labels: Iterable[str], unnamed: bool) -> bool:
+    """Say whether the photos' folders are their classes, whatever boxes come with them."""
+    folders = {fold(photo.parent.name) for photo in photos if not split_within(photo.parent.name)}
+    named = folders if unnamed else folders & set(map(fold, labels))
+    return len(named - {"images"}) > 1
+
+
+def _photo_of(box: Box, index: PhotoIndex, split: str | None, root: Path) -> Path | None:
+    found = photos_named(box.image, index)
+    found = [photo for photo in found if _split_of(photo.parent, root) == split] or found
+    if len(found) > 1:
+        raise McbmError(f"The boxes of {box.image} fit {found[0]} and {found[1]} alike.")
+    return found[0] if found else None
+
+
+def _split_of(path: Path, root: Path) -> str | None:
+    return next(filter(None, map(split_within, path.relative_to(root).parts[::-1])), None)
+
+
+def _listed_splits(files: list[Path]) -> dict[str, str | None]:
+    """Read VOC's and Darknet's lists of photos, by their stems."""
+    lists = [file for file in files if file.suffix == ".txt" and split_named(file.stem)]
+    lists = [file for file in lists if file.parent.name == "Main"] or lists
+    return {
+        stem: split_named(file.stem)
+        for file in lists
+        for line in read_lines(file)
+        for stem in (line, Path(line.replace("\\", "/")).stem)
+    }
+
+
+def _yolo_classes(files: list[Path]) -> tuple[dict[str, str], bool]:
+    """Return the names by number, and whether boxes are followed by keypoints."""
+    for file in files:
+        if file.suffix.lower() in (".yaml", ".yml"):
+            try:  # This loader keeps a class called "no" as text.
+                content = yaml.load(read_text(file, 2**20), yaml.BaseLoader)
+            except yaml.YAMLError as error:
+                raise McbmError(f"{file} is not valid YAML: {brief(error)}") from error
+            if isinstance(content, dict) and isinstance(names := content.get("names"), dict | list):
+                pairs = names.items() if isinstance(names, dict) else enumerate(names)
+                return {str(k): tidy(str(name)) for k, name in pairs}, "kpt_shape" in content
+    for file in files:
+        if file.suffix in (".names", ".labels") or file.name in ("classes.txt", "labels.txt"):
+            return {str(number): name for number, name in enumerate(read_lines(file))}, False
+    return {}, False

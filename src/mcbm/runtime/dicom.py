@@ -1,0 +1,55 @@
+"""DICOM files, as a viewer shows them. Of a patient's data only a hash leaves this module."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .errors import reader
+from .reading import Reading, Samples, check_pixels
+
+_PER_FRAME = ("PixelValueTransformationSequence", "FrameVOILUTSequence")
+
+
+def read(path: Path, reading: Reading) -> Samples:
+    pydicom = reader("pydicom", "dicom", "a DICOM file")
+    data, pixels = pydicom.dcmread(path), pydicom.pixels
+    if "Rows" not in data:
+        raise ValueError("this DICOM file holds no picture")
+    frames = int(data.get("NumberOfFrames") or 1)
+    check_pixels(frames * data.Rows * data.Columns)
+    who = data.get("PatientID") or data.get("PatientName") or data.get("StudyInstanceUID")
+    patient = hashlib.sha256(str(who).encode()).hexdigest()[:16] if who else ""
+    kind, values = data.PhotometricInterpretation, data.pixel_array
+    values = reading.pick_page(values if frames > 1 else values[None])
+    if kind == "PALETTE COLOR":
+        values = pixels.apply_color_lut(values, data)[..., :3]
+        return Samples((values >> 8 * (values.itemsize - 1)).astype(np.uint8), patient=patient)
+    if values.ndim == 2:
+        _lift_frame_settings(data, reading.page - 1 if isinstance(reading.page, int) else 0)
+        values = _windowed(pixels, pixels.apply_modality_lut(values, data), data)
+    inverse = kind == "MONOCHROME1" or data.get("PresentationLUTShape") == "INVERSE"
+    return Samples(values, inverse, profile=data.get("ICCProfile"), patient=patient)
+
+
+def _lift_frame_settings(data: Any, frame: int) -> None:
+    """An enhanced file keeps its rescaling and window in groups, which pydicom passes over."""
+    per_frame = list(data.get("PerFrameFunctionalGroupsSequence") or [])
+    own = per_frame[frame : frame + 1] or per_frame
+    for group in [*(data.get("SharedFunctionalGroupsSequence") or []), *own]:
+        for name in _PER_FRAME:
+            for item in (group.get(name) or [])[:1]:
+                data.update(item)
+
+
+def _windowed(pixels: Any, values: np.ndarray, data: Any) -> np.ndarray:
+    """Return bytes if the file has a window. Else the values get the scale of their data set."""
+    if data.get("VOILUTSequence"):
+        values = values.round().astype(np.int32)
+    elif data.get("WindowCenter") is None or not data.get("WindowWidth"):
+        return values
+    with np.errstate(over="ignore"):  # as a sigmoid does at the ends
+        ends = pixels.apply_voi_lut(np.array([-(2**30), 2**30]), data)
+    shown = (pixels.apply_voi_lut(values, data) - float(ends.min())) / float(np.ptp(ends))
+    return np.rint(255 * shown.clip(0, 1)).astype(np.uint8)

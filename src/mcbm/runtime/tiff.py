@@ -1,0 +1,95 @@
+"""TIFF files that Pillow would misread: deep, with further bands, or with several pages."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags
+
+from .errors import reader
+from .reading import Reading, Samples, check_pixels
+
+STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_WHITE_IS_ZERO, _BLACK_IS_ZERO, _RGB, _PALETTE, _CMYK, _YCBCR = 0, 1, 2, 3, 5, 6
+_COLOURS = {_WHITE_IS_ZERO: 1, _BLACK_IS_ZERO: 1, _PALETTE: 1, _RGB: 3, _YCBCR: 3, _CMYK: 4}
+_PREMULTIPLIED, _ALPHA = 1, 2
+
+
+def is_ordinary(image: Any) -> bool:
+    """Say whether a TIFF that Pillow has opened is one picture of bytes, with at most an alpha."""
+    tag = image.tag_v2.get
+    bits, photometric, description, bands = tag(258, (1,)), tag(262), tag(270, ""), tag(277, 1)
+    subfiles, extras, formats = tag(330), tag(338, ()), tag(339, (1,))
+    colours = _COLOURS.get(photometric, 0) + (extras in ((_PREMULTIPLIED,), (_ALPHA,)))
+    single = not (image.is_animated or subfiles or "images=" in str(description))  # ImageJ's count
+    return single and max(bits) <= 8 and set(formats) == {1} and bands == colours
+
+
+def read(path: Path, reading: Reading) -> Samples:
+    with reader("tifffile", "tiff", "such a TIFF").TiffFile(path) as file:
+        pictures = _full_size(file.series)
+        check_pixels(sum(own.size // _band_count(own) for own in pictures))
+        if len({own.keyframe.shape for own in pictures}) > 1:
+            if reading.page in ("max", "mean"):
+                raise ValueError("its pages differ in size, so have no projection. Use --page N")
+            pictures = [pictures[reading.page_number(len(pictures))]]
+        values = reading.pick_page(np.concatenate(list(map(_pages, pictures))))
+        return _samples(values, pictures[0].keyframe, reading.bands)
+
+
+def _full_size(series: list[Any]) -> list[Any]:
+    """Leave out masks, thumbnails, a pyramid's levels, and a scanned slide's label."""
+    height, width = max(((s.keyframe.imagelength, s.keyframe.imagewidth) for s in series), key=sum)
+
+    def is_minor(own: Any) -> bool:
+        page = own.keyframe
+        alike = abs(page.imagewidth * height - page.imagelength * width) <= max(height, width)
+        named = page.is_reduced or own.name in ("Label", "Macro", "Thumbnail")
+        return page.is_mask or (page.imagewidth < width and (alike or named))
+
+    return [own for own in series if not is_minor(own)]
+
+
+def _band_count(series: Any) -> int:
+    return math.prod(n for n, axis in zip(series.shape, series.axes, strict=True) if axis in "CS")
+
+
+def _pages(series: Any) -> np.ndarray:
+    """Return (pages, H, W, bands)."""
+    last = [series.axes.index(axis) for axis in "YXCS" if axis in series.axes]
+    values = np.moveaxis(series.asarray(), last, range(-len(last), 0))
+    return values.reshape(-1, *(series.shape[k] for k in last[:2]), _band_count(series))
+
+
+def _samples(values: np.ndarray, page: Any, bands: tuple[int, ...] | None) -> Samples:
+    kind, count, alpha = page.photometric, values.shape[2], None
+    if kind not in _COLOURS or values.dtype.kind == "c":
+        raise ValueError(f"its values ({kind.name}, {values.dtype}) are not read. Save it as RGB")
+    full = 1 if values.dtype.kind == "f" else 2**page.bitspersample - 1
+    if page.tags.get("GDAL_NODATA") and values.dtype != np.uint8:
+        values = np.where(values == page.nodata, np.nan, values)
+    if count == _COLOURS[kind] + 1 and page.extrasamples in ((_PREMULTIPLIED,), (_ALPHA,)):
+        count, alpha = count - 1, values[..., -1] / full
+    if bands and values.shape[2] > _COLOURS[kind]:
+        if max(bands) > values.shape[2]:
+            raise ValueError(f"it has {values.shape[2]} bands, and the run reads band {max(bands)}")
+        values, alpha = values[..., [band - 1 for band in bands]], None
+    elif count != _COLOURS[kind]:
+        raise ValueError(
+            f"it has {count} bands, and does not say which make the picture. Fit with --bands 1 2 "
+            "3 for those that are red, green and blue, or --bands 2 2 2 for band 2 in grey"
+        )
+    elif kind == _PALETTE:
+        values = (page.colormap.T[values[..., 0]] >> 8).astype(np.uint8)
+    elif kind == _CMYK:
+        values = (255 * (1 - values[..., :3] / full) * (1 - values[..., 3:4] / full)).astype("u1")
+    elif alpha is not None and page.extrasamples == (_PREMULTIPLIED,):
+        values = (values[..., :count] / alpha[..., None].clip(1e-6)).astype(values.dtype)
+    else:
+        values = values[..., :count]
+    if page.bitspersample < 8 and kind != _PALETTE:
+        values = values.astype(np.uint8) * np.uint8(255 // full)
+    orientation = page.tags.valueof(ExifTags.Base.Orientation, 1)
+    values = values[..., 0] if values.shape[2] == 1 else values
+    return Samples(values, kind == _WHITE_IS_ZERO, alpha, orientation, page.iccprofile)
