@@ -16,7 +16,7 @@ from mcbm.errors import McbmError
 from mcbm.inspection import duplicates, metadata, patches
 from mcbm.inspection.labels import LeftOut, doubtful_labels
 from mcbm.inspection.patterns import find_patterns
-from mcbm.inspection.slices import Condition, failing_slices
+from mcbm.inspection.slices import Condition, Term, failing_slices
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -41,7 +41,7 @@ def test_swapped_labels_come_first_with_their_true_class():
 
 
 def conditions(flags):
-    return [Condition(f"c{k}", f"c{k}", own) for k, own in enumerate(flags)]
+    return [Condition(Term(f"c{k}", f"c{k}"), own) for k, own in enumerate(flags)]
 
 
 def test_a_failing_pair_is_found_with_fishers_p_value():

@@ -51,7 +51,7 @@ def test_every_view_of_an_edited_run_fits_a_phone_and_keeps_text_as_text(page, n
         assert "token" not in page.url
 
         def own_views():
-            for view, params in (("teach", {}), ("history", {}), ("new", {})):
+            for view, params in (("teach", {}), ("history", {}), ("new", {}), ("share", {})):
                 yield visit(page, view, **params)
             visit(page, "teach", name=f"{NASTY} too")
             yield expect(page.locator(".question")).to_have_count(15)
@@ -206,7 +206,7 @@ def test_answers_after_a_rename_go_to_the_same_concept(page, grounded_run):
         expect(page.locator(".actions .note")).to_contain_text("teach")
         page.get_by_role("button", name="Undo the last edit").click()
         done(page, "Undo")
-        page.get_by_role("button", name="Redo").click()
+        page.get_by_role("button", name="Redo", exact=True).click()
         done(page, "Redo")
         # A browser sends a host's cookies to all of its ports, unless the path differs.
         assert page.context.cookies(page.url) and not page.context.cookies("http://127.0.0.1:1/")
@@ -225,7 +225,6 @@ def test_findings_are_reviewed_and_settled(page, by_default, tmp_path):
         stamp.get_by_role("button", name="Remove").click()
         done(page, "Remove the shortcut")
         assert "The effect of" in page.locator(".activity").inner_text()
-        visit(page, "findings", kind="shortcuts", page=99)  # A removed one comes last.
         expect(page.locator(".shortcut", has_text="before its removal")).to_have_count(1)
 
         page.get_by_role("link", name="Doubtful labels").click()
@@ -241,7 +240,7 @@ def test_findings_are_reviewed_and_settled(page, by_default, tmp_path):
     page.set_viewport_size(PHONE)
     page.goto((run / "report.html").as_uri())
     for kind in ("slices", "labels", "duplicates", "shortcuts"):
-        visit(page, "findings", kind=kind, page=99)
+        visit(page, "findings", kind=kind)
         assert_fits(page)
     removed = page.locator(".shortcut", has_text="removed")
     expect(removed.locator(".strip .box")).to_have_count(6)

@@ -4,7 +4,16 @@ from collections.abc import Iterable
 
 from mcbm.runtime.errors import McbmError, brief, nearest
 
-__all__ = ["MULTI_LABEL", "NO_FIT", "McbmError", "brief", "missing_extra", "nearest", "some"]
+__all__ = [
+    "MULTI_LABEL",
+    "NO_FIT",
+    "McbmError",
+    "brief",
+    "counted",
+    "missing_extra",
+    "nearest",
+    "some",
+]
 
 NO_FIT = (
     "The vocabulary does not fit these photos: it has no words for what they show, or the "
@@ -22,6 +31,10 @@ def some(items: Iterable[object], limit: int = 5) -> str:
     words = [str(item) for item in items]
     more = f" and {len(words) - limit} more" if len(words) > limit else ""
     return ", ".join(words[:limit]) + more
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def missing_extra(purpose: str, extra: str, packages: str) -> McbmError:

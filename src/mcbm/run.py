@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -16,7 +16,7 @@ from mcbm.backbones.loading import check_backbone
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.concepts import sheet as sheets
 from mcbm.concepts.concept_set import ConceptSet, Quality
-from mcbm.concepts.corrections import corrected, corrections_for
+from mcbm.concepts.corrections import corrected, corrections_for, rows_of
 from mcbm.data.boxes import read_boxes
 from mcbm.editing.edits import (
     Add,
@@ -150,7 +150,7 @@ class Run:
         )
 
     def name_region(self, region: int, name: str) -> Change:
-        """Name a region, by its id. The concepts that are named after it follow."""
+        """Name a region by its id, or clear its name with "". Regions of one name count as one."""
         return self._edit(
             ("name-region", region, name), lambda now: NameRegion.of(now.regions, region, name)
         )
@@ -232,6 +232,18 @@ class Run:
     def exclude(self, *photos: Paths) -> Change:
         """Leave photos out of the heads, the metrics and the report. No file is changed."""
         return self._correct("exclude", {path: None for own in photos for path in _paths(own)})
+
+    def confirm(self, *photos: Paths) -> Change:
+        """Mark photos' labels as right, so that they leave the list of doubtful ones."""
+        with self._editing() as batch:
+            now = corrected(batch.editor.fitted.dataset, batch.editor.concepts.corrections)[0]
+            given = corrections_for(now, {path: None for own in photos for path in _paths(own)})
+            labels = (now.classes[now.labels[rows[0]]] for rows in rows_of(now, given))
+            confirmed = [
+                replace(own, label=label) for own, label in zip(given, labels, strict=True)
+            ]
+            batch.submit(edit := Correct(confirmed, "confirm"), lambda: edit)
+        return self._change
 
     def undo(self) -> Change:
         """Take back the last edit. The result names it as its "edit"."""

@@ -92,7 +92,7 @@ def tour(page, concept, label):
 
 def assert_fits(page):
     assert page.locator("main h1").inner_text() != "Not found"
-    assert not page.evaluate(CLIPPED)
+    assert not (clipped := page.evaluate(CLIPPED)), clipped
     text = page.locator("main").inner_text()
     assert not any(word in text for word in ("NaN", "undefined", "[object")), text
 

@@ -18,6 +18,8 @@ from mcbm.store.records import key
 
 Answers = dict[str, bool | None]
 """By the hash of the photo's content. None is "cannot tell"."""
+Held = list[int] | None
+"""The regions that a concept's name holds it to. Regions of one name count as one."""
 
 
 def numbering(regions: Regions | None) -> str:
@@ -69,8 +71,7 @@ class Taught:
     answers: Answers
     base: Layer | None
     """The concept as it was before any answer, if there was one."""
-    region: int | None
-    """The region that its name holds it to."""
+    held: Held
     quality: Quality | None = None
     dropped: bool = False
     """The concept is gone, and only its answers are kept."""

@@ -1,7 +1,7 @@
 """The edits `relabel` and `exclude`. They change what a run makes of a photo, and never a file."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -41,17 +41,23 @@ def corrections_for(dataset: Dataset, given: dict[Path, str | None]) -> list[Cor
     return corrections
 
 
+def rows_of(dataset: Dataset, corrections: Sequence[Correction]) -> Iterator[list[int]]:
+    """Yield the rows that each correction is about."""
+    copies = defaultdict(list)
+    for row, digest in enumerate(dataset.photos.digests if corrections else ()):
+        copies[digest].append(row)
+    for own in corrections:
+        rows = copies[own.digest]
+        yield [row for row in rows if short_name(dataset.photos.paths[row]) == own.name] or rows
+
+
 def corrected(dataset: Dataset, corrections: Sequence[Correction]) -> tuple[Dataset, Tensor]:
     """Return the data set with the true labels, and flags for the photos that are still used."""
     used = torch.ones(len(dataset.labels), dtype=torch.bool)
     if not corrections:
         return dataset, used
-    labels, copies = dataset.labels.clone(), defaultdict(list)
-    for row, digest in enumerate(dataset.photos.digests):
-        copies[digest].append(row)
-    for own in corrections:
-        rows = copies[own.digest]
-        rows = [row for row in rows if short_name(dataset.photos.paths[row]) == own.name] or rows
+    labels = dataset.labels.clone()
+    for own, rows in zip(corrections, rows_of(dataset, corrections), strict=True):
         used[rows] = own.label is not None
         if own.label is not None:
             if own.label not in dataset.classes:
@@ -63,4 +69,4 @@ def corrected(dataset: Dataset, corrections: Sequence[Correction]) -> tuple[Data
         raise McbmError(f"{dataset.classes[left.argmin()]!r} would have no training photo left.")
     if not (used[dataset.val].any() and used[dataset.test].any()):
         raise McbmError("That would leave no validation photo, or no test photo.")
-    return replace(dataset, labels=labels), used
+    return (dataset if labels.equal(dataset.labels) else replace(dataset, labels=labels)), used

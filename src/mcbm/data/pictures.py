@@ -5,10 +5,12 @@ import io
 from collections.abc import Sequence
 
 import numpy as np
+import scipy
 from PIL import Image, ImageDraw, ImageOps
 
 _FINE = 80  # Above this quality a picture is for the screen, where speed counts more than size.
 _TILE, _GAP = 96, 3
+_OUTLINED = 0.4  # of a map's top
 
 
 def encoded(photo: Image.Image, side: int | None, quality: int) -> bytes:
@@ -53,12 +55,21 @@ def spotlight(image: Image.Image, heat: np.ndarray) -> Image.Image:
 def with_map(
     photo: Image.Image, box: tuple[float, float, float, float], heat: np.ndarray | None
 ) -> Image.Image:
-    """Outline the crop `box`, given as fractions, on the whole photo, and light any map in it."""
+    """Frame the crop `box`, given as fractions, on the whole photo, and outline any map in it."""
     left, top, right, bottom = (round(f * n) for f, n in zip(box, photo.size * 2, strict=True))
     corners, shown = (left, top, max(right, left + 1), max(bottom, top + 1)), photo.copy()
     if heat is not None:
-        shown = spotlight(photo, np.zeros((1, 1)))
-        shown.paste(spotlight(photo.crop(corners), heat), corners)
+        size, place = photo.crop(corners).size, Image.new("L", photo.size)
+        smooth = Image.fromarray(heat.astype(np.float32)).resize(size, Image.Resampling.BILINEAR)
+        place.paste(Image.fromarray(np.asarray(smooth) >= _OUTLINED), corners)
+        shown = Image.composite(photo, photo.point(lambda value: 0.75 * value), place)
+        inside, width = np.asarray(place) > 0, max(photo.size) // 200 + 2
+        for colour, reach in (("black", width), ("#ffd400", width - 1 - width // 4)):
+            grown, shrunk = (
+                step(inside, iterations=reach)
+                for step in (scipy.ndimage.binary_dilation, scipy.ndimage.binary_erosion)
+            )
+            shown.paste(colour, mask=Image.fromarray(grown & ~shrunk))
     if corners != (0, 0, *photo.size):
         ImageDraw.Draw(shown).rectangle(corners, outline="white", width=max(photo.size) // 320 + 1)
     return shown

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from mcbm.concepts.concept_set import Answers
+from mcbm.concepts.concept_set import Answers, Held
 from mcbm.editing.teaching import NOISE, Learner
 from mcbm.model.layer import Layer
 
@@ -19,7 +19,7 @@ def choose_photos(
     learner: Learner,
     answers: Answers,
     base: Layer | None,
-    region: int | None,
+    held: Held,
     count: int,
     phrase: Callable[[Tensor], Tensor | None],
     latents: Callable[[Tensor], Tensor | None],
@@ -35,7 +35,7 @@ def choose_photos(
         [learner.row_of[d] for d in answers if d in learner.row_of], dtype=torch.long
     )
     pool, doubt, chosen = learner.pool, torch.ones(len(learner.pool)), list[int]()
-    free, weights = ~torch.isin(pool, asked), learner.prior(region)
+    free, weights = ~torch.isin(pool, asked), learner.prior(held)
 
     def pick(doubt: Tensor, count: int) -> None:
         options = (doubt * free).argsort(descending=True, stable=True)[
@@ -49,7 +49,7 @@ def choose_photos(
         chosen.extend(pool[picks].tolist())
 
     if 0 < present.sum() < len(present):
-        found = learner.posterior(rows, present, base, region)
+        found = learner.posterior(rows, present, base, held)
         fitted = present - NOISE * (present - found.left_out) / (1 + NOISE)
         border = (fitted[present > 0].mean() + fitted[present == 0].mean()) / 2
         doubt = (-(((learner.on_pool(found, base) - border) / _DOUBT_WIDTH) ** 2) / 2).exp() + 1e-4

@@ -1,7 +1,7 @@
 """The kinds of edit. Each says what it does to a fit's concepts, and refers to them by id."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal, Protocol
 
@@ -11,15 +11,16 @@ from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import Answers, ConceptSet, numbering
 from mcbm.concepts.corrections import Correction, corrected
 from mcbm.concepts.pattern import Pattern
+from mcbm.data.dataset import Dataset
 from mcbm.data.text import MAX_NAME_LENGTH
 from mcbm.editing import combining
 from mcbm.editing.rules import with_rule
-from mcbm.editing.taught import teach, without_concepts
+from mcbm.editing.taught import lesson_state, teach, without_concepts
 from mcbm.editing.teaching import Learner
-from mcbm.errors import McbmError, some
+from mcbm.errors import McbmError, counted, some
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import Regions
-from mcbm.model.concept import Concept, Ref
+from mcbm.model.concept import Concept, Ref, region_title
 from mcbm.runtime.names import fold, tidy
 
 
@@ -49,6 +50,10 @@ class _Edit:
     def new_name(self) -> str | None:
         """The name that it gives to a concept."""
         return None
+
+    def changes(self, before: ConceptSet, after: ConceptSet, dataset: Dataset) -> bool:
+        """Say whether applying it has made any difference."""
+        return True
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,9 @@ class Rename(_OfOne):
     @property
     def new_name(self) -> str:
         return self.new
+
+    def changes(self, before: ConceptSet, after: ConceptSet, dataset: Dataset) -> bool:
+        return before.concepts[self.concept.place(before.concepts)].name != self.new
 
     def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
         concepts, k = list(found.concepts), self.concept.place(found.concepts)
@@ -185,11 +193,16 @@ class Teach(_OfOne):
     action: Literal["teach"] = "teach"
 
     def __str__(self) -> str:
-        return f"teach {self.concept.name!r} with {len(self.answers)} answers"
+        return f"teach {self.concept.name!r} with {counted(len(self.answers), 'answer')}"
 
     @property
     def new_name(self) -> str:
         return self.concept.name
+
+    def changes(self, before: ConceptSet, after: ConceptSet, dataset: Dataset) -> bool:
+        """A page of the workbench may still grow."""
+        k, taught = lesson_state(before, self.concept)
+        return bool(self.page) or k is None or not self.answers.items() <= taught.answers.items()
 
     def then(self, later: "Teach") -> "Teach":
         earlier = {d: answer for d, answer in self.answers.items() if d not in later.answers}
@@ -209,6 +222,9 @@ class Rule(_OfOne):
     def __str__(self) -> str:
         return f"rule {self.concept.name!r} and {self.label!r}: {self.rule}"
 
+    def changes(self, before: ConceptSet, after: ConceptSet, dataset: Dataset) -> bool:
+        return before.concepts != after.concepts
+
     def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
         k = self.concept.place(found.concepts)
         return with_rule(found, k, self.label, self.rule, context.features.dataset.classes)
@@ -225,6 +241,9 @@ class NameRegion(_Edit):
     def __str__(self) -> str:
         return f"name-region {self.region + 1} as {self.new!r}"
 
+    def changes(self, before: ConceptSet, after: ConceptSet, dataset: Dataset) -> bool:
+        return before.region_names != after.region_names
+
     @classmethod
     def of(cls, regions: Regions | None, id: int, name: str) -> "NameRegion":
         return cls(id - 1, tidy(name), numbering(regions))
@@ -236,14 +255,15 @@ class NameRegion(_Edit):
         if not 0 <= self.region < len(names):
             known = f"They run from 1 to {len(names)}." if names else "The run is not grounded."
             raise McbmError(f"There is no region {self.region + 1}. {known}")
-        if not 0 < len(self.new) <= MAX_NAME_LENGTH:
-            raise McbmError(f"A region's name must have 1 to {MAX_NAME_LENGTH} characters.")
-        names[self.region] = self.new
+        if len(self.new) > MAX_NAME_LENGTH:
+            raise McbmError(f"A region's name must have at most {MAX_NAME_LENGTH} characters.")
+        names[self.region] = self.new or None
+        title = region_title(names, self.region)
         own = [k for k, c in enumerate(concepts) if c.region == self.region and c.look]
         taken = {fold(concept.name) for k, concept in enumerate(concepts) if k not in own}
         for k in own:
             old = concepts[k]
-            options = (f"{old.look} {self.new}{f', {n}' * (n > 1)}" for n in itertools.count(1))
+            options = (f"{old.look} {title}{f', {n}' * (n > 1)}" for n in itertools.count(1))
             taken.add(fold(name := next(text for text in options if fold(text) not in taken)))
             holds = fold(name) == fold(old.name) or old.id in found.taught
             concepts[k] = replace(old if holds else old.unchecked(), name=name)
@@ -268,7 +288,14 @@ class Remove(_Edit):
 @dataclass(frozen=True)
 class Correct(_Edit):
     photos: list[Correction]
-    action: Literal["relabel", "exclude"]
+    action: Literal["relabel", "exclude", "confirm"]
+    """A label that is confirmed stays as it is, and is no longer doubted."""
+
+    def changes(self, before: ConceptSet, after: ConceptSet, dataset: Dataset) -> bool:
+        if self.action == "confirm":
+            return not set(self.photos) <= set(before.corrections)
+        (old, was_used), (new, used) = (corrected(dataset, c.corrections) for c in (before, after))
+        return not (old.labels.equal(new.labels) and was_used.equal(used))
 
     def __str__(self) -> str:
         named = (own.name + f" as {own.label!r}" * bool(own.label) for own in self.photos)
@@ -280,6 +307,7 @@ class Correct(_Edit):
 
 
 Edit = Rename | Drop | Keep | Merge | Add | Teach | Rule | NameRegion | Remove | Correct
+NO_CHANGE = "It changes nothing, so it is not recorded."
 BY_ACTION = pydantic.Discriminator("action")
 
 
@@ -289,3 +317,17 @@ class Step:
 
     id: str
     edit: Annotated[Edit, BY_ACTION]
+
+
+def is_dropped(concept: Ref, steps: Sequence[Step], fitted: Collection[str]) -> bool:
+    """Say whether edits have taken a concept away. `fitted` has the ids before any edit."""
+    exists, dropped = concept.id in fitted, False
+    for edit in (step.edit for step in steps):
+        named = [own.id == concept.id for own in edit.refs]
+        if isinstance(edit, Teach | Add) and any(named):
+            exists, dropped = True, False
+        elif isinstance(edit, Keep):
+            dropped |= exists and not any(named)
+        elif isinstance(edit, Drop | Merge):
+            dropped |= any(named[isinstance(edit, Merge) :])
+    return dropped

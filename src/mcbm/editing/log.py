@@ -41,7 +41,7 @@ class Reversal:
 class Task:
     """Work that waits in line with the edits, but is none."""
 
-    action: Literal["learn", "inspect", "locate"]
+    action: Literal["learn", "inspect", "locate", "export"]
     folder: str = ""
 
 

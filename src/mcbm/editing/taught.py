@@ -6,11 +6,11 @@ from dataclasses import replace
 import torch
 
 from mcbm import progress
-from mcbm.concepts.concept_set import Answers, ConceptSet, Taught
+from mcbm.concepts.concept_set import Answers, ConceptSet, Held, Taught
 from mcbm.editing.teaching import Learner
 from mcbm.errors import McbmError
 from mcbm.grounding.costs import costs_of
-from mcbm.model.concept import Concept, Ref
+from mcbm.model.concept import Concept, Ref, joined_with
 from mcbm.runtime.names import fold
 
 _FEWEST_CHECKED = 3  # answers of each kind
@@ -33,11 +33,15 @@ def lesson_state(found: ConceptSet, ref: Ref) -> tuple[int | None, Taught]:
     answers = taught.answers if taught else {}
     if k is not None and concept:  # Only a name that was found in a place holds the concept there.
         region = concept.region if concept.admitted or concept.kind == "variant" else None
-        return k, Taught(concept.id, name, answers, found.layer.take([k]), region)
+        return k, Taught(concept.id, name, answers, found.layer.take([k]), _held(found, region))
     names = enumerate(found.region_names)
     place = next((r for r, own in names if own and f" {fold(own)} " in f" {fold(name)} "), None)
     id = taught.id if taught else Concept(name, id=ref.id).among(found.ids).id
-    return None, Taught(id, name, answers, None, place)
+    return None, Taught(id, name, answers, None, _held(found, place))
+
+
+def _held(found: ConceptSet, region: int | None) -> Held:
+    return None if region is None else joined_with(found.region_names, region)
 
 
 def teach(found: ConceptSet, ref: Ref, answers: Answers, learner: Learner) -> ConceptSet:
@@ -51,9 +55,7 @@ def teach(found: ConceptSet, ref: Ref, answers: Answers, learner: Learner) -> Co
         if taught.base is None:
             return without_concepts(found, [k])
         return found.placed(k, found.concepts[k], taught.base)
-    layer, region, quality, own, admitted = learner.learn(
-        taught.answers, taught.base, taught.region
-    )
+    layer, region, quality, own, admitted = learner.learn(taught.answers, taught.base, taught.held)
     found.taught[taught.id] = replace(taught, quality=quality)
     fewest = min(quality.present, quality.absent)
     if found.layer.floor is not None:

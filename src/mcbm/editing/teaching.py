@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from mcbm import maths
 from mcbm.concepts import probes
-from mcbm.concepts.concept_set import Answers, Aucs, Quality
+from mcbm.concepts.concept_set import Answers, Aucs, Held, Quality
 from mcbm.concepts.evidence import by_people, class_shares
 from mcbm.concepts.sampling import training_sample
 from mcbm.features.feature_set import FeatureSet
@@ -100,9 +100,11 @@ class Learner:
         own = self._standard
         return _stretched((self._raw(rows) - own.mean) / own.scale, own.axes)
 
-    def prior(self, region: int | None) -> Tensor:
+    def prior(self, held: Held) -> Tensor:
         prior = self._standard.prior
-        return prior if region is None else torch.eye(len(prior))[region]
+        if held is None:
+            return prior
+        return torch.zeros_like(prior).index_fill(0, torch.tensor(held), 1 / len(held))
 
     def kernel(self, rows: Tensor, weights: Tensor) -> Tensor:
         """Return the prior covariance of a concept among some rows."""
@@ -122,18 +124,18 @@ class Learner:
         rows: Tensor,
         present: Tensor,
         base: Layer | None,
-        region: int | None,
+        held: Held,
         weighed: Tensor | slice = slice(None),
     ) -> Posterior:
-        """`base` is the discovered concept that the answers correct; `region` holds it in place.
+        """`base` is the discovered concept that the answers correct; it is `held` in those regions.
 
         The answers that are `weighed` say how much each region counts.
         """
         x, z, n = self._inputs(rows), self._values(base, rows), len(rows)
         target = present - _BASE_SLOPE * z
         mean = float(target.mean()) if 0 < present.sum() < n else 0.5
-        target, weights = target - mean, self.prior(region)
-        if region is None and len(weights) > 1 and len(present[weighed].unique()) > 1:
+        target, weights = target - mean, self.prior(held)
+        if held is None and len(weights) > 1 and len(present[weighed].unique()) > 1:
             last = slice(-_MOST_WEIGHED, None)
             weights = _weigh(x[:, weighed][:, last], target[weighed][last], weights)
         weights = _heaviest(weights)
@@ -146,12 +148,10 @@ class Learner:
     def _values(self, base: Layer | None, rows: Tensor) -> Tensor:
         return torch.zeros(len(rows)) if base is None else base(self.seen.vectors[rows])[:, 0]
 
-    def _borne_out(
-        self, rows: Tensor, present: Tensor, base: Layer | None, region: int | None
-    ) -> bool:
+    def _borne_out(self, rows: Tensor, present: Tensor, base: Layer | None, held: Held) -> bool:
         """The regions keep their prior weights here, since fitted ones have seen every answer."""
         x, z = self._inputs(rows), self._values(base, rows)
-        weights, start = _heaviest(self.prior(region)), _BASE_SLOPE * z[:, None]
+        weights, start = _heaviest(self.prior(held)), _BASE_SLOPE * z[:, None]
 
         def predict(answers: Tensor) -> Tensor:
             return start + _regress(x, weights, z, answers - 0.5 - start).left_out
@@ -167,29 +167,27 @@ class Learner:
             else values + found.slope * base(self.seen.vectors[self.pool])[:, 0]
         )
 
-    def left_out(
-        self, rows: Tensor, present: Tensor, base: Layer | None, region: int | None
-    ) -> Tensor:
+    def left_out(self, rows: Tensor, present: Tensor, base: Layer | None, held: Held) -> Tensor:
         """Predict each answer from the others, with regions that were weighed without it too."""
-        if region is not None or len(self._standard.prior) == 1:
-            return self.posterior(rows, present, base, region).left_out
+        if held is not None or len(self._standard.prior) == 1:
+            return self.posterior(rows, present, base, held).left_out
         folds, predicted = present.argsort(stable=True).argsort() % _FOLDS, torch.zeros(len(rows))
         for fold in folds.unique():
-            own = self.posterior(rows, present, base, region, weighed=folds != fold).left_out
+            own = self.posterior(rows, present, base, held, weighed=folds != fold).left_out
             predicted = predicted.where(folds != fold, own)
         return predicted
 
     def quality(
-        self, rows: Tensor, present: Tensor, base: Layer | None, region: int | None, values: Tensor
+        self, rows: Tensor, present: Tensor, base: Layer | None, held: Held, values: Tensor
     ) -> tuple[Quality, Evidence, bool]:
         """Say also whether the answers bear the name out. `values` is the concept on the pool."""
-        scored = self.left_out(rows, present, base, region), present, self.seen.dataset.labels[rows]
+        scored = self.left_out(rows, present, base, held), present, self.seen.dataset.labels[rows]
         aucs, evidence, ones = Aucs.of(*scored), by_people(*scored, False), int(present.sum())
         low, high = aucs.auc_interval or (0, 1)
-        admitted = low > 0.5 and self._borne_out(rows, present, base, region)
+        admitted = low > 0.5 and self._borne_out(rows, present, base, held)
         enough = admitted and len(rows) >= 2 * _PAGE
         if enough and not (low > _NEARLY_PERFECT[0] and (aucs.auc or 0) > _NEARLY_PERFECT[1]):
-            earlier = self.posterior(rows[:-_PAGE], present[:-_PAGE], base, region)
+            earlier = self.posterior(rows[:-_PAGE], present[:-_PAGE], base, held)
             enough = bool(
                 torch.stack([values, self.on_pool(earlier, base)]).corrcoef()[0, 1] > _SETTLED
             )
@@ -198,11 +196,11 @@ class Learner:
         return Quality(**vars(aucs) | counts, too_few=too_few, enough=enough), evidence, admitted
 
     def learn(
-        self, answers: Answers, base: Layer | None, region: int | None
+        self, answers: Answers, base: Layer | None, held: Held
     ) -> tuple[Layer, int | None, Quality, Evidence, bool]:
         """Return the concept, its region, and what `quality` says of it."""
         rows, present = self.known(answers)
-        found, seen = self.posterior(rows, present, base, region), self.seen
+        found, seen = self.posterior(rows, present, base, held), self.seen
         values = self.on_pool(found, base)
         layer = self._layer(found, min(float(values.mean()), 0.0))
         if base is not None:
@@ -210,8 +208,8 @@ class Learner:
         layer = described(
             layer.standardised(seen.train), seen.vectors[rows], lambda r: present[r, None]
         )
-        home = self._home(found.weights) if region is None else region
-        return layer, home, *self.quality(rows, present, base, region, values)
+        home = self._home(found.weights) if held is None else held[0]
+        return layer, home, *self.quality(rows, present, base, held, values)
 
     def _layer(self, found: Posterior, absent: float) -> Layer:
         _, mean, scale, axes, _ = self._standard

@@ -19,15 +19,15 @@ def cautions(parts: Bottleneck, metrics: Metrics) -> Iterator[str]:
     head = parts.head()
     if not head.reached:
         yield (
-            f"The target of {head.level:g} concepts cannot be reached: the closest head has NCC "
-            f"{head.ncc:.2f} and NEC {head.nec:.2f}."
+            f"Decisions rest on about {head.ncc:.1f} concepts. The target of {head.level:g} cannot "
+            "be reached, since further concepts would not change them."
         )
     if not head.converged:
         yield "The head's solver stopped before it converged."
     if bare := [name for name, w in zip(parts.classes, head.weight.T, strict=True) if not w.any()]:
         yield (
-            f"No concept speaks for or against these classes, which flatters NCC: {some(bare)}. "
-            f"NCC of the predicted class is {head.ncc_predicted:.1f}."
+            f"No concept speaks for or against {some(bare)}, which flatters the count."
+            f" The class that is chosen rests on about {head.ncc_predicted:.1f} concepts."
         )
     for name, control in metrics.controls.items():
         # Grounded concepts are the same detectors under any names, so that control can be as good.

@@ -1,6 +1,6 @@
 """What an inspection found, as it is stored and as users get it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ from mcbm.data.duplicates import Duplicate
 from mcbm.inspection.candidates import Candidate
 from mcbm.inspection.experiment import Effect
 from mcbm.inspection.labels import Doubt
-from mcbm.inspection.slices import Slice
+from mcbm.inspection.slices import Slice, Title, in_words
 
 _SHOWN = 24  # photos of a shortcut or a slice
 SPLITS = ("train", "validation", "test")
@@ -63,9 +63,18 @@ def split_of(dataset: Dataset, row: int) -> int:
 
 
 def describe(
-    found: Findings, dataset: Dataset, gone: set[int], removed: Sequence[Pattern], pictures: bool
+    found: Findings,
+    dataset: Dataset,
+    gone: set[int],
+    checked: set[int],
+    removed: Sequence[Pattern],
+    titles: Mapping[str, Title],
+    pictures: bool,
 ) -> dict[str, Any]:
-    """Leave out what the user has since settled: `dataset` has their labels, less the `gone`."""
+    """Leave out what the user has since settled: `dataset` has their labels, less the `gone`.
+
+    They have `checked` the labels of some rows. `titles` has the concepts as they are now, by id.
+    """
     paths, labels, names = dataset.photos.paths, dataset.labels.tolist(), dataset.classes
     path_of = {d: paths[row] for row, d in enumerate(dataset.photos.digests) if row not in gone}
     hidden = {dataset.photos.digests[row] for row in gone} - path_of.keys()
@@ -75,7 +84,8 @@ def describe(
             for own in found.shortcuts
         ],
         "slices": [
-            {name: value for name, value in asdict(own).items() if name != "rows"}
+            {name: value for name, value in asdict(own).items() if name not in ("rows", "terms")}
+            | (in_words(own.terms, titles) if own.terms else {})
             | {
                 "interval": list(own.interval),
                 "photos": [paths[row] for row in own.rows if row not in gone],
@@ -89,8 +99,8 @@ def describe(
                 "suggested": names[own.suggested],
                 "probability": own.probability,
             }
-            for own in found.doubts
-            if own.row not in gone and labels[own.row] != own.suggested
+            for own in sorted(found.doubts, key=lambda doubt: -doubt.probability)
+            if own.row not in checked and labels[own.row] != own.suggested
         ],
         "duplicates": [
             {

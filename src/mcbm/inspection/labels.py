@@ -53,7 +53,7 @@ class LeftOut:
 
 
 def doubtful_labels(features: Tensor, labels: Tensor, rows: Tensor) -> list[Doubt]:
-    """Return those of `rows` that score clearly higher for another class, the clearest first."""
+    """Return those of `rows` that score clearly higher for another class, the likeliest first."""
     raw, features = features, scratch(*features.shape)
     for block in maths.chunks(len(raw)):  # A root tames the few large features of a ReLU network.
         features[block] = functional.normalize(raw[block].sign() * raw[block].abs().sqrt())
@@ -65,7 +65,5 @@ def doubtful_labels(features: Tensor, labels: Tensor, rows: Tensor) -> list[Doub
         chances, suggested = logits.softmax(1).max(1)
         gaps = logits.amax(1) - logits.gather(1, labels[part, None])[:, 0]
         for k in (gaps > math.log(_ODDS)).nonzero()[:, 0].tolist():
-            found.append(
-                (float(gaps[k]), Doubt(int(part[k]), int(suggested[k]), float(chances[k])))
-            )
-    return [doubt for _, doubt in sorted(found, key=lambda item: -item[0])]
+            found.append(Doubt(int(part[k]), int(suggested[k]), float(chances[k])))
+    return sorted(found, key=lambda doubt: -doubt.probability)

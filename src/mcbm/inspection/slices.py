@@ -1,10 +1,14 @@
 """Groups of held-out photos on which accuracy is clearly lower."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from scipy.stats import binomtest, hypergeom
 from torch import Tensor
+
+from mcbm.model.concept import Concept
 
 _SMALLEST = 8  # photos
 _GAP = 0.1  # of accuracy, below that of the other photos
@@ -13,11 +17,23 @@ _SAME = 0.5  # of a slice's mistakes, for an earlier slice to account for it
 _MOST = 12
 
 
+class Title(NamedTuple):
+    name: str
+    weak: bool
+
+
+@dataclass(frozen=True)
+class Term:
+    text: str
+    """A concept's name at the time, or a value of the metadata."""
+    concept: str | None = None
+    """Its id."""
+    absent: bool = False
+
+
 @dataclass(frozen=True)
 class Condition:
-    text: str
-    concept: str | None
-    """None for a column of the metadata."""
+    term: Term
     holds: Tensor
 
 
@@ -34,6 +50,26 @@ class Slice:
     """Of Fisher's exact test, multiplied as the number of groups tried demands."""
     rows: list[int]
     """The mistakes first."""
+    terms: list[Term] = field(default_factory=list)
+    """By which the description follows later edits."""
+
+
+def in_words(terms: list[Term], titles: Mapping[str, Title]) -> dict[str, Any]:
+    """Return the description and the concepts of a slice. `titles` has the concepts by id."""
+
+    def text(term: Term) -> str:
+        if term.concept is None:
+            return term.text
+        title = titles.get(term.concept)
+        name = title.name + " (weak name)" * title.weak if title else f"{term.text} (dropped)"
+        return "NOT " * term.absent + name
+
+    names = [titles[term.concept].name for term in terms if term.concept in titles]
+    return {"description": " and ".join(map(text, terms)), "concepts": names}
+
+
+def titles_of(concepts: Sequence[Concept]) -> dict[str, Title]:
+    return {c.id: Title(c.name, c.weak and not c.is_pattern) for c in concepts}
 
 
 def failing_slices(conditions: list[Condition], right: Tensor) -> list[Slice]:
@@ -65,12 +101,13 @@ def _described(parts: list[Condition], inside: Tensor, right: Tensor, p_value: f
     hits = int(right[rows].sum())
     low, high = binomtest(hits, len(rows)).proportion_ci(method="wilson")
     return Slice(
-        " and ".join(part.text for part in parts),
-        [part.concept for part in parts if part.concept],
+        " and ".join(part.term.text for part in parts),
+        [part.term.text for part in parts if part.term.concept],
         len(rows),
         hits / len(rows),
         (float(low), float(high)),
         float(right[~inside].float().mean()),
         p_value,
         rows[right[rows].argsort(stable=True)].tolist(),
+        [part.term for part in parts],
     )

@@ -182,5 +182,12 @@ def region_title(names: Sequence[str | None], region: int) -> str:
     return names[region] or f"region {region + 1}"
 
 
+def joined_with(names: Sequence[str | None], region: int) -> list[int]:
+    """Return a region, and then the others that have its name."""
+    name = fold(names[region] or "")
+    others = (r for r, other in enumerate(names) if other and fold(other) == name and r != region)
+    return [region, *others]
+
+
 def find_concept(concepts: Sequence[Concept], name: str) -> int:
     return find_name([concept.name for concept in concepts], name)

@@ -35,7 +35,7 @@ style = matplotlib.rc_context(
     }
 )
 _FORMATS = ("png", "svg", "pdf")
-_MOST_BARS = 12
+_MOST_BARS, _BAR_LETTERS = 12, 32
 _MOST_MAPS = 5
 
 
@@ -93,7 +93,7 @@ def draw_bars(axes: Any, title: str, bars: Sequence[tuple[str, float]], rest: fl
     names, sizes = zip(*bars[:_MOST_BARS], ("Sum of all other concepts", rest), strict=True)
     colours = [*(BLUE if size >= 0 else ORANGE for size in sizes[:-1]), GREY]
     drawn = axes.barh(range(len(sizes)), sizes, color=colours)
-    axes.set_yticks(range(len(sizes)), [wrap(name, 32) for name in names])
+    axes.set_yticks(range(len(sizes)), [wrap(name, _BAR_LETTERS) for name in names])
     axes.bar_label(drawn, fmt="%+.2f", padding=3)
     axes.invert_yaxis()
     axes.axvline(0, color="black", linewidth=0.8)
@@ -107,7 +107,9 @@ def explanation(title: str, why: Explanation) -> Figure:
     """The bars; below them each reason's map; and below a pattern's map, its like patches."""
     bars = [(item.title, item.contribution) for item in why.contributions]
     mapped, by_example = any(own is not None for own in why.maps), any(why._patches[:_MOST_MAPS])
-    heights = [3.4, *[2.2] * mapped, *[2.4] * by_example]
+    labels = [wrap(name, _BAR_LETTERS).count("\n") + 1 for name, _ in bars[:_MOST_BARS]]
+    tall = 1 + (len(labels) + 1) * (0.1 + 0.18 * max(labels, default=1))  # inches
+    heights = [max(3.4, tall), *[2.2] * mapped, *[2.4] * by_example]
     figure = Figure(figsize=(9, sum(heights)), layout="constrained")
     rows: Any = figure.subfigures(len(heights), 1, height_ratios=heights, squeeze=False)[:, 0]
     left, right = rows[0].subplots(1, 2, width_ratios=(2, 3))

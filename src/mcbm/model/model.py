@@ -191,11 +191,15 @@ class Model(nn.Module):
         """Return also what was computed on the way."""
         steps, photo = self._backbone.spec.preprocess, self._open(image)
         trace = self._run(steps.stack([photo]), ncc=ncc, set=changes)
-        (seen,) = _by_photo(_given_out(trace) | self._located(trace))
-        found = self._explainer(ncc).explain(seen, box=steps.box(photo.size))
+        found = self._explainer(ncc).explain(self._seen(trace), box=steps.box(photo.size))
         shown = {c.name: self._parts.patches.get(c.id, []) for c in self._parts.concepts}
         patches = [[] if item.named else shown[item.concept] for item in found.contributions]
         return Explanation(**vars(found), _photo=photo, _patches=patches), trace
+
+    @torch.inference_mode()
+    def _seen(self, trace: dict[str, Tensor]) -> Seen:
+        """Return what the runtime explains the one photo of a trace from."""
+        return next(_by_photo(_given_out(trace) | self._located(trace)))
 
 
 def _given_out(trace: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -72,10 +72,10 @@ class Maps:
         return found
 
     @torch.inference_mode()
-    def of_region(self, rows: Sequence[int], region: int) -> dict[int, str]:
+    def of_region(self, rows: Sequence[int], regions: list[int]) -> dict[int, str]:
         assert self._pool is not None
         return {
-            row: as_text(self._pool.masks(cells[None])[0, region].view(cells.shape[:2]))
+            row: as_text(self._pool.masks(cells[None])[0, regions].sum(0).view(cells.shape[:2]))
             for row, cells in self._read("cells", rows)
         }
 

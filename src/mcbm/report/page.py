@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mcbm.backbones.preprocess import Preprocess
-from mcbm.model.heads import LevelHead
+from mcbm.model.bottleneck import Bottleneck
 from mcbm.report.content import ReportContent
 from mcbm.report.maps import Found, Maps, as_text
 from mcbm.report.scripts import ASSETS, html_page, modules
@@ -18,8 +18,9 @@ _MOST_PREDICTIONS = 1500
 _MOST_VALUES = 1_500_000
 _PHOTOS_PER_CONCEPT = 5
 _MOST_CONCEPT_PHOTOS = 8000  # of each kind
-_MOST_MAPPED = 2000  # test photos
-_REASONS, _CONTRASTS = 5, 3  # that have a map, for each photo
+_MOST_MAPPED = 4000  # photos
+_ALL_MAPS_BELOW = 30_000  # photos times concepts
+_REASONS, _CONTRASTS, _MISSED, _TRAITS = 5, 6, 3, 6  # as many as the views show
 
 
 def render_page(content: ReportContent, view: Preprocess, run: Path) -> str:
@@ -27,17 +28,21 @@ def render_page(content: ReportContent, view: Preprocess, run: Path) -> str:
     count = max(1, min(_PHOTOS_PER_CONCEPT, _MOST_CONCEPT_PHOTOS // len(concepts)))
     listed, top = _listed(content), content.top_photos(count)
     examples = [content.exemplars(k).rows[:count] for k in concepts]
-    maps = _test_maps(content, listed, top, run)
-    for k, rows in enumerate(examples):
-        if (heat := content.exemplars(k).heat) is not None:
-            for row, own in zip(rows, heat, strict=False):
-                maps.setdefault(row, {})[k] = as_text(own)
     regions = [row for region in summary["regions"] for row, _ in region["examples"]]
     others = [row for rows in (*top, *examples) for row in rows]
     rows = list(
         dict.fromkeys([*listed, *photos_in_findings(summary["findings"]), *others, *regions])
     )
-    photos = _photos(content, rows, len(listed))
+    values = _values(content, rows, len(listed))
+    photos = describe_photos(content, rows[: len(values)], values)
+    for photo, own in zip(photos, values, strict=True):
+        photo["values"] = packed(own)
+    photos += describe_photos(content, rows[len(values) :], None)
+    maps = _maps(content, rows, values, [*zip(top, examples, strict=True)], run)
+    for k, shown_rows in enumerate(examples):
+        if (heat := content.exemplars(k).heat) is not None:
+            for row, own in zip(shown_rows, heat, strict=False):
+                maps.setdefault(row, {}).setdefault(k, as_text(own))
     pictures = thumbnails(content.dataset.photos.take(rows), run)
     for photo, (picture, cropped) in zip(photos, pictures, strict=True):
         shown = dict(sorted(maps.get(photo["id"], {}).items()))
@@ -54,41 +59,50 @@ def _listed(content: ReportContent) -> list[int]:
     return (order[content.counted[order]][:most] + start).tolist()
 
 
-def _photos(content: ReportContent, rows: list[int], listed: int) -> list[dict[str, Any]]:
-    """Describe the photos. As many as fit get their concept values, which explain them."""
+def _values(content: ReportContent, rows: list[int], listed: int) -> Tensor:
+    """Return the concept values of as many of the photos as fit."""
     count = _MOST_VALUES // content.values.shape[1] if content.features else listed
-    explained, rest, start = torch.tensor(rows[:count]), rows[count:], content.dataset.test.start
+    explained, start = torch.tensor(rows[:count]), content.dataset.test.start
     values = content.values[(explained - start).clamp_min(0)]
     if content.features:
         seen = explained < start
         values[seen] = content.parts.layer(content.features.vectors[explained[seen]])
-    photos = describe_photos(content, rows[:count], values)
-    for photo, own in zip(photos, values, strict=True):
-        photo["values"] = packed(own)
-    return photos + describe_photos(content, rest, None)
+    return values
 
 
-def _test_maps(content: ReportContent, listed: list[int], top: list[list[int]], run: Path) -> Found:
-    """Map the main reasons of each listed photo, and each concept on its top photos."""
+def _maps(
+    content: ReportContent, rows: list[int], values: Tensor, highest: list[Any], run: Path
+) -> Found:
+    """Map all concepts on all photos; in a large report, those that a view shows unasked.
+
+    `highest` has each concept's highest test photos and training photos.
+    """
     if content.features is None:
         return {}
-    start, head = content.dataset.test.start, content.parts.head()
-    wanted = {
-        row: _reasons(head, content.values[row - start], int(content.truth[row - start]))
-        for row in listed
-    }
-    for rank in zip(*top, strict=True):
-        for k, row in enumerate(rank):
-            if row in wanted or len(wanted) < _MOST_MAPPED:
-                wanted[row] = list(dict.fromkeys([*wanted.get(row, []), k]))
+    every = list(range(values.shape[1]))
+    wanted = {row: every for row in rows if len(rows) * len(every) < _ALL_MAPS_BELOW}
+    if not wanted:
+        for row, own in zip(rows[:_MOST_MAPPED], values, strict=False):
+            wanted[row] = _shown_with(content.parts, own, int(content.dataset.labels[row]))
+        for k, (test, train) in enumerate(highest):
+            for row in (*test, *train):
+                if row in wanted or len(wanted) < _MOST_MAPPED:
+                    wanted[row] = list(dict.fromkeys([*wanted.get(row, []), k]))
     return Maps(content.parts, content.features).stored(wanted, run)
 
 
-def _reasons(head: LevelHead, values: Tensor, truth: int) -> list[int]:
-    """Return the concepts that count most, and those that count most against the true class."""
-    label = int((values @ head.weight + head.bias).argmax())
-    own, chosen = head.weight[:, label], list[int]()
-    for weight, count in ((own, _REASONS), (own - head.weight[:, truth], _CONTRASTS)):
-        sizes, order = (values * weight).abs().topk(min(count, len(values)))
-        chosen += order[sizes > 0].tolist()
+def _shown_with(parts: Bottleneck, values: Tensor, truth: int) -> list[int]:
+    """Return the concepts that a photo's page lists, and those on its class's page."""
+    head, chosen = parts.head(), list[int]()
+    label, runner_up = (values @ head.weight + head.bias).topk(2).indices.tolist()
+    own, rival = head.weight[:, label], head.weight[:, runner_up if truth == label else truth]
+    missed = (rival - own) * (parts.layer.present - values).relu() * (rival > 0)
+    for sizes, count in (
+        ((values * own).abs(), _REASONS),
+        ((values * (own - rival)).abs(), _CONTRASTS),
+        (missed, _MISSED),
+        (head.weight[:, truth], _TRAITS),
+    ):
+        largest, order = sizes.topk(min(count, len(values)))
+        chosen += order[largest > 0].tolist()
     return list(dict.fromkeys(chosen))

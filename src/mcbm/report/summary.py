@@ -14,6 +14,8 @@ from mcbm.data.dataset import Dataset
 from mcbm.discovery.tuning import Discovery
 from mcbm.errors import NO_FIT
 from mcbm.evaluation.metrics import decide
+from mcbm.model.concept import joined_with
+from mcbm.model.familiarity import Unfamiliar
 from mcbm.model.layer import ConceptLayer
 from mcbm.report.concepts import concepts_for_views, describe_regions
 from mcbm.report.content import ReportContent
@@ -71,6 +73,10 @@ def describe_photos(
                 "excluded": row in content.excluded,
             }
         )
+    if content.features and content.parts.familiarity and rows:
+        flags = Unfamiliar(content.parts.familiarity)(content.features.pooled[rows])
+        for photo, flag in zip(described, flags.tolist(), strict=True):
+            photo["unfamiliar"] = flag
     if values is not None and rows:
         decisions = (own.tolist() for own in decide(content.parts.head(), values))
         for photo, probability, predicted in zip(described, *decisions, strict=True):
@@ -120,8 +126,15 @@ def _concepts(content: ReportContent) -> list[dict[str, Any]]:
 
 
 def _regions(content: ReportContent) -> list[dict[str, Any]]:
-    regions = describe_regions(content.parts.outline())
-    for region, own in zip(regions, content.fitted.region_examples, strict=True):
+    parts, regions = content.parts, describe_regions(content.parts.outline())
+    weights = dict(
+        zip(
+            (c.name for c in parts.concepts), parts.head().weight.abs().sum(1).tolist(), strict=True
+        )
+    )
+    for r, (region, own) in enumerate(zip(regions, content.fitted.region_examples, strict=True)):
+        region["use"] = sum(weights[name] for name in region["concepts"])
+        region["joined"] = [other + 1 for other in joined_with(parts.region_names, r)[1:]]
         masks = [] if own.heat is None else map(as_text, own.heat)
         examples = zip(own.rows, masks, strict=False)
         region["examples"] = [(row, mask) for row, mask in examples if row not in content.excluded]

@@ -115,7 +115,7 @@ class Explainer:
         order = np.argsort(-abs(shares), kind="stable")
         needed = int((abs(shares[order]).cumsum() < _COVERED * abs(shares).sum()).sum()) + 1
         shown = order[: min(max(needed, _FEWEST_SHOWN), int(np.count_nonzero(shares)))].tolist()
-        maps = [self._map(seen, k, values[k] > 0) for k in shown]
+        maps = [self.map_of(seen, k, values[k] > 0) for k in shown]
         supports = support(values, self.weight[label], self._border)
         return Explanation(
             found.label,
@@ -145,7 +145,7 @@ class Explainer:
         standing = own.weak, own.checked, own.region_name, peak, own.named, own.kind, own.seen_in
         return Contribution(own.name, value, share, own.probability(value), *standing)
 
-    def _map(self, seen: Seen, k: int, present: bool) -> np.ndarray | None:
+    def map_of(self, seen: Seen, k: int, present: bool) -> np.ndarray | None:
         """A concept of a region that is absent shows where it was looked for."""
         own = self.concepts[k]
         if not (own.in_cells and "mcbm.cells" in seen):

@@ -1,6 +1,5 @@
 """From the page's orders to entries of the log."""
 
-from dataclasses import replace
 from uuid import uuid4
 
 from mcbm.concepts.corrections import Correction, short_name
@@ -15,11 +14,38 @@ from mcbm.workbench.snapshot import Snapshot
 from mcbm.workflows.findings import read_findings
 from mcbm.workflows.inspect import chosen
 
+_TASKS = {
+    "learn": "Update the model with your answers",
+    "inspect": "Inspect the model",
+    "locate": "Find the photos",
+    "export": "Export the model",
+}
+
 
 def entry_for(order: Order, now: Snapshot, history: History, run: Folder) -> Entry:
     """What the order refers to is settled here, so that it means the same however long it waits."""
     work = _work(order, now, history, run)
     return Entry(work, order=order.model_dump(), id=order.id or uuid4().hex)
+
+
+def title(entry: Entry) -> str:
+    """Say what an order does, and to what."""
+    work = entry.work
+    if isinstance(work, Task):
+        return _TASKS[work.action]
+    if isinstance(work, Remove) and entry.order:
+        return f"Remove the shortcut {entry.order['names'][0]} of {work.pattern.label!r}"
+    text = in_short(work) if not isinstance(work, Reversal) else f"{work.action} “{work.text}”"
+    return text[0].upper() + text[1:]
+
+
+def in_short(edit: Edit) -> str:
+    if isinstance(edit, Drop) and len(edit.concepts) > 3:
+        return f"drop {len(edit.concepts)} concepts"
+    if isinstance(edit, NameRegion):
+        region = f"region {edit.region + 1}"
+        return f"name {region} {edit.new!r}" if edit.new else f"clear the name of {region}"
+    return str(edit)
 
 
 def _work(order: Order, now: Snapshot, history: History, run: Folder) -> Edit | Reversal | Task:
@@ -35,13 +61,15 @@ def _work(order: Order, now: Snapshot, history: History, run: Folder) -> Edit | 
             return Rule(refs[0], order.label, order.rule)
         case "name_region":
             return NameRegion.of(parts.regions, order.region, new)
-        case "relabel" | "exclude":
+        case "relabel" | "exclude" | "confirm":
             return Correct([_correction(order, now)], order.action)
         case "remove_shortcuts":
             found = read_findings(run, now.fitted.dataset)
             return Remove(chosen(found, order.names)[0].candidate.pattern)
         case "undo" | "redo":
-            return replace(history.reversal(order.action), step=order.last)
+            steps = {step.id: step.edit for step in (*history.steps, *history.undone)}
+            text = in_short(steps[order.last]) if order.last in steps else "an earlier edit"
+            return Reversal(order.action, order.last, text)
         case _:
             return Task(order.action, order.folder)
 
@@ -64,4 +92,5 @@ def _correction(order: Order, now: Snapshot) -> Correction:
     label = {fold(name): name for name in classes}.get(fold(order.label), order.label)
     label = order.label if order.label in classes else label
     name = short_name(photos.paths[order.photo])
-    return Correction(order.digest, name, label if order.action == "relabel" else None)
+    own = classes[now.dataset.labels[order.photo]]
+    return Correction(order.digest, name, {"relabel": label, "confirm": own}.get(order.action))

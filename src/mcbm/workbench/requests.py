@@ -51,6 +51,8 @@ class Answer(_Request):
     present: bool | None
     page: str = Field(pattern=r"^\w{1,40}$")
     """Answers with one page are one edit."""
+    again: bool = False
+    """Whether it may bring a dropped concept back."""
 
 
 class Order(_Request):
@@ -64,12 +66,14 @@ class Order(_Request):
         "name_region",
         "relabel",
         "exclude",
+        "confirm",
         "remove_shortcuts",
         "undo",
         "redo",
         "learn",
         "inspect",
         "locate",
+        "export",
     ]
     names: list[str] = Field(default=[""], min_length=1)
     """Concepts, or the id of a shortcut."""
@@ -86,21 +90,3 @@ class Order(_Request):
     last: str = ""
     """The id of the edit to undo or redo."""
     folder: str = ""
-
-    def __str__(self) -> str:
-        names = ", ".join(map(repr, self.names))
-        return {
-            "rename": f"Rename {names} as {self.new!r}",
-            "drop": f"Drop {names}",
-            "merge": f"Merge {names}",
-            "rule": f"Rule for {names} and {self.label!r}: {self.rule}",
-            "name_region": f"Name region {self.region} {self.new!r}",
-            "relabel": f"Relabel a photo as {self.label!r}",
-            "exclude": "Exclude a photo",
-            "remove_shortcuts": f"Remove the shortcut {names}",
-            "undo": "Undo the last edit",
-            "redo": "Redo the edit",
-            "learn": "Update the model with your answers",
-            "inspect": "Inspect the model",
-            "locate": "Find the photos",
-        }[self.action]

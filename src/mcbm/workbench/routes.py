@@ -62,6 +62,16 @@ def routes(run: OpenRun) -> FastAPI:
     def picture(photo: int, large: bool = False) -> Response:
         return Response(run.picture(photo, large), media_type="image/jpeg", headers=_KEPT)
 
+    @app.get("/report.html")
+    def report() -> Response:
+        return Response(run.report_file().read_bytes(), media_type="text/html")
+
+    @app.get("/model.onnx")
+    def exported() -> Response:
+        if not run.exported().is_file():
+            raise McbmError("The model has changed since it was exported. Export it again.")
+        return FileResponse(run.exported(), filename="model.onnx")
+
     @app.get("/api/status")
     def status() -> Response:
         return _json(run.status())

@@ -14,8 +14,8 @@ import torch
 from mcbm import progress
 from mcbm.api import load
 from mcbm.concepts.corrections import corrected
-from mcbm.editing.edits import Step, Teach
-from mcbm.editing.log import Entry, History, Task
+from mcbm.editing.edits import NO_CHANGE, Step, Teach, is_dropped
+from mcbm.editing.log import Entry, History, Outcome, Task
 from mcbm.errors import McbmError, brief
 from mcbm.model.model import Model
 from mcbm.report.content import ReportContent
@@ -23,7 +23,7 @@ from mcbm.run import Run
 from mcbm.store.files import stamp
 from mcbm.store.records import key
 from mcbm.store.run import MODEL_FILE
-from mcbm.workbench.orders import entry_for
+from mcbm.workbench.orders import entry_for, in_short, title
 from mcbm.workbench.pictures import picture
 from mcbm.workbench.requests import Answer, LessonQuery, MapQuery, Order, PhotoQuery
 from mcbm.workbench.snapshot import Snapshot
@@ -64,8 +64,23 @@ def _taught(now: Snapshot, lessons: list[Teach]) -> dict[str, int]:
     return {name: len(own) for name, own in answers.items()}
 
 
+def _dropped(now: Snapshot, steps: list[Step]) -> list[str]:
+    """Return the names of the taught concepts that are gone."""
+    taught = {step.edit.concept.id for step in steps if isinstance(step.edit, Teach)}
+    refs = {ref.id: ref for step in steps for ref in step.edit.refs if ref.id in taught}
+    return [ref.name for ref in refs.values() if is_dropped(ref, steps, now.fitted.draft.ids)]
+
+
+def _job(number: int, entry: Entry, outcome: Outcome | None, step: str | None) -> dict[str, Any]:
+    result = outcome and ({"error": outcome.error} if outcome.error else outcome.result)
+    if outcome and outcome.error == NO_CHANGE:
+        result = {"unchanged": True}
+    facts = {"id": number, "title": title(entry), "order": entry.order, "step": step}
+    return facts | {"result": result, "refit": outcome and outcome.id}
+
+
 def _last(steps: list[Step]) -> dict[str, str] | None:
-    return {"text": str(steps[-1].edit), "key": steps[-1].id} if steps else None
+    return {"text": in_short(steps[-1].edit), "key": steps[-1].id} if steps else None
 
 
 class OpenRun(Run):
@@ -82,7 +97,7 @@ class OpenRun(Run):
         self._offered: list[Teach] = []
         """The answers for which a refit was last ordered unasked."""
         self._model: tuple[str, Model] | None = None
-        self._explaining = threading.Lock()
+        self._explaining, self._submitting = threading.Lock(), threading.Lock()
 
     @contextmanager
     def working(self) -> Iterator[Self]:
@@ -96,23 +111,27 @@ class OpenRun(Run):
         history, unseen = self._log.read(), set(self._worker.unseen)
         now, settled = self._now, history.without_queue()
         lessons = _unlearned(now, settled)
-        jobs = []
-        for number, entry in enumerate((own for own in history.entries if own.order), start=1):
-            outcome = None if entry.id in unseen else history.outcomes.get(entry.id)
-            result = outcome and ({"error": outcome.error} if outcome.error else outcome.result)
-            jobs.append({"id": number, "order": entry.order, "result": result})
-        shown = [job for job in jobs[:-_RECENT] if job["result"] is None] + jobs[-_RECENT:]
+        numbered = list(enumerate((own for own in history.entries if own.order), start=1))
+        outcomes = {id: own for id, own in history.outcomes.items() if id not in unseen}
+        shown = [job for job in numbered[:-_RECENT] if job[1].id not in outcomes]
+        jobs = [
+            _job(number, entry, outcomes.get(entry.id), history.step_of.get(entry.id))
+            for number, entry in (*shown, *numbered[-_RECENT:])
+        ]
         return {
             "run": key(str(self._folder.path.resolve())),
             "version": now.version,
             "problem": self._problem,
             "moved": self._moved,
             "step": self._worker.step,
-            "jobs": [job | {"title": str(Order.model_validate(job["order"]))} for job in shown],
+            "jobs": jobs,
+            "entries": len(history.entries),
+            "exported": self.exported().is_file(),
             "unlearned": sum(len(own.answers) for own in lessons),
             "last": _last(settled.steps),
             "undone": _last(settled.undone),
             "taught": list(_taught(now, lessons).items()),
+            "dropped": _dropped(now, settled.steps),
         }
 
     def summary(self) -> dict[str, Any]:
@@ -152,8 +171,17 @@ class OpenRun(Run):
         self._teaching.store(self._now, answer)
 
     def submit(self, order: Order) -> int:
-        """Return the number of the job."""
-        self._worker.submit(entry := entry_for(order, self._now, self._log.read(), self._folder))
+        """Return the number of the job. An order that is under way already is not taken again."""
+        with self._submitting:
+            history = self._log.read()
+            entry, ordered = entry_for(order, self._now, history, self._folder), history.entries
+            busy = self._worker.unseen | {own.id for own in history.open}
+            last = next((own for own in reversed(ordered) if own.order), None)
+            repeatable = order.id or order.action == "learn"  # More answers may have come.
+            if last and last.id in busy and last.work == entry.work and not repeatable:
+                entry = last
+            else:
+                self._worker.submit(entry)
         return [own.id for own in self._log.read().entries if own.order].index(entry.id) + 1
 
     def _carry_out(self, entry: Entry) -> None:
@@ -163,8 +191,26 @@ class OpenRun(Run):
             with self.batch():  # Every batch takes in the log's open entries, also an empty one.
                 pass
             return
-        self.inspect() if work.action == "inspect" else self._locate(work.folder)
+        tasks = {"inspect": self.inspect, "export": self._export}
+        tasks.get(work.action, partial(self._locate, work.folder))()
         self._log.close([entry])
+
+    def report_file(self) -> Path:
+        return self._folder.path / "report.html"
+
+    def exported(self) -> Path:
+        """Where the export of the served model is, once there is one."""
+        return self._folder.path / "stages" / f"export-{self._now.version}.onnx"
+
+    def _export(self) -> None:
+        for old in self.exported().parent.glob("export-*"):
+            old.unlink()
+        progress.say("Writing the ONNX file.")
+        self.export_onnx(file := self.exported())
+        if len(written := list(file.parent.glob(f"{file.name}*"))) > 1:
+            for part in written:
+                part.unlink()
+            raise McbmError("The model is too large for one file. Use `mcbm export`.")
 
     def _locate(self, folder: str) -> None:
         if not folder.strip() or "\0" in folder:

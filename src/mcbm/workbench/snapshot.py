@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from mcbm.backbones.preprocess import Preprocess
+from mcbm.config import HeadSettings
 from mcbm.errors import McbmError
 from mcbm.evaluation.metrics import decide
-from mcbm.model.concept import find_concept
-from mcbm.model.heads import concept_values
+from mcbm.model.concept import find_concept, joined_with
+from mcbm.model.heads import concept_values, fit_heads
 from mcbm.report.content import ReportContent
 from mcbm.report.maps import Maps
 from mcbm.report.summary import by_interest, describe_photos, summarise
@@ -38,6 +39,21 @@ class Snapshot:
         self._excluded[list(content.excluded)] = True
         self._disputed[test] = self._predicted[test] != content.black_box
         self._order = by_interest(self._predicted != labels, self._disputed)
+        self.summary["withoutPatterns"] = self._without_patterns()
+
+    def _without_patterns(self) -> dict[str, float] | None:
+        """Return the validation accuracy with them and without, where the page offers that."""
+        parts, data = self.content.parts, self.dataset
+        named = [k for k, concept in enumerate(parts.concepts) if not concept.is_pattern]
+        mixed = 0 < len(named) < len(parts.concepts)
+        if self._values is None or self.saved.metrics.vocabulary_fits or not mixed:
+            return None
+        costs = None if parts.layer.costs is None else parts.layer.costs[named]
+        photos = self._values[data.seen][:, named], data.labels[data.seen], data.n_train
+        (head,) = fit_heads(
+            *photos, [parts.level], HeadSettings(), torch.device("cpu"), None, costs
+        )
+        return {"now": parts.head().validation_accuracy, "without": head.validation_accuracy}
 
     def has(self, row: int) -> bool:
         return 0 <= row < len(self.dataset.labels)
@@ -73,7 +89,7 @@ class Snapshot:
         if self._maps is None:
             return {}
         if query.region is not None:
-            masks = self._maps.of_region(rows, self._region(query.region))
+            masks = self._maps.of_region(rows, self._regions(query.region))
             return {row: [mask] for row, mask in masks.items()}
         known = {concept.name: k for k, concept in enumerate(self.content.parts.concepts)}
         wanted = [known[name] for name in query.concepts if name in known]
@@ -93,13 +109,13 @@ class Snapshot:
         for classes, wanted in ((labels, query.label), (self._predicted, query.predicted)):
             kept &= wanted is None or classes == wanted
         if query.region is not None:
-            region, rows = self._region(query.region), torch.arange(len(kept))
-            kept &= bool(self.features) and self._visibility(rows, region) > _IN_SIGHT
+            regions, rows = self._regions(query.region), torch.arange(len(kept))
+            kept &= bool(self.features) and self._visibility(rows, regions) > _IN_SIGHT
         return kept
 
-    def _visibility(self, rows: Tensor, region: int) -> Tensor:
+    def _visibility(self, rows: Tensor, regions: list[int]) -> Tensor:
         assert self.features is not None
-        return self.features.visibility(rows, [region])[:, 0]
+        return self.features.visibility(rows, regions).amax(1)
 
     def _ranked(self, rows: Tensor, query: PhotoQuery) -> Tensor:
         if query.concept is not None:
@@ -130,10 +146,10 @@ class Snapshot:
     def _names(self) -> list[str]:
         return [_folded("/".join(Path(path).parts[-2:])) for path in self.dataset.photos.paths]
 
-    def _region(self, number: int) -> int:
+    def _regions(self, number: int) -> list[int]:
         if not 0 < number <= len(self.content.parts.region_names):
             raise McbmError(f"There is no region {number}.")
-        return number - 1
+        return joined_with(self.content.parts.region_names, number - 1)
 
 
 def _folded(text: str) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from typing import Any
 from uuid import uuid4
 
@@ -13,7 +14,7 @@ import torch
 from mcbm import maths
 from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import ConceptSet, Taught
-from mcbm.editing.edits import Teach
+from mcbm.editing.edits import Teach, is_dropped
 from mcbm.editing.log import Entry, Log
 from mcbm.editing.taught import lesson_state
 from mcbm.errors import McbmError
@@ -21,7 +22,7 @@ from mcbm.features.feature_set import FeatureSet
 from mcbm.model.concept import Ref
 from mcbm.model.layer import directions_of
 from mcbm.report.maps import Maps
-from mcbm.runtime.names import tidy
+from mcbm.runtime.names import fold, tidy
 from mcbm.store.run import Folder
 from mcbm.workbench.requests import Answer, LessonQuery
 from mcbm.workbench.snapshot import Snapshot
@@ -41,6 +42,8 @@ class _Page:
     fitted: Fitted
     rows: list[int]
     open: set[int]
+    passed_over: set[int]
+    """The photos of earlier pages. Unanswered ones come again only when no other is left."""
     following: Future[list[int] | None] | None = None
 
 
@@ -59,6 +62,8 @@ class Teaching:
         if row is None or row >= now.dataset.test.start:
             raise McbmError("That is not one of the run's training photos.")
         concept = _teachable(now, answer.concept, answer.concept_id)
+        if not answer.again and self._is_dropped(now, concept):
+            raise McbmError(f"{concept.name!r} has been dropped.")
         paths = {answer.digest: now.dataset.photos.paths[row]}
         lesson = Teach(concept, {answer.digest: answer.present}, paths, answer.page)
         self._log.append(Entry(lesson, id=answer.id or uuid4().hex))
@@ -70,10 +75,13 @@ class Teaching:
 
     def questions(self, now: Snapshot, query: LessonQuery) -> list[int]:
         page = self._last_page(now, concept := _teachable(now, query.name, query.concept_id))
+        passed_over = {*filter(now.has, query.ids), *(page.passed_over if page else ())}
         if not (rows := page and page.following and page.following.result()):
             with self._current(now) as editor:
-                rows = editor.ask(concept, PAGE)
-        self._page = _Page(concept, now.fitted, rows, set(rows))
+                rows = editor.ask(concept, PAGE, passed_over)
+                if not rows:
+                    rows, passed_over = editor.ask(concept, PAGE), set()
+        self._page = _Page(concept, now.fitted, rows, set(rows), passed_over)
         return rows
 
     def lesson(self, now: Snapshot, query: LessonQuery) -> dict[str, Any]:
@@ -82,11 +90,21 @@ class Teaching:
         with self._current(now) as editor:
             found = editor.concepts
         k, taught = lesson_state(found, concept)
-        answers = [(now.row_of[d], own) for d, own in taught.answers.items() if d in now.row_of]
+        lessons = (entry.work for entry in self._log.read().entries)
+        given = (
+            own.answers for own in lessons if isinstance(own, Teach) and own.concept.id == taught.id
+        )
+        order = dict.fromkeys(chain(*given, taught.answers))  # A corrected answer keeps its place.
+        answers = [
+            (now.row_of[d], taught.answers[d])
+            for d in order
+            if d in now.row_of and d in taught.answers
+        ]
         state: dict[str, Any] = {
             "id": taught.id,
             "name": taught.name,
             "named": k is not None and found.concepts[k].named,
+            "dropped": self._is_dropped(now, concept),
             "answers": answers,
             "quality": taught.quality and asdict(taught.quality),
             "highest": [],
@@ -96,6 +114,16 @@ class Teaching:
         if k is not None and now.features and _has_both_answers(taught):
             state |= _preview(now, now.features, found, k, {row for row, _ in answers}, query.ids)
         return state
+
+    def _is_dropped(self, now: Snapshot, concept: Ref) -> bool:
+        steps = self._log.read().steps
+        if concept.find(now.saved.parts.concepts) is None:  # The page may know only its name.
+            refs = (ref for step in reversed(steps) for ref in step.edit.refs)
+            same = (
+                ref for ref in refs if ref.id == concept.id or fold(ref.name) == fold(concept.name)
+            )
+            concept = next(same, concept)
+        return is_dropped(concept, steps, now.fitted.draft.ids)
 
     def _last_page(self, now: Snapshot, concept: Ref) -> _Page | None:
         page = self._page
@@ -107,8 +135,7 @@ class Teaching:
         """Choosing takes a while, so it starts early; but not while a first yes or no may come."""
         with suppress(McbmError), self._current(now) as editor:
             if {True, False} <= {*lesson_state(editor.concepts, page.concept)[1].answers.values()}:
-                rows = editor.ask(page.concept, PAGE + _LEFT)
-                return [row for row in rows if row not in page.rows][:PAGE]
+                return editor.ask(page.concept, PAGE, {*page.rows, *page.passed_over})
         return None
 
     @contextmanager

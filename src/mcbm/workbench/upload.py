@@ -16,14 +16,16 @@ def explain_upload(model: Model, content: bytes) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "photo")).write_bytes(content)
         try:
-            (prediction,), explanation = model.predict(file), model.explain(file)
+            explanation, trace = model._explained(file)
         except UnreadableImageError as error:
             cause = str(error).removeprefix(f"{file}: ")
             raise UnreadableImageError(f"That file cannot be used: {cause}.") from error
-    maps = zip(explanation.contributions, explanation.maps, strict=True)
+    seen, explainer = model._seen(trace), model._explainer()
+    values = list(zip(model.concepts, seen["concepts"].tolist(), strict=True))
+    maps = ((name, explainer.map_of(seen, k, value > 0)) for k, (name, value) in enumerate(values))
     return {
         "picture": data_url(explanation._photo, _SIDE, quality=88),
-        "values": list(prediction.concepts.items()),
-        "unfamiliar": prediction.unfamiliar,
-        "maps": [(own.concept, as_text(heat)) for own, heat in maps if heat is not None],
+        "values": values,
+        "unfamiliar": explanation.unfamiliar,
+        "maps": [(name, as_text(heat)) for name, heat in maps if heat is not None],
     }

@@ -8,7 +8,7 @@ from typing import Any
 
 from mcbm import progress
 from mcbm.data import memory
-from mcbm.editing.edits import Edit, Teach
+from mcbm.editing.edits import NO_CHANGE, Edit, Teach
 from mcbm.editing.log import Entry, History, Log, Reversal, Task
 from mcbm.errors import McbmError, brief
 from mcbm.report.content import ReportContent
@@ -50,7 +50,9 @@ class Batch:
         except BaseException as error:
             self._give_up([entry], error)
             raise
-        if outcome and outcome.error:
+        if outcome and outcome.error == NO_CHANGE:
+            progress.say(f"`{entry.work}`: {NO_CHANGE}")
+        elif outcome and outcome.error:
             raise McbmError(outcome.error)
         self._own.append(entry)
         assert not isinstance(entry.work, Task)
@@ -102,5 +104,4 @@ def _result(before: Saved, after: Saved) -> dict[str, Any]:
         "before": replace(before.metrics, main_measure=after.metrics.main_measure).main,
         "after": after.metrics.main,
         "warnings": [own for own in after.metrics.warnings if kind(own) not in known],
-        "edit": after.edits[-1].id if after.edits else None,
     }

@@ -19,7 +19,7 @@ from mcbm.concepts.sampling import glimpse
 from mcbm.config import Compute, Settings
 from mcbm.data.photos import digest_of
 from mcbm.editing.asking import choose_photos
-from mcbm.editing.edits import Drop, Edit, Step, Teach
+from mcbm.editing.edits import NO_CHANGE, Drop, Edit, Step, Teach
 from mcbm.editing.log import History, Log, Reversal
 from mcbm.editing.taught import lesson_state, without_concepts
 from mcbm.editing.teaching import Learner
@@ -82,8 +82,7 @@ class Editor:
             step = group[0]
             with progress.collect_warnings() as heard:
                 try:
-                    first = step.id in new
-                    self.concepts = edit.apply(self.concepts, self) if first else self._again(edit)
+                    self.concepts = self._first(edit) if step.id in new else self._again(edit)
                 except McbmError as error:
                     if step.id in self._holding:
                         raise McbmError(
@@ -96,6 +95,12 @@ class Editor:
                     self.set_aside += group
             self.steps, self.warnings = [*self.steps, *group], [*self.warnings, *heard]
         return None
+
+    def _first(self, edit: Edit) -> ConceptSet:
+        found = edit.apply(self.concepts, self)
+        if not edit.changes(self.concepts, found, self.fitted.dataset):
+            raise McbmError(NO_CHANGE)
+        return found
 
     def _again(self, edit: Edit) -> ConceptSet:
         """Apply an edit that was accepted before, perhaps on another fit."""
@@ -159,7 +164,7 @@ class Editor:
             raise McbmError("Give at least one photo as --present or --absent.")
         return Teach(concept, answers, paths)
 
-    def ask(self, concept: Ref, count: int) -> list[int]:
+    def ask(self, concept: Ref, count: int, passed_over: Collection[int] = ()) -> list[int]:
         if count < 1:
             raise McbmError("Ask about 1 or more photos.")
         taught, found = lesson_state(self.concepts, concept)[1], self.fitted.draft.discovery
@@ -179,7 +184,8 @@ class Editor:
 
         labels = {own.digest: own.label for own in self.concepts.corrections}
         excluded: Answers = {digest: None for digest in labels if labels[digest] is None}
-        known = excluded | taught.answers, taught.base, taught.region
+        excluded |= dict.fromkeys(self.fitted.dataset.photos.take(passed_over).digests)
+        known = excluded | taught.answers, taught.base, taught.held
         return choose_photos(self.learner, *known, count, phrase, latents)
 
     @cached_property

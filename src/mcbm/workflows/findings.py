@@ -3,9 +3,10 @@
 from contextlib import suppress
 from typing import Any
 
-from mcbm.concepts.corrections import corrected
+from mcbm.concepts.corrections import corrected, rows_of
 from mcbm.data.dataset import Dataset
 from mcbm.inspection.findings import Findings, describe
+from mcbm.inspection.slices import titles_of
 from mcbm.store import records
 from mcbm.store.run import Folder
 from mcbm.workflows.saved import Saved
@@ -37,5 +38,7 @@ def current_findings(
         return None
     dataset, used = corrected(dataset, saved.corrections)
     gone = set((~used).nonzero()[:, 0].tolist())
-    described = describe(found, dataset, gone, saved.removed, pictures)
+    checked = {row for rows in rows_of(dataset, saved.corrections) for row in rows}
+    titles = titles_of(saved.parts.concepts)
+    described = describe(found, dataset, gone, checked, saved.removed, titles, pictures)
     return described | {"outdated": found.model != model_key(saved)}

@@ -22,7 +22,7 @@ from mcbm.inspection.candidates import find_candidates
 from mcbm.inspection.experiment import CANDIDATES, Experiment, black_box_model, concept_model
 from mcbm.inspection.findings import Findings, Picture, Shortcut, Trial, split_of
 from mcbm.inspection.labels import doubtful_labels
-from mcbm.inspection.slices import Condition, Slice, failing_slices
+from mcbm.inspection.slices import Condition, Slice, Term, failing_slices
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.heads import concept_values
 from mcbm.model.layer import ConceptLayer
@@ -118,13 +118,12 @@ def _slices(
         use, present = head.weight.abs().sum(1), ConceptLayer(parts.layer).probability(values) > 0.5
         for k in use.topk(min(_SLICE_CONCEPTS, int(use.count_nonzero()))).indices.tolist():
             concept = parts.concepts[k]
-            title = concept.name + " (weak name)" * (concept.weak and not concept.is_pattern)
-            yield Condition(title, concept.name, present[:, k])
-            yield Condition(f"NOT {title}", concept.name, ~present[:, k])
+            yield Condition(Term(concept.name, concept.id), present[:, k])
+            yield Condition(Term(concept.name, concept.id, absent=True), ~present[:, k])
         for column in columns.values():
             own = [column[row] for row in rows.tolist()]
             for value in filter(None, dict.fromkeys(own)):
-                yield Condition(value, None, torch.tensor([other == value for other in own]))
+                yield Condition(Term(value), torch.tensor([other == value for other in own]))
 
     found = failing_slices(list(conditions()), right)
     return [replace(own, rows=rows[own.rows].tolist()) for own in found]

@@ -1,6 +1,7 @@
 // The address holds the place, as in #concept?name=red&page=2, so that it can be reloaded and sent.
 
 import { useLayoutEffect, useState } from "preact/hooks";
+import { focusOn, keepFocus, signature } from "report/focus.js";
 
 const CHANGED = "addresschange";
 
@@ -41,15 +42,18 @@ export function useAddress() {
   return address();
 }
 
-/** After back or a reload, scroll to where the reader was, once the photos have made room. */
-export function keepScrolling() {
+/** After back or a reload, scroll and focus where the reader was, once the photos are there. */
+export function keepPlace() {
+  keepFocus();
   history.scrollRestoration = "manual";
   let saving = 0;
-  const save = () => history.replaceState({ top: scrollY }, "");
-  const restore = (top = history.state?.top, tries = 60) => {
-    if (top == null) return;
-    scrollTo(0, top);
-    if (Math.abs(scrollY - top) > 1 && tries) setTimeout(restore, 25, top, tries - 1);
+  const save = () => history.replaceState({ top: scrollY, focus: signature(document.activeElement) }, "");
+  const restore = (state = history.state, hash = location.hash, tries = 60) => {
+    if (state == null || hash !== location.hash) return;
+    scrollTo(0, state.top);
+    const idle = document.activeElement?.matches("body, main");
+    const focused = !state.focus || !idle || focusOn(state.focus, document.querySelector("main") ?? document);
+    if ((Math.abs(scrollY - state.top) > 1 || !focused) && tries) setTimeout(restore, 25, state, hash, tries - 1);
   };
   addEventListener("scroll", () => {
     clearTimeout(saving);

@@ -1,6 +1,6 @@
 // The frame around the views, for the report and the workbench alike.
 
-import { useLayoutEffect, useRef } from "preact/hooks";
+import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { useAddress } from "report/address.js";
 import { Classes, ClassView } from "report/classes.js";
 import { Concepts, ConceptView } from "report/concepts.js";
@@ -45,15 +45,17 @@ export function App({ run, source, tools, kind, places: more, above, below }) {
     }
     opened.current = true;
   }, [place]);
+  const [plain, setPlain] = useState(false);
   const tabs = Object.entries(places).filter(([name, { tab }]) => tab && (name !== "regions" || run.regions.length));
   return html`
     <${Around.Provider} value=${{ run, source, tools }}>
       <header>
         <a class="brand" href="#overview"><strong>mcbm ${kind}</strong><span>${datasetTitle(run)}</span></a>
         <nav aria-label="Views">${tabs.map(([name, { tab }]) => html`<a href="#${name}" aria-current=${name === under ? "page" : null}>${tab}</a>`)}</nav>
+        <label class="switch"><input type="checkbox" checked=${!plain} onChange=${() => setPlain(!plain)} /> Outlines</label>
       </header>
       ${above}
-      <main ref=${main} tabindex="-1" class="stack" data-view=${view}><${View} key=${place} /></main>
+      <main ref=${main} tabindex="-1" class="stack ${plain ? "plain" : ""}" data-view=${view}><${View} key=${place} /></main>
       ${below}
     <//>`;
 }

@@ -1,8 +1,8 @@
 import { useMemo } from "preact/hooks";
 import { address, here, link, param } from "report/address.js";
 import { Sankey } from "report/charts.js";
-import { counted, fixed, percent, signed, sum } from "report/format.js";
-import { ClassLink, ConceptLink } from "report/names.js";
+import { byName, counted, fixed, percent, signed, sum } from "report/format.js";
+import { breakable, ClassLink, ConceptLink } from "report/names.js";
 import { Gallery } from "report/pictures.js";
 import { search } from "report/search.js";
 import {
@@ -11,6 +11,7 @@ import {
   chosen,
   Heading,
   html,
+  joined,
   Missing,
   Note,
   Paged,
@@ -20,6 +21,7 @@ import {
   useAround,
 } from "report/ui.js";
 
+const TRAITS = 6;
 const ORDERS = { worst: "Least accurate", name: "Name", photos: "Most test photos" };
 
 /** For each class, how its test photos fared. `rivals` are the classes that they were taken for. */
@@ -52,7 +54,7 @@ export function Classes() {
   const [{ run }, results, order] = [useAround(), useResults(), chosen("sort", ORDERS)];
   /** @param {typeof results[0]} own */
   const rank = (own) => ({ worst: own.photos ? own.right / own.photos : 2, name: 0, photos: -own.photos })[order];
-  const sorted = results.toSorted((a, b) => rank(a) - rank(b) || a.name.localeCompare(b.name, "en", { numeric: true }));
+  const sorted = results.toSorted((a, b) => rank(a) - rank(b) || byName(a.name, b.name));
   /** @param {typeof results[0]} own */
   const row = ({ name, c, photos, right, rivals: [rival] }) => [
     html`<${ClassLink} name=${name} />`,
@@ -70,7 +72,7 @@ export function Classes() {
   return html`
     <${Heading} title="Classes">How each class does on the test photos, and what its score rests on.<//>
     <div class="toolbar"><${Search} label="Find a class" /><${Select} label="Sort by" name="sort" options=${ORDERS} /></div>
-    <${Paged} items=${search(sorted, param("q"), ({ name }) => [name])} size=${25} noun="class" plural="classes">${table}<//>`;
+    <${Paged} items=${search(sorted, param("q"), ({ name }) => [name], Boolean(param("sort")))} size=${25} noun="class" plural="classes">${table}<//>`;
 }
 
 /** @param {{shown: number[]}} props */
@@ -88,6 +90,32 @@ function Weights({ shown }) {
     <${Note}>Width is weight. Weights under ${fixed(floor)} are left out.<//>`;
 }
 
+/** What speaks for a class, on its own photos, and what against it. @param {{c: number}} props */
+function FieldGuide({ c }) {
+  const { run } = useAround();
+  const weights = weightsOf(run, c);
+  const speaking = weights.filter(({ weight }) => weight > 0);
+  /** @param {typeof weights} some */
+  const listed = (some) =>
+    joined(
+      some.map(({ name, weight }) => html`<${ConceptLink} name=${name} /> (${signed(weight)})`),
+      "; ",
+    );
+  return html`
+    <${Card} title="How the model knows it" kind="guide">
+      <div class="traits">${speaking.slice(0, TRAITS).map(
+        ({ name, weight }) => html`
+        <div class="trait" key=${name}>
+          <p><${ConceptLink} name=${name} /> <span class="chip for">${signed(weight)}</span></p>
+          <${Gallery} strip bare size=${3} query=${{ concept: name, label: c, split: "test" }} />
+        </div>`,
+      )}</div>
+      ${speaking.length > TRAITS && html`<p>Also by ${listed(speaking.slice(TRAITS))}.</p>`}
+      ${speaking.length < weights.length && html`<p>Against it: ${listed(weights.filter(({ weight }) => weight < 0))}.</p>`}
+      <${Note}>${speaking.length ? "Each concept has its weight, and the photos of this class that show it most." : "No concept speaks for it."}<//>
+    <//>`;
+}
+
 /** @param {{c: number}} props */
 function Confusions({ c }) {
   const { classes, confusions } = useAround().run;
@@ -101,7 +129,7 @@ function Confusions({ c }) {
     ]);
   if (!own.length) return html`<p>It is confused with no other class.</p>`;
   return html`
-    <${Table} header=${["True class", "Taken for", "See"]} rows=${rows} />
+    <${Table} header=${["True class", "Taken for", "See"]} rows=${rows} stacked />
     ${own.length > 10 && html`<${Note}>${counted(sum(own.slice(10).map(([, , count]) => count)), "more photo")} in rarer confusions.<//>`}`;
 }
 
@@ -127,7 +155,8 @@ export function ClassView() {
   );
   const { photos, right } = results[c];
   return html`
-    <${Heading} title=${name}>${photos ? `${right} of its ${counted(photos, "test photo")} get the right class (${percent(right / photos, 0)}).` : "It has no test photos."}<//>
+    <${Heading} title=${breakable(name)}>${photos ? `${right} of its ${counted(photos, "test photo")} get the right class (${percent(right / photos, 0)}).` : "It has no test photos."}<//>
+    <${FieldGuide} c=${c} />
     <div class="columns wide-first">
       <${Card} title=${others.length ? "What these classes rest on" : "What it rests on"}>
         <${Weights} shown=${[c, ...others.map((other) => run.classes.indexOf(other))]} />

@@ -1,5 +1,5 @@
 import { link, param } from "report/address.js";
-import { fixed, percent, SPLITS, signed, sum } from "report/format.js";
+import { byName, fixed, percent, SPLITS, signed, sum } from "report/format.js";
 import { ClassLink, judge, nameScore, RegionLink, Standing, standing } from "report/names.js";
 import { Patches } from "report/patches.js";
 import { Gallery } from "report/pictures.js";
@@ -71,14 +71,14 @@ export function Concepts() {
     .filter(
       (c) => (show === "all" || standing(c) === show) && { all: true, used: c.classes.length, edited: c.edited }[use],
     )
-    .sort((a, b) => rank(a) - rank(b) || a.name.localeCompare(b.name));
-  const found = search(kept, param("q"), (c) => [c.name, ...c.classes.map(([name]) => name)]);
+    .sort((a, b) => rank(a) - rank(b) || byName(a.name, b.name));
+  const found = search(kept, param("q"), (c) => [c.name, ...c.classes.map(([name]) => name)], Boolean(param("sort")));
   /** @param {Concept[]} page */
   const cards = (page) =>
     html`<div class="stack">${page.map((concept) => html`<${ConceptCard} key=${concept.name} concept=${concept} />`)}</div>`;
   return html`
     <${Heading} title="Concepts">
-      Each concept with its highest test photos, lit where it is seen. If the pictures do not fit the name, believe the pictures.
+      Each concept with its highest test photos, with an outline where it is seen. If the pictures do not fit the name, believe the pictures.
       ${" "}A name passes if its score is zero or more. ${judge(concepts)}
     <//>
     <div class="toolbar">
@@ -120,19 +120,15 @@ function ConceptPhotos({ concept: { name } }) {
         <${Gallery} strip size=${5} query=${{ concept: name, split: "train" }} />
       <//>`;
   }
-  const [orders, maps] = [
-    { highest: "Highest first", lowest: "Lowest first" },
-    { on: "With maps", off: "Without maps" },
-  ];
+  const orders = { highest: "Highest first", lowest: "Lowest first" };
   const query = { concept: name, split: chosen("split", SPLITS), lowest: chosen("order", orders) === "lowest" };
   return html`
     <${Card} title="Photos">
       <div class="toolbar">
         <${Select} label="Split" name="split" options=${SPLITS} />
         <${Select} label="Order" name="order" options=${orders} />
-        <${Select} label="Maps" name="maps" options=${maps} />
       </div>
-      <${Gallery} size=${18} query=${query} plain=${chosen("maps", maps) === "off"} />
+      <${Gallery} size=${18} query=${query} />
     <//>`;
 }
 

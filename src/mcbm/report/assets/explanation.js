@@ -5,7 +5,7 @@ import { address, here, param, replace } from "report/address.js";
 import { Bar } from "report/charts.js";
 import { changed, decide, largest, namedShare, stateOf } from "report/decision.js";
 import { fixed, percent, SPLITS, signed, sum } from "report/format.js";
-import { ClassLink, ConceptLink, RegionLink } from "report/names.js";
+import { breakable, ClassLink, ConceptLink, RegionLink } from "report/names.js";
 import { Patches } from "report/patches.js";
 import { changesByPhoto, lastGallery, Picture, photoLink } from "report/pictures.js";
 import {
@@ -23,7 +23,7 @@ import {
   useLoad,
 } from "report/ui.js";
 
-const REASONS = 5;
+const [REASONS, CONTRASTS, MISSED] = [5, 6, 3];
 /** @typedef {ReturnType<typeof decide>} Decision */
 
 /** The changes in the address, by concept name. They have the form of `mcbm explain --set`. */
@@ -46,14 +46,16 @@ function ValueInput({ name, value }) {
   /** @param {{currentTarget: HTMLInputElement}} event */
   const type = ({ currentTarget: input }) => {
     setTyped(input.value);
-    if (Number.isFinite(input.valueAsNumber)) setChange(name, String(input.valueAsNumber));
+    const text = input.value.trim().replace(",", ".").replace("−", "-");
+    if (text && Number.isFinite(Number(text))) setChange(name, String(Number(text)));
   };
-  return html`<input type="number" step="any" aria-label="Value of ${name}" value=${typed ?? fixed(value)} onInput=${type} onBlur=${() => setTyped(null)} />`;
+  // A field of the type "number" would drop a decimal comma.
+  return html`<input role="spinbutton" aria-valuenow=${value} autocomplete="off" aria-label="Value of ${name}" value=${typed ?? fixed(value)} onInput=${type} onBlur=${() => setTyped(null)} />`;
 }
 
 /** @param {{photo: Photo, concept: Concept, map?: Light | null, value: number, original: number, share: number, scale: number}} props */
 function Reason({ photo, concept, map, value, original, share, scale }) {
-  const { name } = concept;
+  const [{ name }, { complete }] = [concept, useAround().source];
   const [change, lit] = [readChanges().get(name), param("concept") === name];
   const presets = [
     ["present", "Present"],
@@ -66,7 +68,7 @@ function Reason({ photo, concept, map, value, original, share, scale }) {
   return html`
     <div class="reason ${value === original ? "" : "changed"}" data-concept=${name}>
       <button type="button" class="thumb" disabled=${!map} aria-pressed=${lit} aria-label="Show where: ${name}" onClick=${() => replace(here({ concept: lit ? null : name, region: null }))}>
-        ${map ? html`<${Picture} photo=${photo} map=${map} />` : html`<span class="picture gone">No map</span>`}
+        ${map ? html`<${Picture} photo=${photo} map=${map} />` : html`<span class="picture gone">${map === null && (complete || photo.id < 0 ? "No map" : "Map in the workbench")}</span>`}
       </button>
       <div class="what">
         <span><${ConceptLink} name=${name} /> ${value !== original && html`<${Badge} kind="changed">changed from ${fixed(original)}<//>`}</span>
@@ -84,18 +86,42 @@ function gaps(decision, rival) {
   return new Map([...own.keys(), ...other.keys()].map((k) => [k, (own.get(k) ?? 0) - (other.get(k) ?? 0)]));
 }
 
+/** The concepts that speak for a class but are not found, by what finding each would gain. @param {Run} run @param {number[]} values @param {number} label @param {number} rival */
+function missed({ concepts, head }, values, label, rival) {
+  const against = new Map(head.weights[label]);
+  const gains = head.weights[rival]
+    .filter(([k, weight]) => weight > 0 && values[k] < concepts[k].present)
+    .map(
+      ([k, weight]) =>
+        /** @type {[number, number]} */ ([k, (weight - (against.get(k) ?? 0)) * (concepts[k].present - values[k])]),
+    );
+  return largest(new Map(gains.filter(([, gain]) => gain > 0)), MISSED);
+}
+
+/** @param {Run} run @param {number[]} values @param {Decision} decision @param {number} rival */
+const contrasted = (run, values, decision, rival) => [
+  ...new Set([...largest(gaps(decision, rival), CONTRASTS), ...missed(run, values, decision.label, rival)]),
+];
+
 /** @param {{photo: Photo, decision: Decision, rival: number, values: number[], maps: Map<string, Light | null | undefined>}} props */
 function Contrast({ photo, decision, rival, values, maps }) {
-  const { classes, concepts, head } = useAround().run;
+  const { run } = useAround();
+  const { classes, concepts, head } = run;
+  const lacking = missed(run, values, decision.label, rival);
   const sides = [decision.label, rival];
-  const [shares, shown] = [sides.map(decision.shares), largest(gaps(decision, rival), 6)];
+  const [shares, shown] = [sides.map(decision.shares), contrasted(run, values, decision, rival)];
   const rows = shown.map((k) => {
     const { name } = concepts[k];
     const where =
       maps.get(name) &&
       html`<button type="button" class="link" aria-label="Light up ${name}" onClick=${() => replace(here({ concept: name, region: null }))}>Show where</button>`;
+    const cures = decide(head, values.with(k, concepts[k].present)).label === rival;
+    const offer =
+      lacking.includes(k) &&
+      html`<br /><small class="missed">${values[k] > concepts[k].border ? "Faint" : "Missed"}: it speaks for ${classes[rival]}${cures && ", and would decide for it"}.
+        ${" "}<button type="button" class="link" aria-label="Set to present: ${name}" onClick=${() => setChange(name, "present")}>Set it to present</button></small>`;
     return [
-      html`<${ConceptLink} name=${name} /><br /><small>${stateOf(concepts[k], values[k])} ${where}</small>`,
+      html`<${ConceptLink} name=${name} /><br /><small>${stateOf(concepts[k], values[k])} ${where}</small>${offer}`,
       ...shares.map((own) => signed(own.get(k) ?? 0)),
     ];
   });
@@ -113,8 +139,8 @@ function Contrast({ photo, decision, rival, values, maps }) {
     <//>`;
 }
 
-/** The large photo, with what the address asks to see on it. @param {{photo: Photo, map?: Light | null}} props */
-function Stage({ photo, map }) {
+/** The large photo, with what the address asks to see on it. @param {{photo: Photo, map?: Light | null, children: Content}} props */
+function Stage({ photo, map, children }) {
   const { run, source } = useAround();
   const region = run.regions.find(({ id }) => String(id) === param("region"))?.id;
   const mask = useLoad(
@@ -128,11 +154,11 @@ function Stage({ photo, map }) {
   return html`
     <div class="stage">
       <${Picture} large photo=${photo} map=${map ?? mask} box=${shortcut?.photos.find(({ id }) => id === photo.id)?.box} />
+      ${children}
       <${Note}>
-        ${subject ? html`Lit: ${subject}. <a href=${here({ concept: null, region: null })}>Show the plain photo</a>` : "The model sees what is inside the outline."}
+        ${subject ? html`Outlined: ${subject}. <a href=${here({ concept: null, region: null })}>Show the plain photo</a>` : "The model sees what is inside the thin frame."}
         ${photo.large && html` · <a href=${photo.large} target="_blank">Full size</a>`}
       <//>
-      ${photo.id >= 0 && html`<${Slot} name="photo" photo=${photo} />`}
     </div>`;
 }
 
@@ -148,13 +174,14 @@ function Verdict({ photo, decision: { label, probabilities, logits }, before, in
       <h2><${ClassLink} name=${classes[label]} /> (${percent(probabilities[label])}) ${photo.label != null && html`<${Badge} kind=${mark[0]}>${mark[1]}<//>`}</h2>
       <p class="in-words">${percent(inWords, 0)} of what speaks for this class is in words.</p>
       ${photo.unfamiliar && html`<p class="problem">This photo is unlike the training photos, so do not rely on its class.</p>`}
-      <p class="tried">${readChanges().size ? undo : html`<span class="note">Change a concept below, and the decision follows.</span>`}</p>
+      <p class="tried">${readChanges().size ? undo : html`<span class="note">Change a concept, and the decision follows.</span>`}</p>
     </div>`;
 }
 
 /** @param {{photo: Explained, loadMaps: (concepts: string[]) => Promise<(Light | null)[] | undefined>}} props */
 export function Explanation({ photo, loadMaps }) {
-  const { concepts, classes, head } = useAround().run;
+  const { run } = useAround();
+  const { concepts, classes, head } = run;
   const [known, changes] = [new Map(photo.values), readChanges()];
   const original = concepts.map(({ name }) => known.get(name) ?? 0);
   const values = concepts.map((concept, k) => changed(concept, original[k], changes.get(concept.name)));
@@ -167,20 +194,23 @@ export function Explanation({ photo, loadMaps }) {
   for (const name of [...largest(shares, REASONS).map((k) => concepts[k].name), ...changes.keys(), param("concept")])
     rows.add(name);
   const shown = [...rows].map((name) => concepts.findIndex((own) => own.name === name)).filter((k) => k >= 0);
-  const mapped = [...new Set([...shown, ...largest(gaps(decision, rival), 6)].map((k) => concepts[k].name))].sort();
+  const mapped = [
+    ...new Set([...shown, ...contrasted(run, values, decision, rival)].map((k) => concepts[k].name)),
+  ].sort();
   const [maps] = useState(() => /** @type {Map<string, Light | null | undefined>} */ (new Map()));
-  useLoad(() => loadMaps(mapped).then((found) => mapped.map((name, i) => maps.set(name, found?.[i]))), mapped);
+  useLoad(() => loadMaps(mapped).then((found) => mapped.map((name, i) => maps.set(name, found?.[i] ?? null))), mapped);
   const rest = sum([...shares].filter(([k]) => !shown.includes(k)).map(([, share]) => share));
   const scale = Math.max(Math.abs(rest), ...[...shares.values()].map(Math.abs));
-  const stage = html`<${Stage} photo=${photo} map=${maps.get(param("concept"))} />`;
+  const verdict = html`<${Verdict} photo=${photo} decision=${decision} before=${before} inWords=${namedShare(concepts, values, shares)} />`;
+  const stage = html`<${Stage} photo=${photo} map=${maps.get(param("concept"))}>${photo.values && verdict}<//>`;
+  const tools = photo.id >= 0 && html`<${Slot} name="photo" photo=${photo} />`;
   if (!photo.values)
-    return html`<div class="explanation">${stage}<${Note}>The concept values of this photo are not available here.<//></div>`;
+    return html`<div class="explanation">${stage}<div class="stack"><${Note}>The concept values of this photo are not available here.<//>${tools}</div></div>`;
   return html`
     <div class="explanation">
       ${stage}
       <div class="stack">
-        <${Card}>
-          <${Verdict} photo=${photo} decision=${decision} before=${before} inWords=${namedShare(concepts, values, shares)} />
+        <${Card} title="Its reasons">
           ${shown.map(
             (k) => html`
             <${Reason} key=${concepts[k].name} photo=${photo} concept=${concepts[k]} map=${maps.get(concepts[k].name)} value=${values[k]} original=${original[k]} share=${shares.get(k) ?? 0} scale=${scale} />`,
@@ -190,22 +220,34 @@ export function Explanation({ photo, loadMaps }) {
           <${Chooser} label="Another concept" action="Show" names=${concepts.map(({ name }) => name)} onChoose=${(/** @type {string} */ name) => replace(here({ concept: name }))} />
         <//>
         <${Contrast} photo=${photo} decision=${decision} rival=${rival} values=${values} maps=${maps} />
+        ${tools}
       </div>
     </div>`;
 }
 
+/** The next photo's page gives the focus to the button that led there. @param {HTMLElement | null} button */
+function refocus(button) {
+  if (button?.textContent !== lastGallery.step) return;
+  lastGallery.step = "";
+  queueMicrotask(() => button.focus({ preventScroll: true }));
+}
+
 /** @param {{id: number}} props */
 function Neighbours({ id }) {
-  const at = lastGallery.ids.indexOf(id);
-  const steps =
-    at < 0
-      ? []
-      : [
-          { label: "Previous photo", to: lastGallery.ids[at - 1] },
-          { label: "Next photo", to: lastGallery.ids[at + 1] },
-        ];
+  const [{ source }, { query, places }] = [useAround(), lastGallery];
+  const at = places.get(id);
+  const start = Math.max(0, (at ?? 0) - 1);
+  const { value } = useLoad(
+    async () => (at == null ? [] : (await source.photos({ ...query, start, count: 3 })).photos),
+    id,
+  );
+  for (const [i, photo] of value?.entries() ?? []) if (photo.id !== id) places.set(photo.id, start + i);
+  const steps = [
+    { label: "Previous photo", to: value?.[(at ?? 0) - 1 - start]?.id },
+    { label: "Next photo", to: value?.[(at ?? 0) + 1 - start]?.id },
+  ];
   const place = { concept: param("concept"), region: param("region"), shortcut: param("shortcut") };
-  return html`<nav class="pager" aria-label="Photos">${steps.map(({ label, to }) => to != null && html`<a class="button" href=${photoLink(to, place)}>${label}</a>`)}</nav>`;
+  return html`<nav class="pager" aria-label="Photos">${steps.map(({ label, to }) => to != null && html`<a class="button" href=${photoLink(to, place)} ref=${refocus} onClick=${() => Object.assign(lastGallery, { step: label })}>${label}</a>`)}</nav>`;
 }
 
 export function PhotoView() {
@@ -216,7 +258,7 @@ export function PhotoView() {
   if (!photo) return html`<${Loading} error=${error} />`;
   return html`
     <div class="split">
-      <${Heading} title=${photo.name}>
+      <${Heading} title=${breakable(photo.name)}>
         ${SPLITS[photo.split]} photo of <${ClassLink} name=${run.classes[photo.label ?? 0]} />.
         ${photo.blackBox != null && html` The black box says <${ClassLink} name=${run.classes[photo.blackBox]} />.`}
         ${photo.excluded && html` <${Badge}>excluded<//>`}

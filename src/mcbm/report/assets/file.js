@@ -1,7 +1,7 @@
 // The one-file report: the views, on the photos that report/page.py put into the page.
 
 import { render } from "preact";
-import { keepScrolling } from "report/address.js";
+import { keepPlace } from "report/address.js";
 import { App } from "report/app.js";
 import { search } from "report/search.js";
 import { html } from "report/ui.js";
@@ -20,11 +20,24 @@ const SHOWN = {
   correct: (photo) => photo.predicted === photo.label,
 };
 
+/** @param {string} packed */
+const unpacked = (packed) => new Float32Array(Uint8Array.from(atob(packed), (letter) => letter.charCodeAt(0)).buffer);
+
+/** A class's test photos, by the value of a concept. @param {number} label @param {number} k */
+const highestOf = (label, k) =>
+  photos
+    .flatMap((own) =>
+      own.label === label && own.split === "test" && own.values ? [[own.id, unpacked(own.values)[k]]] : [],
+    )
+    .sort((a, b) => b[1] - a[1])
+    .map(([id]) => id);
+
 /** @type {Source} */
 const source = {
   complete: false,
   async photos({ ids, concept, split, show = "all", label, predicted, text = "", start = 0, count = 24 }) {
-    const ranked = (split === "test" ? top : examples)[numbers.get(concept ?? "") ?? -1];
+    const k = numbers.get(concept ?? "") ?? -1;
+    const ranked = k >= 0 && label != null ? highestOf(label, k) : (split === "test" ? top : examples)[k];
     const kept = (ids ?? ranked ?? listed)
       .flatMap((id) => byId.get(id) ?? [])
       .filter(
@@ -37,7 +50,7 @@ const source = {
   async photo(id) {
     const photo = byId.get(id);
     if (!photo?.values) return photo ? { ...photo, values: null } : null;
-    const values = new Float32Array(Uint8Array.from(atob(photo.values), (letter) => letter.charCodeAt(0)).buffer);
+    const values = unpacked(photo.values);
     return { ...photo, values: run.concepts.map(({ name }, k) => [name, values[k]]) };
   },
   async maps(ids, { concepts = [], region }) {
@@ -53,4 +66,4 @@ render(
   html`<${App} kind="report" run=${run} source=${source} tools=${{}} />`,
   /** @type {Element} */ (document.getElementById("app")),
 );
-keepScrolling();
+keepPlace();

@@ -1,5 +1,6 @@
 // What `mcbm inspect` found.
 
+import { useState } from "preact/hooks";
 import { link } from "report/address.js";
 import { counted, fixed, percent, points, SPLITS, signed } from "report/format.js";
 import { ClassLink, ConceptLink } from "report/names.js";
@@ -18,6 +19,7 @@ import {
   Slot,
   useAround,
   useLoad,
+  useStill,
 } from "report/ui.js";
 
 const SLIGHT = 0.03; // an effect
@@ -90,11 +92,17 @@ function WithPhotos({ ids, children }) {
   return children((id) => /** @type {Photo} */ (value.photos.find((photo) => photo.id === id)));
 }
 
-/** @param {{doubts: Findings["doubtful_labels"]}} props */
+/** @typedef {Findings["doubtful_labels"][0] & {settled?: boolean}} Doubt */
+
+/** @param {{doubts: Doubt[]}} props */
 function Doubts({ doubts }) {
-  /** @param {Findings["doubtful_labels"][0]} doubt @param {Photo} photo */
+  const { classes } = useAround().run;
+  /** @param {Doubt} doubt @param {Photo} photo */
+  const outcome = ({ label }, { label: now, excluded }) =>
+    excluded ? "Excluded" : classes[now ?? 0] === label ? "Marked as right" : `Relabelled as ${classes[now ?? 0]}`;
+  /** @param {Doubt} doubt @param {Photo} photo */
   const tile = (doubt, photo) => html`
-    <${Tile} key=${photo.id} photo=${photo}>
+    <${Tile} key=${photo.id} photo=${photo} instead=${doubt.settled && outcome(doubt, photo)}>
       <span>Labelled <${ClassLink} name=${doubt.label} /></span>
       <span class="wrong">Looks like <${ClassLink} name=${doubt.suggested} /> (${percent(doubt.probability, 0)})</span>
       <${Slot} name="label" photo=${photo} suggested=${doubt.suggested} />
@@ -104,7 +112,7 @@ function Doubts({ doubts }) {
   return html`<${WithPhotos} ids=${doubts.map(({ id }) => id)}>${all}<//>`;
 }
 
-/** @param {{twins: Findings["duplicates"][0]}} props */
+/** @param {{twins: Findings["duplicates"][0] & {settled?: boolean}}} props */
 function Twins({ twins }) {
   const { classes } = useAround().run;
   const fault = new Set(twins.labels).size > 1 ? "In different classes" : "In different splits";
@@ -112,7 +120,7 @@ function Twins({ twins }) {
   const tiles = (photo) =>
     twins.photos.map(photo).map(
       (own) => html`
-    <${Tile} photo=${own}>
+    <${Tile} photo=${own} instead=${twins.settled && (own.excluded ? "Excluded" : "Kept")}>
       <${ClassLink} name=${classes[own.label ?? 0]} /><span>${SPLITS[own.split]} photo</span>
       <${Slot} name="label" photo=${own} />
     <//>`,
@@ -126,7 +134,7 @@ const kindsOf = (found) => ({
     title: "Shortcuts",
     noun: "pattern",
     size: 5,
-    items: found.shortcuts.toSorted((a, b) => Number(a.removed) - Number(b.removed)),
+    items: found.shortcuts,
     pressing: suspects(found).length,
     about:
       "Local patterns that go with one class. Each was pasted into other classes' photos and covered in its own. The effect is the larger of the two changes in the class's probability. A class's true features have an effect too, so those that look foreign come first.",
@@ -165,8 +173,17 @@ const kindsOf = (found) => ({
   },
 });
 
+/** @param {{kind: ReturnType<typeof kindsOf>[keyof ReturnType<typeof kindsOf>]}} props */
+function Listed({ kind: { items, size, noun, draw } }) {
+  const still = useStill(/** @type {any[]} */ (items), (own) => String(own.id ?? own.p_value ?? own.photos));
+  return still.length
+    ? html`<${Paged} items=${still} size=${size} noun=${noun}>${draw}<//>`
+    : html`<${Card}><p>None was found.</p><//>`;
+}
+
 export function FindingsView() {
   const { findings } = useAround().run;
+  const [opening] = useState({ kind: "" }); // It stays when what was pressing has been settled.
   const again = html`<${Slot} name="inspect"><p>To inspect it now: <code>mcbm inspect RUN</code></p><//>`;
   if (!findings) {
     return html`
@@ -176,12 +193,11 @@ export function FindingsView() {
       <//>`;
   }
   const kinds = Object.entries(kindsOf(findings));
-  const first = kinds.toSorted(([, a], [, b]) => Number(!a.pressing) - Number(!b.pressing));
-  const open = chosen("kind", Object.fromEntries(first));
+  opening.kind ||= (kinds.find(([, own]) => own.pressing) ?? kinds[0])[0];
+  const open = chosen("kind", { [opening.kind]: true, ...Object.fromEntries(kinds) });
   const [, kind] = kinds.find(([name]) => name === open) ?? kinds[0];
   return html`
-    <${Heading} title="Findings" />
-    ${findings.outdated && html`<${Card} kind="warning split"><p>The model has changed since it was inspected.</p>${again}<//>`}
+    <${Heading} title=${html`Findings ${findings.outdated && html`<${Badge} kind="weak">of an earlier model<//>`}`} />
     ${findings.warnings.length > 0 && html`<${Card} kind="warning"><ul>${findings.warnings.map((text) => html`<li>${text}</li>`)}</ul><//>`}
     <nav class="kinds" aria-label="Kinds of finding">${kinds.map(
       ([name, own]) => html`
@@ -193,5 +209,6 @@ export function FindingsView() {
     </nav>
     <${Note}>${kind.about}<//>
     ${kind.pressing > kind.items.length && html`<${Note}>These are the first ${kind.items.length}. <code>mcbm inspect RUN --json</code> lists all.<//>`}
-    ${kind.items.length ? html`<${Paged} items=${kind.items} size=${kind.size} noun=${kind.noun}>${kind.draw}<//>` : html`<${Card}><p>None was found.</p><//>`}`;
+    <${Listed} key=${open} kind=${kind} />
+    ${findings.outdated && html`<${Card} kind="warning split"><p>The model has changed since it was inspected.</p>${again}<//>`}`;
 }

@@ -25,6 +25,9 @@ export const counted = (count, noun, plural = `${noun}s`) =>
 /** @param {string} name */
 export const spaced = (name) => name.replaceAll("_", " ");
 
+/** Orders names, with 2 before 10. */
+export const byName = new Intl.Collator("en", { numeric: true }).compare;
+
 /** @param {number[]} numbers */
 export const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 

@@ -2,7 +2,7 @@
 
 import { link } from "report/address.js";
 import { between, fixed, signed } from "report/format.js";
-import { Badge, html, useAround } from "report/ui.js";
+import { Badge, html, joined, useAround } from "report/ui.js";
 
 export const STANDINGS = {
   passed: "passed the check",
@@ -59,11 +59,17 @@ export function ConceptLink({ name, marked = true }) {
   return html`<a href=${link("concept", { name })}>${name}</a>${marked && html` <${Standing} concept=${concept} />`}`;
 }
 
+/** A name such as "012.Yellow_headed_Blackbird" may break between its words. @param {string} name */
+export const breakable = (name) => joined(name.split(/(?<=[_/])|(?<=\.)(?=\D)/), html`<wbr />`);
+
 /** @param {{name: string}} props */
-export const ClassLink = ({ name }) => html`<a href=${link("class", { name })}>${name}</a>`;
+export const ClassLink = ({ name }) => html`<a href=${link("class", { name })}>${breakable(name)}</a>`;
 
 /** @param {Region} region */
-export const regionTitle = ({ id, name }) => (name ? `${name} (region ${id})` : `Region ${id}`);
+export const regionTitle = ({ id, name, joined: others }) =>
+  name
+    ? `${name} (region${others.length ? "s" : ""} ${[id, ...others].sort((a, b) => a - b).join(" and ")})`
+    : `Region ${id}`;
 
 /** @param {{id: number}} props */
 export function RegionLink({ id }) {

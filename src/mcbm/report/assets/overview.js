@@ -108,10 +108,10 @@ function Curve() {
       "neutral dashed",
     ),
     line(levels, x, y, "for"),
-    levels.map((point) => dot(point, x, y, `NCC ${fixed(point[0], 1)}: ${fixed(point[1], 1)}%`)),
+    levels.map((point) => dot(point, x, y, `${fixed(point[0], 1)} concepts: ${fixed(point[1], 1)}%`)),
   ];
   return html`
-    <${Chart} xs=${[0, widest]} ys=${[box - 2, Math.min(100, box + 1), ...levels.map(([, accuracy]) => accuracy)]} xLabel="Concepts per decision (NCC)"
+    <${Chart} xs=${[0, widest]} ys=${[box - 2, Math.min(100, box + 1), ...levels.map(([, accuracy]) => accuracy)]} xLabel="Concepts per decision"
       yLabel="Test ${spaced(m.main_measure)}, %" legend=${[["for", "Concept model"], ["neutral dashed", "Black box"]]}>${marks}<//>`;
 }
 
@@ -125,14 +125,17 @@ function Figures() {
   const rows = [
     ["Accuracy / balanced", `${percent(m.accuracy)} / ${percent(m.balanced_accuracy)}`],
     [`Agreement with the black box (${m.black_box_kind})`, percent(m.agreement)],
-    ["NCC / of the predicted class", `${fixed(m.ncc, 1)} / ${fixed(m.ncc_predicted_class, 1)}`],
+    [
+      "Concepts in a score: of any class / of the chosen one",
+      `${fixed(m.ncc, 1)} / ${fixed(m.ncc_predicted_class, 1)}`,
+    ],
     ["Concept ROC-AUC: mean / worst 10%", `${fixed(m.concept_auc.macro)} / ${fixed(m.concept_auc.worst_10)}`],
     ["Calibration error", percent(m.calibration_error)],
     ...(m.unfamiliar == null ? [] : [["Unfamiliar test photos", percent(m.unfamiliar)]]),
     ["Method / concept labels from", `${m.method} / ${m.labelled_by}`],
   ];
   return html`
-    <${Note}>A control has as many concepts and the same NCC, but names that mean nothing. Only accuracy above it speaks for the names.<//>
+    <${Note}>A control is a model of the same size, with names that mean nothing. Only accuracy above it speaks for the names.<//>
     ${controls.length ? html`<${Table} header=${["Control", "It scores", "Earned"]} rows=${controls} />` : html`<p>No control was run.</p>`}
     <${Table} header=${["Other figures", "Value"]} rows=${rows} />`;
 }
@@ -166,7 +169,7 @@ export function Overview() {
     </div>
     ${metrics.warnings.length > 0 && html`<${Card} title="Warnings" kind="warning"><ul>${metrics.warnings.map((text) => html`<li>${withCode(text)}</li>`)}</ul><//>`}
     <div class="columns">
-      <${Card} title="Accuracy against conciseness"><${Curve} /><//>
+      <${Card} title="Would more concepts a decision help?"><${Curve} /><//>
       <${Card} title="What the concepts earn"><${Figures} /><//>
     </div>
     ${metrics.edits.length > 0 && html`<${Card} title="Edits"><${Edits} /><//>`}

@@ -1,15 +1,20 @@
 // Photos with their maps, alone and in galleries.
 
-import { useLayoutEffect, useRef, useState } from "preact/hooks";
+import { useRef, useState } from "preact/hooks";
 import { link } from "report/address.js";
 import { percent } from "report/format.js";
 import { ClassLink } from "report/names.js";
+import { Outline } from "report/outline.js";
 import { Badge, html, Loading, Pager, pageStart, useAround, useLoad } from "report/ui.js";
 
 /** The concept values that the reader has changed, by photo, as the address holds them. @type {Map<number, string[]>} */
 export const changesByPhoto = new Map();
-/** The gallery from which a photo was last opened. */
-export const lastGallery = { ids: /** @type {number[]} */ ([]) };
+/** The gallery from which a photo was last opened, and the places in it of the photos seen so far. */
+export const lastGallery = {
+  step: "",
+  query: /** @type {Query} */ ({}),
+  places: /** @type {Map<number, number>} */ (new Map()),
+};
 
 /** @param {number} id @param {Params} params */
 export const photoLink = (id, params = {}) => link("photo", { id, ...params, set: changesByPhoto.get(id) });
@@ -25,19 +30,6 @@ function cropBox({ size: [width, height], squeezed }, ratio) {
 const inset = ([left, top, right, bottom]) => ({
   inset: [top, 1 - right, 1 - bottom, left].map((side) => `${100 * side}%`).join(" "),
 });
-
-/** Darkens what is not lit, as `spotlight` does. A tint would hide the colours that names speak of. @param {{map: Light}} props */
-function Shade({ map }) {
-  const [canvas, rows] = [useRef(/** @type {HTMLCanvasElement | null} */ (null)), map.split("/")];
-  useLayoutEffect(() => {
-    const pixels = new ImageData(rows[0].length, rows.length);
-    [...rows.join("")].forEach((digit, i) => {
-      pixels.data[4 * i + 3] = 255 * 0.7 * (1 - Math.min(1, Number.parseInt(digit, 16) / 10));
-    });
-    canvas.current?.getContext("2d")?.putImageData(pixels, 0, 0);
-  }, [map]);
-  return html`<canvas ref=${canvas} width=${rows[0].length} height=${rows.length} />`;
-}
 
 /**
  * A whole photo. A map lies over the model's crop; a box marks a place.
@@ -58,27 +50,31 @@ export function Picture({ photo, map, box, large }) {
     <span class="picture ${large ? "large" : ""}" style=${{ "--ratio": shape }}>
       <span class="frame" style=${size}>
         <img src=${source} alt=${photo.name} draggable=${false} onLoad=${loaded} onError=${() => setSeen({ source, ratio: 0 })} />
-        ${ratio && (map || large) && html`<span class="crop ${map ? "mapped" : ""}" style=${inset(own)}>${map && html`<${Shade} map=${map} />`}</span>`}
+        ${ratio && (map || large) && html`<span class="crop ${map ? "mapped" : ""}" style=${inset(own)}>${map && html`<${Outline} map=${map} />`}</span>`}
         ${ratio && box && html`<span class="box" style=${inset(box)} />`}
       </span>
     </span>`;
 }
 
 /** The photo's class, and the model's if that differs. @param {{photo: Photo}} props */
-function Caption({ photo: { id, label, predicted, probability, excluded } }) {
+function Caption({ photo: { id, label, predicted, probability, excluded, unfamiliar } }) {
   const { classes } = useAround().run;
   const wrong = predicted != null && predicted !== label;
   return html`
     ${label != null && html`<${ClassLink} name=${classes[label]} />`}
     ${wrong && html`<span class="wrong">✗ taken for <${ClassLink} name=${classes[predicted]} /> (${percent(probability, 0)})</span>`}
+    ${unfamiliar && html`<${Badge} kind="weak">unfamiliar<//>`}
     ${excluded && html`<${Badge}>excluded<//>`}
     ${changesByPhoto.get(id)?.length ? html`<${Badge} kind="changed">values changed<//>` : null}`;
 }
 
-/** @param {{photo: Photo, map?: Light | null, box?: Box, params?: Params, bare?: boolean, children?: Content}} props */
-export const Tile = ({ photo, map, box, params, bare, children }) => html`
-  <figure class="tile" data-id=${photo.id}>
-    <a href=${photoLink(photo.id, params)} title=${photo.name}><${Picture} photo=${photo} map=${map} box=${box} /></a>
+/**
+ * With a text `instead` of its photo, a tile only keeps its room.
+ * @param {{photo: Photo, map?: Light | null, box?: Box, params?: Params, bare?: boolean, instead?: string, children?: Content}} props
+ */
+export const Tile = ({ photo, map, box, params, bare, instead, children }) => html`
+  <figure class="tile ${instead ? "settled" : ""}" data-id=${photo.id}>
+    <a href=${photoLink(photo.id, params)} title=${photo.name}>${instead ? html`<span class="picture gone">${instead}</span>` : html`<${Picture} photo=${photo} map=${map} box=${box} />`}</a>
     ${!bare && html`<figcaption>${children ?? html`<${Caption} photo=${photo} />`}</figcaption>`}
   </figure>`;
 
@@ -95,16 +91,16 @@ export const arrowKeys = (cells) => (event) => {
 };
 
 /**
- * Photos by a query, lit by the concept or region that it names. A `strip` is one row, with no pages.
- * @param {{query: Query, size?: number, name?: string, strip?: boolean, bare?: boolean, plain?: boolean, maps?: Map<number, Light>, boxes?: Map<number, Box>, params?: Params}} props
+ * Photos by a query, with the map of the concept or region that it names. A `strip` is one row, with no pages.
+ * @param {{query: Query, size?: number, name?: string, strip?: boolean, bare?: boolean, maps?: Map<number, Light>, boxes?: Map<number, Box>, params?: Params}} props
  */
-export function Gallery({ query, size = 24, name = "page", strip, bare, plain, maps, boxes, params }) {
+export function Gallery({ query, size = 24, name = "page", strip, bare, maps, boxes, params }) {
   const { source } = useAround();
   const whole = { ...query, start: strip ? 0 : pageStart(size, name), count: size };
   const { value: page, error } = useLoad(() => source.photos(whole), whole);
   const ids = page?.photos.map((photo) => photo.id) ?? [];
   const subject = query.concept ? { concepts: [query.concept] } : { region: query.region };
-  const lit = ids.length > 0 && !plain && (query.concept || query.region);
+  const lit = ids.length > 0 && (query.concept || query.region);
   const loaded = useLoad(async () => (lit ? source.maps(ids, subject) : null), [ids, subject, lit]).value;
   const last = useRef(0); // Keeps the pager, and the keyboard's focus on it, while a page loads.
   last.current = page?.total ?? last.current;
@@ -120,7 +116,7 @@ export function Gallery({ query, size = 24, name = "page", strip, bare, plain, m
   );
   return html`
     <div class="paged">
-      <div class=${strip ? "strip" : "gallery"} style=${{ "--count": size }} onKeyDown=${arrowKeys(".tile > a")} onClick=${() => Object.assign(lastGallery, { ids })}>
+      <div class=${strip ? "strip" : "gallery"} style=${{ "--count": size }} onKeyDown=${arrowKeys(".tile > a")} onClick=${() => Object.assign(lastGallery, { query, places: new Map(ids.map((id, i) => [id, whole.start + i])) })}>
         ${tiles ?? waiting}
       </div>
       ${strip ? page?.total === 0 && html`<p class="note">No photos to show.</p>` : html`<${Pager} total=${last.current} size=${size} name=${name} noun="photo" />`}

@@ -1,4 +1,6 @@
+import { useState } from "preact/hooks";
 import { link, param } from "report/address.js";
+import { sum } from "report/format.js";
 import { ConceptLink, regionTitle } from "report/names.js";
 import { Gallery } from "report/pictures.js";
 import { Card, Heading, html, joined, Missing, Note, Paged, Slot, useAround } from "report/ui.js";
@@ -14,8 +16,27 @@ function Readers({ region: { id, concepts }, most }) {
   return html`<${Note}>Read by ${joined(names, "; ")}${concepts.length > most && html` and <a href=${link("region", { id })}>${concepts.length - most} more</a>`}<//>`;
 }
 
+/** Regions of one name as one, with the concepts and some photos of each. @param {Region[]} regions @param {Region} region @returns {Region} */
+function whole(regions, region) {
+  const parts = [region, ...region.joined.map((id) => regions[id - 1])];
+  const examples = parts.flatMap((part) => part.examples.map((example, rank) => ({ example, rank })));
+  return {
+    ...region,
+    concepts: parts.flatMap((part) => part.concepts),
+    examples: [...new Map(examples.sort((a, b) => a.rank - b.rank).map(({ example }) => example))],
+  };
+}
+
 export function Regions() {
   const { regions } = useAround().run;
+  // The order is that of the visit's start, and a region that is joined meanwhile keeps its card.
+  const [order] = useState(() => {
+    const use = (/** @type {Region} */ own) => own.use + sum(own.joined.map((id) => regions[id - 1].use));
+    const first = regions.filter(({ id, joined: others }) => others.every((other) => other > id));
+    return first.toSorted((a, b) => use(b) - use(a)).map(({ id }) => id);
+  });
+  const apart = regions.filter(({ id, joined: others }) => ![id, ...others].some((own) => order.includes(own)));
+  const shown = [...order.flatMap((id) => regions[id - 1] ?? []), ...apart].map((region) => whole(regions, region));
   /** @param {Region[]} page */
   const cards = (page) => html`
     <div class="stack">${page.map(
@@ -30,15 +51,16 @@ export function Regions() {
     )}
     </div>`;
   return html`
-    <${Heading} title="Regions">A region is a kind of place that the backbone finds in many photos. The concepts that read it take its name.<//>
+    <${Heading} title="Regions">A region is a kind of place that the backbone finds in many photos. Those that the model uses most come first. The concepts that read one take its name, and regions of one name count as one.<//>
     <${Slot} name="regions"><${Note}>To name one, open <code>mcbm workbench RUN</code>.<//><//>
-    <${Paged} items=${regions.toSorted((a, b) => b.concepts.length - a.concepts.length)} size=${12} noun="region">${cards}<//>`;
+    <${Paged} items=${shown} size=${12} noun="region">${cards}<//>`;
 }
 
 export function RegionView() {
   const { run, source } = useAround();
-  const region = run.regions.find(({ id }) => String(id) === param("id"));
-  if (!region) return html`<${Missing} what="region ${param("id")}" />`;
+  const part = run.regions.find(({ id }) => String(id) === param("id"));
+  if (!part) return html`<${Missing} what="region ${param("id")}" />`;
+  const region = whole(run.regions, part);
   return html`
     <${Heading} title=${regionTitle(region)} />
     <${Card} title="Typical photos"><${Examples} region=${region} /><${Slot} name="region" region=${region} /><${Readers} region=${region} most=${Infinity} /><//>

@@ -4,30 +4,16 @@ import { spaced } from "report/format.js";
 export const folded = (text) => spaced(text).trim().toLowerCase();
 
 /**
- * From 0 for the same text to 4 for a part of a word; Infinity if it does not match.
- * @param {string} wanted Folded. @param {string} text
- */
-function distance(wanted, text) {
-  const own = folded(text);
-  if (own === wanted) return 0;
-  const words = ` ${own.replace(/[^\p{L}\p{N}]+/gu, " ")} `;
-  if (words.includes(` ${wanted} `)) return own.startsWith(wanted) ? 1 : 2;
-  if (words.includes(` ${wanted}`)) return 3;
-  return wanted.split(/\s+/).every((word) => own.includes(word)) ? 4 : Infinity;
-}
-
-/**
- * Return the items that match, the closest first and otherwise in their order.
+ * Return the items that match, in their order. Unless that was `chosen`, an exact name comes first.
  * @template T
  * @param {T[]} items @param {string} query
- * @param {(item: T) => string[]} texts An item's name, then other texts, which count less.
+ * @param {(item: T) => string[]} texts An item's name, and then other texts that may match.
  */
-export function search(items, query, texts) {
+export function search(items, query, texts, chosen = false) {
   const wanted = folded(query);
   if (!wanted) return items;
-  return items
-    .map((item) => ({ item, rank: Math.min(...texts(item).map((text, i) => distance(wanted, text) + (i ? 5 : 0))) }))
-    .filter(({ rank }) => rank < Infinity)
-    .sort((a, b) => a.rank - b.rank)
-    .map(({ item }) => item);
+  const words = wanted.split(/\s+/);
+  const found = items.filter((item) => texts(item).some((text) => words.every((word) => folded(text).includes(word))));
+  const exact = (/** @type {T} */ item) => Number(folded(texts(item)[0]) === wanted);
+  return chosen ? found : found.sort((a, b) => exact(b) - exact(a));
 }

@@ -76,6 +76,10 @@ interface Region {
   id: number;
   name: string | null;
   concepts: string[];
+  /** The summed weights of its concepts. */
+  use: number;
+  /** The other regions that have its name. */
+  joined: number[];
   examples: [number, Light][];
 }
 

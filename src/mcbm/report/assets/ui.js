@@ -2,9 +2,9 @@
 
 import htm from "htm";
 import { createContext, h } from "preact";
-import { useContext, useEffect, useId, useMemo, useState } from "preact/hooks";
+import { useContext, useEffect, useId, useMemo, useRef, useState } from "preact/hooks";
 import { here, param, replace } from "report/address.js";
-import { counted } from "report/format.js";
+import { byName, counted } from "report/format.js";
 import { folded, search } from "report/search.js";
 
 export const html = htm.bind(h);
@@ -34,6 +34,19 @@ export function useLoad(load, key) {
     };
   }, [text, run]);
   return /** @type {{}} */ (result.text === text ? result : {});
+}
+
+/**
+ * Keep a list still while it is on the screen. An item that leaves it stays in its place, as `settled`.
+ * @template T
+ * @param {T[]} items @param {(item: T) => string} keyOf
+ * @returns {(T & {settled?: boolean})[]}
+ */
+export function useStill(items, keyOf) {
+  const [shown, now] = [useRef(items), new Map(items.map((item) => [keyOf(item), item]))];
+  const known = new Set(shown.current.map(keyOf));
+  if ([...now.keys()].some((key) => !known.has(key))) shown.current = items;
+  return shown.current.map((item) => /** @type {T & {}} */ (now.get(keyOf(item)) ?? { ...item, settled: true }));
 }
 
 /** A place for the workbench's controls; the report shows the children. @param {{name: string, children?: Content}} props */
@@ -151,7 +164,7 @@ export function Select({ label, name, options }) {
  */
 export function Chooser({ label, action, names, onChoose, children }) {
   const [[text, setText], [problem, setProblem], id] = [useState(""), useState(""), useId()];
-  const found = useMemo(() => search(names, text, (name) => [name]), [names, text]);
+  const found = useMemo(() => search(names.toSorted(byName), text, (name) => [name]), [names, text]);
   /** @param {Event} event */
   const submit = (event) => {
     event.preventDefault();

@@ -2,18 +2,19 @@
 
 import { useEffect, useState } from "preact/hooks";
 import { counted, percent, points, spaced } from "report/format.js";
-import { Card, html, joined, Note, useAround } from "report/ui.js";
+import { Card, html, Note, useAround } from "report/ui.js";
 import { TextForm } from "workbench/forms.js";
 import { useLive } from "workbench/live.js";
 
 const SHOWN_FOR = 30_000; // milliseconds, unless an edit was refused
 
-/** @param {{job: Job}} props */
-export function Outcome({ job: { title, result } }) {
+/** `figures` says whether to add what the job's refit did. @param {{job: Job, figures?: boolean}} props */
+export function Outcome({ job: { title, result }, figures = true }) {
   const measure = spaced(useAround().run.metrics.main_measure);
   if (!result) return title;
   if (result.error) return html`<strong class="problem">Not done: ${title}.</strong> ${result.error}`;
-  const { before, after, shortcuts = [], warnings = [] } = result;
+  if (result.unchanged) return html`<strong>Nothing to change: ${title}.</strong>`;
+  const { before, after, shortcuts = [], warnings = [] } = figures ? result : {};
   const measured = before != null && after != null;
   return html`
     <strong>Done: ${title}.</strong>
@@ -22,65 +23,53 @@ export function Outcome({ job: { title, result } }) {
     ${warnings.map((text) => html`<br /><small>${text}</small>`)}`;
 }
 
-/** @param {{label?: string}} props */
-export function Undo({ label = "Undo" }) {
+/** Undoes or redoes one edit, and no other. @param {{action: "undo" | "redo", step: Step, children: Content}} props */
+export function Reverse({ action, step, children }) {
   const { status, submit } = useLive();
-  const { last, jobs } = status;
-  return (
-    last &&
-    html`
-    <button type="button" title="Take back: ${last.text}" disabled=${jobs.some((job) => !job.result)} onClick=${() => submit({ action: "undo", last: last.key })}>${label}</button>`
-  );
+  const busy = status.jobs.some((job) => !job.result);
+  return html`<button type="button" title=${step.text} aria-disabled=${busy} onClick=${() => busy || submit({ action, last: step.key })}>${children}</button>`;
 }
 
-export function Redo() {
-  const { status, submit } = useLive();
-  const { undone, jobs } = status;
-  return (
-    undone &&
-    html`
-    <div class="actions">
-      <button type="button" disabled=${jobs.some((job) => !job.result)} onClick=${() => submit({ action: "redo", last: undone.key })}>Redo</button>
-      <span class="note">${undone.text}</span>
-    </div>`
-  );
-}
-
-/** The bar at the foot of the page. */
-export function Activity() {
-  const { status, offline, refusal, outbox } = useLive();
-  const [waiting, finished] = [status.jobs.filter((job) => !job.result), status.jobs.filter((job) => job.result)];
+/** What the jobs that have finished since the last Close came to. */
+function News() {
+  const { jobs, last, undone } = useLive().status;
+  const finished = jobs.filter((job) => job.result);
   const done = finished.at(-1);
   const [dismissed, setDismissed] = useState(done?.id ?? 0);
-  const news = finished.filter((job) => job.id > dismissed && (job === done || job.result?.error));
+  const news = finished.filter((job) => job.id > dismissed && (job.refit === done?.refit || job.result?.error));
   const failed = news.some((job) => job.result?.error);
   useEffect(() => {
     const timer = failed ? undefined : setTimeout(() => setDismissed(done?.id ?? 0), SHOWN_FOR);
     return () => clearTimeout(timer);
   }, [done?.id]);
-  const { step } = status;
+  return news.map((job) => {
+    const [action, step, label] = job.order.action === "undo" ? ["redo", undone, "Redo"] : ["undo", last, "Undo"];
+    const shared = job === done && !job.result?.error && news.some((own) => own !== job && own.refit === job.refit);
+    return html`
+      <div key=${job.id}>
+        <p><${Outcome} job=${job} figures=${job === done} />${shared && " These figures are of all the edits above."}</p>
+        ${step && job.step === step.key && html`<${Reverse} action=${action} step=${step}>${label}<//>`}
+        ${job === done && html`<button type="button" onClick=${() => setDismissed(job.id)}>Close</button>`}
+      </div>`;
+  });
+}
+
+/** The bar at the foot of the page. */
+export function Activity() {
+  const { status, offline, refusal, outbox } = useLive();
+  const [waiting, { step }] = [status.jobs.filter((job) => !job.result), status];
   const unsent = offline && outbox.waiting.length;
-  const undoable = done?.result?.after != null && done.order.action !== "undo" && done.result.edit === status.last?.key;
   const lines = [
     offline &&
       html`<p class="problem">${offline} ${unsent ? `This browser keeps your last ${counted(unsent, "answer")} until then.` : ""}</p>`,
-    refusal && !offline && html`<p class="problem">${refusal}</p>`,
+    refusal && html`<p class="problem">${refusal}</p>`,
     !offline &&
       (waiting.length > 0 || step) &&
       html`
       <p>${waiting.length > 0 && html`<strong>${waiting[0].title}${waiting.length > 1 && ` and ${waiting.length - 1} more`}…</strong> `}${step?.text}</p>
       <progress aria-label="Progress" key=${Boolean(step?.total)} ...${step?.total ? { max: step.total, value: step.done } : {}} />`,
-    done &&
-      news.length > 0 &&
-      html`
-      <p>${joined(
-        news.map((job) => html`<${Outcome} job=${job} />`),
-        html`<br />`,
-      )}</p>
-      ${undoable && html`<${Undo} />`}
-      <button type="button" onClick=${() => setDismissed(done.id)}>Close</button>`,
   ].filter(Boolean);
-  return html`<aside class="activity" role="status">${lines.map((line) => html`<div>${line}</div>`)}</aside>`;
+  return html`<aside class="activity" role="status">${lines.map((line) => html`<div>${line}</div>`)}<${News} /></aside>`;
 }
 
 export function Obstacles() {

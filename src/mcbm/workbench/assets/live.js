@@ -3,7 +3,7 @@
 import { createContext } from "preact";
 import { useContext, useEffect, useRef, useState } from "preact/hooks";
 import { Outbox } from "workbench/outbox.js";
-import { request } from "workbench/server.js";
+import { request, Unreachable } from "workbench/server.js";
 
 /**
  * @typedef {object} Now
@@ -35,6 +35,7 @@ export function usePolling() {
       outbox ??= new Outbox(status.run);
       if (outbox.waiting.length) outbox.send();
       if (!known.current.offline && JSON.stringify(status) === JSON.stringify(known.current.status)) return;
+      if (known.current.offline && run) run = { ...run }; // So all that failed to load is loaded again.
       known.current = { run, status, outbox, offline: "" };
     } catch (error) {
       known.current = { ...known.current, offline: /** @type {Error} */ (error).message };
@@ -51,6 +52,15 @@ export function usePolling() {
     const busy = () => known.current.status?.jobs.some((job) => !job.result);
     const again = () => poll().then(() => setTimeout(again, busy() ? 300 : 1000));
     again();
+    // By its second click, another button may lie under the pointer.
+    /** @param {MouseEvent} event */
+    const once = (event) => {
+      const button = /** @type {Element} */ (event.target).closest("button");
+      if (event.detail < 2 || !button) return;
+      event.preventDefault();
+      event.stopPropagation();
+    };
+    addEventListener("click", once, true);
   }, []);
 
   /** @param {Order} order */
@@ -60,7 +70,12 @@ export function usePolling() {
     const ids = (order.names ?? []).flatMap((name) => concepts.find((own) => own.name === name)?.id ?? []);
     await request("jobs", { ...order, ids: ids.length === order.names?.length ? ids : [] }).then(
       () => setRefusal(""),
-      (error) => setRefusal(`That was not done. ${error.message}`),
+      (error) =>
+        setRefusal(
+          error instanceof Unreachable
+            ? `“${order.action.replace("_", " ")}” was not done, since the server could not take it. Try it again.`
+            : `That was not done. ${error.message}`,
+        ),
     );
     await poll();
   }

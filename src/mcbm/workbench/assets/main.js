@@ -1,14 +1,15 @@
-// The workbench: the report's views on the server's photos, with tools and three more views.
+// The workbench: the report's views on the server's photos, with tools and more views.
 
 import { render } from "preact";
 import { useLayoutEffect } from "preact/hooks";
-import { address, keepScrolling, link, param, replace } from "report/address.js";
+import { address, keepPlace, link, param, replace } from "report/address.js";
 import { App } from "report/app.js";
 import { html, Loading } from "report/ui.js";
 import { Activity, Obstacles } from "workbench/activity.js";
 import { History } from "workbench/history.js";
 import { Live, usePolling } from "workbench/live.js";
 import { source } from "workbench/server.js";
+import { Share } from "workbench/share.js";
 import { Teach } from "workbench/teach.js";
 import { tools, toTeach } from "workbench/tools.js";
 import { acceptDrops, NewPhoto } from "workbench/upload.js";
@@ -16,6 +17,7 @@ import { acceptDrops, NewPhoto } from "workbench/upload.js";
 const PLACES = {
   teach: { View: Teach, tab: "Teach" },
   history: { View: History, tab: "History" },
+  share: { View: Share, tab: "Share" },
   new: { View: NewPhoto, under: "photos" },
 };
 
@@ -48,5 +50,5 @@ function Workbench() {
 }
 
 render(html`<${Workbench} />`, /** @type {Element} */ (document.getElementById("app")));
-keepScrolling();
+keepPlace();
 acceptDrops();

@@ -9,7 +9,10 @@ export async function request(path, body) {
   const headers = { "Content-Type": file ? "application/octet-stream" : "application/json" };
   const options = body && { method: "POST", headers, body: file ? body : JSON.stringify(body) };
   const response = await fetch(`api/${path}`, options).catch(() => null);
-  if (!response) throw new Unreachable("The server does not answer. Start it again with “mcbm workbench”.");
+  if (!response)
+    throw new Unreachable(
+      `The server does not answer. Start it again with “mcbm workbench RUN --port ${location.port}”.`,
+    );
   if (response.status === 403) throw new Unreachable("The server was started again. Open the address that it printed.");
   if (response.ok) return response.json();
   const { error } = await response.json().catch(() => ({}));

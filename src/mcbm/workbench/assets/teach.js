@@ -1,26 +1,25 @@
-// Teaching a concept from pages of photos, by mouse or by keys.
+// Teaching a concept from pages of photos, and what it has learned so far.
 
 import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
 import { here, link, param, replace } from "report/address.js";
 import { between, counted, fixed } from "report/format.js";
 import { ConceptLink, RegionLink } from "report/names.js";
-import { arrowKeys, Picture, Tile } from "report/pictures.js";
+import { Tile } from "report/pictures.js";
 import { Badge, Card, Figure, Heading, html, Loading, Note, Table, useAround, useLoad } from "report/ui.js";
 import { TextForm } from "workbench/forms.js";
 import { useLive } from "workbench/live.js";
+import { Questions } from "workbench/questions.js";
 import { request, source, withPictures } from "workbench/server.js";
 import { NAME_LIMIT, Steps } from "workbench/tools.js";
 
 const PAGE = 15;
-/** @type {{verdict: Verdict, label: string, text: string, keys: string[]}[]} */
-const CHOICES = [
-  { verdict: true, label: "Yes", text: "Yes", keys: ["y", "1"] },
-  { verdict: false, label: "No", text: "No", keys: ["n", "2"] },
-  { verdict: null, label: "Cannot tell", text: "?", keys: ["c", "?", "3"] },
-];
 
-/** The concept as the answers so far make it, with maps of some photos. One request runs at a time. @param {string} name @param {number[]} ids */
-function useLesson(name, ids) {
+/**
+ * The concept as the answers so far make it, with maps of some photos. One request runs at a time.
+ * What is `given` on this page outranks the server's word, until that has it too.
+ * @param {string} name @param {number[]} ids @param {Map<number, {present: Verdict}>} given
+ */
+function useLesson(name, ids, given) {
   const { outbox, run, status } = useLive();
   const [state, setState] = useState(/** @type {{lesson?: Lesson, error?: string}} */ ({}));
   const refresh = useRef(() => {});
@@ -33,9 +32,11 @@ function useLesson(name, ids) {
       flags.running = true;
       while (flags.open && flags.stale) {
         flags.stale = false;
+        const stored = outbox.waiting.length ? [] : [...given];
         const found = await request("lesson", { name, concept_id: id.current, ids }).then(
           (lesson) => {
             id.current = lesson.id;
+            if (flags.open) for (const [photo, answer] of stored) if (given.get(photo) === answer) given.delete(photo);
             return { lesson, error: "" };
           },
           (error) => ({ error: error.message }),
@@ -51,7 +52,7 @@ function useLesson(name, ids) {
       outbox.removeEventListener("sent", load);
     };
   }, [name, String(ids)]);
-  useEffect(() => void refresh.current(), [String(ids), run, status.last?.key]);
+  useEffect(() => void refresh.current(), [String(ids), run, status.entries]);
   return state;
 }
 
@@ -88,7 +89,7 @@ function Quality({ lesson: { name, named, quality, region, highest, maps }, answ
         status.unlearned > 0 &&
         html`
         <p><button type="button" aria-disabled=${updating} onClick=${() => updating || submit({ action: "learn" })}>Update the model</button></p>
-        <${Note}>The model lacks ${counted(status.unlearned, "saved answer")}, and takes them in by itself when you pause.<//>`
+        <${Note}>The model lacks ${counted(status.unlearned, "saved answer")}, and catches up by itself when you pause.<//>`
       }
       ${
         pages.length > 0 &&
@@ -98,157 +99,43 @@ function Quality({ lesson: { name, named, quality, region, highest, maps }, answ
     <//>`;
 }
 
-/** @param {{photo: Photo, map?: Light | null, verdict?: Verdict, current: boolean, onAnswer: (verdict: Verdict) => void, onFocus: () => void, onEnlarge: () => void}} props */
-function Question({ photo, map, verdict, current, onAnswer, onFocus, onEnlarge }) {
-  const given = CHOICES.find((choice) => choice.verdict === verdict)?.label;
-  return html`
-    <div class="question" role="group" tabindex=${current ? 0 : -1} aria-label="${photo.name}: ${given ?? "no answer yet"}" data-id=${photo.id} data-answer=${given} onFocusIn=${onFocus}>
-      <button type="button" class="enlarge" tabindex="-1" aria-label="Enlarge" onClick=${onEnlarge}><${Picture} photo=${photo} map=${map} /></button>
-      <div class="choices">${CHOICES.map(
-        (choice) => html`
-        <button type="button" tabindex="-1" title=${choice.label} aria-label=${choice.label} aria-pressed=${choice.verdict === verdict} onClick=${() => onAnswer(choice.verdict)}>${choice.text}</button>`,
-      )}
-      </div>
-    </div>`;
-}
-
-/**
- * `onNext` says whether it went to another page.
- * @param {{photos: Photo[], answers: Map<number, Verdict>, maps: Lesson["maps"], lit: boolean, setLit: (lit: boolean) => void, onAnswer: (photo: Photo, verdict: Verdict) => void, onNext: () => Promise<boolean>}} props
- */
-function Questions({ photos, answers, maps, lit, setLit, onAnswer, onNext }) {
-  const open = photos.filter((photo) => !answers.has(photo.id));
-  const [large, setLarge] = useState(false);
-  const leaving = useRef(false); // A key that is meant for the next page must not change this one.
-  const [at, setAt] = useState(Math.max(0, photos.indexOf(open[0])));
-  const [grid, dialog] = [
-    useRef(/** @type {HTMLElement | null} */ (null)),
-    useRef(/** @type {HTMLDialogElement | null} */ (null)),
-  ];
-  const cursor = useRef(at); // Keys can come faster than the page is redrawn.
-  /** @param {number} i */
-  const point = (i) => {
-    cursor.current = i;
-    setAt(i);
-  };
-  /** @param {number} i @param {FocusOptions} [options] */
-  const focus = (i, options) => {
-    point(i);
-    /** @type {HTMLElement | undefined} */ (grid.current?.children[i])?.focus(options);
-  };
-  useLayoutEffect(() => focus(at, { preventScroll: true }), []);
-  useLayoutEffect(() => {
-    if (large) {
-      dialog.current?.showModal();
-      dialog.current?.focus();
-    } else dialog.current?.close();
-  }, [large]);
-  /** @param {number} i @param {Verdict} verdict */
-  const answer = (i, verdict, options = {}) => {
-    onAnswer(photos[i], verdict);
-    focus(Math.min(i + 1, photos.length - 1), options);
-  };
-  const next = async () => {
-    if (leaving.current) return;
-    leaving.current = true;
-    leaving.current = await onNext();
-  };
-  const onClosed = () => {
-    setLarge(false);
-    focus(cursor.current);
-  };
-  const rest = () => {
-    for (const photo of photos) if (!answers.has(photo.id)) onAnswer(photo, false);
-  };
-  /** @param {KeyboardEvent} event */
-  const onKey = (event) => {
-    const key = event.key.toLowerCase();
-    const choice = CHOICES.find(({ keys }) => keys.includes(key));
-    const onControl = /** @type {Element} */ (event.target).matches("a, button:not([tabindex='-1'])");
-    /** @type {Record<string, (() => void) | false>} */
-    const others = {
-      r: rest,
-      m: () => setLit(!lit),
-      " ": !onControl && (() => setLarge(!large)),
-      enter: !onControl && next,
-    };
-    const action = choice ? () => answer(cursor.current, choice.verdict) : others[key];
-    if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
-    event.preventDefault();
-    if (!event.repeat && !leaving.current) action();
-  };
-  useLayoutEffect(() => {
-    const onOwnKey = (/** @type {KeyboardEvent} */ event) => event.target instanceof HTMLInputElement || onKey(event);
-    addEventListener("keydown", onOwnKey);
-    return () => removeEventListener("keydown", onOwnKey);
-  });
-  return html`
-    <div class="card">
-      <div class="questions" ref=${grid} onKeyDown=${arrowKeys(".question")}>${photos.map(
-        (photo, i) => html`
-        <${Question} photo=${photo} map=${lit ? maps[photo.id] : null} verdict=${answers.get(photo.id)} current=${i === at}
-          onAnswer=${(/** @type {Verdict} */ verdict) => answer(i, verdict, { preventScroll: true })} onFocus=${() => large || point(i)} onEnlarge=${() => setLarge(true)} />`,
-      )}
-      </div>
-      <div class="actions">
-        <button type="button" aria-pressed=${lit} onClick=${() => setLit(!lit)}>Maps <kbd>M</kbd></button>
-        <span class="note">${photos.length - open.length} of ${photos.length} answered</span>
-        <button type="button" aria-disabled=${!open.length} onClick=${rest}>No to the rest <kbd>R</kbd></button>
-        <button type="button" class="primary" onClick=${next}>Next page <kbd>Enter</kbd></button>
-      </div>
-      <dialog ref=${dialog} aria-label="The photo, enlarged" tabindex="-1" onClose=${onClosed}>
-        ${
-          large &&
-          html`
-          <${Picture} large photo=${photos[at]} map=${lit ? maps[photos[at].id] : null} />
-          <div class="actions">
-            <span class="note">Photo ${at + 1} of ${photos.length}</span>
-            ${CHOICES.map(({ verdict, label }) => html`<button type="button" aria-pressed=${answers.get(photos[at].id) === verdict} onClick=${() => answer(at, verdict)}>${label}</button>`)}
-            <button type="button" onClick=${() => setLarge(false)}>Close</button>
-          </div>`
-        }
-      </dialog>
-    </div>`;
-}
-
 /** The address holds the page's photos, so a reload and the back button bring them back. @param {{name: string}} props */
 function Teaching({ name }) {
-  const { outbox, status, run } = useLive();
+  const { outbox, run } = useLive();
   const ids = param("photos")
     .split(".")
     .filter((id) => /^\d+$/.test(id))
     .slice(0, 4 * PAGE)
     .map(Number);
-  const [lit, setLit] = useState(false);
-  const { lesson, error } = useLesson(name, lit ? ids : []);
+  const [[lit, setLit], [large, setLarge], [again, setAgain]] = [useState(false), useState(false), useState(false)];
+  const [given] = useState(/** @type {Map<number, {present: Verdict}>} */ (new Map()));
+  const { lesson, error } = useLesson(name, lit ? ids : [], given);
+  useLayoutEffect(() => setAgain(false), [lesson?.dropped]);
   const photos = useLoad(() => source.photos({ ids, count: ids.length }), ids).value?.photos;
   const [[asking, setAsking], [, redraw]] = [useState(""), useState(0)];
-  // What was given here outranks the server's last word, until an undo.
-  const given = useRef(/** @type {Map<number, Verdict>} */ (new Map()));
-  const undone = status.jobs.findLast((job) => job.result && ["undo", "redo"].includes(job.order.action))?.id;
-  useLayoutEffect(() => given.current.clear(), [undone]);
   // After a rename, the address follows, so that a reload finds the same concept.
   const renamed = run.concepts.find((own) => own.id === lesson?.id && own.name !== name)?.name;
   useLayoutEffect(() => void (renamed && replace(here({ name: renamed }))), [renamed]);
-  const answers = new Map([...(lesson?.answers ?? []), ...given.current]);
+  const answers = new Map(lesson?.answers);
+  for (const [photo, { present }] of given) answers.set(photo, present);
 
   /** @param {(target: string) => void} go */
   async function ask(go) {
     setAsking("Choosing photos…");
     try {
       await outbox.send();
-      const next = await request("questions", { name, concept_id: lesson?.id });
+      const next = await request("questions", { name, concept_id: lesson?.id, ids });
       if (param("name") === name && next.length) go(link("teach", { name, photos: next.join(".") }));
       setAsking(next.length ? "" : "Every training photo has an answer.");
     } catch (problem) {
       setAsking(/** @type {Error} */ (problem).message);
     }
   }
-  useEffect(() => void (ids.length || ask(replace)), [ids.length, run]);
+  useEffect(() => void (ids.length ? setAsking("") : ask(replace)), [ids.length, run]);
 
   /** @param {Photo} photo @param {Verdict} present */
   const onAnswer = (photo, present) => {
-    given.current.set(photo.id, present);
+    given.set(photo.id, { present });
     answers.set(photo.id, present);
     outbox.add({
       concept: lesson?.name ?? name,
@@ -256,6 +143,7 @@ function Teaching({ name }) {
       digest: photo.digest ?? "",
       present,
       page: ids.slice(0, 4).join("_"),
+      again,
     });
     redraw((count) => count + 1);
   };
@@ -269,13 +157,18 @@ function Teaching({ name }) {
   };
   if (!lesson)
     return html`<${Heading} title="Teach “${name}”"><a href="#teach">Choose another concept</a><//><${Loading} error=${error} />`;
+  if (lesson.dropped && !again) {
+    return html`
+      <${Heading} title=${html`${lesson.name} <${Badge} kind="weak">dropped<//>`}>It is no longer in the model. Its ${counted(answers.size, "answer")} ${answers.size === 1 ? "is" : "are"} kept.<//>
+      <div class="actions"><button type="button" onClick=${() => setAgain(true)}>Teach it again</button><a href="#history">See the history</a></div>`;
+  }
   return html`
     <${Heading} title=${html`Does the photo show “<${ConceptLink} name=${lesson.name} marked=${false} />”?`}>
       <span class="keys"><kbd>Y</kbd> yes, <kbd>N</kbd> no, <kbd>C</kbd> cannot tell, arrows move, <kbd>Space</kbd> enlarges. </span>Each answer is saved at once.
     <//>
     <div class="teaching">
       <div>
-        ${photos?.length ? html`<${Questions} key=${String(ids)} photos=${photos} answers=${answers} maps=${lesson.maps} lit=${lit} setLit=${setLit} onAnswer=${onAnswer} onNext=${onNext} />` : null}
+        ${photos?.length ? html`<${Questions} key=${String(ids)} photos=${photos} answers=${answers} maps=${lesson.maps} lit=${lit} setLit=${setLit} large=${large} setLarge=${setLarge} onAnswer=${onAnswer} onNext=${onNext} />` : null}
         <p class="note" role="status">${asking}</p>
       </div>
       <${Quality} lesson=${lesson} answers=${answers} />
@@ -286,7 +179,7 @@ export function Teach() {
   const [{ run }, { status }, name] = [useAround(), useLive(), param("name")];
   if (name) return html`<${Teaching} key=${name} name=${name} />`;
   const rows = status.taught.map(([own, count]) => [
-    html`<${ConceptLink} name=${own} />`,
+    html`<${ConceptLink} name=${own} /> ${status.dropped.includes(own) && html`<${Badge} kind="weak">dropped<//>`}`,
     count,
     html`<a href=${link("teach", { name: own })} aria-label="Teach more: ${own}">Teach more</a>`,
   ]);

@@ -2,11 +2,13 @@
 
 import { useRef, useState } from "preact/hooks";
 import { link } from "report/address.js";
+import { counted, percent } from "report/format.js";
 import { Badge, Card, Chooser, html, Note, useAround } from "report/ui.js";
 import { TextForm } from "workbench/forms.js";
 import { useLive, useWaiting } from "workbench/live.js";
 
 export const NAME_LIMIT = 200;
+const USABLE = 0.8; // of the accuracy, for a drop of all patterns to be offered
 const RULES = {
   for: "it may only count for it",
   against: "it may only count against it",
@@ -20,7 +22,7 @@ export const toTeach = new Set();
 const Waiting = () => html`<${Badge} kind="changed">under way<//>`;
 
 /** @param {{order: Order, kind?: string, children: Content}} props */
-function OrderButton({ order, kind, children }) {
+export function OrderButton({ order, kind, children }) {
   const { submit } = useLive();
   const waiting = useWaiting((own) => own.action === order.action && String(own.names) === String(order.names ?? ""));
   return html`<button type="button" class=${kind} aria-disabled=${Boolean(waiting)} onClick=${() => waiting || submit(order)}>${children}</button>`;
@@ -76,14 +78,17 @@ function ConceptTools({ concept: { name, unnamed } }) {
 function RegionTools({ region }) {
   const { submit } = useLive();
   const waiting = useWaiting((order) => order.action === "name_region" && order.region === region.id);
+  const current = waiting?.order.new ?? region.name ?? "";
+  const skip = () => document.activeElement?.closest("article")?.nextElementSibling?.querySelector("input")?.focus();
   /** @param {string} name */
   const save = (name) => {
-    submit({ action: "name_region", region: region.id, new: name });
-    document.activeElement?.closest("article")?.nextElementSibling?.querySelector("input")?.focus();
+    if (name !== current) submit({ action: "name_region", region: region.id, new: name });
+    skip();
   };
   return html`
-    <${TextForm} key=${region.name} label="Name of region ${region.id}" action="Save" value=${waiting?.order.new ?? region.name ?? ""} limit=${NAME_LIMIT} onSubmit=${save} />
-    ${waiting && html`<${Waiting} />`}`;
+    <${TextForm} optional key=${current} label="Name of region ${region.id}" action="Save" value=${current} limit=${NAME_LIMIT} onSubmit=${save}>
+      <button type="button" aria-label="${current ? "Clear the name of" : "Skip"} region ${region.id}" onClick=${() => save("")}>${current ? "Clear" : "Skip"}</button>
+    <//>`;
 }
 
 /** Shown while the vocabulary does not fit. @param {{step: number}} props */
@@ -91,16 +96,17 @@ export function Steps({ step }) {
   const { run } = useAround();
   if (!run.noVocabulary) return null;
   const neutral = run.concepts.filter((concept) => concept.unnamed).map(({ name }) => name);
-  const own = run.concepts.length - neutral.length;
+  const trial = run.withoutPatterns;
+  const drop =
+    trial &&
+    (trial.without >= USABLE * trial.now
+      ? html`They would get about ${percent(trial.without, 0)} right, against ${percent(trial.now, 0)} now.
+          ${" "}<${OrderButton} order=${{ action: "drop", names: neutral }}>Drop ${counted(neutral.length, "pattern")}<//>`
+      : `Not yet: they would get only ${percent(trial.without, 0)} right, against ${percent(trial.now, 0)} now.`);
   const steps = [
     run.regions.length > 0 && html`<a href="#regions">Name the regions</a> that you recognise, and skip the others.`,
     html`<a href="#teach">Teach your own concepts</a> by answering yes or no.`,
-    neutral.length > 0 &&
-      html`Drop the concepts that have no name, and see what yours achieve. ${
-        own > 0 &&
-        html`
-      <${OrderButton} order=${{ action: "drop", names: neutral }}>Drop these ${neutral.length}<//>`
-      }`,
+    neutral.length > 0 && html`Drop the patterns, and decide by named concepts alone. ${drop}`,
   ];
   return html`
     <${Card} title="mcbm has no words for these photos, so it needs yours" kind="steps">
@@ -114,6 +120,7 @@ function usePhotoOrders({ id, digest }) {
   return {
     waiting: useWaiting((order) => order.photo === id),
     relabel: (/** @type {string} */ label) => submit({ action: "relabel", photo: id, digest, label }),
+    confirm: () => submit({ action: "confirm", photo: id, digest }),
     exclude: () => submit({ action: "exclude", photo: id, digest }),
   };
 }
@@ -132,11 +139,14 @@ function PhotoTools({ photo }) {
 
 /** @param {{photo: Photo, suggested?: string}} props */
 function LabelTools({ photo, suggested }) {
-  const { waiting, relabel, exclude } = usePhotoOrders(photo);
-  if (waiting) return html`<${Waiting} />`;
+  const { waiting, relabel, confirm, exclude } = usePhotoOrders(photo);
   return html`
-    <span class="controls">
-      ${suggested && html`<button type="button" aria-label="Relabel ${photo.name} as ${suggested}" onClick=${() => relabel(suggested)}>Relabel</button>`}
+    <span class="controls" aria-disabled=${Boolean(waiting)}>
+      ${
+        suggested &&
+        html`<button type="button" aria-label="Relabel ${photo.name} as ${suggested}" onClick=${() => relabel(suggested)}>Relabel</button>
+        <button type="button" aria-label="The label of ${photo.name} is right" onClick=${confirm}>It is right</button>`
+      }
       <button type="button" aria-label="Exclude ${photo.name}" onClick=${exclude}>Exclude</button>
     </span>`;
 }

@@ -6,6 +6,8 @@ interface Photo {
 
 interface Run {
   version?: string;
+  /** The validation accuracy now, and without the patterns. */
+  withoutPatterns?: { now: number; without: number } | null;
 }
 
 interface Order {
@@ -25,15 +27,23 @@ interface Job {
   id: number;
   title: string;
   order: Required<Order>;
+  /** The key of the edit that it made, undid or redid. */
+  step: string | null;
+  /** The same for jobs that were finished together. */
+  refit: string | null;
   result: {
     error?: string;
-    /** The key of the last edit, once the job was done. */
-    edit?: string;
+    unchanged?: boolean;
     before?: number;
     after?: number;
     warnings?: string[];
     shortcuts?: { id: string; effect_before: number; effect: number }[];
   } | null;
+}
+
+interface Step {
+  text: string;
+  key: string;
 }
 
 interface Status {
@@ -48,10 +58,15 @@ interface Status {
   /** How many answers are stored, but not yet in the model. */
   unlearned: number;
   /** The edit that an undo takes back. */
-  last: { text: string; key: string } | null;
+  last: Step | null;
   /** The edit that a redo brings back. */
-  undone: { text: string; key: string } | null;
+  undone: Step | null;
   taught: [string, number][];
+  /** Those of the taught concepts that were dropped. */
+  dropped: string[];
+  /** The length of the log. */
+  entries: number;
+  exported: boolean;
 }
 
 /** Null is "cannot tell". */
@@ -63,11 +78,13 @@ interface Answer {
   digest: string;
   present: Verdict;
   page: string;
+  again: boolean;
 }
 
 interface Lesson {
   id: string;
   named: boolean;
+  dropped: boolean;
   name: string;
   answers: [number, Verdict][];
   quality: {

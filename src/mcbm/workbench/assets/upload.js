@@ -6,12 +6,15 @@ import { Heading, html, Loading, useLoad } from "report/ui.js";
 import { request } from "workbench/server.js";
 
 const MOST_BYTES = 32 * 2 ** 20; // as in guard.py
-/** @type {File[]} */
-const files = [];
+/** By an id that no earlier visit can have left in the address. @type {Map<string, File>} */
+const files = new Map();
 
 /** @param {FileList | null | undefined} chosen */
 function open(chosen) {
-  if (chosen?.length) location.assign(link("new", { id: files.push(chosen[0]) - 1 }));
+  if (!chosen?.length) return;
+  const id = crypto.randomUUID().slice(0, 8);
+  files.set(id, chosen[0]);
+  location.assign(link("new", { id }));
 }
 
 export function acceptDrops() {
@@ -37,12 +40,12 @@ function Result({ file }) {
 }
 
 export function NewPhoto() {
-  const file = files[Number.parseInt(param("id"), 10)];
+  const file = files.get(param("id"));
   return html`
     <${Heading} title=${file?.name ?? "A new photo"}>It is explained by the model as it is now, and is not kept.<//>
     <label class="drop ${file ? "" : "empty"}">
       <span>Drop a photo anywhere on the page, or choose one.</span>
-      <input type="file" accept="image/*,.heic,.heif,.tif,.tiff" onChange=${(/** @type {{currentTarget: HTMLInputElement}} */ event) => open(event.currentTarget.files)} />
+      <input type="file" accept="image/*,.heic,.heif,.tif,.tiff,.dcm" onChange=${(/** @type {{currentTarget: HTMLInputElement}} */ event) => open(event.currentTarget.files)} />
     </label>
     ${file && html`<${Result} file=${file} />`}`;
 }

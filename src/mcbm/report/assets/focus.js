@@ -1,0 +1,36 @@
+// Keeping the keyboard's focus when the element that has it is drawn anew, or goes.
+
+const CONTROLS = "a, button, input, select, summary, [tabindex]";
+
+/** What a control is known by, from one drawing to the next. @param {Element | null} control */
+export const signature = (control) =>
+  control?.matches(CONTROLS) && control.tagName !== "MAIN"
+    ? `${control.tagName} ${control.getAttribute("aria-label") ?? (control.getAttribute("title") || control.textContent || control.closest("label")?.textContent)}`
+    : null;
+
+/** Focus the control that is known by this, and say whether there is one. @param {string | null | undefined} known */
+export function focusOn(known, within = /** @type {ParentNode} */ (document)) {
+  const found =
+    known &&
+    [...within.querySelectorAll(CONTROLS)].find(
+      (own) => signature(own) === known && own.checkVisibility({ visibilityProperty: true }),
+    );
+  if (found instanceof HTMLElement) found.focus({ preventScroll: true });
+  return Boolean(found);
+}
+
+/** The focus goes to the same control if that is there again, and else to what was around it. */
+export function keepFocus() {
+  let last = { path: /** @type {EventTarget[]} */ ([]), known: /** @type {string | null} */ (null) };
+  addEventListener("focusin", (event) => {
+    last = { path: event.composedPath(), known: signature(/** @type {Element} */ (event.target)) };
+  });
+  new MutationObserver(() => {
+    if (![document.body, last.path[0]].includes(document.activeElement ?? document.body)) return;
+    const around = last.path.find((own) => own instanceof Element && own.checkVisibility({ visibilityProperty: true }));
+    if (around === last.path[0] || !(around instanceof HTMLElement)) return;
+    if (focusOn(last.known, around)) return;
+    if (!around.matches(CONTROLS)) around.tabIndex = -1;
+    around.focus({ preventScroll: true });
+  }).observe(document.body, { childList: true, subtree: true });
+}
