@@ -12,6 +12,7 @@ NAMES = (
     "demo",
     "runtimes",
     "edits",
+    "classes",
     "head",
     "sae",
     "predict",

@@ -25,11 +25,11 @@ def picture(colours, random):
     return photo
 
 
-def draw_set(folder, count):
+def draw_set(folder, count, classes=200):
     random = Random(0)
-    for label, colours in enumerate([] if folder.exists() else CLASSES):
+    for label, colours in enumerate([] if folder.exists() else CLASSES[:classes]):
         (own := folder / f"class {label}").mkdir(parents=True)
-        for number in range(count // len(CLASSES)):
+        for number in range(count // classes):
             picture(colours, random).save(own / f"{number}.png", compress_level=1)
     return folder
 

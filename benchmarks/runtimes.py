@@ -1,6 +1,5 @@
-"""Ways to run SigLIP's image encoder on a CPU: their time, and how far they move its embeddings."""
+"""Ways to run the two encoders on a CPU: their time, and how far they move the embeddings."""
 
-import copy
 import os
 import sys
 import tempfile
@@ -11,16 +10,17 @@ import torch
 
 from benchmarks.timing import timed
 from mcbm import maths
-from mcbm.annotators.embedding.clip import Clip
+from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.batches import decode_batch
 from mcbm.backbones.devices import has_fast_bfloat16
 from mcbm.backbones.int8 import Int8Backbone
+from mcbm.backbones.loading import load_backbone
 from mcbm.backbones.tracing import to_onnx
-from mcbm.config import SIGLIP, Compute, DataSettings
+from mcbm.config import SIGLIP, BackboneSettings, DataSettings
 from mcbm.data.dataset import load_dataset
 from mcbm.features.precision import centred_cosine
 
-PHOTOS, CALIBRATION = 16, 8
+PHOTOS, BATCH, CPU = 24, 8, torch.device("cpu")
 
 
 def on_onnx_runtime(file):
@@ -38,47 +38,37 @@ def on_openvino(model):
     return lambda photo: torch.from_numpy(compiled(photo.numpy())[0].copy())
 
 
-def ways(exact, calibration, folder):
+def ways(exact, example, folder):
     """Yield names, and functions from one photo's pixels to its embedding."""
-    os.environ["CI"] = os.environ["NNCF_CI"] = "true"  # or the next two send usage statistics
-    import nncf
+    os.environ["CI"] = "true"  # or OpenVINO sends usage statistics
     import openvino
-    from onnxruntime.quantization import quantize_dynamic
-    from torchao.quantization import Int8DynamicActivationInt8WeightConfig, quantize_
 
     yield "PyTorch, float32", exact
     if has_fast_bfloat16(exact.device):
         yield "PyTorch, bfloat16", exact.at_precision("bfloat16")
     yield "mcbm's int8", Int8Backbone(exact)
-    to_onnx(exact, calibration[:1], ["features"]).save(plain := folder / "plain.onnx")
+    to_onnx(exact, example, ["features"]).save(plain := folder / "plain.onnx")
     yield "ONNX Runtime, float32", on_onnx_runtime(plain)
-    quantize_dynamic(plain, folder / "int8.onnx", ["MatMul"], per_channel=True)
-    yield "ONNX Runtime, plain dynamic int8", on_onnx_runtime(folder / "int8.onnx")
-    yield "OpenVINO, float32", on_openvino(model := openvino.Core().read_model(plain))
-    photos = nncf.Dataset([photo.numpy() for photo in calibration.split(1)])
-    options = {"model_type": nncf.ModelType.TRANSFORMER, "subset_size": len(calibration)}
-    yield "OpenVINO, calibrated int8", on_openvino(nncf.quantize(model, photos, **options))
-    rough = copy.deepcopy(exact)
-    quantize_(rough.net.vision_model.encoder, Int8DynamicActivationInt8WeightConfig())
-    yield "torchao, dynamic int8", rough
+    yield "OpenVINO, float32", on_openvino(openvino.Core().read_model(plain))
 
 
 @torch.no_grad()
-def run(cub, _work):
-    dataset, exact = (
-        load_dataset(cub, DataSettings(), 0),
-        Clip(SIGLIP, Compute(device="cpu")).backbone,
-    )
-    rows = maths.sample_rows(dataset.n_train, PHOTOS + CALIBRATION).tolist()
-    pixels = exact.spec.preprocess.normalise(decode_batch(exact, dataset.photos.take(rows)))
-    photos, calibration = pixels.contiguous().split(PHOTOS)
-    figures, first = {}, None
+def compare(model, dataset):
+    exact, figures, first = load_backbone(BackboneSettings(backbone=model), CPU), {}, None
+    photos = dataset.photos.take(maths.sample_rows(dataset.n_train, PHOTOS).tolist())
+    pixels = exact.spec.preprocess.normalise(decode_batch(exact, photos)).contiguous()
     with tempfile.TemporaryDirectory() as folder:
-        for name, encode in ways(exact, calibration, Path(folder)):
-            encode(photos[:1])
-            seconds, parts = timed(list, map(encode, photos.split(1)))
+        for name, encode in ways(exact, pixels[:1], Path(folder)):
+            batches = pixels.split(BATCH if isinstance(encode, Backbone) else 1)
+            encode(batches[0])
+            seconds, parts = timed(list, map(encode, batches))
             first = first or (seconds, torch.cat(parts))
             cosine = centred_cosine(first[1], torch.cat(parts).float())
             figures[name] = {"time": seconds / first[0], "centred_cosine": cosine}
-            print(name, figures[name], file=sys.stderr, flush=True)
+            print(name, seconds / PHOTOS, figures[name], file=sys.stderr, flush=True)
     return figures
+
+
+def run(cub, _work):
+    dataset = load_dataset(cub, DataSettings(), 0)
+    return {model: compare(model, dataset) for model in (BackboneSettings.backbone, SIGLIP)}

@@ -7,7 +7,7 @@ import torch
 
 import mcbm
 from mcbm.backbones.backbone import Backbone
-from mcbm.cli import main
+from mcbm.cli import keep_freed_memory, main
 from tests.support import tiny, varied
 from tests.support.browser import chromium, watched_page
 from tests.support.server import Server
@@ -16,6 +16,7 @@ from tests.support.server import Server
 @pytest.fixture(scope="session", autouse=True)
 def surroundings(tmp_path_factory):
     torch.set_num_threads(1)  # Tiny tensors gain nothing from more.
+    keep_freed_memory()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MCBM_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("MCBM_DATA", str(tmp_path_factory.mktemp("data")))

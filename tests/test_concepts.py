@@ -112,7 +112,7 @@ def test_an_edit_prints_only_new_warnings_but_keeps_them_all(run, cli):
     old = set(before.metrics["warnings"]) & set(mcbm.load(run).metrics["warnings"])
     assert status == 0 and old and not any(warning in printed for warning in old)
     status, _, printed = cli("concepts", "drop", run, *before.concepts[1:])
-    assert status == 0 and "warning: The target of 2 concepts cannot be reached" in printed
+    assert status == 0 and "The target of 2 cannot be reached" in printed
 
 
 def test_a_rename_changes_no_prediction_and_fits_nothing(run, photos, cli, embedded):

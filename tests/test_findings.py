@@ -10,10 +10,11 @@ from sklearn.linear_model import Ridge
 
 from mcbm import progress
 from mcbm.concepts.pattern import Place
+from mcbm.data import duplicates
 from mcbm.data.dataset import Dataset
 from mcbm.data.photos import Photos
 from mcbm.errors import McbmError
-from mcbm.inspection import duplicates, metadata, patches
+from mcbm.inspection import metadata, patches
 from mcbm.inspection.labels import LeftOut, doubtful_labels
 from mcbm.inspection.patterns import find_patterns
 from mcbm.inspection.slices import Condition, Term, failing_slices

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from collections import Counter
 from pathlib import Path
 from random import Random
 
@@ -152,8 +153,17 @@ def test_a_large_set_stores_no_cells_beyond_its_sample(
     grounded, pair_photos, by_default, tmp_path, empty_cache, monkeypatch
 ):
     monkeypatch.setattr(extract, "_ALL_CELLS_BELOW", 0)
+    passes, encode = Counter(), extract.encode_batch
+
+    def counted(backbone, crops, *rest):
+        if backbone.spec.architecture == "ResNetModel" and rest[1]:  # It pools regions.
+            passes.update(crop.numpy().tobytes() for crop in crops)
+        return encode(backbone, crops, *rest)
+
+    monkeypatch.setattr(extract, "encode_batch", counted)
     model = mcbm.fit(pair_photos, out=tmp_path / "run", **by_default)
     assert model.metrics["accuracy"] == mcbm.load(grounded).metrics["accuracy"]
+    assert len(passes) == 210 and set(passes.values()) == {1}
     before = set(empty_cache.rglob("cells/*.safetensors"))
     more = varied.draw_pairs(tmp_path / "more", train=0, test=9)
     assert mcbm.Run(tmp_path / "run").evaluate(more / "test")["accuracy"] > 0.8

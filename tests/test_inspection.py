@@ -127,12 +127,11 @@ def test_a_swapped_label_and_a_copy_are_found_and_settled(photos, quick, tmp_pat
     after = run.findings()
     assert after["outdated"] and str(wrong) not in [d["image"] for d in after["doubtful_labels"]]
     assert all(str(copy) not in pair["images"] for pair in after["duplicates"])
-    assert (
-        mcbm.fit(data, out=out, **quick, controls=False).metrics["photos"] == before["photos"] - 1
-    )
     run.undo(), run.undo()
     assert run.evaluate()["calibration_error"] == before["calibration_error"]
     assert run.findings() == found
+    run.redo(), run.redo()
+    assert mcbm.fit(data, out=out, **quick).metrics["photos"] == before["photos"] - 1
     assert files == {path: digest_of(path) for path in data.rglob("*.*")}
 
 

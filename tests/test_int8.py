@@ -62,9 +62,9 @@ def test_the_time_left_follows_the_measured_speed(monkeypatch):
     with progress.forecasting():
         progress.expect("first", 1000, 0.3)
         progress.expect("second", 100, 3)
-        assert progress.time_left() == "~10 min in all"
+        assert progress.time_left() == "about 10 min left"
         with progress.bar("first", 1000) as advance:
             now[0] += 600
             advance(500)
-        assert progress.time_left() == "~15 min in all"
+        assert progress.time_left() == "about 15 min left"
     assert progress.time_left() == ""

@@ -75,17 +75,19 @@ class Plain:
 @pytest.mark.parametrize("seed", range(3))
 def test_random_edits_undos_refits_and_kills_follow_a_plain_model(seed, run, photos, quick):
     random, plain, kills = Random(seed), Plain(), 0
-    red, other = (sorted(photos.glob(f"train/{name}/*"))[:4] for name in ("alfa", "bravo"))
+    red, other = (sorted(photos.glob(f"train/{name}/*")) for name in ("alfa", "bravo"))
     for number in range(16):
         concepts = state(run)[0]
         id, (name, _) = random.choice(sorted(concepts.items()))
         kinds = ["rename", "rename", "rule", "teach", "fit", *["drop"] * (len(concepts) > 4)]
         kinds += ["undo"] * 2 * (len(plain.states) > 1) + ["redo"] * 3 * bool(plain.undone)
         kind, rule = random.choice(kinds), random.choice(["for", "never"])
+        if kind == "rule" and concepts[id][1].get("alfa") == rule:  # That would change nothing.
+            rule = "against"
         arguments = {
             "rename": [name, f"name {number}"],
             "rule": [name, "alfa", rule],
-            "teach": [name, red, other],
+            "teach": [name, red[number : number + 4], other[number : number + 4]],
             "drop": [name],
         }.get(kind, [])
 

@@ -172,3 +172,17 @@ def test_the_poisoning_test_reproduces_table_6():
     oracle = chi2_contingency([[68, 293 - 68], [667, 3369 - 667]], correction=False)
     assert result["p_value"] == pytest.approx(oracle.pvalue)
     assert result["cohens_h"] == pytest.approx(0.084, abs=0.002)
+
+
+def test_saliency_keeps_channels_that_features_share_and_else_learns_them():
+    """The object's cells have the features. The background's say the same in other channels."""
+    torch.manual_seed(0)
+    features, turn = torch.randn(400, 32), torch.linalg.qr(torch.randn(32, 32))[0]
+    maps = (features @ turn)[:, None, None].repeat(1, 4, 4, 1) / 2
+    maps[:, 1:3, 1:3] = features[:, None, None]
+    shared = Saliency.of(features, maps.mean((1, 2)))
+    for row in range(20):
+        heat = shared.heat(maps[row, None], features[row])[0]
+        assert heat[1:3, 1:3].min() == 1 and heat.sum() == 4
+    learned = Saliency.of(features, features @ turn)
+    torch.testing.assert_close(learned.lift, turn, atol=0.01, rtol=0)

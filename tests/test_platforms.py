@@ -23,6 +23,7 @@ from mcbm.annotators.embedding.clip import Clip
 from mcbm.cli import main
 from mcbm.config import Compute
 from mcbm.store import index
+from tests.support.browser import until
 
 
 def test_a_cached_model_is_loaded_without_asking_the_hub(quick, tmp_path, monkeypatch):
@@ -116,3 +117,14 @@ def test_a_figure_finds_a_font_for_a_name_or_says_so(run, photos, tmp_path, monk
 def test_a_figure_of_a_photo_of_any_shape(size, grounded, tmp_path):
     mcbm.load(grounded).explain(Image.new("RGB", size, "red")).save(tmp_path / "why.png")
     assert min(Image.open(tmp_path / "why.png").size) > 300
+
+
+def test_a_log_file_gets_plain_lines_during_long_steps(capsys, monkeypatch):
+    monkeypatch.setattr(progress._log, "every", 0.01)
+    with progress.forecasting():
+        progress.expect("Embedding", 10, 600)
+        with progress.bar("Embedding", 10) as advance:
+            advance(1)
+            until(lambda: "... Embedding: 1 of 10, about 45 min left\n" in capsys.readouterr().err)
+        progress.say("Solving.")
+        until(lambda: "... Solving.\n" in capsys.readouterr().err)

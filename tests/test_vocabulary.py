@@ -26,7 +26,8 @@ def test_the_general_vocabulary_is_large_and_says_colours_only_of_its_parts():
     assert len(known.words) > 2000 and load_vocabulary(None).grounded == known.phrases
     assert {phrase.field for phrase in known.phrases} <= {"", *known.fields}
     for phrase in filter(lambda own: own.colour, known.phrases):
-        assert phrase.thing in known.families and phrase.thing not in ANYTHING
+        if phrase.field != "drawings":  # A drawn figure is all that its picture shows.
+            assert phrase.thing in known.families and phrase.thing not in ANYTHING
 
 
 def test_a_users_word_gets_the_general_family_of_its_name():

@@ -1,7 +1,8 @@
 """Progress and warnings. All of it goes to stderr, and none of it is read as markup."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from time import monotonic
@@ -17,6 +18,38 @@ Watcher = Callable[[str, int, int], None]
 """Is told the present step, how many of its parts are done, and how many it has (or 0)."""
 _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 _listeners: ContextVar[tuple[list[str], ...]] = ContextVar("listeners", default=())
+
+
+class _Log:
+    """Where stderr is a file, says now and then what is being done, in place of bars."""
+
+    every = 30.0  # seconds
+
+    def __init__(self) -> None:
+        self.step = "Starting"
+        self._running = threading.Lock()
+
+    @contextmanager
+    def beating(self) -> Iterator[None]:
+        if console.is_terminal or _watcher.get() or not self._running.acquire(blocking=False):
+            yield
+            return
+        stop = threading.Event()
+        thread = threading.Thread(target=self._beat, args=[stop], daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+            self._running.release()
+
+    def _beat(self, stop: threading.Event) -> None:
+        while not stop.wait(self.every):
+            console.print(f"... {self.step}")
+
+
+_log = _Log()
 
 
 @dataclass
@@ -35,7 +68,8 @@ def forecasting() -> Iterator[None]:
     """Let every bar also show the time left for all that `expect` is told of."""
     token = _expected.set({})
     try:
-        yield
+        with _log.beating():
+            yield
     finally:
         _expected.reset(token)
 
@@ -47,13 +81,13 @@ def expect(description: str, count: int, seconds_each: float) -> None:
 
 
 def time_left() -> str:
-    """Return words for it, or none if it is under a minute."""
+    """Return the time left for the whole command in words; none if it is under a minute."""
     works = (_expected.get() or {}).values()
     minutes = sum(max(work.left, 0) * work.seconds / work.done for work in works) / 60
     if minutes < 1:
         return ""
     amount = f"{minutes / 60:.1f} h" if minutes > 90 else f"{minutes:.0f} min"
-    return f"~{amount} in all"
+    return f"about {amount} left"
 
 
 def say(message: str) -> None:
@@ -61,6 +95,7 @@ def say(message: str) -> None:
         watcher(message, 0, 0)
     else:
         console.print(message, style="dim")
+        _log.step = message
 
 
 @contextmanager
@@ -108,24 +143,28 @@ def bar(description: str, total: int) -> Iterator[Callable[[int], None]]:
         advance(0)
         yield advance
         return
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(elapsed_when_finished=True),
-        TextColumn("{task.fields[overall]}", style="dim"),
-    )
-    with Progress(*columns, console=console, redirect_stdout=False, disable=not total) as shown:
-        task = shown.add_task(description, total=total, overall=time_left())
-        work, last = (_expected.get() or {}).get(description, _Work(0)), monotonic()
+    work, last, finished = (_expected.get() or {}).get(description, _Work(0)), monotonic(), 0
+    # A bar has one time: that of the whole command if it is known, and else its own.
+    clock = TextColumn("{task.fields[left]}") if time_left() else TimeRemainingColumn()
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    hidden = not (total and console.is_terminal)
+    shown = Progress(*columns, clock, console=console, redirect_stdout=False, disable=hidden)
+    task = shown.add_task(description, total=total, left="")
 
-        def count(steps: int) -> None:
-            nonlocal last
-            work.left, work.done = work.left - steps, work.done + steps
-            work.seconds, last = work.seconds + monotonic() - last, monotonic()
-            shown.update(task, advance=steps, overall=time_left())
+    def count(steps: int) -> None:
+        nonlocal last, finished
+        work.left, work.done, finished = work.left - steps, work.done + steps, finished + steps
+        work.seconds, last, left = work.seconds + monotonic() - last, monotonic(), time_left()
+        shown.update(task, advance=steps, left=left * (finished < total))
+        if total:
+            _log.step = f"{description}: {finished:,} of {total:,}" + f", {left}" * bool(left)
 
+    with nullcontext() if hidden else shown, _log.beating() if total else nullcontext():
+        count(0)
         yield count
+    if total and hidden:
+        console.print(f"{description}: {finished:,} of {total:,}")
+        _log.step = f"Still working, after: {description}"
 
 
 def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:

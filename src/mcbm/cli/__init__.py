@@ -1,9 +1,11 @@
 """The `mcbm` command: parsing and printing only. Nothing here imports torch until it must."""
 
 import atexit
+import ctypes
 import gc
 import io
 import os
+import platform
 import re
 import sys
 from collections.abc import Sequence
@@ -14,11 +16,14 @@ from mcbm.cli import building, editing, inspecting, using, workbench  # noqa: F4
 from mcbm.cli.app import app
 from mcbm.errors import McbmError
 
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:  # The process is ours. Importing torch makes objects that never die.
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)
+        keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every name.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -40,6 +45,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         )
     except KeyboardInterrupt:
         return _fail("Interrupted. The same command goes on from the last finished step.", 130)
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each large tensor's pages to the system, and then faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 32 << 20)
+        ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 256 << 20)
 
 
 def _fail(message: str, status: int) -> int:

@@ -44,12 +44,12 @@ def discover(
     return found
 
 
-@stage("saliency", version=1)
+@stage("saliency", version=2)
 def fit_saliency(seen: FeatureSet) -> Saliency | None:
     if "maps" not in seen.extractor().backbone.shapes:
         return None
     rows = maths.sample_rows(seen.dataset.n_train, _SALIENCY_PHOTOS)
-    return Saliency.fit(seen.vectors[rows], seen.maps(rows).mean((1, 2), dtype=torch.float32))
+    return Saliency.of(seen.vectors[rows], seen.maps(rows).mean((1, 2), dtype=torch.float32))
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,21 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from mcbm.maths import ridge
+
+_SHARED = 0.25  # the mean cosine between a photo's features and its average cell
 
 
 @dataclass(frozen=True)
 class Saliency:
     """Carries feature directions over to the channels of the backbone's feature map.
 
-    The correspondence is fitted by ridge regression, so it also works for a class token. Where
-    the features are the map's average, as in a ResNet, it is close to the identity.
+    Features and cells often share their channels, as a map's average or a class token does. Else
+    the correspondence is fitted by ridge regression, which also lights what merely goes with a
+    direction, such as its usual background.
     """
 
     lift: Tensor
@@ -26,6 +30,16 @@ class Saliency:
         x = features - features.mean(0)
         penalty = 1e-3 * float(x.square().sum(0).mean()) + 1e-12
         return cls(ridge(x, mean_maps - centre, penalty).weight, centre)
+
+    @classmethod
+    def of(cls, features: Tensor, mean_maps: Tensor) -> "Saliency":
+        """Take the channels as they are if they vary together, and else `fit`."""
+        centre = mean_maps.mean(0)
+        if features.shape == mean_maps.shape:
+            cosines = torch.cosine_similarity(features - features.mean(0), mean_maps - centre)
+            if cosines.mean() > _SHARED:
+                return cls(torch.eye(len(centre)), centre)
+        return cls.fit(features, mean_maps)
 
     def heat(self, maps: Tensor, direction: Tensor) -> Tensor:
         return heat(maps, self.centre, direction @ self.lift)

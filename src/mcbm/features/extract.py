@@ -25,7 +25,7 @@ from mcbm.store.records import key
 MAP_SIDE = 8
 """Feature maps are cached at no more than this many cells a side."""
 _SHARD_BATCHES = 16
-_ALL_CELLS_BELOW = 3 * 2**30  # bytes; beyond, regions are pooled in a second pass
+_ALL_CELLS_BELOW = 3 * 2**30  # bytes; beyond, only samples keep their cells
 _ALL_MAPS_BELOW = 2**30  # bytes; beyond, only the maps that are looked at are computed
 
 Encoded = dict[str, Tensor]
@@ -105,16 +105,22 @@ class Extractor:
         self._any_depth, self.settled = any_depth, False
         self._along = [name for name in backbone.shapes if name != "maps"]
         """What every pass caches, so that asking for it later costs no second pass."""
+        self._regions: Regions | None = None
 
     def keep_maps_if_small(self, photos: int) -> None:
         if "maps" in self.backbone.shapes:
             small = photos * 2 * math.prod(_map_shape(self.backbone)) < _ALL_MAPS_BELOW
             self._along += ["maps"] * small
 
-    def keep_cells(self, photos: int = 0) -> None:
+    def keep_cells(self, photos: int = 0) -> bool:
         """Cache cells along with the features, unless this many photos' would be too large."""
         if "maps" in self.backbone.shapes and "cells" not in self._along:
             self._along += ["cells"] * (photos * 4 * math.prod(self._cell_shape) < _ALL_CELLS_BELOW)
+        return "cells" in self._along
+
+    def pool_along(self, regions: Regions) -> None:
+        """Cache these regions' features along with the photos' own."""
+        self._regions = regions
 
     @cached_property
     @torch.inference_mode()
@@ -212,6 +218,8 @@ class Extractor:
             return
         # The wanted channel is written last: if it is there, so are the others.
         along = self._along if channel in ("features", "cells") else []
+        if along and self._regions:
+            regions, along = self._regions, [*along, channel_of(self._regions)]
         channels = [*(name for name in along if name != channel), channel]
         size = batch_size(backbone.device)
         batches = [photos.take(rows[part]) for part in chunks(len(rows), size)]

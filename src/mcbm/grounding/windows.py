@@ -4,6 +4,7 @@ One ridge regression leads from a square's features to its embedding. It then gi
 every window of every photo, in which a phrase competes with thousands of others.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -39,6 +40,7 @@ _RIDGE = 1.5
 _CENTRED = 0.75  # All of a word's mean score would raise words that are nowhere.
 _TEMPERATURE = 0.005
 _LIKELY = 0.16  # the share of the competition at which a phrase has a chance of a half
+_REACH = 40  # of a score, from the best word's
 _AT_ONCE = 100_000  # photos times words
 _FAMILY = 6  # A phrase without a family counts as this many words.
 
@@ -119,7 +121,9 @@ class WindowScorer:
 
         def chances(embeddings: Tensor, features: Tensor) -> Tensor:
             scores = embeddings @ texts - usual
-            odds = (scores - scores[:, : len(rivals)].logsumexp(1, keepdim=True)).clamp(max=9).exp()
+            top = scores[:, : len(rivals)].amax(1, keepdim=True)
+            odds = (scores - top).clamp_(-_REACH, _REACH).exp_()  # exp is slow where it underflows.
+            odds = (odds / odds[:, : len(rivals)].sum(1, keepdim=True)).clamp_(max=math.exp(9))
             share = torch.zeros(len(odds), len(phrases)).index_add_(
                 1, owner, odds[:, word] * weight
             )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from mcbm import progress
-from mcbm.annotators.registry import Annotators, describe
+from mcbm.annotators.registry import Annotators, Roles, describe
 from mcbm.annotators.roles import Cost
 from mcbm.backbones.black_box import BlackBox
 from mcbm.concepts import learning
@@ -40,12 +40,8 @@ def learn(
 
     # 1. The black box's latents, and the photos' regions
     discovery, latents = find_latents(features.seen, black_box, _focused(settings), cached)
-    if roles.checker:
-        roles.checker.clip.extract.keep_cells()
-    fits = cached(has_words)(features.seen, roles.namer)
-    clusters = cached(regions.cluster_cells)(features.seen, settings.seed)
-    places = cached(regions.name_regions)(features.seen, clusters, roles.namer if fits else None)
-    features = features.with_regions(replace(places.regions, windows=WINDOWS * bool(roles.checker)))
+    places = find_regions(features.seen, roles, settings, cached)
+    features = features.with_regions(places.regions)
     seen, study = (
         features.seen,
         Study(features, places.names, latents, annotators, settings, cached),
@@ -98,6 +94,17 @@ def learn(
         lean=leaning,
         patches={pattern.id: own for pattern, own in patches},
     )
+
+
+def find_regions(
+    seen: FeatureSet, roles: Roles, settings: Settings, cached: Stages
+) -> regions.NamedRegions:
+    if roles.checker:
+        roles.checker.clip.extract.keep_cells()
+    fits = cached(has_words)(seen, roles.namer)
+    clusters = cached(regions.cluster_cells)(seen, settings.seed)
+    places = cached(regions.name_regions)(seen, clusters, roles.namer if fits else None)
+    return replace(places, regions=replace(places.regions, windows=WINDOWS * bool(roles.checker)))
 
 
 def estimate(

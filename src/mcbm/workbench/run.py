@@ -246,6 +246,7 @@ class OpenRun(Run):
             content = replace(self._content(saved), features=features)
             self._now = Snapshot(version, saved, fitted, content, self._steps(saved))
             self._problem = None
+            self._teaching.warm_up(self._now)
         except Exception as error:  # The worker goes on, and the page says what is wrong.
             self._problem = brief(error)
             self._now = self._without_features(version, saved)

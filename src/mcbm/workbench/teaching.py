@@ -11,7 +11,7 @@ from uuid import uuid4
 
 import torch
 
-from mcbm import maths
+from mcbm import maths, progress
 from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import ConceptSet, Taught
 from mcbm.editing.edits import Teach, is_dropped
@@ -32,6 +32,7 @@ from mcbm.workflows.saved import Fitted
 PAGE = 15
 _LEFT = 3  # photos of a page that may still lack an answer when the next page is chosen
 _HIGHEST = 6
+_ANY_NAME = "something new"
 
 
 @dataclass
@@ -56,6 +57,19 @@ class Teaching:
         self._storing, self._learning = threading.Lock(), threading.Lock()
         self._page: _Page | None = None
         self._chooser = ThreadPoolExecutor(1)
+
+    def warm_up(self, now: Snapshot) -> None:
+        """Load, in the background, what the first page of questions would wait for."""
+        if self._editor is None or self._editor.fitted is not now.fitted:
+            self._chooser.submit(self._ask_once, now)
+
+    def _ask_once(self, now: Snapshot) -> None:
+        with (
+            progress.watched_by(lambda *_: None),
+            suppress(McbmError),
+            self._current(now) as editor,
+        ):
+            editor.ask(Ref("", _ANY_NAME), 1)
 
     def store(self, now: Snapshot, answer: Answer) -> None:
         row, digests = now.row_of.get(answer.digest), now.dataset.photos.digests

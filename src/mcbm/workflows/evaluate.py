@@ -77,7 +77,7 @@ def evaluate(
         dataset = _unseen(data, options.resolve(ReadingSettings, given), fitted.dataset, extract)
     exact_from = 0 if fitted.features.border < len(fitted.dataset.photos) else None
     if fitted.draft.regions:
-        extract.keep_cells(len(dataset.photos))
+        extract.pool_along(fitted.draft.regions)
     features = FeatureSet.of(extract, dataset, exact_from).with_regions(fitted.draft.regions)
     black_box = predict_test(fitted.black_box, features) if fitted.black_box else None
     values = concept_values(saved.parts.layer, features.vectors)

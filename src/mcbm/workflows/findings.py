@@ -36,9 +36,10 @@ def current_findings(
 ) -> dict[str, Any] | None:
     if (found := read_findings(run, dataset)) is None:
         return None
-    dataset, used = corrected(dataset, saved.corrections)
+    listed, (dataset, used) = dataset.labels, corrected(dataset, saved.corrections)
     gone = set((~used).nonzero()[:, 0].tolist())
-    checked = {row for rows in rows_of(dataset, saved.corrections) for row in rows}
+    touched = {row for rows in rows_of(dataset, saved.corrections) for row in rows}
+    checked = gone | {row for row in touched if dataset.labels[row] == listed[row]}
     titles = titles_of(saved.parts.concepts)
     described = describe(found, dataset, gone, checked, saved.removed, titles, pictures)
     return described | {"outdated": found.model != model_key(saved)}

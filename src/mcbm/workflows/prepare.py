@@ -29,12 +29,13 @@ from mcbm.features.feature_set import FeatureSet
 from mcbm.features.precision import settle_precision, try_int8
 from mcbm.grounding.looks import scored_rows
 from mcbm.grounding.windows import square_count
+from mcbm.methods.grounded import find_regions
 from mcbm.model.heads import FITTING_HEADS
 from mcbm.options import Inherited
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages, stage
 from mcbm.workflows.inputs import earlier_fit, load_inputs
-from mcbm.workflows.refit import relabelled
+from mcbm.workflows.refit import Earlier, relabelled
 
 _OTHER_STAGES = 0.25  # a guess at their time, as a share of the encoders'
 _SCALING_TRIAL = 96  # photos
@@ -107,12 +108,13 @@ def prepare(
                 annotator.clip.encode_all_phrases()
         extract = Extractor(backbone, settings, "the backbone")
         extract.keep_maps_if_small(len(dataset.photos))
-        if grounded:
-            extract.keep_cells(len(dataset.photos))
+        cells_fit = not grounded or extract.keep_cells(len(dataset.photos))
         earlier = earlier_fit(folder)
         settle_precision(extract, dataset, earlier.features if earlier else None)
         if local:
             _plan_local_fit(extract, annotators.embedder(settings.annotator), dataset, settings)
+        if local and not cells_fit:
+            _pool_in_the_same_pass(extract, dataset, annotators, settings, folder)
         own = own_black_box(backbone.head, order) if backbone.head and order else None
         if order and backbone.spec.library == "onnx":
             _check_scaling(backbone, dataset, order, settings)
@@ -150,7 +152,19 @@ def _plan_local_fit(
     )
     progress.expect(FITTING_HEADS, len(LEVELS), _OTHER_STAGES * seconds / len(LEVELS))
     if left := progress.time_left():
-        progress.say(f"Time left: {left}.")
+        progress.say(f"The fit has {left}.")
+
+
+def _pool_in_the_same_pass(
+    extract: Extractor, dataset: Dataset, annotators: Annotators, settings: Settings, run: Folder
+) -> None:
+    """Find the regions first, on samples. That needs no features of the other photos."""
+    ids, device = extract.ids(dataset.photos, dataset.test.start), extract.backbone.device
+    early = FeatureSet(dataset, torch.empty(len(dataset.photos), 0), ids, device, lambda: extract)
+    cached = Earlier(run).stages(early, settings)
+    extract.pool_along(
+        find_regions(early.seen, annotators.roles(settings), settings, cached).regions
+    )
 
 
 def predict_test(black_box: BlackBox, features: FeatureSet) -> Tensor:
