@@ -19,6 +19,7 @@ def surroundings(tmp_path_factory):
     keep_freed_memory()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MCBM_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setattr(os, "fsync", lambda _: None)  # No test cuts the power.
         patch.setenv("MCBM_DATA", str(tmp_path_factory.mktemp("data")))
         for name in ("OPENAI_API_KEY", "OPENAI_BASE_URL"):
             patch.delenv(name, raising=False)

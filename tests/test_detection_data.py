@@ -84,8 +84,16 @@ def table(root):
     return root / "b.csv"
 
 
+def by_class(root):
+    for number, photo in enumerate(sorted((voc(root) / "JPEGImages").iterdir())):
+        (folder := root / "images" / list(BOXES)[number % 2]).mkdir(parents=True, exist_ok=True)
+        photo.rename(folder / photo.name)
+    return root
+
+
 FORMS = {
     **{form.__name__: form for form in (coco, voc, yolo, table)},
+    "voc by class": by_class,
     "json file": lambda root: coco(root) / "annotations/instances.json",
     "yaml file": lambda root: yolo(root) / "data.yaml",
 }
@@ -127,7 +135,7 @@ def test_class_folders_with_boxes_beside_them_stay_class_folders(tmp_path):
     box = "<bndbox><xmin>1</xmin><ymin>1</ymin><xmax>9</xmax><ymax>9</ymax></bndbox>"
     for name in BOXES:
         draw(tmp_path / name, [0])
-        write(tmp_path / name / "p0.xml", f"<a><object><name>{name}</name>{box}</object></a>")
+        write(tmp_path / name / "p0.xml", f"<a><object><name>spot</name>{box}</object></a>")
         write(tmp_path / name / "notes.json", "{broken")
     assert [(e.label, e.box) for e in read_layout(tmp_path, Columns()).entries] == [
         ("no", None),

@@ -1,6 +1,5 @@
 """COCO, Pascal VOC and YOLO folders as data sets, in which each box is an example."""
 
-from collections.abc import Iterable
 from pathlib import Path
 
 import yaml
@@ -15,6 +14,7 @@ from mcbm.runtime.images import find_images
 from mcbm.runtime.names import fold, tidy
 
 SUFFIXES = (".json", ".yaml", ".yml")
+_PHOTO_FOLDERS = ("images", "jpegimages")
 _MASKS = {"SegmentationClass", "SegmentationObject", "masks"}
 
 
@@ -26,13 +26,17 @@ def read(path: Path, images: Path | None) -> Listing | None:
     if not (files := box_files(others)):
         return None
     photos = [own for own in find_images(images or root) if own.parent.name not in _MASKS]
+    classes = _class_folders(photos, images or root) if path.is_dir() else set()
+    beside_photos = {file.parent for file in files} <= {photo.parent for photo in photos}
+    if classes and beside_photos:
+        return None
     yolo = files[0].suffix.lower() == ".txt"
     names, keypoints = _yolo_classes([path] if path.is_file() else others) if yolo else ({}, False)
     boxes = [(file, box) for file in files for box in boxes_in(file, keypoints)]
     if names and (unnamed := {box.label for _, box in boxes} - names.keys()):
         raise McbmError(f"{root} has boxes of class {min(unnamed)}, but names only {len(names)}.")
     labels = {box.label: names.get(box.label, box.label) for _, box in boxes}
-    if path.is_dir() and _are_class_folders(photos, labels.values(), yolo and not names):
+    if len(classes & set(map(fold, labels.values()))) > 1:
         return None
     index, listed = PhotoIndex(photos), _listed_splits(others)
     entries, lost = [], []
@@ -49,14 +53,17 @@ def read(path: Path, images: Path | None) -> Listing | None:
         )
     if lost:
         progress.warn(f"The photos of some boxes are missing: {some(dict.fromkeys(lost))}.")
+    progress.say(f"Each of the {len(entries):,} boxes in {path.name} is an example.")
     return Listing(entries, list(names.values()))
 
 
-def _are_class_folders(photos: list[Path], labels: Iterable[str], unnamed: bool) -> bool:
-    """Say whether the photos' folders are their classes, whatever boxes come with them."""
-    folders = {fold(photo.parent.name) for photo in photos if not split_within(photo.parent.name)}
-    named = folders if unnamed else folders & set(map(fold, labels))
-    return len(named - {"images"}) > 1
+def _class_folders(photos: list[Path], root: Path) -> set[str]:
+    """Return the names of the photos' folders, if those may be classes."""
+    parts = {photo.parent.relative_to(root).parts for photo in photos}
+    if any(fold(name) in _PHOTO_FOLDERS for folders in parts for name in folders):
+        return set()
+    names = {fold(folders[-1]) for folders in parts if folders and not split_within(folders[-1])}
+    return names if len(names) > 1 else set()
 
 
 def _photo_of(box: Box, index: PhotoIndex, split: str | None, root: Path) -> Path | None:

@@ -46,8 +46,12 @@ class Saliency:
 
 
 def heat(maps: Tensor, centre: Tensor, direction: Tensor) -> Tensor:
-    """Return (N, H, W) between 0 and 1, for maps (N, H, W, channels). A quarter is lit at most."""
-    cells = (maps.float() - centre.float()) @ direction.float()
+    """Return (N, H, W) between 0 and 1, for maps (N, H, W, channels). A quarter is lit at most.
+
+    It takes one direction for N photos, or N directions for one photo.
+    """
+    cells = (maps.float() - centre.float()) @ direction.float().view(-1, len(centre)).T
+    cells = cells.permute(0, 3, 1, 2).flatten(0, 1)
     ordered = cells.flatten(1).sort().values
     cells = (cells - ordered[:, (3 * ordered.shape[1] - 1) // 4, None, None].relu()).relu()
     return cells / cells.amax((1, 2), keepdim=True).clamp_min(1e-12)

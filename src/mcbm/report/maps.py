@@ -3,12 +3,14 @@
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mcbm.discovery.saliency import heat
 from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import RegionPool, Regions, visibility
@@ -32,9 +34,8 @@ _BACKBONE = threading.Lock()  # Its hooks serve one batch at a time.
 
 def as_text(light: Tensor | np.ndarray) -> str:
     """Write a map (H, W), from 0 to 1, as a hexadecimal digit a cell, with "/" between rows."""
-    levels = (
-        (15 * np.nan_to_num(torch.as_tensor(light).float().numpy()).clip(0, 1)).round().astype(int)
-    )
+    cells = light.float().numpy() if isinstance(light, Tensor) else light
+    levels = (15 * np.fmax(cells, 0).clip(max=1)).round().astype(int)  # NaN becomes 0.
     return b"/".join(_DIGITS[levels]).decode()
 
 
@@ -57,6 +58,12 @@ class Maps:
         self._pool = RegionPool(parts.regions) if parts.regions else None
         probes = parts.layer.probes
         self._grounded = set(probes.concept.tolist()) if probes and self._pool else set()
+        self._layer = lru_cache(64)(lambda concepts: ConceptLayer(parts.layer.take(list(concepts))))
+
+    @cached_property
+    def _directions(self) -> Tensor:
+        assert self._parts.saliency is not None
+        return self._parts.directions @ self._parts.saliency.lift
 
     @torch.inference_mode()
     def of_concepts(self, wanted: Wanted) -> Found:
@@ -67,8 +74,9 @@ class Maps:
         if saliency := self._parts.saliency:
             others = {row: set(own) - self._grounded for row, own in wanted.items()}
             for row, maps in self._read("maps", [row for row, own in others.items() if own]):
-                for k in others[row]:
-                    found[row][k] = as_text(saliency.heat(maps[None], self._parts.directions[k])[0])
+                concepts = sorted(others[row])
+                heats = heat(maps[None], saliency.centre, self._directions[concepts])
+                found[row] |= zip(concepts, map(as_text, heats.numpy()), strict=True)
         return found
 
     @torch.inference_mode()
@@ -122,7 +130,7 @@ class Maps:
         """A concept that is absent shows where it was looked for, if that is in sight."""
         assert self._parts.regions is not None
         pool = _PoolOfOnePhoto(self._parts.regions, cells)
-        layer, masks = ConceptLayer(self._parts.layer.take(concepts)), None
+        layer, masks = self._layer(tuple(concepts)), None
         values = layer(self._features.vectors[row, None])[0]
         maps = region_maps(layer, pool, cells)[0]
         for k, own, value in zip(concepts, maps, values, strict=True):
@@ -130,7 +138,7 @@ class Maps:
             if region is not None and not (value > 0 and (own > 0).any()):
                 masks = pool.masks(cells)[0] if masks is None else masks
                 own.copy_(masks[region].view_as(own) * (visibility(masks[region]) > _IN_SIGHT))
-        return dict(zip(concepts, map(as_text, lit(maps)), strict=True))
+        return dict(zip(concepts, map(as_text, lit(maps).numpy()), strict=True))
 
     def _read(self, channel: str, rows: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
         """Yield each row's cells or feature map. The backbone runs only for those not cached."""

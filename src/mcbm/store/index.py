@@ -2,18 +2,23 @@
 
 import sqlite3
 from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 
 from mcbm.store.database import Database, StorageError
 
 _TABLE = "entries (key TEXT PRIMARY KEY, value TEXT)"
+_AT_ONCE = 900  # Older SQLite takes 999 values.
 
 
 def look_up(index: Path, keys: Iterable[str]) -> dict[str, str]:
-    query = "SELECT key, value FROM entries WHERE key = ?"
+    found, waiting = dict[str, str](), iter(keys)
     try:
         with Database(index, _TABLE).transaction() as database:
-            return dict(row for key in keys for row in database.execute(query, (key,)))
+            while some := list(islice(waiting, _AT_ONCE)):
+                query = f"SELECT key, value FROM entries WHERE key IN ({','.join('?' * len(some))})"
+                found.update(database.execute(query, some))
+        return found
     except StorageError as error:
         _delete_if_damaged(index, error)
         return {}
