@@ -27,10 +27,10 @@ def demo(out: Path, device: str) -> tuple[dict[str, Any], dict[str, str | None]]
     predictions = model.predict(pictures / "test")
     truth = [Path(p.image or "").stem.split("-") for p in predictions]
     values = torch.tensor([list(p.concepts.values()) for p in predictions])
-    found = {}
+    concept_of = {}
     for word in drawn.PLANTED:
         aucs = maths.auc(values, torch.tensor([[word in planted] for planted in truth])).tolist()
         said = _NOUNS.get(word, word)
         named = [(auc, n) for auc, n in zip(aucs, model.concepts, strict=True) if said in n.split()]
-        found[word] = max(named)[1] if named and max(named)[0] >= _FOUND else None
-    return model.metrics, found
+        concept_of[word] = max(named)[1] if named and max(named)[0] >= _FOUND else None
+    return model.metrics, concept_of

@@ -74,8 +74,11 @@ def auc_within(scores: Tensor, present: Tensor, groups: Tensor) -> float | None:
     for group in groups[present.isfinite()].unique():
         rows = (groups == group) & present.isfinite()
         flags = present[rows] > 0.5
-        if own := int(flags.sum()) * int((~flags).sum()):
-            wins, pairs = wins + own * float(auc(scores[rows, None], flags[:, None])), pairs + own
+        if group_pairs := int(flags.sum()) * int((~flags).sum()):
+            wins, pairs = (
+                wins + group_pairs * float(auc(scores[rows, None], flags[:, None])),
+                pairs + group_pairs,
+            )
     return wins / pairs if pairs else None
 
 
@@ -86,8 +89,8 @@ def auc_interval(auc: float | None, present: Tensor, groups: Tensor) -> list[flo
         return None
     known = present.isfinite()
     ones, zeros = (
-        torch.bincount(groups[known], own.double())
-        for own in (present[known] > 0.5, present[known] <= 0.5)
+        torch.bincount(groups[known], flags.double())
+        for flags in (present[known] > 0.5, present[known] <= 0.5)
     )
     true, pairs, size = torch.linspace(0, 1, 1001).double(), ones * zeros, (ones + zeros) / 2 - 1
     shape = (1 - true) / (2 - true) + true / (1 + true)

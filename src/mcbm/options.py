@@ -83,13 +83,21 @@ class Inherited:
         if _remote(asked):
             left_out |= {"base_url", "llm"}
         usual = as_json(Settings())
-        values = {n: own for n, own in kept.items() if n not in left_out and own != usual.get(n)}
+        values = {
+            n: stored for n, stored in kept.items() if n not in left_out and stored != usual.get(n)
+        }
         return cls(values, frozenset(_remote(values) - _remote(asked)))
 
 
 def _remote(values: Mapping[str, Any]) -> set[str]:
-    inner = (text for own in values.values() if isinstance(own, dict) for text in own.values())
-    return {own for own in (*values.values(), *inner) if str(own).startswith("openai:")}
+    inner = (
+        text for value in values.values() if isinstance(value, dict) for text in value.values()
+    )
+    return {
+        text_list
+        for text_list in (*values.values(), *inner)
+        if str(text_list).startswith("openai:")
+    }
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

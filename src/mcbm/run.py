@@ -78,7 +78,7 @@ class Run:
     def __init__(
         self, path: str | Path, *, backbone: nn.Module | str | None = None, device: str = "auto"
     ) -> None:
-        self._folder, self._own, self._device = Folder(path), backbone, device
+        self._folder, self._user_net, self._device = Folder(path), backbone, device
         self._folder.check()
         self._log = open_log(self._folder)
         self._batch: Batch | None = None
@@ -113,13 +113,13 @@ class Run:
         A later answer replaces an earlier one. `unknown` photos are not asked about again.
         """
         given = {True: present, False: absent, None: unknown}
-        photos = {answer: _paths(own) for answer, own in given.items()}
+        photos = {answer: _paths(paths) for answer, paths in given.items()}
         with self._editing() as batch:
             call = "teach", name, list(photos.values())
             batch.submit(call, lambda: batch.editor.lesson(tidy(name), photos))
-            found = batch.editor.concepts
-            k, taught = lesson_state(found, batch.editor.teachable(tidy(name)))
-            concept = None if k is None else found.concepts[k]
+            concept_set = batch.editor.concepts
+            k, taught = lesson_state(concept_set, batch.editor.teachable(tidy(name)))
+            concept = None if k is None else concept_set.concepts[k]
         quality = asdict(taught.quality or Quality())
         region = None if concept is None or concept.region is None else concept.region + 1
         standing = {"region": region, "named": concept is not None and concept.named}
@@ -137,7 +137,7 @@ class Run:
             raise McbmError(f"Nothing has been taught in {self._folder.path}.")
         listed = read_fitted(self._folder, saved).dataset.photos
         lessons = (step.edit for step in steps if isinstance(step.edit, Teach))
-        paths = {digest: path for own in lessons for digest, path in own.paths.items()}
+        paths = {digest: path for lesson in lessons for digest, path in lesson.paths.items()}
         sheets.write_answers(
             out, answers, paths | dict(zip(listed.digests, listed.paths, strict=True))
         )
@@ -162,12 +162,12 @@ class Run:
         """
         with self._editing() as batch:
             editor = batch.editor
-            dataset, found = editor.fitted.dataset, editor.concepts
+            dataset, concept_set = editor.fitted.dataset, editor.concepts
             read = TableAnnotator(Path(table).expanduser(), dataset)
             people = PeoplesLabels(read.concepts, dataset.photos.digests, read.labels)
-            values = concept_values(found.layer, editor.features.vectors)
+            values = concept_values(concept_set.layer, editor.features.vectors)
             records.save(self._folder.path / PEOPLE_FILE, people)
-            result = check(found.concepts, values, dataset, people)
+            result = check(concept_set.concepts, values, dataset, people)
         saved = read_saved(self._folder)
         labelled = corrected(dataset, saved.corrections)
         return result | check_decisions(saved.parts, editor.features.vectors, *labelled, people)
@@ -220,8 +220,8 @@ class Run:
         if not self._batch and self.findings() is None:
             self.inspect()
         with self._editing() as batch:
-            found = read_findings(self._folder, batch.editor.fitted.dataset)
-            for shortcut in inspection.chosen(found, ids):
+            findings = read_findings(self._folder, batch.editor.fitted.dataset)
+            for shortcut in inspection.chosen(findings, ids):
                 batch.submit(("remove", shortcut.id), partial(Remove, shortcut.candidate.pattern))
         return self._change
 
@@ -231,16 +231,17 @@ class Run:
 
     def exclude(self, *photos: Paths) -> Change:
         """Leave photos out of the heads, the metrics and the report. No file is changed."""
-        return self._correct("exclude", {path: None for own in photos for path in _paths(own)})
+        return self._correct("exclude", {path: None for paths in photos for path in _paths(paths)})
 
     def confirm(self, *photos: Paths) -> Change:
         """Mark photos' labels as right, so that they leave the list of doubtful ones."""
         with self._editing() as batch:
             now = corrected(batch.editor.fitted.dataset, batch.editor.concepts.corrections)[0]
-            given = corrections_for(now, {path: None for own in photos for path in _paths(own)})
+            given = corrections_for(now, {path: None for paths in photos for path in _paths(paths)})
             labels = (now.classes[now.labels[rows[0]]] for rows in rows_of(now, given))
             confirmed = [
-                replace(own, label=label) for own, label in zip(given, labels, strict=True)
+                replace(correction, label=label)
+                for correction, label in zip(given, labels, strict=True)
             ]
             batch.submit(edit := Correct(confirmed, "confirm"), lambda: edit)
         return self._change
@@ -274,18 +275,18 @@ class Run:
             return saved.metrics.plain()
         fitted = read_fitted(self._folder, saved)
         if data is None:
-            found = own_test_split(saved, *self._features(saved))
+            evaluated = own_test_split(saved, *self._features(saved))
         else:
-            extractor = open_extractor(self._folder, fitted, self._own, self._device)
-            found = evaluate(saved, fitted, extractor, data, settings)
+            extractor = open_extractor(self._folder, fitted, self._user_net, self._device)
+            evaluated = evaluate(saved, fitted, extractor, data, settings)
         if disagreements:
-            write_disagreements(Path(disagreements), saved.parts, found)
+            write_disagreements(Path(disagreements), saved.parts, evaluated)
         if not drawn:
-            return found.metrics.plain()
-        model = load(self._folder.path, backbone=self._own, device=self._device)
-        by_row = boxes_by_row(drawn, found.dataset, found.used)
-        figures = pointing(model, fitted.black_box, found.dataset, by_row)
-        return found.metrics.plain() | {"boxes": figures}
+            return evaluated.metrics.plain()
+        model = load(self._folder.path, backbone=self._user_net, device=self._device)
+        by_row = boxes_by_row(drawn, evaluated.dataset, evaluated.used)
+        figures = pointing(model, fitted.black_box, evaluated.dataset, by_row)
+        return evaluated.metrics.plain() | {"boxes": figures}
 
     def report(self) -> Path:
         """Write report.html again, and return its path."""
@@ -314,11 +315,11 @@ class Run:
         if questions is not None:
             editor, counts = self._editor(), sheets.shared_out(saved.parts, questions)
             asked = {name: editor.ask(editor.teachable(name), n) for name, n in counts.items()}
-        elif (found := fitted.draft.discovery) is None:
+        elif (discovery := fitted.draft.discovery) is None:
             raise McbmError("A sheet is chosen by SAE latents, so it needs a run of --method mcbm.")
         else:
             concepts = [concept for concept in saved.parts.concepts if concept.latents]
-            asked = sheets.by_latents(concepts, found.sae, features, samples)
+            asked = sheets.by_latents(concepts, discovery.sae, features, samples)
         return sheets.write_sheet(Path(out), asked, fitted.dataset.photos)
 
     def export_onnx(
@@ -331,7 +332,7 @@ class Run:
         """
         from mcbm.model.export import export_onnx
 
-        model = load(self._folder.path, backbone=self._own)
+        model = load(self._folder.path, backbone=self._user_net)
         return export_onnx(model, Path(path), maps, unfamiliar)
 
     def _edit(self, call: object, make: Callable[[ConceptSet], Edit]) -> Change:
@@ -396,7 +397,7 @@ class Run:
     def _features(self, saved: Saved) -> tuple[Fitted, FeatureSet]:
         if saved.fitted not in self._loaded:
             fitted = read_fitted(self._folder, saved)
-            features = read_features(self._folder, fitted, self._own, self._device)
+            features = read_features(self._folder, fitted, self._user_net, self._device)
             self._loaded = {saved.fitted: (fitted, features)}
         return self._loaded[saved.fitted]
 
@@ -416,11 +417,11 @@ def _paths(photos: Paths) -> list[Path]:
     return [Path(str(photo)) for photo in gather(photos)]
 
 
-def _ref(found: ConceptSet, name: str) -> Ref:
-    return Ref.to(found.concepts[find_concept(found.concepts, name)])
+def _ref(concept_set: ConceptSet, name: str) -> Ref:
+    return Ref.to(concept_set.concepts[find_concept(concept_set.concepts, name)])
 
 
-def _refs(found: ConceptSet, names: Sequence[str]) -> list[Ref]:
+def _refs(concept_set: ConceptSet, names: Sequence[str]) -> list[Ref]:
     if not names:
         raise McbmError("Name at least one concept.")
-    return [_ref(found, name) for name in names]
+    return [_ref(concept_set, name) for name in names]

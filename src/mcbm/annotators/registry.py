@@ -94,8 +94,8 @@ class Annotators:
 
     def embedder(self, text: str) -> EmbeddingAnnotator:
         """Return this annotator if it is an image-text model, and else the default one."""
-        own = self(text)
-        return own if isinstance(own, EmbeddingAnnotator) else self.embedder("siglip")
+        annotator = self(text)
+        return annotator if isinstance(annotator, EmbeddingAnnotator) else self.embedder("siglip")
 
     def writer(self, text: str | None) -> Client | None:
         """Return the language model that `text` names, if it names one."""

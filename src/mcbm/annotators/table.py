@@ -28,10 +28,10 @@ class TableAnnotator(Annotator):
 
         @cache
         def row_of(photo: str) -> int | None:
-            if len(found := index.matches(photo)) > 1:
-                raise McbmError(f"In {source}, {photo} could be {some(found)}. Give more of it.")
-            strangers.extend([] if found else [photo])
-            return place[found[0]] if found else None
+            if len(matches := index.matches(photo)) > 1:
+                raise McbmError(f"In {source}, {photo} could be {some(matches)}. Give more of it.")
+            strangers.extend([] if matches else [photo])
+            return place[matches[0]] if matches else None
 
         def class_of(photo: str) -> int | None:
             return None if (row := row_of(photo)) is None else int(dataset.labels[row])

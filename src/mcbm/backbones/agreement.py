@@ -54,10 +54,10 @@ def difference(
         else:
             output = image_encoder(net)(theirs)
         outputs.append(pool(value_at(output, taps.output)))
-    expected, found = torch.cat(outputs), pool(call(net, pixels, taps))
+    expected, features = torch.cat(outputs), pool(call(net, pixels, taps))
     # A crop that lies a pixel further changes the outputs too, but less than another photo does.
     slack = 0.05 * expected.norm() + 0.5 * (expected - expected.mean(0)).norm()
-    if (miss := (found - expected).norm()) > slack:
+    if (miss := (features - expected).norm()) > slack:
         return f"its outputs differ by {miss / expected.norm():.0%}"
     return None
 
@@ -84,5 +84,8 @@ def _pixel_gap(ours: Tensor, theirs: Tensor) -> float:
     inner = ours[:, 1:-1, 1:-1]
     height, width = inner.shape[1:]
     shifted = (theirs[:, y : y + height, x : x + width] for y in range(3) for x in range(3))
-    blocks = (functional.avg_pool2d(own - inner, _BLOCK, ceil_mode=True) for own in shifted)
-    return min(float(own.abs().mean()) for own in blocks)
+    blocks = (
+        functional.avg_pool2d(shifted_map - inner, _BLOCK, ceil_mode=True)
+        for shifted_map in shifted
+    )
+    return min(float(block.abs().mean()) for block in blocks)

@@ -129,8 +129,10 @@ class Backbone(nn.Module):
             slack = 1e-4 * then.norm() + 1e-3 * (then[0] - then[1]).norm()
             return now.shape == then.shape and bool((now - then).norm() <= slack)
 
-        own = self.reference
-        return own.keys() == earlier.keys() and all(close(own[k], earlier[k]) for k in own)
+        reference = self.reference
+        return reference.keys() == earlier.keys() and all(
+            close(reference[k], earlier[k]) for k in reference
+        )
 
     @cached_property
     def identity(self) -> str:

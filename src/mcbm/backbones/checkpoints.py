@@ -37,12 +37,14 @@ def read_weights(path: Path) -> State:
         raise McbmError(
             f"{path} is damaged, or holds more than weights ({type(error).__name__}). {refusal}"
         ) from error
-    found = _states_in(content)
-    if len(found) > 1:
-        raise McbmError(f"{path} holds several models: {some(found)}. Save one state_dict() alone.")
-    if not found:
+    states = _states_in(content)
+    if len(states) > 1:
+        raise McbmError(
+            f"{path} holds several models: {some(states)}. Save one state_dict() alone."
+        )
+    if not states:
         raise McbmError(f"{path} is not a state dict. {refusal}")
-    return next(iter(found.values()))
+    return next(iter(states.values()))
 
 
 def _states_in(content: Any, place: str = "") -> dict[str, State]:
@@ -50,33 +52,37 @@ def _states_in(content: Any, place: str = "") -> dict[str, State]:
     if not isinstance(content, Mapping):
         return {}
     for name in _WRAPPERS:
-        if found := _states_in(content.get(name), name):
-            return found
+        if states := _states_in(content.get(name), name):
+            return states
     tensors = {k: v for k, v in content.items() if isinstance(k, str) and torch.is_tensor(v)}
     if tensors and (len(tensors) == len(content) or any("." in name for name in tensors)):
         return {place: tensors}
-    found = {
-        own: state
+    states = {
+        state_name: state
         for name, inner in content.items()
         if not re.match(r"opt|sched|lr_|callback|loops|rng", str(name))
-        for own, state in _states_in(inner, str(name)).items()
+        for state_name, state in _states_in(inner, str(name)).items()
         if any(value.ndim > 1 for value in state.values())
     }
-    return {own: state for own, state in found.items() if not _AVERAGED.search(own)} or found
+    return {
+        state_name: state
+        for state_name, state in states.items()
+        if not _AVERAGED.search(state_name)
+    } or states
 
 
-def unwrapped(state: State, own: Collection[str], origin: object) -> State:
+def unwrapped(state: State, expected: Collection[str], origin: object) -> State:
     """Return the entries of the network with these `own` names, without its wrappers' prefixes.
 
     A layer outside the network stays in, to be reported: it is likely to be the user's head.
     """
-    compiled = "" if any("_orig_mod." in name for name in own) else "_orig_mod."
+    compiled = "" if any("_orig_mod." in name for name in expected) else "_orig_mod."
     state = {name.replace(compiled, ""): value for name, value in state.items()}
     hits = Counter(
         name[:start]
         for name in state
         for start in (0, *(dot.end() for dot in re.finditer(r"\.", name)))
-        if name[start:] in own
+        if name[start:] in expected
     )
     best = [prefix for prefix, count in hits.items() if count == max(hits.values())] or [""]
     outermost = [a for a in best if not any(a != b and a.startswith(b) for b in best)]
@@ -89,7 +95,7 @@ def unwrapped(state: State, own: Collection[str], origin: object) -> State:
     kept, left_out = {}, []
     for name, value in state.items():
         inner = name.removeprefix(prefix)
-        if name.startswith(prefix) and inner in own:
+        if name.startswith(prefix) and inner in expected:
             kept[inner] = value
         elif _TRAINING_ONLY.match(inner) or name.startswith(tuple(set(outermost) - {prefix})):
             continue

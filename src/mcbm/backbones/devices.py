@@ -27,4 +27,4 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 def is_out_of_memory(error: RuntimeError) -> bool:
     """Only CUDA's has a type of its own."""
     words = ("out of memory", "can't allocate memory")
-    return isinstance(error, torch.OutOfMemoryError) or any(own in str(error) for own in words)
+    return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)

@@ -135,7 +135,7 @@ class Trainer:
         if state is None or state.inputs != inputs:
             return Checkpoint(inputs, [self.score(self.dataset.val)], self._weights(), {}, [])
         self.model.load_state_dict(state.last)
-        moments = {i: found for i, found in enumerate(state.optimiser) if found}
+        moments = {i: moments for i, moments in enumerate(state.optimiser) if moments}
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
         return state
 

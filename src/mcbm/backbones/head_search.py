@@ -30,19 +30,26 @@ def find_head(
     """Of several heads, take the one with a logit for each of the data's `classes`."""
     main = main_value(output)
     fitting = {classes, 1 if classes == 2 else None}
-    found: dict[str | None, tuple[FoundHead, Tensor]] = {}
-    for own, tensor in tensors_in(output).items():
-        place = None if tensor is main else own
+    by_output: dict[str | None, tuple[FoundHead, Tensor]] = {}
+    for output_name, tensor in tensors_in(output).items():
+        place = None if tensor is main else output_name
         if place is not None and (tensor.ndim > 2 or tensor.shape[:1] != (batch,)):
             continue
         logits = pool(value_at(output, place))
-        meant = logits.shape[1] in {*fitting, getattr(net, "num_classes", None)} or "logit" in own
+        meant = (
+            logits.shape[1] in {*fitting, getattr(net, "num_classes", None)}
+            or "logit" in output_name
+        )
         head = _linear(net, trace, logits) or (_other(net, trace, logits) if meant else None)
         if head:
-            found[place] = head._replace(place=place), logits
+            by_output[place] = head._replace(place=place), logits
     # An embedding that is returned beside the logits often ends in a linear layer too.
-    inputs = [head.features for head, _ in found.values()]
-    last = [own for own in found.values() if not any(_close(own[1], x) for x in inputs)]
+    inputs = [head.features for head, _ in by_output.values()]
+    last = [
+        candidate
+        for candidate in by_output.values()
+        if not any(_close(candidate[1], x) for x in inputs)
+    ]
     heads = [head for head, logits in last if logits.shape[1] in fitting]
     heads.sort(key=lambda head: head.place is not None)
     # A distilled model returns its two halves beside their mean.
@@ -84,14 +91,14 @@ def _linear(net: nn.Module, trace: Trace, output: Tensor) -> FoundHead | None:
 
 def _other(net: nn.Module, trace: Trace, output: Tensor) -> FoundHead | None:
     """Find a head with more to it: a cosine, a temperature, a ReLU or a maximum over the map."""
-    for name, given, own in reversed(trace):
+    for name, given, produced in reversed(trace):
         module = net.get_submodule(name)
         weights = list(module.parameters(recurse=False))
         if not weights or isinstance(module, nn.BatchNorm1d):
             continue
         # More than three values: the features of a one-layer network are not its pixels.
         deep = isinstance(given, Tensor) and given.ndim > 1 and pool(given).shape[1] > 3
-        if deep and any(w.ndim > 1 for w in weights) and pool(own).shape == output.shape:
+        if deep and any(w.ndim > 1 for w in weights) and pool(produced).shape == output.shape:
             return FoundHead(None, (name,), False, pool(given))
         break
     return None

@@ -88,19 +88,19 @@ def transformers_net(source: str, state: State | None = None) -> nn.Module:
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
         if state is not None:
             state = unwrapped(state, _weight_names(transformers, config), "--weights")
-        net, found = _model_class(transformers, config, state).from_pretrained(
+        net, loading = _model_class(transformers, config, state).from_pretrained(
             source if state is None else None,
             config=config,
             state_dict=state,
             dtype="float32",
             output_loading_info=True,
         )
-    missing = {name for name in found["missing_keys"] if not name.startswith("text_model")}
+    missing = {name for name in loading["missing_keys"] if not name.startswith("text_model")}
     if any(name.startswith("pooler") for name in missing):  # It would be random.
         net.pooler = None
     if missing := {name for name in missing if not name.startswith("pooler")}:
         raise mismatch("--weights" if state else source, f"it lacks {some(sorted(missing), 3)}")
-    unused = [name for name in found["unexpected_keys"] if state and name.endswith("weight")]
+    unused = [name for name in loading["unexpected_keys"] if state and name.endswith("weight")]
     if unused:
         progress.warn(
             f"{type(net).__name__} has no place for {some(sorted(unused), 3)} of --weights. If "
@@ -115,8 +115,8 @@ def transformers_net(source: str, state: State | None = None) -> nn.Module:
 
 def _classes(auto: Any, config: Any) -> tuple[Any, ...]:
     """Return what an auto class would choose from. It takes no state dict itself."""
-    found = auto._model_mapping.get(type(config), ())
-    return found if isinstance(found, tuple) else (found,)
+    classes = auto._model_mapping.get(type(config), ())
+    return classes if isinstance(classes, tuple) else (classes,)
 
 
 def _weight_names(transformers: Any, config: Any) -> set[str]:

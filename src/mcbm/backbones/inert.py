@@ -19,7 +19,7 @@ class _Inert(dict):
     """Takes the place of any class or function. It keeps what a dictionary would hold."""
 
     def __init__(self, *arguments: Any, **_: Any) -> None:
-        self.update(*[own for own in arguments[:1] if isinstance(own, dict)])
+        self.update(*[argument for argument in arguments[:1] if isinstance(argument, dict)])
 
     def __setstate__(self, state: Any) -> None:
         if isinstance(state, dict) and isinstance(state.get("data"), dict):  # a UserDict

@@ -129,7 +129,7 @@ class _Outputs(nn.Module):
 def _graph(exact: Backbone) -> Tensor:
     shared = {id(weight): weight for weight in exact.parameters()}
     net, pixels = copy.deepcopy(exact.net, shared), _noise(exact.spec.preprocess, 2)
-    layers = {name: own for name, own in net.named_modules() if isinstance(own, nn.Linear)}
+    layers = {name: module for name, module in net.named_modules() if isinstance(module, nn.Linear)}
     backbone, converted = Backbone(net, exact.spec), dict[str, Int8Linear]()
 
     def calibrate(name: str, given: Tensor, _output: Tensor) -> None:

@@ -84,7 +84,7 @@ def _build(settings: BackboneSettings, module: nn.Module | None) -> tuple[zoo.Bu
     state = read_weights(settings.weights) if settings.weights else None
     if module is not None:
         formats.refuse_object(module)
-        built, new_head = zoo.own(copy.deepcopy(module)), None
+        built, new_head = zoo.user_net(copy.deepcopy(module)), None
     elif Path(settings.backbone, SPEC_FILE).exists():
         saved = open_backbone(Path(settings.backbone), settings.code)
         same_features = settings.layer in (None, saved.spec.taps.layer)
@@ -104,7 +104,7 @@ def _build(settings: BackboneSettings, module: nn.Module | None) -> tuple[zoo.Bu
 
 def saved_references(run: Path) -> list[Reference]:
     saved = records.load_all(run.glob(f"backbone-*/{SPEC_FILE}"), _Saved)
-    return [found.reference for found in saved if found.reference]
+    return [record.reference for record in saved if record.reference]
 
 
 def saved_spec(folder: Path) -> Spec | None:
@@ -143,10 +143,10 @@ def check_backbone(folder: Path) -> _Saved:
     return saved
 
 
-def open_backbone(folder: Path, own: nn.Module | str | None = None) -> Backbone:
+def open_backbone(folder: Path, user_net: nn.Module | str | None = None) -> Backbone:
     """Open a saved backbone. If its architecture is a user's code, `own` must supply that."""
     saved = check_backbone(folder)
-    backbone = Backbone(_rebuild(folder, saved.spec, own), saved.spec, saved.new_head)
+    backbone = Backbone(_rebuild(folder, saved.spec, user_net), saved.spec, saved.new_head)
     if saved.reference is None:
         return backbone
     try:
@@ -162,7 +162,7 @@ def open_backbone(folder: Path, own: nn.Module | str | None = None) -> Backbone:
     return backbone
 
 
-def _rebuild(folder: Path, spec: Spec, own: nn.Module | str | None) -> nn.Module:
+def _rebuild(folder: Path, spec: Spec, user_net: nn.Module | str | None) -> nn.Module:
     if spec.library == "transformers":
         return hub.fetch(str(folder), lambda: hub.transformers_net(str(folder)))
     if spec.library == "onnx":
@@ -171,7 +171,7 @@ def _rebuild(folder: Path, spec: Spec, own: nn.Module | str | None) -> nn.Module
         return OnnxNet(read_weights(folder / _WEIGHTS_FILE))
     if spec.library not in ("factory", "module"):
         net = zoo.rebuild(spec)
-    elif own is None:
+    elif user_net is None:
         flag = spec.architecture if spec.library == "factory" else "package.module:factory"
         raise McbmError(
             f"This model's backbone is custom code ({spec.architecture}), which is never run "
@@ -179,7 +179,7 @@ def _rebuild(folder: Path, spec: Spec, own: nn.Module | str | None) -> nn.Module
             "--code), or in Python backbone=your_module."
         )
     else:
-        net = zoo.call_factory(own) if isinstance(own, str) else copy.deepcopy(own)
+        net = zoo.call_factory(user_net) if isinstance(user_net, str) else copy.deepcopy(user_net)
     apply_weights(net.float().cpu(), read_weights(folder / _WEIGHTS_FILE), folder)
     return net
 

@@ -54,26 +54,26 @@ def tap(model: Any, side: int | None) -> Tapped:
     features = given if head or narrows else output
     earlier = (name for node in _ancestors(model.graph, features) for name in node.output[:1])
     maps = [name for name in earlier if name in values and _is_map(values[name].shape, size)]
-    found = dict(zip(OUTPUTS[2:], (features, output), strict=True))
+    tapped = dict(zip(OUTPUTS[2:], (features, output), strict=True))
     if maps:
         cells = {name: _cells(values[name].shape, size) for name in maps}
         finer = [name for name in maps if 3 <= cells[name] / cells[maps[-1]] <= 9]
-        found = dict(zip(OUTPUTS[:2], ((finer or maps)[-1], maps[-1]), strict=True)) | found
-    taps = {role: (name, values[name].shape) for role, name in found.items()}
+        tapped = dict(zip(OUTPUTS[:2], ((finer or maps)[-1], maps[-1]), strict=True)) | tapped
+    taps = {role: (name, values[name].shape) for role, name in tapped.items()}
     return Tapped(
         _over_batches(model, image, shape, channels_last, taps, size), (size[0], size[1]), head
     )
 
 
 def _input(graph: Any, side: int | None) -> tuple[Any, Shape, bool]:
-    stored = {own.name for own in graph.initializer}
-    inputs = [own for own in graph.input if own.name not in stored]
+    stored = {initializer.name for initializer in graph.initializer}
+    inputs = [graph_input for graph_input in graph.input if graph_input.name not in stored]
     sizes = [axis.dim_value for axis in inputs[0].type.tensor_type.shape.dim] if inputs else []
     if len(inputs) != 1 or len(sizes) != 4 or sizes[0] > 1:
         raise McbmError("It must have one input: a batch of pictures, of any number or of one.")
     channels_last = sizes[3] in (1, 3) and sizes[1] not in (1, 3)
     channels, *sides = (sizes[3], *sizes[1:3]) if channels_last else sizes[1:]
-    sides = [own if own > 0 else side or 224 for own in sides]
+    sides = [stated if stated > 0 else side or 224 for stated in sides]
     channels = channels if channels > 0 else 3
     return (
         inputs[0],
@@ -94,7 +94,7 @@ def _ancestors(graph: Any, name: str, stop: str = "") -> list[Any]:
 
 def _with_graph(model: Any, nodes: list[Any], inputs: list[Any], outputs: list[Any]) -> Any:
     used = {name for node in nodes for name in node.input}
-    weights = [own for own in model.graph.initializer if own.name in used]
+    weights = [initializer for initializer in model.graph.initializer if initializer.name in used]
     return _model(model, helper.make_graph(nodes, "black_box", inputs, outputs, weights))
 
 
@@ -145,7 +145,7 @@ def _linear_head(
     for node in reversed(before):
         logits = node.input[0] if node.op_type in _SQUASHING and logits in node.output else logits
     nodes = _ancestors(model.graph, logits, features)
-    known = {features, "", *(own.name for own in model.graph.initializer)}
+    known = {features, "", *(initializer.name for initializer in model.graph.initializer)}
     known |= {name for node in nodes for name in node.output}
     if not nodes or given.squeeze().ndim > 1 or any({*node.input} - known for node in nodes):
         return None
@@ -190,13 +190,16 @@ def _over_batches(
     nodes[-1].output[0] = image.name
     nodes += model.graph.node
     each, whole = [], []
-    for role, (name, found) in taps.items():
-        is_map, name = _is_map(found, size), step("Cast", name, to=_FLOAT)
-        if is_map and len(found) == 4 and _channels_last(found, size):
-            name, found = step("Transpose", name, perm=(0, 3, 1, 2)), (1, found[3], *found[1:3])
-        found = found[1:] if is_map else (int(np.prod(found)),)
-        each.append(helper.make_tensor_value_info(reshape(name, found), _FLOAT, found))
-        whole.append(helper.make_tensor_value_info(role, _FLOAT, ("batch", *found)))
+    for role, (name, tap_shape) in taps.items():
+        is_map, name = _is_map(tap_shape, size), step("Cast", name, to=_FLOAT)
+        if is_map and len(tap_shape) == 4 and _channels_last(tap_shape, size):
+            name, tap_shape = (
+                step("Transpose", name, perm=(0, 3, 1, 2)),
+                (1, tap_shape[3], *tap_shape[1:3]),
+            )
+        tap_shape = tap_shape[1:] if is_map else (int(np.prod(tap_shape)),)
+        each.append(helper.make_tensor_value_info(reshape(name, tap_shape), _FLOAT, tap_shape))
+        whole.append(helper.make_tensor_value_info(role, _FLOAT, ("batch", *tap_shape)))
     body = _with_graph(
         model, nodes, [helper.make_tensor_value_info("mcbm_photo", _FLOAT, photo)], each
     )
@@ -214,4 +217,6 @@ def load(path: Path) -> Any:
 
 
 def opset_of(model: Any) -> int:
-    return next((own.version for own in model.opset_import if own.domain in ("", "ai.onnx")), 0)
+    return next(
+        (opset.version for opset in model.opset_import if opset.domain in ("", "ai.onnx")), 0
+    )

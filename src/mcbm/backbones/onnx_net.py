@@ -41,8 +41,8 @@ class OnnxNet(nn.Module):
         weight = state.get("head.weight")
         self.head = None if weight is None else nn.Linear(weight.shape[1], len(weight))
         self.load_state_dict(state)
-        dimensions = (own.type.tensor_type.shape.dim[1:] for own in self.model().graph.output)
-        self._shapes = [[axis.dim_value for axis in own] for own in dimensions]
+        dimensions = (output.type.tensor_type.shape.dim[1:] for output in self.model().graph.output)
+        self._shapes = [[axis.dim_value for axis in axes] for axes in dimensions]
 
     def model(self) -> Any:
         return onnx.load_from_string(self.graph.cpu().numpy().tobytes())
@@ -67,8 +67,8 @@ class OnnxNet(nn.Module):
             given = {onnx_graph.INPUT: pixels.float().cpu().contiguous().numpy()}
             results = [torch.from_numpy(x).to(pixels) for x in self._session.run(None, given)]
         *maps, features, outputs = results
-        for tap, found in zip((self.finer, self.maps), maps, strict=False):
-            tap(found)
+        for tap, feature_map in zip((self.finer, self.maps), maps, strict=False):
+            tap(feature_map)
         features = self.features(features)
         return outputs if self.head is None else self.head(features)
 
@@ -78,15 +78,17 @@ class OnnxNet(nn.Module):
         if onnx_graph.opset_of(inner) < opset:
             inner = onnx.version_converter.convert_version(inner, opset)
         (scan,) = onnx.compose.add_prefix(inner, "black_box/").graph.node
-        (node,) = (own for own in exported.graph.node if own.domain == _DOMAIN)
+        (node,) = (graph_node for graph_node in exported.graph.node if graph_node.domain == _DOMAIN)
         scan.input[:], scan.output[:] = node.input, node.output
         node.CopyFrom(scan)
         versions = {
-            own.domain: own.version for own in (*inner.opset_import, *exported.opset_import)
+            opset.domain: opset.version for opset in (*inner.opset_import, *exported.opset_import)
         }
         exported.ClearField("opset_import")
         del versions[_DOMAIN]
-        exported.opset_import.extend(onnx.helper.make_opsetid(*own) for own in versions.items())
+        exported.opset_import.extend(
+            onnx.helper.make_opsetid(*version) for version in versions.items()
+        )
         return exported
 
 
@@ -99,7 +101,7 @@ def build(path: Path, overrides: PreprocessOverrides) -> tuple[OnnxNet, Spec]:
         raise McbmError(f"{path} cannot be used as an ONNX model: {brief(error)}") from error
     state |= zip(("head.weight", "head.bias"), tapped.head or (), strict=False)
     net = OnnxNet({name: torch.from_numpy(value) for name, value in state.items()})
-    metadata = {own.key: own.value for own in model.metadata_props}
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
     ultralytics, side = metadata.get("author") == "Ultralytics", min(tapped.size)
     if ultralytics and metadata.get("task", "classify") != "classify":
         raise McbmError(f"{path} was trained to {metadata['task']}, and mcbm explains classifiers.")

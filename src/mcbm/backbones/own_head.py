@@ -76,10 +76,14 @@ def check_order(predicted: Tensor, labels: Tensor, classes: list[str], stated: b
         )
     # A sign test: confusion between two classes goes both ways, and leaves their own hits ahead.
     best = torch.from_numpy(columns)[labels]
-    gained, lost = (int(((predicted == own) & (best != labels)).sum()) for own in (best, labels))
+    gained, lost = (
+        int(((predicted == answers) & (best != labels)).sum()) for answers in (best, labels)
+    )
     if scipy.stats.binom.sf(gained - 1, gained + lost, 0.5) < 0.005:
         moved = labels[(predicted == best) & (best != labels)].unique().tolist()
-        pairs = (f"{classes[own]} as {classes[columns[own]]}" for own in moved)
+        pairs = (
+            f"{classes[moved_class]} as {classes[columns[moved_class]]}" for moved_class in moved
+        )
         finding = (
             f"The backbone's own head seems partly out of order: it reads {some(pairs)}. It scores "
             f"{score:.0%} on the training photos, and {reordered:.0%} in the best order."

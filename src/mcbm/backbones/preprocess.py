@@ -35,7 +35,7 @@ class Preprocess(Steps):
 
     def normalise(self, crops: torch.Tensor) -> torch.Tensor:
         """Turn a stack into floats (N, 3, height, width), laid out channels-last."""
-        scaled = self.scaled(crops, lambda own: torch.from_numpy(own).to(crops.device))
+        scaled = self.scaled(crops, lambda array: torch.from_numpy(array).to(crops.device))
         return scaled.permute(0, 3, 1, 2)
 
     def for_network(self, pixels: torch.Tensor) -> torch.Tensor:

@@ -64,6 +64,10 @@ def _full_length(ramp: Tensor) -> float:
 
 def _as_stated(measured: list[float], stated: Any) -> tuple[float, ...]:
     """Prefer the processor's own digits, where they are what was measured."""
-    found = per_colour([round(value, 6) + 0.0 for value in measured])
-    own = per_colour(np.atleast_1d(np.nan if stated is None else stated).tolist())
-    return own if len(own) == 3 and np.allclose(found, own, atol=1e-4) else found
+    rounded = per_colour([round(value, 6) + 0.0 for value in measured])
+    stated_values = per_colour(np.atleast_1d(np.nan if stated is None else stated).tolist())
+    return (
+        stated_values
+        if len(stated_values) == 3 and np.allclose(rounded, stated_values, atol=1e-4)
+        else rounded
+    )

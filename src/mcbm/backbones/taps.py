@@ -102,22 +102,22 @@ def find_taps(net: nn.Module, pixels: Tensor, layer: str | None, classes: int | 
         ) from error
 
     embeds = hasattr(net, "get_image_features")  # Its last linear layer is no head.
-    found = FoundHead(None) if embeds else find_head(net, trace, output, len(pixels), classes)
-    _check_output(output, found.place, pixels)
+    final = FoundHead(None) if embeds else find_head(net, trace, output, len(pixels), classes)
+    _check_output(output, final.place, pixels)
     names = [name for name, _, _ in trace]
     if layer is not None and layer not in names:
         raise McbmError(f"The layer {layer!r} gives no features in a forward pass. Pick another.")
-    if last := layer or next(iter(found.layers), None):
+    if last := layer or next(iter(final.layers), None):
         trace = trace[: len(names) - names[::-1].index(last) - (layer is None)]
     spatial, channels_last = _find_spatial(trace, len(pixels))
-    if layer is not None and found.features is not None:
+    if layer is not None and final.features is not None:
         features = pool(trace[-1][2], channels_last)
-        same = features.shape == found.features.shape
-        if not (same and found.linear and features.allclose(found.features, atol=1e-4)):
-            found = FoundHead(found.place)
-    head, second = (*found.layers, None, None)[:2] if found.linear else (None, None)
-    other = found.layers[0] if found.layers and not found.linear else None
-    return Taps(layer, head, spatial, channels_last, second, other, found.place, convention)
+        same = features.shape == final.features.shape
+        if not (same and final.linear and features.allclose(final.features, atol=1e-4)):
+            final = FoundHead(final.place)
+    head, second = (*final.layers, None, None)[:2] if final.linear else (None, None)
+    other = final.layers[0] if final.layers and not final.linear else None
+    return Taps(layer, head, spatial, channels_last, second, other, final.place, convention)
 
 
 def _check_output(output: Any, place: str | None, pixels: Tensor) -> None:
@@ -141,13 +141,15 @@ def find_finer(net: nn.Module, pixels: Tensor, taps: Taps, side: int) -> str | N
 
     def hear(name: str, _: Any, output: Any) -> None:
         usable = isinstance(output, Tensor) and output.ndim > 2 and len(output) == len(pixels)
-        found = as_map(output, aspect, taps.channels_last) if usable else None
-        heights.setdefault(name, []).append(0 if found is None else found.shape[1])
+        feature_map = as_map(output, aspect, taps.channels_last) if usable else None
+        heights.setdefault(name, []).append(0 if feature_map is None else feature_map.shape[1])
 
     with listening(named_layers(net, None), hear):
         call(net, pixels, taps)
     fitting = [
-        n for n, own in heights.items() if len(own) == 1 and 2 * side - 1 <= own[0] <= 3 * side
+        n
+        for n, map_height in heights.items()
+        if len(map_height) == 1 and 2 * side - 1 <= map_height[0] <= 3 * side
     ]
     return min(reversed(fitting), key=lambda name: name.count("."), default=None)
 
@@ -156,7 +158,7 @@ def _find_spatial(trace: Trace, batch: int) -> tuple[str | None, bool]:
     for name, _, value in reversed(trace):
         # Of (a, b, c), the two sides of a map are the neighbours that are equal.
         last = value.ndim == 4 and value.shape[1] == value.shape[2] != value.shape[3]
-        found = as_map(value, 1, last) if len(value) == batch else None
-        if found is not None and found.shape[1] > 1:
+        feature_map = as_map(value, 1, last) if len(value) == batch else None
+        if feature_map is not None and feature_map.shape[1] > 1:
             return name, last
     return None, False

@@ -42,9 +42,13 @@ def _refit_layers(net: nn.Module, state: State) -> None:
         elif isinstance(module, nn.Identity) and weight.shape[2:] in ((), (1, 1)):
             if weight.ndim > 1:  # The library's model ships without a head.
                 net.set_submodule(name, _layer_for(weight, biased))
-        elif name in layers and weight.shape != (own := layers[name].weight.shape):
-            head = weight.shape[1:] == own[1:] and own[0] in widths
-            grey = name == next(iter(layers)) and weight.shape == (own[0], 1, *own[2:])
+        elif name in layers and weight.shape != (built_shape := layers[name].weight.shape):
+            head = weight.shape[1:] == built_shape[1:] and built_shape[0] in widths
+            grey = name == next(iter(layers)) and weight.shape == (
+                built_shape[0],
+                1,
+                *built_shape[2:],
+            )
             if head or (grey and type(module) is nn.Conv2d):
                 net.set_submodule(name, _layer_for(weight, biased, module))
 

@@ -37,7 +37,7 @@ def build(source: str, state: State | None) -> Built:
     """Return the network, with `state` or else its published weights."""
     library, name = _identify(source)
     if library == "factory":
-        built = own(call_factory(name), name)
+        built = user_net(call_factory(name), name)
     else:
         built = hub.fetch(source, partial(_published, library, name, state))
     if state is not None and built.spec.library != "transformers":
@@ -79,7 +79,7 @@ def rebuild(spec: Spec) -> nn.Module:
     return _pytorchcv(spec.architecture, pretrained=False)
 
 
-def own(net: nn.Module, factory: str | None = None) -> Built:
+def user_net(net: nn.Module, factory: str | None = None) -> Built:
     """Describe a user's own network. One built with timm or transformers knows its input."""
     config = getattr(net, "pretrained_cfg", None)
     steps = preprocess.from_timm({"interpolation": "bilinear"} if config is None else config)

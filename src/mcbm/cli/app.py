@@ -40,6 +40,6 @@ def typed(settings: object) -> dict[str, Any]:
     """Return the settings that were on the command line, so that only those outrank a file."""
     given: dict[str, Any] = {}
     for *groups, name in _typed:
-        inner = reduce(lambda found, group: found.setdefault(group, {}), groups, given)
+        inner = reduce(lambda settings, group: settings.setdefault(group, {}), groups, given)
         inner[name] = reduce(getattr, (*groups, name), settings)
     return given

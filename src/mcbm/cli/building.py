@@ -22,9 +22,9 @@ def demo(*, out: Path = Path("mcbm-demo"), device: Device = "auto") -> None:
     """
     from mcbm.demo import demo
 
-    metrics, found = demo(out, device)
+    metrics, planted = demo(out, device)
     printing.summary(metrics, out)
-    printing.planted(found)
+    printing.planted(planted)
     # `make demo` runs the command of a virtual environment that is not on the path.
     command = "mcbm" if shutil.which("mcbm") else os.path.relpath(sys.argv[0])
     print("\nTo look at the model and correct it in your browser, run:")

@@ -37,8 +37,8 @@ def list_(run: Path, /, *, json: Json = False) -> None:
     from mcbm.store.run import Folder
     from mcbm.workflows.names import list_concepts
 
-    found = list_concepts(Folder(run))
-    printing.as_json(found) if json else printing.concepts(found)
+    listed = list_concepts(Folder(run))
+    printing.as_json(listed) if json else printing.concepts(listed)
 
 
 @concepts.command
@@ -118,8 +118,8 @@ def regions(run: Path, /, *, json: Json = False) -> None:
     from mcbm.store.run import Folder
     from mcbm.workflows.names import list_regions
 
-    found = list_regions(Folder(run))
-    printing.as_json(found) if json else teaching.regions(found)
+    listed = list_regions(Folder(run))
+    printing.as_json(listed) if json else teaching.regions(listed)
 
 
 @concepts.command

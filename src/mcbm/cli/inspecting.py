@@ -39,8 +39,8 @@ def inspect(
         raise McbmError("--metadata goes with an inspection, not with an edit. Run them in turn.")
     opened = open_run(run, how)
     if not (remove or relabel or exclude):
-        found = opened.inspect(metadata)
-        printing.as_json(found) if json else _findings(found, run)
+        findings = opened.inspect(metadata)
+        printing.as_json(findings) if json else _findings(findings, run)
         return
     steps: list[dict[str, Any]] = []
     if relabel:
@@ -84,7 +84,7 @@ def _section(title: str, header: tuple[str, ...], rows: list[tuple[str, ...]]) -
     print()
 
 
-def _findings(found: Figures, run: Path) -> None:
+def _findings(findings: Figures, run: Path) -> None:
     _section(
         "Patterns that go with a class, likely shortcuts first",
         ("Id", "Speaks for", "In its photos", "Effect, in points", "Black box", "Looks foreign"),
@@ -99,7 +99,7 @@ def _findings(found: Figures, run: Path) -> None:
                 _points(s["black_box_effect"]),
                 ", ".join(s["foreign"]) or "no",
             )
-            for s in found["shortcuts"]
+            for s in findings["shortcuts"]
         ],
     )
     _section(
@@ -112,7 +112,7 @@ def _findings(found: Figures, run: Path) -> None:
                 "{:.0%} ({:.0%} to {:.0%})".format(s["accuracy"], *s["interval"]),
                 f"{s['rest_accuracy']:.0%}",
             )
-            for s in found["slices"]
+            for s in findings["slices"]
         ],
     )
     _section(
@@ -120,7 +120,7 @@ def _findings(found: Figures, run: Path) -> None:
         ("Photo", "Label", "Suggested"),
         [
             (d["image"], d["label"], f"{d['suggested']} ({d['probability']:.0%})")
-            for d in found["doubtful_labels"]
+            for d in findings["doubtful_labels"]
         ],
     )
     _section(
@@ -128,7 +128,7 @@ def _findings(found: Figures, run: Path) -> None:
         ("Photo", "Its copy"),
         [
             tuple(map("{} ({}, {})".format, d["images"], d["splits"], d["labels"]))
-            for d in found["duplicates"]
+            for d in findings["duplicates"]
         ],
     )
     print(f"See the pictures under Findings in {run / 'report.html'} before you remove anything.")

@@ -109,7 +109,7 @@ def summary(metrics: Figures, out: Path) -> None:
         )
     if learned := metrics.get("learned_by_black_box"):
         for verb, wanted in (("had learned", True), ("has no latent for", False)):
-            if names := [name for name, own in learned.items() if own == wanted]:
+            if names := [name for name, is_learned in learned.items() if is_learned == wanted]:
                 print(f"The black box {verb}: {'; '.join(names)}.")
     _usage(metrics["usage"])
     if lost := metrics["unanswered"]:
@@ -119,15 +119,15 @@ def summary(metrics: Figures, out: Path) -> None:
     print(f"Report: {out / 'report.html'}")
 
 
-def _changes(found: Figures) -> None:
+def _changes(changes: Figures) -> None:
     print("\nSince the last fit:")
     for title, name in (("Concepts kept", "kept"), ("New", "new"), ("Gone", "gone")):
-        names = found[name]
+        names = changes[name]
         print(f"  {title}: {len(names)}" + f" ({some(map(repr, names))})" * bool(names))
-    print(f"  Edits set aside: {'; '.join(found['set_aside']) or 'none'}\n")
-    scores = found["accuracy_by_class"]
+    print(f"  Edits set aside: {'; '.join(changes['set_aside']) or 'none'}\n")
+    scores = changes["accuracy_by_class"]
     moved = sorted(scores, key=lambda c: -abs((scores[c][1] or 0) - (scores[c][0] or 0)))
-    rows = [(name, *(number(own, ".1%") for own in scores[name])) for name in moved[:_CLASSES]]
+    rows = [(name, *(number(score, ".1%") for score in scores[name])) for name in moved[:_CLASSES]]
     table([("Accuracy of", "Before", "Now"), *rows])
     print("The other classes changed less; --json gives them all.\n" * (len(moved) > _CLASSES))
 
@@ -151,10 +151,10 @@ def evaluation(m: Figures) -> None:
             *((name, f"{recall:.1%}") for name, recall in m["per_class_recall"].items()),
         ]
     )
-    if found := m.get("boxes"):
+    if pointing := m.get("boxes"):
         print("\nHow often each of these points into a box:")
-        _pointing("Class", {"All": found} | found["by_class"])
-        _pointing("Top reason", found["by_concept"])
+        _pointing("Class", {"All": pointing} | pointing["by_class"])
+        _pointing("Top reason", pointing["by_concept"])
 
 
 def _pointing(title: str, groups: dict[str, Figures]) -> None:
@@ -162,19 +162,19 @@ def _pointing(title: str, groups: dict[str, Figures]) -> None:
     rows = [
         (
             name,
-            str(own["photos"]),
-            with_interval(own["reason"], own["reason_interval"], ".0%"),
-            *(number(own[other], ".0%") for other in others),
+            str(figures["photos"]),
+            with_interval(figures["reason"], figures["reason_interval"], ".0%"),
+            *(number(figures[other], ".0%") for other in others),
         )
-        for name, own in groups.items()
+        for name, figures in groups.items()
     ]
     print()
     table([(title, "Photos", "Top reason", "Chance", "Centre", "Black box's map"), *rows])
 
 
-def planted(found: dict[str, str | None]) -> None:
-    print(f"\nFound {sum(map(bool, found.values()))} of {len(found)} planted concepts:")
-    table((f"  {word}", name or "not found") for word, name in found.items())
+def planted(concept_of: dict[str, str | None]) -> None:
+    print(f"\nFound {sum(map(bool, concept_of.values()))} of {len(concept_of)} planted concepts:")
+    table((f"  {word}", name or "not found") for word, name in concept_of.items())
 
 
 def plan(figures: Figures) -> None:
@@ -198,20 +198,33 @@ def predictions(form: str, names: Sequence[str]) -> Callable[["Prediction"], Non
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
         write_row(sys.stdout, ["image", "label", "probability", *names, "unsure", "unfamiliar"])
 
-    def show(found: "Prediction") -> None:
-        row = {"image": found.image, "label": found.label, "probability": found.probability}
+    def show(prediction: "Prediction") -> None:
+        row = {
+            "image": prediction.image,
+            "label": prediction.label,
+            "probability": prediction.probability,
+        }
         if form == "json":
-            print(json.dumps(found.to_dict(bool(names))))
+            print(json.dumps(prediction.to_dict(bool(names))))
         elif form == "csv":
             flags = (
-                "" if own is None else str(own).lower() for own in (found.unsure, found.unfamiliar)
+                "" if flag is None else str(flag).lower()
+                for flag in (prediction.unsure, prediction.unfamiliar)
             )
-            write_row(sys.stdout, [*row.values(), *(found.concepts[n] for n in names), *flags])
+            write_row(sys.stdout, [*row.values(), *(prediction.concepts[n] for n in names), *flags])
         else:
-            values = (f"{name}={found.concepts[name]:.2f}" for name in names)
-            print(found.image, found.label, f"{found.probability:.3f}", *values, sep="\t")
-            if found.unsure:
-                print(f"warning: {found.image} {_doubt(found.unfamiliar)}", file=sys.stderr)
+            values = (f"{name}={prediction.concepts[name]:.2f}" for name in names)
+            print(
+                prediction.image,
+                prediction.label,
+                f"{prediction.probability:.3f}",
+                *values,
+                sep="\t",
+            )
+            if prediction.unsure:
+                print(
+                    f"warning: {prediction.image} {_doubt(prediction.unfamiliar)}", file=sys.stderr
+                )
 
     return show
 
@@ -255,7 +268,7 @@ def _standing(concept: Figures) -> str:
     return with_interval(score, interval, "+.2f") + " weak" * concept["weak"]
 
 
-def concepts(found: list[Figures]) -> None:
+def concepts(listed: list[Figures]) -> None:
     rows = [
         (
             c["name"],
@@ -264,9 +277,9 @@ def concepts(found: list[Figures]) -> None:
             number(c["auc"]),
             some((f"{'NOT ' * (weight < 0)}{name}" for name, weight in c["classes"].items()), 3),
         )
-        for c in sorted(found, key=lambda c: -sum(map(abs, c["classes"].values())))
+        for c in sorted(listed, key=lambda c: -sum(map(abs, c["classes"].values())))
     ]
-    kinds = sorted({c["evidence"] for c in found if c["evidence"]})
+    kinds = sorted({c["evidence"] for c in listed if c["evidence"]})
     kind = f" ({' or '.join(kinds)})" * bool(kinds)
     table([("Concept", f"Name score{kind}", "Due to class", "AUC", "Used by"), *rows])
 

@@ -4,11 +4,11 @@ from mcbm.cli.printing import Figures, change, number, table, with_interval
 from mcbm.errors import some
 
 
-def regions(found: list[Figures]) -> None:
-    if not found:
+def regions(listed: list[Figures]) -> None:
+    if not listed:
         print("This run has no regions. Fit it with --grounding on.")
         return
-    rows = [(str(r["id"]), r["name"] or "", some(map(repr, r["concepts"]), 3)) for r in found]
+    rows = [(str(r["id"]), r["name"] or "", some(map(repr, r["concepts"]), 3)) for r in listed]
     table([("Id", "Name", "Concepts"), *rows])
 
 

@@ -46,7 +46,9 @@ class Aucs:
 
     @classmethod
     def of(cls, values: Tensor, present: Tensor, classes: Tensor) -> "Aucs":
-        auc, within = (maths.auc_within(values, present, own) for own in (0 * classes, classes))
+        auc, within = (
+            maths.auc_within(values, present, groups) for groups in (0 * classes, classes)
+        )
         interval = maths.auc_interval(auc, present, 0 * classes)
         return cls(auc, interval, within, maths.auc_interval(within, present, classes))
 

@@ -46,9 +46,11 @@ def rows_of(dataset: Dataset, corrections: Sequence[Correction]) -> Iterator[lis
     copies = defaultdict(list)
     for row, digest in enumerate(dataset.photos.digests if corrections else ()):
         copies[digest].append(row)
-    for own in corrections:
-        rows = copies[own.digest]
-        yield [row for row in rows if short_name(dataset.photos.paths[row]) == own.name] or rows
+    for correction in corrections:
+        rows = copies[correction.digest]
+        yield [
+            row for row in rows if short_name(dataset.photos.paths[row]) == correction.name
+        ] or rows
 
 
 def corrected(dataset: Dataset, corrections: Sequence[Correction]) -> tuple[Dataset, Tensor]:
@@ -57,13 +59,13 @@ def corrected(dataset: Dataset, corrections: Sequence[Correction]) -> tuple[Data
     if not corrections:
         return dataset, used
     labels = dataset.labels.clone()
-    for own, rows in zip(corrections, rows_of(dataset, corrections), strict=True):
-        used[rows] = own.label is not None
-        if own.label is not None:
-            if own.label not in dataset.classes:
-                hint = nearest(own.label, dataset.classes)
-                raise McbmError(f"There is no class {own.label!r}.{hint}")
-            labels[rows] = dataset.classes.index(own.label)
+    for correction, rows in zip(corrections, rows_of(dataset, corrections), strict=True):
+        used[rows] = correction.label is not None
+        if correction.label is not None:
+            if correction.label not in dataset.classes:
+                hint = nearest(correction.label, dataset.classes)
+                raise McbmError(f"There is no class {correction.label!r}.{hint}")
+            labels[rows] = dataset.classes.index(correction.label)
     left = labels[dataset.train][used[dataset.train]].bincount(minlength=len(dataset.classes))
     if not left.all():
         raise McbmError(f"{dataset.classes[left.argmin()]!r} would have no training photo left.")

@@ -51,7 +51,7 @@ def concordance(values: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
 
 def by_people(values: Tensor, present: Tensor, classes: Tensor, independent: bool) -> Evidence:
     """Score values against answers of 1, 0 or NaN: within classes, unless too few differ there."""
-    ones, zeros = (torch.bincount(classes, own.float()) for own in (present == 1, present == 0))
+    ones, zeros = (torch.bincount(classes, flags.float()) for flags in (present == 1, present == 0))
     within = int(ones.minimum(zeros).sum()) >= _FEWEST_DIFFERENT
     groups = classes if within else 0 * classes
     auc = maths.auc_within(values, present, groups)
@@ -70,12 +70,13 @@ def _concordance_interval(concordance: float | None, labels: Tensor) -> list[flo
 def against_random_words(
     values: Tensor, named: Tensor, random: Tensor, labels: Tensor, independent: bool
 ) -> list[Evidence]:
-    own = concordance(values, named, labels).diag().tolist()
+    name_scores = concordance(values, named, labels).diag().tolist()
     lucky = concordance(values, random, labels).quantile(_LUCKY, dim=1).tolist()
     # If the judge sees no difference within classes, the name cannot be told from the class.
     fixed = (class_shares(named, labels) > _ALL_CLASS).tolist()
     figures = (
-        (None, None) if same else pair for same, *pair in zip(fixed, own, lucky, strict=True)
+        (None, None) if same else pair
+        for same, *pair in zip(fixed, name_scores, lucky, strict=True)
     )
     return [
         Evidence(auc, chance, independent, True, interval=_concordance_interval(auc, labels))
@@ -112,8 +113,8 @@ def ask_judge(
         values, labels = values[rows], labels[rows]
         answers = judge.answer([Question(name, rows, rows[:0]) for name in names])
         return [
-            by_people(column, own, labels, independent)
-            for column, own in zip(values.T, answers, strict=True)
+            by_people(column, given, labels, independent)
+            for column, given in zip(values.T, answers, strict=True)
         ]
     samples = []
     for column in values.T:
@@ -124,7 +125,10 @@ def ask_judge(
             alike = order.flip(0)[labels[order.flip(0)] == label].tolist()
             low += [row for row in alike if row not in low and row not in high][:1]
         samples.append(Sample(high, torch.tensor(low or rest[:1].tolist())))
-    return [replace(own, within_class=True) for own in _asked(judge, names, samples, independent)]
+    return [
+        replace(evidence, within_class=True)
+        for evidence in _asked(judge, names, samples, independent)
+    ]
 
 
 @stage("evidence", version=2)
@@ -136,7 +140,7 @@ def ask_judge_across_classes(
     Ungrounded runs keep these questions, since their answers may already be paid for.
     """
     held_out = HeldOut(latents)
-    samples = [held_out.final(own) for own in groups.values()]
+    samples = [held_out.final(group) for group in groups.values()]
     samples = [Sample(s.active[: _GRID[0]], s.inactive[: _GRID[1]]) for s in samples]
     return _asked(judge, list(groups), samples, independent)
 
@@ -149,10 +153,10 @@ def _asked(
     ]
     asked = zip(names, samples, orders, strict=True)
     answers = judge.answer([Question(name, s.rows[order], order[:0]) for name, s, order in asked])
-    found = []
+    evidence = []
     for sample, answer, order in zip(samples, answers, orders, strict=True):
         auc = next(iter(sample.aucs(scores := answer[order.argsort(), None])), None)
         active = (torch.arange(len(scores)) < len(sample.active)) + 0 * scores[:, 0]
         interval = maths.auc_interval(auc, active, torch.zeros(len(active), dtype=torch.long))
-        found.append(Evidence(auc, None, independent, interval=interval))
-    return found
+        evidence.append(Evidence(auc, None, independent, interval=interval))
+    return evidence

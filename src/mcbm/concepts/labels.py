@@ -49,7 +49,7 @@ class Labels:
 
     @classmethod
     def of_rows(cls, rows: Tensor, labels: Tensor) -> "Labels":
-        return cls.of(((k, rows, own) for k, own in enumerate(labels.T)), labels.shape[1])
+        return cls.of(((k, rows, column) for k, column in enumerate(labels.T)), labels.shape[1])
 
     def __call__(self, rows: slice) -> Tensor:
         bounds = torch.tensor([rows.start, rows.stop], dtype=torch.int32)

@@ -37,11 +37,11 @@ def discover(
 ) -> tuning.Discovery:
     labels, n_train = seen.dataset.labels, seen.dataset.n_train
     with progress.bar("Training sparse autoencoders", tuning.MOST_TRIALS) as advance:
-        found = tuning.discover(
+        discovery = tuning.discover(
             seen.vectors, labels, n_train, black_box, settings, seed, seen.device, advance
         )
-        advance(tuning.MOST_TRIALS - len(found.trials))
-    return found
+        advance(tuning.MOST_TRIALS - len(discovery.trials))
+    return discovery
 
 
 @stage("saliency", version=2)
@@ -86,19 +86,21 @@ class Latents:
             self.codes, vectors, train, self.seed, lambda rows, latent: lit()(rows, [latent])
         )
         if self.several_names:
-            examples = [replace(own, classes=self.features.dataset.classes) for own in examples]
+            examples = [
+                replace(example, classes=self.features.dataset.classes) for example in examples
+            ]
         if (places := self.places) is None:
             return examples
 
         def mask(rows: Tensor, region: int) -> Tensor:
             return masks_of(places.regions, self.features.cells(rows))[:, region]
 
-        def placed(own: Examples, r: int) -> Examples:
-            top = own.active[self.features.visibility(own.active, [r])[:, 0] > _IN_SIGHT]
-            if len(top := top[:NAMING_PHOTOS]) < min(_FEWEST_SHOWN, len(own.top)):
-                return own  # Its saliency is in sight on any photo.
+        def placed(example: Examples, r: int) -> Examples:
+            top = example.active[self.features.visibility(example.active, [r])[:, 0] > _IN_SIGHT]
+            if len(top := top[:NAMING_PHOTOS]) < min(_FEWEST_SHOWN, len(example.top)):
+                return example  # Its saliency is in sight on any photo.
             heat = partial(mask, top, r)
-            return replace(own, top=top, heat=heat, region=r, region_name=places.names[r])
+            return replace(example, top=top, heat=heat, region=r, region_name=places.names[r])
 
         return list(map(placed, examples, places.of_latents))
 

@@ -113,9 +113,9 @@ def first_alike(units: Tensor, threshold: float) -> list[int]:
     leaders = []
     for part in maths.chunks(len(units), 512):
         for row, close in enumerate(units[part] @ units.T > threshold, start=part.start):
-            found = (close & leads).nonzero()
-            leads[row] = not len(found)
-            leaders.append(int(found[0]) if len(found) else row)
+            alike = (close & leads).nonzero()
+            leads[row] = not len(alike)
+            leaders.append(int(alike[0]) if len(alike) else row)
     return leaders
 
 
@@ -133,13 +133,13 @@ def _try_out(
         return proposals
     scorer, column = checker.scorer(names), {name: i for i, name in enumerate(names)}
     passed = {}
-    for latent, own in proposals.items():
+    for latent, offered in proposals.items():
         # What fits the top photos far worse than the best is no name, however it does here.
-        own = [p for p in own if p.fit >= min(own[0].fit, own[0].fit / 2)]
+        offered = [p for p in offered if p.fit >= min(offered[0].fit, offered[0].fit / 2)]
         sample = held_out.trial(latent)
-        columns = torch.tensor([column[p.name] for p in own], dtype=torch.long)
-        aucs = sample.aucs(scorer.take(columns)(checker.embeddings[sample.rows])) if own else []
-        passed[latent] = [p for i, p in enumerate(own) if not aucs or aucs[i] >= _PASS]
+        columns = torch.tensor([column[p.name] for p in offered], dtype=torch.long)
+        aucs = sample.aucs(scorer.take(columns)(checker.embeddings[sample.rows])) if offered else []
+        passed[latent] = [p for i, p in enumerate(offered) if not aucs or aucs[i] >= _PASS]
     return passed
 
 
@@ -149,12 +149,12 @@ def _choose(proposals: dict[int, list[Proposal]]) -> dict[int, str]:
     Otherwise every black bird's latent would become "black plumage", and be merged into one.
     """
     chosen = {latent: names[0].name for latent, names in proposals.items()}
-    names = sorted({proposal.name for own in proposals.values() for proposal in own})
+    names = sorted({proposal.name for offered in proposals.values() for proposal in offered})
     column = {name: i for i, name in enumerate(names)}
     fits = torch.zeros(len(proposals), len(names)).numpy()
-    for row, own in enumerate(proposals.values()):
-        for proposal in own:
-            if proposal.fit >= _NEARLY_AS_GOOD * own[0].fit > 0:
+    for row, offered in enumerate(proposals.values()):
+        for proposal in offered:
+            if proposal.fit >= _NEARLY_AS_GOOD * offered[0].fit > 0:
                 fits[row, column[proposal.name]] = proposal.fit
     latents = list(proposals)
     for row, col in zip(*linear_sum_assignment(fits, maximize=True), strict=True):

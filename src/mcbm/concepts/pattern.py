@@ -57,8 +57,8 @@ class Pattern:
         """If its class was renamed, take the class that its photos have now."""
         if self.label in dataset.classes:
             return self
-        own, photos = {place.digest for place in self.places}, dataset.photos.digests
-        labels = Counter(int(dataset.labels[row]) for row, d in enumerate(photos) if d in own)
+        digests, photos = {place.digest for place in self.places}, dataset.photos.digests
+        labels = Counter(int(dataset.labels[row]) for row, d in enumerate(photos) if d in digests)
         return replace(self, label=dataset.classes[labels.most_common(1)[0][0]]) if labels else self
 
     def is_like(self, other: "Pattern") -> bool:

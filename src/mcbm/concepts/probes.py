@@ -40,8 +40,8 @@ def layer_of(features: FeatureSet, region: int | None, weight: Tensor) -> Layer:
     count, one = len(weight), torch.ones(len(weight))
     if region is None:
         mean, scale = features.pooled_moments
-        own = weight[:, 1:] / scale
-        return Layer(own, weight[:, 0] - own @ mean, one, -one, one)
+        slopes = weight[:, 1:] / scale
+        return Layer(slopes, weight[:, 0] - slopes @ mean, one, -one, one)
     where = torch.full((count,), region)
     probes = Probes(torch.arange(count), where, weight, one < 0, one)
     return Layer(torch.zeros(count, features.ids.width), 0 * one, one, -one, one, probes=probes)

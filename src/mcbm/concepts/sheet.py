@@ -70,8 +70,8 @@ def write_answers(out: Path, answers: dict[str, Answers], paths: dict[str, str])
     """Write taught answers as a table of the sheet's form. "Cannot tell" is left blank."""
     with atomic(out) as partial, partial.open("w", encoding="utf-8-sig", newline="") as file:
         write_row(file, ["image", "concept", "present"])
-        for name, own in answers.items():
-            for digest, present in own.items():
+        for name, given in answers.items():
+            for digest, present in given.items():
                 write_row(
                     file, [paths.get(digest, digest), name, "" if present is None else int(present)]
                 )

@@ -95,14 +95,14 @@ def _spellings(table: Table, column: int) -> set[str]:
 
 def _absent_marks(columns: list[set[str]]) -> list[set[str]]:
     """Return for each column what stands for "absent" there, though it can mean "unknown"."""
-    with_no = any("-1" in own and False in map(truth, own) for own in columns)
+    with_no = any("-1" in cells and False in map(truth, cells) for cells in columns)
 
-    def marks(own: set[str]) -> set[str]:
-        others = {value for value in own if value != "-1" and not is_blank(value)}
+    def marks(cells: set[str]) -> set[str]:
+        others = {value for value in cells if value != "-1" and not is_blank(value)}
         if not all(map(truth, others)):
             return set()
-        signs = own & ({"-"} if with_no else {"-", "-1"})
-        return signs or (own & {""} if others and "-1" not in own else set())
+        signs = cells & ({"-"} if with_no else {"-", "-1"})
+        return signs or (cells & {""} if others and "-1" not in cells else set())
 
     return list(map(marks, columns))
 
@@ -161,7 +161,7 @@ def _reader(name: str, values: Counter[str], classes: Sequence[str]) -> _Reader 
     if len(values) > _MOST_VALUES or 2 < len(values) == values.total():
         return "too many different values"
     scales = [[str(number) for number in small]] * steps + [list(scale) for scale in _GRADES]
-    scale = next((own for own in scales if {*values} <= {*own}), None)
+    scale = next((scale for scale in scales if {*values} <= {*scale}), None)
     if scale and len(values) > 2:
         grades = sorted(values, key=scale.index)
         return lambda value: {

@@ -63,9 +63,9 @@ def read_boxes(path: Path) -> list[Box]:
 
 def other_files(folder: Path) -> list[Path]:
     """Return the files below a folder that may say something about its photos."""
-    found = sorted(path for path in folder.rglob("*") if path.suffix.lower() in _TEXTS)
+    files = sorted(path for path in folder.rglob("*") if path.suffix.lower() in _TEXTS)
     return [
-        p for p in found if p.is_file() and not any(map(is_clutter, p.relative_to(folder).parts))
+        p for p in files if p.is_file() and not any(map(is_clutter, p.relative_to(folder).parts))
     ]
 
 
@@ -83,8 +83,8 @@ def box_files(files: list[Path]) -> list[Path]:
         with file.open(errors="replace", encoding="utf-8-sig") as lines:
             return bool(_YOLO_LINE.fullmatch(lines.readline(2**16).strip()))
 
-    def beside(found: list[Path], kind: list[Path]) -> list[Path]:
-        folders = {file.parent for file in found}
+    def beside(files: list[Path], kind: list[Path]) -> list[Path]:
+        folders = {file.parent for file in files}
         return [file for file in kind if file.parent in folders]
 
     yolo = [file for file in of(".txt") if file.stem.lower().split(".")[0] not in _NO_LABELS]
@@ -117,7 +117,7 @@ def photos_named(name: str, index: PhotoIndex) -> list[Path]:
 
 
 def _scaled(corners: tuple[float, ...], width: float, height: float) -> tuple[float, ...]:
-    return tuple(own / side for own, side in zip(corners, (width, height) * 2, strict=True))
+    return tuple(corner / side for corner, side in zip(corners, (width, height) * 2, strict=True))
 
 
 def _box(image: str, corners: tuple[float, ...], label: str, width: float, height: float) -> Box:
@@ -131,10 +131,13 @@ def _coco(file: Path) -> Iterator[Box]:
     content = json.loads(read_text(file))
     images = {image["id"]: image for image in content["images"]}
     names = {kind["id"]: str(kind["name"]) for kind in content.get("categories", [])}
-    for own in content["annotations"]:
-        if own.get("bbox") and not own.get("iscrowd"):
-            image, (x, y, width, height) = images[own["image_id"]], map(float, own["bbox"])
-            corners, kind = (x, y, x + width, y + height), own.get("category_id", "")
+    for annotation in content["annotations"]:
+        if annotation.get("bbox") and not annotation.get("iscrowd"):
+            image, (x, y, width, height) = (
+                images[annotation["image_id"]],
+                map(float, annotation["bbox"]),
+            )
+            corners, kind = (x, y, x + width, y + height), annotation.get("category_id", "")
             size = float(image.get("width") or 0), float(image.get("height") or 0)
             yield _box(image["file_name"], corners, names.get(kind, str(kind)), *size)
 
@@ -155,7 +158,7 @@ def _yolo(file: Path, keypoints: bool) -> Iterator[Box]:
         kind, *numbers = map(float, line.split())
         xs, ys = numbers[::2], numbers[1::2]
         if keypoints or len(ys) == 2 or len(xs) != len(ys):
-            xs, ys = ([own[0] - own[1] / 2, own[0] + own[1] / 2] for own in (xs, ys))
+            xs, ys = ([span[0] - span[1] / 2, span[0] + span[1] / 2] for span in (xs, ys))
         if max(*xs, *ys) > 2:
             raise ValueError("YOLO's numbers are fractions of the photo, and these are not")
         corners = min(xs), min(ys), max(xs), max(ys)
@@ -172,7 +175,7 @@ def _table(file: Path) -> Iterable[Box]:
 def table_boxes(table: tables.Table, image: int) -> dict[int, Box] | None:
     """Return them by line, if it has such columns. They are in pixels if any is above 1."""
     forms = (*_CORNERS, *_SIZES, *_CENTRES)
-    names = next((own for own in forms if all(table.find([name]) for name in own)), None)
+    names = next((form for form in forms if all(table.find([name]) for name in form)), None)
     if names is None:
         return None
     columns = list(map(table.require, names))

@@ -70,9 +70,9 @@ class _Source:
 
     def __init__(self, path: Path, reading: Reading) -> None:
         self.image = open_image(path, MAX_PIXELS, reading=reading)
-        with opened(path, reading) as found:
-            self.patient = found.patient if isinstance(found, Samples) else ""
-            self._deep = found if isinstance(found, Samples) and found.span else None
+        with opened(path, reading) as picture:
+            self.patient = picture.patient if isinstance(picture, Samples) else ""
+            self._deep = picture if isinstance(picture, Samples) and picture.span else None
         self.suffix = ".tif" if self._deep else ".png"
 
     def part(self, box: _Pixels) -> bytes:

@@ -53,7 +53,11 @@ class Dataset:
     @property
     def splits(self) -> dict[str, str]:
         """By digest."""
-        return {d: own for own in _SPLITS[::-1] for d in self.photos.digests[getattr(self, own)]}
+        return {
+            d: candidate
+            for candidate in _SPLITS[::-1]
+            for d in self.photos.digests[getattr(self, candidate)]
+        }
 
 
 def load_dataset(

@@ -25,7 +25,7 @@ def read(path: Path, images: Path | None) -> Listing | None:
     others = [path] if path.suffix.lower() == ".json" else other_files(root)
     if not (files := box_files(others)):
         return None
-    photos = [own for own in find_images(images or root) if own.parent.name not in _MASKS]
+    photos = [photo for photo in find_images(images or root) if photo.parent.name not in _MASKS]
     classes = _class_folders(photos, images or root) if path.is_dir() else set()
     beside_photos = {file.parent for file in files} <= {photo.parent for photo in photos}
     if classes and beside_photos:
@@ -67,11 +67,11 @@ def _class_folders(photos: list[Path], root: Path) -> set[str]:
 
 
 def _photo_of(box: Box, index: PhotoIndex, split: str | None, root: Path) -> Path | None:
-    found = photos_named(box.image, index)
-    found = [photo for photo in found if _split_of(photo.parent, root) == split] or found
-    if len(found) > 1:
-        raise McbmError(f"The boxes of {box.image} fit {found[0]} and {found[1]} alike.")
-    return found[0] if found else None
+    matches = photos_named(box.image, index)
+    matches = [photo for photo in matches if _split_of(photo.parent, root) == split] or matches
+    if len(matches) > 1:
+        raise McbmError(f"The boxes of {box.image} fit {matches[0]} and {matches[1]} alike.")
+    return matches[0] if matches else None
 
 
 def _split_of(path: Path, root: Path) -> str | None:

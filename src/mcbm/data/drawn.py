@@ -76,6 +76,6 @@ def draw_set(folder: Path, each: int = 6, seed: int = 0) -> None:
     random = Random(seed)
     with atomic(folder) as partial:
         for look, number in product(product(COLOURS, SHAPES, PATTERNS), range(each)):
-            own = partial / ("train" if number else "test") / class_of(*look)
-            own.mkdir(parents=True, exist_ok=True)
-            draw(*look, random).save(own / f"{'-'.join(look)}-{number}.png")
+            class_folder = partial / ("train" if number else "test") / class_of(*look)
+            class_folder.mkdir(parents=True, exist_ok=True)
+            draw(*look, random).save(class_folder / f"{'-'.join(look)}-{number}.png")

@@ -49,13 +49,16 @@ def miniatures(photos: Photos) -> Tensor:
 
 def near_duplicates(features: Tensor, groups: Tensor, rows: Tensor) -> list[Duplicate]:
     """Return each of `rows` that has a near copy in another group, with it; the closest first."""
-    found: dict[tuple[int, int], float] = {}
+    likeness: dict[tuple[int, int], float] = {}
     for part, bucket, cosines in _compared(features, rows):
         best, partner = cosines.masked_fill_(groups[part, None] == groups[bucket], -1).max(1)
         for k in (best > _ALIKE).nonzero()[:, 0].tolist():
             first, second = sorted([int(part[k]), int(bucket[partner[k]])])
-            found[first, second] = min(float(best[k]), 1)
-    return [Duplicate(pair, found[pair]) for pair in sorted(found, key=lambda pair: -found[pair])]
+            likeness[first, second] = min(float(best[k]), 1)
+    return [
+        Duplicate(pair, likeness[pair])
+        for pair in sorted(likeness, key=lambda pair: -likeness[pair])
+    ]
 
 
 def near_copy_sets(features: Tensor) -> Iterator[np.ndarray]:
@@ -65,7 +68,7 @@ def near_copy_sets(features: Tensor) -> Iterator[np.ndarray]:
         best, partner = cosines.topk(min(_NEIGHBOURS, len(bucket)))
         row, rank = (best > _ALIKE).nonzero().T
         edges.append((part[row], bucket[partner[row, rank]], best[row, rank]))
-    first, second, cosine = (torch.cat(own).numpy() for own in zip(*edges, strict=True))
+    first, second, cosine = (torch.cat(column).numpy() for column in zip(*edges, strict=True))
     for least in (_ALIKE, 0.9, 0.98):
         kept = cosine > least
         graph = scipy.sparse.coo_array(

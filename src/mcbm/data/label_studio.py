@@ -17,21 +17,23 @@ def is_export(table: Table) -> bool:
 def as_plain_table(table: Table, image: int, label: str | None) -> Table:
     """Name the column of choices "label", and leave out the tasks that nobody has answered."""
     others = [k for k, name in enumerate(table.header) if k != image and name not in _ITS_OWN]
-    found = [table.require(label)] if label else table.find(["choice", "label"])[:1] or others
-    if len(found) != 1:
+    candidates = [table.require(label)] if label else table.find(["choice", "label"])[:1] or others
+    if len(candidates) != 1:
         raise McbmError(
             f"Which column of {table.path} has the class? Name one of "
             f"{some(table.header[k] for k in others)} with --columns.label."
         )
-    rows = {line: row for line, row in table.rows.items() if row[found[0]]}
+    rows = {line: row for line, row in table.rows.items() if row[candidates[0]]}
     for line, row in rows.items():
-        if row[found[0]].startswith('{"choices"'):
+        if row[candidates[0]].startswith('{"choices"'):
             raise table.error(line, f"it has several choices, so the table {MULTI_LABEL}")
-        if row[found[0]].startswith("[{"):
+        if row[candidates[0]].startswith("[{"):
             raise table.error(line, "it has regions. Export the project as COCO, VOC or YOLO.")
     if len(rows) < len(table.rows):
         progress.warn(f"{len(table.rows) - len(rows)} tasks have no class, and are left out.")
-    header = [label or "label" if k == found[0] else name for k, name in enumerate(table.header)]
+    header = [
+        label or "label" if k == candidates[0] else name for k, name in enumerate(table.header)
+    ]
     return Table(table.path, header, rows)
 
 

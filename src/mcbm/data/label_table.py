@@ -58,13 +58,13 @@ def read_label_table(path: Path, columns: Columns, root: Path | None = None) -> 
 
 
 def _column(table: Table, given: str | None, usual: tuple[str, ...], role: str) -> int | None:
-    found = table.find([given] if given else usual)
-    if len(found) > 1:
+    matches = table.find([given] if given else usual)
+    if len(matches) > 1:
         raise McbmError(
             f"{table.path} has several columns that could hold the {role}: "
-            f"{some(table.header[i] for i in found)}. Name one with --columns.{role}."
+            f"{some(table.header[i] for i in matches)}. Name one with --columns.{role}."
         )
-    return table.require(given) if given else found[0] if found else None
+    return table.require(given) if given else matches[0] if matches else None
 
 
 def _label_column(table: Table, column: int, match_case: bool) -> dict[int, str]:
@@ -93,8 +93,17 @@ def _check_one_label_each(table: Table, labels: dict[int, str]) -> None:
 
     def listing(separator: re.Pattern[str]) -> str | None:
         split = {label: parts(label, separator) for label in sorted(lines, key=lines.__getitem__)}
-        alone = {part for own in split.values() if len(own) == 1 for part in own}
-        return next((label for label, own in split.items() if len(own) > 1 and own <= alone), None)
+        alone = {
+            part for class_parts in split.values() if len(class_parts) == 1 for part in class_parts
+        }
+        return next(
+            (
+                label
+                for label, class_parts in split.items()
+                if len(class_parts) > 1 and class_parts <= alone
+            ),
+            None,
+        )
 
     if label := listing(_LISTS):
         raise table.error(lines[label], f"{label!r} lists classes, so the table {MULTI_LABEL}")
@@ -144,11 +153,11 @@ def _photos(table: Table, column: int, root: Path) -> dict[int, Path]:
         if not photos[line].is_file():
             index = index or PhotoIndex(find_images(root), root)
             names = label_studio.file_names(row[column])
-            found = next(filter(None, map(index.matches, names)), [])
-            if not all(_is_copy(found[0], other) for other in found[1:]):
-                raise table.error(line, f"{row[column]} could be {some(found)}. Give more of it.")
+            matches = next(filter(None, map(index.matches, names)), [])
+            if not all(_is_copy(matches[0], other) for other in matches[1:]):
+                raise table.error(line, f"{row[column]} could be {some(matches)}. Give more of it.")
             # A photo that is not found stays listed, to be named with the unreadable ones.
-            photos[line] = found[0] if found else photos[line]
+            photos[line] = matches[0] if matches else photos[line]
     if not any(photo.is_file() for photo in photos.values()):
         raise McbmError(
             f"None of the photos in {table.path} (column {table.header[column]!r}) is below "

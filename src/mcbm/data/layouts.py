@@ -152,12 +152,12 @@ def _classes_in(parent: Path) -> list[tuple[str, Path, str | None]]:
         progress.warn(
             f"Photos in {parent} are in no class folder, and are left out: {some(loose)}."
         )
-    found = []
+    labelled = []
     for folder in subfolders(parent):
         photos = list(find_images(folder))
         if not photos:
             progress.warn(f"The class folder {folder} is empty of photos, and is left out.")
-        found += [(tidy(folder.name), photo) for photo in photos]
-    inner = [split_named(photo.relative_to(parent).parts[1]) for _, photo in found]
+        labelled += [(tidy(folder.name), photo) for photo in photos]
+    inner = [split_named(photo.relative_to(parent).parts[1]) for _, photo in labelled]
     nested = {"train", "test"} <= set(inner)
-    return [(*own, split if nested else None) for own, split in zip(found, inner, strict=True)]
+    return [(*pair, split if nested else None) for pair, split in zip(labelled, inner, strict=True)]

@@ -37,10 +37,10 @@ class PhotoIndex:
         loose = _loosely(given)
         fits = defaultdict(list)
         for parts, photo in self._by_stem.get(loose[-1], []):
-            own = _loosely(parts)
+            loose_parts = _loosely(parts)
             below_root = len(photo.relative_to(self._root or photo.parent.parent).parts)
             # All of the cell must fit, or (a path from another machine) all that is below the root.
-            depth = len(loose) if own[-len(loose) :] == loose else below_root
-            if own[-depth:] == loose[-depth:]:
+            depth = len(loose) if loose_parts[-len(loose) :] == loose else below_root
+            if loose_parts[-depth:] == loose[-depth:]:
                 fits[depth, parts[-depth:] == given[-depth:], depth == below_root].append(photo)
         return fits[max(fits)] if fits else []

@@ -46,7 +46,7 @@ def read(data: Any, columns: Columns) -> Listing:
     numbers: set[int] = set()
     for name, split in splits.items():
         rows, names = _rows(parts[name], columns)
-        order += [own for own in names if own not in order]
+        order += [candidate for candidate in names if candidate not in order]
         size = len(parts[name]) if hasattr(parts[name], "__len__") else 0
         for row, (photo, label, group) in enumerate(progress.track(rows, "Reading photos", size)):
             file, label = _file(photo, row), _plain(label)
@@ -109,13 +109,15 @@ def _hugging_face(data: Any, columns: Columns) -> tuple[Iterable[_Row], list[str
         data = data.with_format(None).cast_column(image, type(features[image])(decode=False))
     else:
         data = data.with_format("numpy")
-    own = Columns(image=image, label=label, group=columns.group)
-    return _pairs(data, own), [tidy(name) for name in getattr(features[label], "names", ())]
+    chosen_columns = Columns(image=image, label=label, group=columns.group)
+    return _pairs(data, chosen_columns), [
+        tidy(name) for name in getattr(features[label], "names", ())
+    ]
 
 
 def _column(row: Mapping[str, Any], given: str | None, usual: Sequence[str], role: str) -> str:
-    if found := next((name for name in ([given] if given else usual) if name in row), None):
-        return found
+    if match := next((name for name in ([given] if given else usual) if name in row), None):
+        return match
     raise McbmError(
         f"The data set has no {role} column among {some(row)}. Name one with "
         f'columns={{"{role}": ...}}.'
@@ -183,11 +185,13 @@ def kept_in(run: Path, dataset: "Dataset") -> "Dataset":
 
 def found_in(run: Path, dataset: "Dataset") -> "Dataset":
     """Follow those photos to where the run is now."""
-    own = run.absolute() / FOLDER
-    if not own.exists():
+    photo_folder = run.absolute() / FOLDER
+    if not photo_folder.exists():
         return dataset
     paths = map(Path, dataset.photos.paths)
-    return _at([str(own / p.name if p.parent.name == FOLDER else p) for p in paths], dataset)
+    return _at(
+        [str(photo_folder / p.name if p.parent.name == FOLDER else p) for p in paths], dataset
+    )
 
 
 def _at(paths: list[str], dataset: "Dataset") -> "Dataset":

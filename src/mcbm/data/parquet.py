@@ -28,8 +28,8 @@ def download(name: str) -> Path:
     repository, folder = "/".join(name.split("/")[:2]), "/".join(name.split("/")[2:])
     wanted = f"{folder}/*.parquet" if folder else "*.parquet"
     try:
-        found = snapshot_download(repository, repo_type="dataset", allow_patterns=wanted)
-        return Path(found, folder)
+        snapshot = snapshot_download(repository, repo_type="dataset", allow_patterns=wanted)
+        return Path(snapshot, folder)
     except Exception as error:  # The client raises its own, its transport's and the system's.
         raise McbmError(
             f"The data set {name} does not exist here, and could not be downloaded from the "

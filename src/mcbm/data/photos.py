@@ -39,7 +39,7 @@ class Photos:
         return cls(list(map(str, digests)), list(digests.values()), None, reading).managed()
 
     def managed(self) -> "Photos":
-        matters = any(own.needs_managing for own in self.traits())
+        matters = any(trait.needs_managing for trait in self.traits())
         return replace(self, reading=replace(self.reading, colour_managed=matters))
 
     def read_as(self, bits: int | None, reading: Reading) -> "Photos":
@@ -59,22 +59,22 @@ class Photos:
         """What their pixels are cached under. One file has other pixels in another reading."""
         end = f"-{self.bits}" * bool(self.bits)
         end += f"-{key(self.reading)[:8]}" * (self.reading != UNMANAGED)
-        return [own + end for own in self.digests] if end else self.digests
+        return [digest + end for digest in self.digests] if end else self.digests
 
     def traits(self) -> list[Traits]:
         known, choice = cache_folder() / "traits.sqlite", _choice(self.reading)
         names = [digest + choice for digest in self.digests]
-        found = index.look_up(known, names)
-        new = {n: path for n, path in zip(names, self.paths, strict=True) if n not in found}
+        by_name = index.look_up(known, names)
+        new = {n: path for n, path in zip(names, self.paths, strict=True) if n not in by_name}
         with ThreadPoolExecutor(4) as pool:
             waiting = iter(new)
             while chunk := list(islice(waiting, _CHUNK)):
                 results = pool.map(partial(traits, reading=self.reading), [new[n] for n in chunk])
                 read = dict(zip(chunk, map(json.dumps, results), strict=True))
                 index.insert(known, read)
-                found |= read
-        parsed = {text: Traits(*json.loads(text)) for text in set(found.values())}
-        return [parsed[found[name]] for name in names]
+                by_name |= read
+        parsed = {text: Traits(*json.loads(text)) for text in set(by_name.values())}
+        return [parsed[by_name[name]] for name in names]
 
     def open(self, row: int, at_least: int = 1024) -> Image.Image:
         """Decode a photo, making sure that it still is the one that was listed."""

@@ -24,7 +24,7 @@ def encoded(photo: Image.Image, side: int | None, quality: int) -> bytes:
 
 def fitted_in(photo: Image.Image, side: int) -> Image.Image:
     """Scale a photo's long side to `side`. Its short side keeps at least a pixel."""
-    width, height = (max(1, round(own * side / max(photo.size))) for own in photo.size)
+    width, height = (max(1, round(length * side / max(photo.size))) for length in photo.size)
     return photo.resize((width, height))
 
 

@@ -13,7 +13,7 @@ def on_one_scale(photos: Photos, seen: int, bits: int | None) -> Photos:
 
     If they have values below zero, or any depth would leave them nearly black, take their range.
     """
-    spans = [own.span for own in photos.traits()]
+    spans = [trait.span for trait in photos.traits()]
     spans_seen = list(filter(None, spans[:seen])) or list(filter(None, spans))
     if not spans_seen:
         return photos
@@ -26,7 +26,7 @@ def on_one_scale(photos: Photos, seen: int, bits: int | None) -> Photos:
 
 def announce(photos: Photos) -> None:
     """Say on what scale deep photos are read, and warn if it does not suit them."""
-    bits, spans = photos.bits, [own.span for own in photos.traits() if own.span]
+    bits, spans = photos.bits, [trait.span for trait in photos.traits() if trait.span]
     if spans and photos.reading.value_range:
         black, white = photos.reading.value_range
         progress.say(
@@ -39,7 +39,7 @@ def announce(photos: Photos) -> None:
             f"{len(deep)} photos have more than 8 bits a channel. They are read as {read}-bit: "
             f"{2**read - 1:,} is white. --bit-depth sets another depth."
         )
-        if clipped := sum(own > read for own in deep) if bits else 0:
+        if clipped := sum(span > read for span in deep) if bits else 0:
             progress.warn(
                 f"{clipped} photos have values above {2**read - 1:,}, which all become white. "
                 f"--bit-depth {max(deep)} keeps them apart."
@@ -49,7 +49,7 @@ def announce(photos: Photos) -> None:
                 f"{negative} photos have values below zero, which all become black. "
                 "--value-range keeps them apart."
             )
-        dark = [own for own in deep if 1 < own <= read - DARK]
+        dark = [span for span in deep if 1 < span <= read - DARK]
         if 2 * len(dark) > len(deep):
             progress.warn(
                 f"{len(dark)} photos use at most {max(dark)} of {read} bits, so are nearly black. "
@@ -69,6 +69,6 @@ def warn_of_other_depth(
 
 def as_the_run_reads(photos: Photos, bits: int | None, reading: Reading) -> Photos:
     if (photos.bits, photos.reading.value_range) != (bits, reading.value_range):
-        spans = (own.span for own in photos.traits())
+        spans = (trait.span for trait in photos.traits())
         warn_of_other_depth(zip(photos.paths, spans, strict=True), bits, reading)
     return photos.read_as(bits, reading)

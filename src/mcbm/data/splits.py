@@ -27,7 +27,7 @@ def assign_splits(
     given = {entry.split for entry in entries}
     digests = dict(zip((entry.path for entry in entries), photos.digests, strict=True))
     wholes = (entry.cut_from and f"the boxes of {entry.cut_from}" for entry in entries)
-    sources = [whole or own for whole, own in zip(wholes, _patients(photos), strict=True)]
+    sources = [whole or patient for whole, patient in zip(wholes, _patients(photos), strict=True)]
     _check_given(entries, digests, sources)
     rename: dict[str | None, str] = {None: "train"}
     if "val" in given and "test" not in given:
@@ -59,11 +59,11 @@ def _patients(photos: Photos) -> Ties:
     """Each is called after a file, since a message may be kept in the run."""
     first: dict[str, str] = {}
     pairs = zip(photos.traits(), photos.paths, strict=True)
-    patients = [own.patient and first.setdefault(own.patient, path) for own, path in pairs]
+    patients = [trait.patient and first.setdefault(trait.patient, path) for trait, path in pairs]
     if len(first) == 1 and all(patients):
         progress.warn("All DICOM files name the same patient, so they are split by photo.")
         return [None] * len(photos)
-    return [own and f"the patient of {own}" for own in patients]
+    return [patient and f"the patient of {patient}" for patient in patients]
 
 
 def _near_copies(entries: list[Entry], photos: Photos) -> Ties:

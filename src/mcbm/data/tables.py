@@ -48,8 +48,8 @@ class Table:
         return [i for name in names for i, cell in enumerate(folded) if cell == fold(name)]
 
     def require(self, name: str) -> int:
-        if found := self.find([name]):
-            return found[0]
+        if matches := self.find([name]):
+            return matches[0]
         raise McbmError(f"{self.path} has no column {name!r}.{nearest(name, self.header)}")
 
     def error(self, line: int, problem: str) -> McbmError:
@@ -167,7 +167,7 @@ def _parquet_rows(path: Path) -> Iterator[Sequence[object]]:
     leaves = [file.schema.column(k).path for k in range(len(file.schema))]
     batches = pq.ParquetFile(path, read_dictionary=leaves).iter_batches(_BATCH)
     sizes = accumulate(sum(map(_unpacked_size, batch.columns)) for batch in batches)
-    if size > MAX_TEXT_BYTES or any(own > MAX_TEXT_BYTES for own in sizes):
+    if size > MAX_TEXT_BYTES or any(size > MAX_TEXT_BYTES for size in sizes):
         raise _too_large(path)
     yield file.schema_arrow.names
     for batch in file.iter_batches(_BATCH):

@@ -37,9 +37,12 @@ class Active(NamedTuple):
         rows, starts = self.rows[order], _starts(columns, self.width)
         pairs = [(values[order], dense) for values, dense in pairs]
         for block in blocks:
-            own = starts[block.start : block.stop + 1]
-            part = slice(int(own[0]), int(own[-1]))
-            yield [_bags(rows[part], own - own[0], values[part], dense) for values, dense in pairs]
+            block_starts = starts[block.start : block.stop + 1]
+            part = slice(int(block_starts[0]), int(block_starts[-1]))
+            yield [
+                _bags(rows[part], block_starts - block_starts[0], values[part], dense)
+                for values, dense in pairs
+            ]
 
 
 def _starts(ascending: Tensor, count: int) -> Tensor:

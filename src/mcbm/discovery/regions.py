@@ -78,8 +78,8 @@ def find_clusters(cells: Tensor, last_channels: int, seed: int) -> tuple[Regions
         return Regions(mean, projection, centres, torch.eye(len(centres)), 0 * centres)
 
     centres = spherical_kmeans(tokens[:_MOST_TOKENS], _CLUSTERS, random)
-    found = layout(masks_of(regions(centres), cells))
-    spread, common = found.distance.diag(), found.rate > _COMMON
+    placement = layout(masks_of(regions(centres), cells))
+    spread, common = placement.distance.diag(), placement.rate > _COMMON
     subject = common & (spread < _COMPACT * spread.masked_fill(~common, torch.inf).min())
     if subject.sum() < 3:
         return regions(centres), 0

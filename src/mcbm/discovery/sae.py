@@ -168,8 +168,8 @@ class _Trainer:
         sae, scale = self.sae, 2 / len(x)
         centred = x - sae.centre
         codes = torch.addmm(sae.bias, centred, sae.encoder.T).relu_()
-        if self.large and len(found := codes.nonzero()) < _SPARSE_BELOW * codes.numel():
-            active = Active(*found.T, *codes.shape)
+        if self.large and len(nonzero := codes.nonzero()) < _SPARSE_BELOW * codes.numel():
+            active = Active(*nonzero.T, *codes.shape)
             values = codes[active.rows, active.columns]
             error = active.times(values, sae.decoder).sub_(centred).mul_(scale)
             back = active.sampled(error, sae.decoder).add_(penalty / len(x))
@@ -179,7 +179,7 @@ class _Trainer:
             error = torch.addmm(centred, codes, sae.decoder, beta=-scale, alpha=scale)
             back = (error @ sae.decoder.T).add_(penalty / len(x)).mul_(codes.sign())
             bias = back.sum(0)
-            blocks = ([back.T[own] @ centred, codes.T[own] @ error] for own in self.blocks)
+            blocks = ([back.T[block] @ centred, codes.T[block] @ error] for block in self.blocks)
         yield [bias, error.sum(0) - bias @ sae.encoder]
         yield from blocks
 

@@ -49,10 +49,12 @@ def choose_photos(
         chosen.extend(pool[picks].tolist())
 
     if 0 < present.sum() < len(present):
-        found = learner.posterior(rows, present, base, held)
-        fitted = present - NOISE * (present - found.left_out) / (1 + NOISE)
+        posterior = learner.posterior(rows, present, base, held)
+        fitted = present - NOISE * (present - posterior.left_out) / (1 + NOISE)
         border = (fitted[present > 0].mean() + fitted[present == 0].mean()) / 2
-        doubt = (-(((learner.on_pool(found, base) - border) / _DOUBT_WIDTH) ** 2) / 2).exp() + 1e-4
+        doubt = (
+            -(((learner.on_pool(posterior, base) - border) / _DOUBT_WIDTH) ** 2) / 2
+        ).exp() + 1e-4
         labels = learner.seen.dataset.labels[pool]
         mean = torch.bincount(labels, doubt) / torch.bincount(labels).clamp_min(1)
         doubt /= mean[labels].float() ** _WITHIN_CLASSES
@@ -80,6 +82,6 @@ def _most_telling(
     for step in range(len(picks)):
         gain = covariance.square() @ doubt / (covariance.diag() + NOISE) * doubt.sqrt()
         picks[step] = best = gain.index_fill(0, picks[:step], -1).argmax()
-        own = covariance[best].clone()
-        covariance -= own.outer(own) / (own[best] + NOISE)
+        column = covariance[best].clone()
+        covariance -= column.outer(column) / (column[best] + NOISE)
     return picks

@@ -33,11 +33,11 @@ class Behaviour:
         return [row_of[digest] for digest in sorted(row_of)[:count]]
 
     @classmethod
-    def of(cls, found: ConceptSet, seen: FeatureSet) -> "Behaviour":
-        rows, layer = cls.rows_of(seen.dataset), ConceptLayer(found.layer)
+    def of(cls, concept_set: ConceptSet, seen: FeatureSet) -> "Behaviour":
+        rows, layer = cls.rows_of(seen.dataset), ConceptLayer(concept_set.layer)
         photos = torch.tensor([int(seen.dataset.photos.digests[row][:15], 16) for row in rows])
         chances = layer.probability(layer(seen.vectors[rows]))
-        return cls([concept.id for concept in found.concepts], photos, chances.half())
+        return cls([concept.id for concept in concept_set.concepts], photos, chances.half())
 
     def on(self, photos: Tensor) -> Tensor:
         rows = torch.searchsorted(self.photos, photos).clamp_max(len(self.photos) - 1)
@@ -45,7 +45,11 @@ class Behaviour:
 
     def remembering(self, earlier: "Behaviour", ids: Collection[str]) -> "Behaviour":
         """Add those of these `ids` that only an earlier fit had. A later one may have them too."""
-        lost = [k for k, own in enumerate(earlier.ids) if own in ids and own not in self.ids]
+        lost = [
+            k
+            for k, concept_id in enumerate(earlier.ids)
+            if concept_id in ids and concept_id not in self.ids
+        ]
         chances = torch.cat([self.chances, earlier.on(self.photos)[:, lost]], dim=1)
         return Behaviour([*self.ids, *(earlier.ids[k] for k in lost)], self.photos, chances)
 
@@ -59,8 +63,10 @@ def likeness(old: Behaviour, new: Behaviour) -> Tensor:
     r = (centred.T @ y / (centred.square().sum(0)[:, None] * spread).sqrt()).nan_to_num(0, 0, 0)
     r = r.clamp(-1, 1) * (r > (math.atanh(_SURE) + 2 / (n - 3).clamp_min(0).sqrt()).tanh())
     # The very same concept wins over a copy of itself, also if it is never present.
-    place = {own: k for k, own in enumerate(new.ids)}
-    for j, k in ((j, place[own]) for j, own in enumerate(old.ids) if own in place):
+    place = {concept_id: k for k, concept_id in enumerate(new.ids)}
+    for j, k in (
+        (j, place[concept_id]) for j, concept_id in enumerate(old.ids) if concept_id in place
+    ):
         if n[j] > 0 and (x[:, j] - y[:, k]).nan_to_num().abs().max() < 0.01:
             r[j, k] = 2
     return r

@@ -17,45 +17,51 @@ _HOME = 0.75  # of the highest share of any class that has a concept
 _NEAR_COPY = 0.9  # correlation on training photos
 
 
-def merged(found: ConceptSet, chosen: list[int], name: str | None, train: Tensor) -> ConceptSet:
+def merged(
+    concept_set: ConceptSet, chosen: list[int], name: str | None, train: Tensor
+) -> ConceptSet:
     """Put their average last, with the first one's id."""
     if len(chosen) < 2:
         raise McbmError("Merging needs at least two different concepts.")
-    first, *_ = members = [found.concepts[k] for k in chosen]
+    first, *_ = members = [concept_set.concepts[k] for k in chosen]
     concept = first.renamed(name) if name else replace(first, edited=True, admitted=False)
-    doubts = (own.evidence for own in members if own.weak and not name)
+    doubts = (member.evidence for member in members if member.weak and not name)
     concept = replace(
         concept,
         rules=merged_rules(members),
-        latents=[latent for own in members for latent in own.latents],
+        latents=[latent for member in members for latent in member.latents],
         evidence=next(doubts, None),
     )
-    if len({own.region for own in members}) > 1:
+    if len({member.region for member in members}) > 1:
         concept = replace(concept, region=None, look=None)
-    layer = Layer.joined([found.layer, found.layer.take(chosen).averaged().standardised(train)])
-    both = replace(found, concepts=[*found.concepts, concept], layer=layer)
+    layer = Layer.joined(
+        [concept_set.layer, concept_set.layer.take(chosen).averaged().standardised(train)]
+    )
+    both = replace(concept_set, concepts=[*concept_set.concepts, concept], layer=layer)
     return without_concepts(both, chosen)
 
 
-def joined(found: ConceptSet, added: ConceptSet, id: str, train: Tensor) -> ConceptSet:
+def joined(concept_set: ConceptSet, added: ConceptSet, id: str, train: Tensor) -> ConceptSet:
     sample = train[maths.sample_rows(len(train), maths.CHUNK)]
-    likeness = torch.cosine_similarity(found.layer(sample), added.layer(sample), dim=0)
+    likeness = torch.cosine_similarity(concept_set.layer(sample), added.layer(sample), dim=0)
     if likeness.max() > _NEAR_COPY:
-        new, old = added.concepts[0].name, found.concepts[int(likeness.argmax())].name
+        new, old = added.concepts[0].name, concept_set.concepts[int(likeness.argmax())].name
         progress.warn(
             f"{new!r} is a near copy of {old!r} "
             f"(correlation {likeness.max():.2f}), so it adds little. Undo it, or merge the two."
         )
-    concept = replace(added.concepts[0], column=None, edited=True, id=id).among(found.ids)
-    if added.scorer is not None and found.scorer is not None:
-        concept = replace(concept, column=found.held_out.concepts)
-        found = replace(
-            found,
-            held_out=found.held_out.beside(added.held_out),
-            scorer=found.scorer.beside(added.scorer),
+    concept = replace(added.concepts[0], column=None, edited=True, id=id).among(concept_set.ids)
+    if added.scorer is not None and concept_set.scorer is not None:
+        concept = replace(concept, column=concept_set.held_out.concepts)
+        concept_set = replace(
+            concept_set,
+            held_out=concept_set.held_out.beside(added.held_out),
+            scorer=concept_set.scorer.beside(added.scorer),
         )
     return replace(
-        found, concepts=[*found.concepts, concept], layer=Layer.joined([found.layer, added.layer])
+        concept_set,
+        concepts=[*concept_set.concepts, concept],
+        layer=Layer.joined([concept_set.layer, added.layer]),
     )
 
 

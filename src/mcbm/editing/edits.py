@@ -30,13 +30,13 @@ class Context(Protocol):
     features: FeatureSet
     learner: Learner
 
-    def learn(self, found: ConceptSet, name: str, examples: list[str]) -> ConceptSet:
+    def learn(self, concept_set: ConceptSet, name: str, examples: list[str]) -> ConceptSet:
         """Return one new concept."""
 
-    def without(self, found: ConceptSet, pattern: Pattern) -> ConceptSet:
+    def without(self, concept_set: ConceptSet, pattern: Pattern) -> ConceptSet:
         """Make all concepts indifferent to a pattern."""
 
-    def cleaned(self, found: ConceptSet, concept: Ref) -> ConceptSet:
+    def cleaned(self, concept_set: ConceptSet, concept: Ref) -> ConceptSet:
         """Make a new concept indifferent to the patterns that were removed before."""
 
 
@@ -75,12 +75,14 @@ class _OfSeveral(_Edit):
 
     @property
     def _listed(self) -> str:
-        return some((repr(own.name) for own in self.concepts), 10)
+        return some((repr(ref.name) for ref in self.concepts), 10)
 
-    def _those_in(self, found: ConceptSet) -> list[int]:
+    def _those_in(self, concept_set: ConceptSet) -> list[int]:
         """A later fit may have only some of them."""
-        places = [own.find(found.concepts) for own in self.concepts]
-        return [k for k in places if k is not None] or [self.concepts[0].place(found.concepts)]
+        places = [ref.find(concept_set.concepts) for ref in self.concepts]
+        return [k for k in places if k is not None] or [
+            self.concepts[0].place(concept_set.concepts)
+        ]
 
 
 @dataclass(frozen=True)
@@ -98,11 +100,11 @@ class Rename(_OfOne):
     def changes(self, before: ConceptSet, after: ConceptSet, dataset: Dataset) -> bool:
         return before.concepts[self.concept.place(before.concepts)].name != self.new
 
-    def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
-        concepts, k = list(found.concepts), self.concept.place(found.concepts)
+    def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
+        concepts, k = list(concept_set.concepts), self.concept.place(concept_set.concepts)
         check_name(self.new, concepts[:k] + concepts[k + 1 :], context.features.dataset.classes)
-        concepts[k] = concepts[k].renamed(self.new, concepts[k].id in found.taught)
-        return replace(found, concepts=concepts)
+        concepts[k] = concepts[k].renamed(self.new, concepts[k].id in concept_set.taught)
+        return replace(concept_set, concepts=concepts)
 
 
 @dataclass(frozen=True)
@@ -118,15 +120,17 @@ class Drop(_OfSeveral):
     @classmethod
     def of(cls, concepts: Sequence[Concept], refs: list[Ref], erase: bool = False) -> "Drop":
         patterns = {concept.id for concept in concepts if concept.is_pattern}
-        return cls(refs, erase, bool(patterns) and patterns <= {own.id for own in refs})
+        return cls(refs, erase, bool(patterns) and patterns <= {ref.id for ref in refs})
 
-    def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
-        ids = {own.id for own in self.concepts}
-        gone = [k for k, c in enumerate(found.concepts) if c.is_pattern or c.id in ids]
-        rest = without_concepts(found, gone if self.every_pattern else self._those_in(found))
+    def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
+        ids = {ref.id for ref in self.concepts}
+        gone = [k for k, c in enumerate(concept_set.concepts) if c.is_pattern or c.id in ids]
+        rest = without_concepts(
+            concept_set, gone if self.every_pattern else self._those_in(concept_set)
+        )
         if not self.erase:
             return rest
-        dropped = found.layer.take([own.place(found.concepts) for own in self.concepts])
+        dropped = concept_set.layer.take([ref.place(concept_set.concepts) for ref in self.concepts])
         train, dataset = context.features.train, context.features.dataset
         layer = combining.erased(rest.layer, dropped, train, dataset.labels[dataset.train])
         return replace(rest, layer=layer)
@@ -139,8 +143,10 @@ class Keep(_OfSeveral):
     def __str__(self) -> str:
         return f"keep only {self._listed}"
 
-    def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
-        return without_concepts(found, {*range(len(found.concepts))} - {*self._those_in(found)})
+    def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
+        return without_concepts(
+            concept_set, {*range(len(concept_set.concepts))} - {*self._those_in(concept_set)}
+        )
 
 
 @dataclass(frozen=True)
@@ -155,12 +161,12 @@ class Merge(_OfSeveral):
     def new_name(self) -> str | None:
         return self.new
 
-    def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
-        chosen = list(dict.fromkeys(own.place(found.concepts) for own in self.concepts))
+    def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
+        chosen = list(dict.fromkeys(ref.place(concept_set.concepts) for ref in self.concepts))
         if self.new is not None:
-            rest = [concept for k, concept in enumerate(found.concepts) if k not in chosen]
+            rest = [concept for k, concept in enumerate(concept_set.concepts) if k not in chosen]
             check_name(self.new, rest, context.features.dataset.classes)
-        return combining.merged(found, chosen, self.new, context.features.train)
+        return combining.merged(concept_set, chosen, self.new, context.features.train)
 
 
 @dataclass(frozen=True)
@@ -176,11 +182,11 @@ class Add(_OfOne):
     def new_name(self) -> str:
         return self.concept.name
 
-    def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
-        check_name(self.concept.name, found.concepts, context.features.dataset.classes)
-        added = context.learn(found, self.concept.name, self.examples)
-        found = combining.joined(found, added, self.concept.id, context.features.train)
-        return context.cleaned(found, Ref.to(found.concepts[-1]))
+    def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
+        check_name(self.concept.name, concept_set.concepts, context.features.dataset.classes)
+        added = context.learn(concept_set, self.concept.name, self.examples)
+        concept_set = combining.joined(concept_set, added, self.concept.id, context.features.train)
+        return context.cleaned(concept_set, Ref.to(concept_set.concepts[-1]))
 
 
 @dataclass(frozen=True)
@@ -208,9 +214,9 @@ class Teach(_OfOne):
         earlier = {d: answer for d, answer in self.answers.items() if d not in later.answers}
         return replace(self, answers=earlier | later.answers, paths=self.paths | later.paths)
 
-    def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
-        found = teach(found, self.concept, self.answers, context.learner)
-        return context.cleaned(found, self.concept)
+    def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
+        concept_set = teach(concept_set, self.concept, self.answers, context.learner)
+        return context.cleaned(concept_set, self.concept)
 
 
 @dataclass(frozen=True)
@@ -225,9 +231,9 @@ class Rule(_OfOne):
     def changes(self, before: ConceptSet, after: ConceptSet, dataset: Dataset) -> bool:
         return before.concepts != after.concepts
 
-    def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
-        k = self.concept.place(found.concepts)
-        return with_rule(found, k, self.label, self.rule, context.features.dataset.classes)
+    def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
+        k = self.concept.place(concept_set.concepts)
+        return with_rule(concept_set, k, self.label, self.rule, context.features.dataset.classes)
 
 
 @dataclass(frozen=True)
@@ -248,9 +254,9 @@ class NameRegion(_Edit):
     def of(cls, regions: Regions | None, id: int, name: str) -> "NameRegion":
         return cls(id - 1, tidy(name), numbering(regions))
 
-    def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
-        names, concepts = list(found.region_names), list(found.concepts)
-        if self.numbering != numbering(found.regions):
+    def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
+        names, concepts = list(concept_set.region_names), list(concept_set.concepts)
+        if self.numbering != numbering(concept_set.regions):
             raise McbmError("Its number is that of another fit's regions.")
         if not 0 <= self.region < len(names):
             known = f"They run from 1 to {len(names)}." if names else "The run is not grounded."
@@ -259,15 +265,15 @@ class NameRegion(_Edit):
             raise McbmError(f"A region's name must have at most {MAX_NAME_LENGTH} characters.")
         names[self.region] = self.new or None
         title = region_title(names, self.region)
-        own = [k for k, c in enumerate(concepts) if c.region == self.region and c.look]
-        taken = {fold(concept.name) for k, concept in enumerate(concepts) if k not in own}
-        for k in own:
+        in_region = [k for k, c in enumerate(concepts) if c.region == self.region and c.look]
+        taken = {fold(concept.name) for k, concept in enumerate(concepts) if k not in in_region}
+        for k in in_region:
             old = concepts[k]
             options = (f"{old.look} {title}{f', {n}' * (n > 1)}" for n in itertools.count(1))
             taken.add(fold(name := next(text for text in options if fold(text) not in taken)))
-            holds = fold(name) == fold(old.name) or old.id in found.taught
+            holds = fold(name) == fold(old.name) or old.id in concept_set.taught
             concepts[k] = replace(old if holds else old.unchecked(), name=name)
-        return replace(found, concepts=concepts, region_names=names)
+        return replace(concept_set, concepts=concepts, region_names=names)
 
 
 @dataclass(frozen=True)
@@ -278,11 +284,11 @@ class Remove(_Edit):
     def __str__(self) -> str:
         return f"remove a shortcut of {self.pattern.label!r}"
 
-    def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
+    def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
         pattern = self.pattern.in_terms_of(context.features.dataset)
-        if pattern in found.removed:
+        if pattern in concept_set.removed:
             raise McbmError("That shortcut is removed already.")
-        return context.without(found, pattern)
+        return context.without(concept_set, pattern)
 
 
 @dataclass(frozen=True)
@@ -298,12 +304,12 @@ class Correct(_Edit):
         return not (old.labels.equal(new.labels) and was_used.equal(used))
 
     def __str__(self) -> str:
-        named = (own.name + f" as {own.label!r}" * bool(own.label) for own in self.photos)
+        named = (photo.name + f" as {photo.label!r}" * bool(photo.label) for photo in self.photos)
         return f"{self.action} {some(named, 3)}"
 
-    def apply(self, found: ConceptSet, context: Context) -> ConceptSet:
-        corrected(context.features.dataset, corrections := [*found.corrections, *self.photos])
-        return replace(found, corrections=corrections)
+    def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
+        corrected(context.features.dataset, corrections := [*concept_set.corrections, *self.photos])
+        return replace(concept_set, corrections=corrections)
 
 
 Edit = Rename | Drop | Keep | Merge | Add | Teach | Rule | NameRegion | Remove | Correct
@@ -323,7 +329,7 @@ def is_dropped(concept: Ref, steps: Sequence[Step], fitted: Collection[str]) -> 
     """Say whether edits have taken a concept away. `fitted` has the ids before any edit."""
     exists, dropped = concept.id in fitted, False
     for edit in (step.edit for step in steps):
-        named = [own.id == concept.id for own in edit.refs]
+        named = [ref.id == concept.id for ref in edit.refs]
         if isinstance(edit, Teach | Add) and any(named):
             exists, dropped = True, False
         elif isinstance(edit, Keep):

@@ -77,8 +77,10 @@ class History:
 
     def __init__(self, records: Sequence[Record]) -> None:
         self.records = records
-        self.entries = [own for own in records if isinstance(own, Entry)]
-        self.outcomes = {id: own for own in records if isinstance(own, Outcome) for id in own.of}
+        self.entries = [record for record in records if isinstance(record, Entry)]
+        self.outcomes = {
+            id: record for record in records if isinstance(record, Outcome) for id in record.of
+        }
         self.open = [entry for entry in self.entries if entry.id not in self.outcomes]
         self.steps: list[Step] = []
         self.undone: list[Step] = []
@@ -115,7 +117,7 @@ class History:
     def without_queue(self) -> "History":
         """Leave out the open entries that may yet be refused. Answers count at once."""
         waiting = {entry.id for entry in self.open if not isinstance(entry.work, Teach)}
-        return History([own for own in self.records if own.id not in waiting])
+        return History([record for record in self.records if record.id not in waiting])
 
 
 class Log:
@@ -149,7 +151,7 @@ class Log:
 
     def append(self, *records: Record) -> None:
         start = [] if self._stored() else self._start()
-        if rows := [(own.id, json.dumps(asdict(own))) for own in (*start, *records)]:
+        if rows := [(record.id, json.dumps(asdict(record))) for record in (*start, *records)]:
             with self._database.transaction() as database:
                 database.executemany("INSERT OR IGNORE INTO log VALUES (?, ?)", rows)
             self._started()

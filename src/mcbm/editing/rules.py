@@ -14,16 +14,20 @@ from mcbm.runtime.names import fold
 RULES = ("for", "against", "never", "free")
 
 
-def with_rule(found: ConceptSet, k: int, label: str, rule: str, classes: list[str]) -> ConceptSet:
+def with_rule(
+    concept_set: ConceptSet, k: int, label: str, rule: str, classes: list[str]
+) -> ConceptSet:
     if rule not in RULES:
         raise McbmError(f"There is no rule {rule!r}. Choose from {', '.join(RULES)}.")
     alike = [label] if label in classes else [c for c in classes if fold(c) == fold(label)]
     if not alike:
         raise McbmError(f"There is no class {label!r}.{nearest(label, classes)}")
-    concepts = list(found.concepts)
+    concepts = list(concept_set.concepts)
     rules = concepts[k].rules | {alike[0]: rule}
-    concepts[k] = replace(concepts[k], rules={c: own for c, own in rules.items() if own != "free"})
-    return replace(found, concepts=concepts)
+    concepts[k] = replace(
+        concepts[k], rules={c: kept for c, kept in rules.items() if kept != "free"}
+    )
+    return replace(concept_set, concepts=concepts)
 
 
 def merged_rules(members: list[Concept]) -> dict[str, str]:
@@ -39,15 +43,15 @@ def merged_rules(members: list[Concept]) -> dict[str, str]:
     return rules
 
 
-def under_rules(found: ConceptSet, classes: list[str]) -> Layer:
+def under_rules(concept_set: ConceptSet, classes: list[str]) -> Layer:
     """Return the layer with the user's rules in its costs, where they outrank the annotator's."""
-    if not any(concept.rules for concept in found.concepts):
-        return found.layer
-    costs = found.layer.with_costs(len(classes)).costs
+    if not any(concept.rules for concept in concept_set.concepts):
+        return concept_set.layer
+    costs = concept_set.layer.with_costs(len(classes)).costs
     assert costs is not None
     costs = costs.clone()
-    for k, concept in enumerate(found.concepts):
+    for k, concept in enumerate(concept_set.concepts):
         for label, rule in concept.rules.items():
             allowed = torch.tensor([rule == "for", rule == "against"])
             costs[k, :, classes.index(label)] = torch.where(allowed, 1, torch.inf)
-    return replace(found.layer, costs=costs)
+    return replace(concept_set.layer, costs=costs)

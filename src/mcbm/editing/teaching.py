@@ -6,7 +6,7 @@ is how a concept finds its region, and the result is again a sum of linear probe
 
 from dataclasses import replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -87,7 +87,9 @@ class Learner:
         x, labels = self._raw(self.pool), self.seen.dataset.labels[self.pool]
         mean, variance = x.mean(1, keepdim=True), x.var(1, correction=0)
         total = variance.sum(1).clamp_min(1e-9)
-        telling = (torch.stack([class_shares(own, labels) for own in x]) * variance).sum(1) / total
+        telling = (torch.stack([class_shares(inputs, labels) for inputs in x]) * variance).sum(
+            1
+        ) / total
         prior, scale = mean[:, 0, 0] ** 2 * (telling + 1e-3) + 1e-9, total.sqrt()[:, None, None]
         x = (x - mean) / scale
         members = functional.one_hot(labels.unique(return_inverse=True)[1]).float()
@@ -97,8 +99,8 @@ class Learner:
         return _Standard(_stretched(x, axes).contiguous(), mean, scale, axes, prior / prior.sum())
 
     def _inputs(self, rows: Tensor) -> Tensor:
-        own = self._standard
-        return _stretched((self._raw(rows) - own.mean) / own.scale, own.axes)
+        standard = self._standard
+        return _stretched((self._raw(rows) - standard.mean) / standard.scale, standard.axes)
 
     def prior(self, held: Held) -> Tensor:
         prior = self._standard.prior
@@ -139,7 +141,7 @@ class Learner:
             last = slice(-_MOST_WEIGHED, None)
             weights = _weigh(x[:, weighed][:, last], target[weighed][last], weights)
         weights = _heaviest(weights)
-        weight, left_out = (own[:, 0] for own in _regress(x, weights, z, target[:, None]))
+        weight, left_out = (result[:, 0] for result in _regress(x, weights, z, target[:, None]))
         linear, used = torch.zeros_like(x[:, 0]), weights > 0
         linear[used] = weight[:-2].view(-1, x.shape[2]) * weights[used, None].sqrt()
         offset, slope = mean + float(weight[-2]), _BASE_SLOPE + float(weight[-1])
@@ -158,13 +160,13 @@ class Learner:
 
         return bool(beats_shuffled(predict, present[:, None]))
 
-    def on_pool(self, found: Posterior, base: Layer | None) -> Tensor:
+    def on_pool(self, posterior: Posterior, base: Layer | None) -> Tensor:
         """Return the predicted answer, from about 0 to 1, for each photo of the pool."""
-        values = torch.einsum("rnf,rf->n", self._standard.pool, found.linear) + found.offset
+        values = torch.einsum("rnf,rf->n", self._standard.pool, posterior.linear) + posterior.offset
         return (
             values
             if base is None
-            else values + found.slope * base(self.seen.vectors[self.pool])[:, 0]
+            else values + posterior.slope * base(self.seen.vectors[self.pool])[:, 0]
         )
 
     def left_out(self, rows: Tensor, present: Tensor, base: Layer | None, held: Held) -> Tensor:
@@ -173,8 +175,8 @@ class Learner:
             return self.posterior(rows, present, base, held).left_out
         folds, predicted = present.argsort(stable=True).argsort() % _FOLDS, torch.zeros(len(rows))
         for fold in folds.unique():
-            own = self.posterior(rows, present, base, held, weighed=folds != fold).left_out
-            predicted = predicted.where(folds != fold, own)
+            held_out = self.posterior(rows, present, base, held, weighed=folds != fold).left_out
+            predicted = predicted.where(folds != fold, held_out)
         return predicted
 
     def quality(
@@ -192,38 +194,42 @@ class Learner:
                 torch.stack([values, self.on_pool(earlier, base)]).corrcoef()[0, 1] > _SETTLED
             )
         too_few = not admitted and high >= GOOD
-        counts = {"answers": len(rows), "present": ones, "absent": len(rows) - ones}
-        return Quality(**vars(aucs) | counts, too_few=too_few, enough=enough), evidence, admitted
+        figures: dict[str, Any] = {
+            "answers": len(rows),
+            "present": ones,
+            "absent": len(rows) - ones,
+        }
+        return Quality(**vars(aucs), **figures, too_few=too_few, enough=enough), evidence, admitted
 
     def learn(
         self, answers: Answers, base: Layer | None, held: Held
     ) -> tuple[Layer, int | None, Quality, Evidence, bool]:
         """Return the concept, its region, and what `quality` says of it."""
         rows, present = self.known(answers)
-        found, seen = self.posterior(rows, present, base, held), self.seen
-        values = self.on_pool(found, base)
-        layer = self._layer(found, min(float(values.mean()), 0.0))
+        posterior, seen = self.posterior(rows, present, base, held), self.seen
+        values = self.on_pool(posterior, base)
+        layer = self._layer(posterior, min(float(values.mean()), 0.0))
         if base is not None:
-            layer = layer.minus(base, torch.tensor([[-found.slope]]))
+            layer = layer.minus(base, torch.tensor([[-posterior.slope]]))
         layer = described(
             layer.standardised(seen.train), seen.vectors[rows], lambda r: present[r, None]
         )
-        home = self._home(found.weights) if held is None else held[0]
+        home = self._home(posterior.weights) if held is None else held[0]
         return layer, home, *self.quality(rows, present, base, held, values)
 
-    def _layer(self, found: Posterior, absent: float) -> Layer:
+    def _layer(self, posterior: Posterior, absent: float) -> Layer:
         _, mean, scale, axes, _ = self._standard
-        weight = _stretched(found.linear[:, None], axes)[:, 0] / scale[:, 0]
-        bias = found.offset - float((weight * mean[:, 0]).sum())
+        weight = _stretched(posterior.linear[:, None], axes)[:, 0] / scale[:, 0]
+        bias = posterior.offset - float((weight * mean[:, 0]).sum())
         if self.seen.regions is None:
             weight[0, 0] += bias
             return probes.layer_of(self.seen, None, weight)
         # With all its regions out of sight, the concept is absent.
-        weight[int((found.weights * mean[:, 0, 0] ** 8).argmax()), 0] += max(bias - absent, 0)
-        used = found.weights.nonzero()[:, 0]
-        own = Probes(0 * used, used, weight[used], used < 0, torch.ones(len(used)))
+        weight[int((posterior.weights * mean[:, 0, 0] ** 8).argmax()), 0] += max(bias - absent, 0)
+        used = posterior.weights.nonzero()[:, 0]
+        by_region = Probes(0 * used, used, weight[used], used < 0, torch.ones(len(used)))
         layer = probes.layer_of(self.seen, 0, weight[:1])
-        return replace(layer, bias=torch.tensor([min(bias, absent)]), probes=own)
+        return replace(layer, bias=torch.tensor([min(bias, absent)]), probes=by_region)
 
     def _home(self, weights: Tensor) -> int | None:
         """Return the smallest region that holds most of the weight; else the heaviest."""

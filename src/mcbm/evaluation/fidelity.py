@@ -23,12 +23,14 @@ def black_box_logits(black_box: BlackBox, features: FeatureSet, rows: Tensor) ->
         logits = black_box.logits(features.pooled[rows])
     else:
         exact_from = 0 if (rows >= features.ids.border).all() else None
-        own = features.extractor()(
+        outputs = features.extractor()(
             features.dataset.photos.take(rows.tolist()), "outputs", exact_from
         )
-        if ((own >= 0) & (own <= 1)).all():  # They are probabilities.
-            own = own.logit(1e-7) if own.shape[1] == 1 else own.clamp_min(1e-12).log()
-        logits = select_outputs(own, black_box.outputs)
+        if ((outputs >= 0) & (outputs <= 1)).all():  # They are probabilities.
+            outputs = (
+                outputs.logit(1e-7) if outputs.shape[1] == 1 else outputs.clamp_min(1e-12).log()
+            )
+        logits = select_outputs(outputs, black_box.outputs)
     return logits - logits.mean(1, keepdim=True)
 
 
@@ -37,7 +39,7 @@ def followed(black_box: BlackBox, seen: FeatureSet) -> Followed:
     labels, count = seen.dataset.labels, min(_FOLLOWED, len(seen.dataset.classes))
     blocks = torch.arange(len(labels)).split(maths.CHUNK)
     tops = [black_box_logits(black_box, seen, rows).softmax(1).topk(count) for rows in blocks]
-    shares, classes = (torch.cat(own) for own in zip(*tops, strict=True))
+    shares, classes = (torch.cat(column) for column in zip(*tops, strict=True))
     traces = torch.full((len(labels), 1), _TRACE)
     return Followed(torch.cat([classes, labels[:, None]], 1), torch.cat([shares, traces], 1))
 
@@ -57,7 +59,7 @@ def forward_selection(x: Tensor, y: Tensor, count: int) -> tuple[Tensor, Tensor]
             gains.scatter_(1, earlier, -1)
         picks.append(best := gains.argmax(1, keepdim=True))
         size = spread.gather(1, best).clamp_min(1e-12).sqrt()
-        axis = (gram[best[:, 0]] - sum(own * own.gather(1, best) for own in axes)) / size
+        axis = (gram[best[:, 0]] - sum(axis * axis.gather(1, best) for axis in axes)) / size
         left, spread = left - axis * left.gather(1, best) / size, spread - axis**2
         axes.append(axis)
     chosen = torch.cat(picks, 1)
@@ -78,8 +80,10 @@ def reliance(parts: Bottleneck, black_box: BlackBox, features: FeatureSet) -> di
     dense = torch.zeros(y.shape[1], x.shape[1]).scatter_(1, chosen, weights)
     error = (y_held - y.mean(0) - (x_held - x.mean(0)) @ dense.T).square().sum(0)
     unexplained = (error / (y_held - y.mean(0)).square().sum(0).clamp_min(1e-12)).clamp(max=1)
-    found = zip(data.classes, chosen.tolist(), weights.tolist(), unexplained.tolist(), strict=True)
+    by_class = zip(
+        data.classes, chosen.tolist(), weights.tolist(), unexplained.tolist(), strict=True
+    )
     return {
-        name: Reliance([parts.concepts[k].name for k in own], sizes, left)
-        for name, own, sizes, left in found
+        name: Reliance([parts.concepts[k].name for k in indices], sizes, left)
+        for name, indices, sizes, left in by_class
     }

@@ -90,7 +90,7 @@ def with_support(parts: Bottleneck, values: Tensor) -> Bottleneck:
     for rows in maths.chunks(len(values)):
         total += support(values[rows], head.weight.T[predicted[rows]], layer.border).sum(0)
     shares = zip(parts.concepts, (total / len(values)).tolist(), strict=True)
-    return replace(parts, concepts=[replace(concept, support=own) for concept, own in shares])
+    return replace(parts, concepts=[replace(concept, support=share) for concept, share in shares])
 
 
 def by_level(heads: list[LevelHead], values: Tensor, truth: Tensor) -> dict[str, Level]:
@@ -123,9 +123,9 @@ def measure(
     confidence, predicted = decide(head, values)
     levels = by_level(parts.heads, values, truth)
     known = sorted(auc for auc in aucs if auc is not None)
-    own = sum(t.numel() for t in (parts.layer.weight, parts.layer.bias, head.weight, head.bias))
+    added = sum(t.numel() for t in (parts.layer.weight, parts.layer.bias, head.weight, head.bias))
     if probes := parts.layer.probes:  # A grounded concept's pooled weights are zeros.
-        own += (
+        added += (
             probes.weight.numel()
             - int((~parts.layer.weight.any(1)).sum()) * parts.layer.weight.shape[1]
         )
@@ -153,6 +153,6 @@ def measure(
         per_class_recall={
             parts.classes[c]: hits / total for c, (hits, total) in recalls(predicted, truth).items()
         },
-        parameters=Parameters(backbone_parameters, own, backbone_parameters + own),
+        parameters=Parameters(backbone_parameters, added, backbone_parameters + added),
         unfamiliar=unfamiliar_share(parts.familiarity, pooled),
     )

@@ -33,15 +33,15 @@ def boxes_by_row(boxes: Sequence[Box], dataset: Dataset, used: Tensor) -> dict[i
     """Return, for the test photos that have any, their boxes (B, 4) as fractions."""
     paths = list(map(Path, dataset.photos.paths))
     index, row_of = PhotoIndex(paths), {path: row for row, path in enumerate(paths)}
-    found = defaultdict(list)
+    by_row = defaultdict(list)
     for box in boxes:
         if len(matches := photos_named(box.image, index)) > 1:
             raise McbmError(f"The boxes of {box.image} fit {matches[0]} and {matches[1]} alike.")
         if matches and (row := row_of[matches[0]]) >= dataset.test.start and used[row]:
-            found[row].append(box.fractions(dataset.photos.open(row, MAX_PIXELS).size))
-    if not found:
+            by_row[row].append(box.fractions(dataset.photos.open(row, MAX_PIXELS).size))
+    if not by_row:
         raise McbmError(f"No box is of a test photo. The first is of {boxes[0].image}.")
-    return {row: np.array(found[row]) for row in sorted(found)}
+    return {row: np.array(by_row[row]) for row in sorted(by_row)}
 
 
 def _inside(points: Any, boxes: np.ndarray) -> float:
@@ -54,7 +54,7 @@ def _trials(
     model: Model, black_box: BlackBox | None, dataset: Dataset, boxes: dict[int, np.ndarray]
 ) -> Iterator[_Trial]:
     saliency = model._parts.saliency
-    for row, own in progress.track(boxes.items(), "Explaining photos", len(boxes)):
+    for row, photo_boxes in progress.track(boxes.items(), "Explaining photos", len(boxes)):
         why, trace = model._explained(dataset.photos.open(row))
         reasons = (c for c in why.contributions if c.contribution > 0 and c.value > 0)
         top = next(reasons, None)
@@ -66,7 +66,7 @@ def _trials(
             ) @ saliency.lift
             cells = (trace["maps"][0].cpu() - saliency.centre) @ direction
             points["activation_map"] = peak_in_photo(salient(cells.numpy()), why.box)
-        hits = {name: _inside(point, own) for name, point in points.items()}
+        hits = {name: _inside(point, photo_boxes) for name, point in points.items()}
         yield _Trial(dataset.classes[dataset.labels[row]], top.concept if top else None, hits)
 
 
@@ -75,17 +75,20 @@ def pointing(
 ) -> dict[str, Any]:
     trials = list(_trials(model, black_box, dataset, boxes))
 
-    def rates(own: list[_Trial]) -> dict[str, Any]:
-        means = {name: fmean(trial.hits[name] for trial in own) for name in own[0].hits}
-        interval = wilson(means["reason"], len(own))
-        return {"photos": len(own), "activation_map": None, **means, "reason_interval": interval}
+    def rates(group: list[_Trial]) -> dict[str, Any]:
+        means = {name: fmean(trial.hits[name] for trial in group) for name in group[0].hits}
+        interval = wilson(means["reason"], len(group))
+        return {"photos": len(group), "activation_map": None, **means, "reason_interval": interval}
 
     def by(names: list[str | None]) -> dict[str, Any]:
         groups = defaultdict(list)
         for name, trial in zip(names, trials, strict=True):
             groups[name].append(trial)
         ordered = sorted(groups.items(), key=lambda item: -len(item[1]))
-        return {name: rates(own) for name, own in ordered if name is not None}
+        return {name: rates(members) for name, members in ordered if name is not None}
 
-    by_class, by_concept = by([own.label for own in trials]), by([own.concept for own in trials])
+    by_class, by_concept = (
+        by([trial.label for trial in trials]),
+        by([trial.concept for trial in trials]),
+    )
     return rates(trials) | {"by_class": by_class, "by_concept": by_concept}

@@ -16,7 +16,9 @@ _FEWEST = 10  # photos of other classes, with an attribute and without
 
 def class_rates(labels: Tensor, classes: Tensor, count: int) -> Tensor:
     """Return the share (C, K) of each class's known labels (N, K) that say present; or NaN."""
-    present, known = (_by_class(own.float(), classes, count) for own in (labels > 0, labels >= 0))
+    present, known = (
+        _by_class(flags.float(), classes, count) for flags in (labels > 0, labels >= 0)
+    )
     return present / known
 
 
@@ -41,14 +43,16 @@ def check_reasons(
 
     def elsewhere(members: Tensor) -> Tensor:
         """Return the concepts' means over these photos of all classes but the predicted one."""
-        sums, counts = (_by_class(own * members, classes, len(rates)) for own in (values, 1.0))
-        sums, counts = ((own.sum(0) - own)[predicted] for own in (sums, counts))
+        sums, counts = (
+            _by_class(factor * members, classes, len(rates)) for factor in (values, 1.0)
+        )
+        sums, counts = ((table.sum(0) - table)[predicted] for table in (sums, counts))
         return torch.where(counts >= _FEWEST, sums / counts, torch.nan)
 
     def accuracy(present: Tensor, absent: Tensor) -> float:
-        own = values.where(~present, values.maximum(layer.present))
-        own = own.where(~absent, own.minimum(layer.absent))
-        return float((decide(head, own)[1] == classes).float().mean())
+        corrected = values.where(~present, values.maximum(layer.present))
+        corrected = corrected.where(~absent, corrected.minimum(layer.absent))
+        return float((decide(head, corrected)[1] == classes).float().mean())
 
     has, lacks = (
         elsewhere((labels == 1) & (rate >= RARE)),

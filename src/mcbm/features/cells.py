@@ -53,9 +53,13 @@ def cell_features(encoded: dict[str, Tensor], pixels: Tensor, steps: Preprocess)
 
 def colour_shares(rgb: Tensor) -> Tensor:
     """Share out pixels (..., 3), from 0 to 1, among the colour words by their distance in Lab."""
-    swatches = _lab(rgb.new_tensor([swatch for own in COLOURS.values() for swatch in own]) / 255)
+    swatches = _lab(
+        rgb.new_tensor([swatch for swatches in COLOURS.values() for swatch in swatches]) / 255
+    )
     words = [
-        [float(word == other) for other in COLOURS] for word, own in COLOURS.items() for _ in own
+        [float(word == other) for other in COLOURS]
+        for word, swatches in COLOURS.items()
+        for _ in swatches
     ]
     nearness = _lab(rgb.clamp(0, 1)) @ swatches.T - swatches.square().sum(1) / 2
     return (nearness / _SOFTNESS**2).softmax(-1) @ rgb.new_tensor(words)

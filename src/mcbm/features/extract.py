@@ -198,12 +198,14 @@ class Extractor:
         """Pool the cells that are cached, and return the other rows."""
         pool, left = RegionPool(regions), []
         for part in chunks(len(rows), 256):
-            own, cells = rows[part], torch.empty(len(rows[part]), *self._cell_shape)
-            missing = VectorCache(backbone.identity, "cells").read(photos.take(own).ids, cells)
-            left += [own[i] for i in missing]
-            if found := sorted(set(range(len(own))).difference(missing)):
-                done = [own[i] for i in found]
-                out[done] = torch.cat([pool(cells[i, None]) for i in found])
+            part_rows, cells = rows[part], torch.empty(len(rows[part]), *self._cell_shape)
+            missing = VectorCache(backbone.identity, "cells").read(
+                photos.take(part_rows).ids, cells
+            )
+            left += [part_rows[i] for i in missing]
+            if cached := sorted(set(range(len(part_rows))).difference(missing)):
+                done = [part_rows[i] for i in cached]
+                out[done] = torch.cat([pool(cells[i, None]) for i in cached])
                 cache = VectorCache(backbone.identity, channel_of(regions))
                 cache.add(photos.take(done).ids, out[done])
         return left

@@ -67,8 +67,8 @@ def trial_rows(labels: Tensor) -> Tensor:
     """Choose photos from a few classes, so that each has enough for a probe to be sure of it."""
     classes = labels.unique()
     few = classes[maths.sample_rows(len(classes), _CLASSES)]
-    own = [(labels == label).nonzero()[:, 0] for label in few]
-    return torch.cat([rows[maths.sample_rows(len(rows), _PHOTOS // len(few))] for rows in own])
+    by_class = [(labels == label).nonzero()[:, 0] for label in few]
+    return torch.cat([rows[maths.sample_rows(len(rows), _PHOTOS // len(few))] for rows in by_class])
 
 
 def changed_share(exact: Tensor, rough: Tensor, labels: Tensor) -> float:

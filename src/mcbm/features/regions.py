@@ -89,8 +89,8 @@ class RegionPool(nn.Module):
 
     def forward(self, cells: Tensor) -> Tensor:
         visible, _, token, colour, norm, root = self._pooled(cells)
-        own = visible * torch.cat([torch.ones_like(visible), token / norm, colour / root], dim=2)
-        return torch.cat([own, self.in_windows(cells)], dim=1) if self.windows else own
+        scaled = visible * torch.cat([torch.ones_like(visible), token / norm, colour / root], dim=2)
+        return torch.cat([scaled, self.in_windows(cells)], dim=1) if self.windows else scaled
 
     def in_windows(self, cells: Tensor) -> Tensor:
         return self.inside(cells, window_weights(cells, self.windows or WINDOWS))
@@ -109,8 +109,8 @@ class RegionPool(nn.Module):
         pooled, ones = self._pooled(cells), torch.ones_like(tokens[..., :1])
         for region in regions:
             visible, weights, _, _, norm, root = (x[:, region, None] for x in pooled)
-            own = [ones, (tokens - self.typical[region].float()) / norm, colours / root]
-            yield visible * weights.mT * torch.cat(own, dim=2)
+            columns = [ones, (tokens - self.typical[region].float()) / norm, colours / root]
+            yield visible * weights.mT * torch.cat(columns, dim=2)
 
 
 def box_weights(boxes: Tensor, cells: Tensor) -> Tensor:

@@ -69,7 +69,7 @@ def learnable(seen: FeatureSet, names: list[Scored]) -> list[bool]:
         return probes.best_regions(seen, rows, y)[1]
 
     passed = torch.zeros(len(names), dtype=torch.bool)
-    alike = [own if own.candidate.regions else replace(own, reads=[None]) for own in names]
+    alike = [name if name.candidate.regions else replace(name, reads=[None]) for name in names]
     for members, first, x, y in sharing_inputs(seen, alike):
         if all(names[k].candidate.regions for k in members):
             passed[members] = beats_shuffled(partial(left_out, x, first), y)

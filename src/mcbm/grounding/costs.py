@@ -35,7 +35,7 @@ def costs_of(layer: Layer, seen: FeatureSet) -> Tensor:
     """Like `word_costs`, by where the concepts themselves are present."""
     count = max(maths.CHUNK, _PHOTOS_PER_CLASS * len(seen.dataset.classes))
     rows, module = training_sample(seen.dataset, count), ConceptLayer(layer)
-    present = [module(seen.vectors[own]) > module.border for own in rows.split(maths.CHUNK)]
+    present = [module(seen.vectors[part]) > module.border for part in rows.split(maths.CHUNK)]
     return word_costs(torch.cat(present).float(), seen, rows)
 
 
@@ -54,5 +54,5 @@ def costs_after_relabelling(
 
 def pattern_costs(patterns: int, classes: int, lean: float) -> Tensor:
     """A pattern counts only for a class: that it is missing would tell a reader nothing."""
-    own = torch.tensor([lean**-4 if lean else torch.inf, torch.inf])
-    return own[None, :, None].repeat(patterns, 1, classes)
+    by_sign = torch.tensor([lean**-4 if lean else torch.inf, torch.inf])
+    return by_sign[None, :, None].repeat(patterns, 1, classes)

@@ -30,10 +30,10 @@ def top_photos(seen: FeatureSet, layer: Layer, saliency: Saliency | None) -> lis
     cells, directions, exemplars = seen.cells(fetched), directions_of(layer, train), []
     maps = seen.maps(fetched) if layer.weight.any() else cells
     for k, rows in enumerate(tops):
-        own, heat = ConceptLayer(layer.take([k])), None
+        detector, heat = ConceptLayer(layer.take([k])), None
         rows_at = torch.searchsorted(fetched, rows.contiguous())
-        if own.probes:
-            heat = region_maps(own, pool, cells[rows_at])[:, 0]
+        if detector.probes:
+            heat = region_maps(detector, pool, cells[rows_at])[:, 0]
         elif saliency:
             heat = saliency.heat(maps[rows_at], directions[k])
         exemplars.append(Exemplars(rows.tolist(), None if heat is None else lit(heat)))
@@ -56,10 +56,10 @@ def cut_patches(seen: FeatureSet, exemplars: list[Exemplars]) -> list[dict[str, 
 
     return [
         {
-            photos.digests[row]: patch(row, None if own.heat is None else own.heat[number])
-            for number, row in enumerate(own.rows[:_PATCHES])
+            photos.digests[row]: patch(row, None if shown.heat is None else shown.heat[number])
+            for number, row in enumerate(shown.rows[:_PATCHES])
         }
-        for own in exemplars
+        for shown in exemplars
     ]
 
 
@@ -69,12 +69,12 @@ def place_patterns(seen: FeatureSet, exemplars: list[Exemplars]) -> list[int]:
     assert seen.regions is not None
     if not exemplars:
         return []
-    fetched, places = torch.tensor([row for own in exemplars for row in own.rows]).unique(), []
+    fetched, places = torch.tensor([row for shown in exemplars for row in shown.rows]).unique(), []
     all_masks = masks_of(seen.regions, seen.cells(fetched))
-    for own in exemplars:
-        assert own.heat is not None
-        masks = all_masks[torch.searchsorted(fetched, torch.tensor(own.rows))]
-        top = functional.interpolate(own.heat[:, None], masks.shape[2:], mode="bilinear") ** 4
+    for shown in exemplars:
+        assert shown.heat is not None
+        masks = all_masks[torch.searchsorted(fetched, torch.tensor(shown.rows))]
+        top = functional.interpolate(shown.heat[:, None], masks.shape[2:], mode="bilinear") ** 4
         cover = (masks * top).sum((2, 3)) / (masks.sum((2, 3)) + 1).sqrt()
         places.append(int(cover.sum(0).argmax()))
     return places

@@ -19,14 +19,16 @@ def judge_phrases(
     judge: PhraseScorer, layer: Layer, names: list[Scored], independent: bool
 ) -> list[Evidence]:
     """A detector of windows is compared on squares, and any other on photos that show its place."""
-    seen, windows, found = judge.seen, judge.windows, dict[int, Evidence]()
-    phrases, loose = [own.candidate.phrase for own in names], in_windows(names)
+    seen, windows, evidence = judge.seen, judge.windows, dict[int, Evidence]()
+    phrases, loose = [scored.candidate.phrase for scored in names], in_windows(names)
 
-    def compare(own: list[int], rows: Tensor, values: Tensor, said: Tensor, random: Tensor) -> None:
+    def compare(
+        group: list[int], rows: Tensor, values: Tensor, said: Tensor, random: Tensor
+    ) -> None:
         labels = seen.dataset.labels[rows]
         if len(labels) - len(labels.unique()) >= _FEWEST_PAIRS:
             checks = against_random_words(values, said.logit(0.03), random, labels, independent)
-            found.update(zip(own, checks, strict=True))
+            evidence.update(zip(group, checks, strict=True))
 
     if loose and (probes := layer.take(loose).probes):
         values = (windows.squares.features @ probes.weight[probes.concept.argsort()].T).sigmoid()
@@ -34,9 +36,15 @@ def judge_phrases(
         compare(loose, windows.squares.rows, values, said, windows.random(RANDOM_WORDS, 0))
     others = [k for k in range(len(names)) if k not in loose]
     for place in dict.fromkeys(judge.place(phrases[k]) for k in others):
-        own = [k for k in others if judge.place(phrases[k]) == place]
+        at_place = [k for k in others if judge.place(phrases[k]) == place]
         shown = seen.visibility(judge.rows, [None if place == IN_WINDOWS else place])[:, 0] > 0.5
         random = judge.random(RANDOM_WORDS, 0, place)
-        rows, said = judge.rows[shown], judge.chances([phrases[k] for k in own])[shown]
-        compare(own, rows, concept_values(layer.take(own), seen.vectors[rows]), said, random[shown])
-    return [found.get(k, Evidence(None, None, independent, True)) for k in range(len(names))]
+        rows, said = judge.rows[shown], judge.chances([phrases[k] for k in at_place])[shown]
+        compare(
+            at_place,
+            rows,
+            concept_values(layer.take(at_place), seen.vectors[rows]),
+            said,
+            random[shown],
+        )
+    return [evidence.get(k, Evidence(None, None, independent, True)) for k in range(len(names))]

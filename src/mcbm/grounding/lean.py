@@ -56,8 +56,8 @@ class _Fold:
         whitener = maths.Whitener(pooled[: self.fitted], seen.device)
         balance = maths.is_imbalanced(self.labels)
         black_box = fit_probe(*inputs, whitener, self.fitted, balance, _PROBE_PASSES)
-        found = discover(*inputs, self.fitted, black_box, sae, seed, seen.device)
-        self.patterns = pattern_layer(found.sae, pooled[: self.fitted])
+        discovery = discover(*inputs, self.fitted, black_box, sae, seed, seen.device)
+        self.patterns = pattern_layer(discovery.sae, pooled[: self.fitted])
         features = seen.vectors[rows]
         self.values = concept_values(centred_on_presence(self._layer(1), features), features)
 
@@ -89,7 +89,7 @@ def choose_lean(
         folds = [_Fold(seen, rows, numbers == fold, words, sae, seed) for fold in range(_FOLDS)]
         for lean in _LEANS:
             curve.append((lean, sum(fold.accuracy(lean, head) for fold in folds) / _FOLDS))
-            done = curve[-1][1] < good_enough(max(own for _, own in curve), len(rows))
+            done = curve[-1][1] < good_enough(max(score for _, score in curve), len(rows))
             advance(len(_LEANS) + 1 - len(curve) if done else 1)
             if done:
                 break
@@ -105,7 +105,7 @@ def good_enough(best: float, photos: int) -> float:
 
 def least_lean(curve: list[tuple[float, float]], photos: int) -> float:
     """Return where a curve of falling leans and their accuracies stops being good enough."""
-    enough, (low, reached) = good_enough(max(own for _, own in curve), photos), curve[-1]
+    enough, (low, reached) = good_enough(max(score for _, score in curve), photos), curve[-1]
     if reached >= enough:
         return low
     high, accuracy = curve[-2]

@@ -44,9 +44,9 @@ def learn_detectors(seen: FeatureSet, names: list[Scored], keep: Tensor | None) 
         known = Labels.of_rows(torch.arange(len(y)), (y > PRESENT).float())
         part = described(part, seen.vectors[first.rows], known)
         costs = word_costs(y, seen, first.rows) if first.everywhere else costs_of(part, seen)
-        for own, k in zip(costs, members, strict=True):
+        for cost, k in zip(costs, members, strict=True):
             if (classes := names[k].classes) is not None:
-                own[0, ~classes] = torch.inf
+                cost[0, ~classes] = torch.inf
         parts.append(replace(part, costs=costs))
     order = torch.tensor([k for members, _ in fitted for k in members]).argsort()
     layer = Layer.joined(parts).take(order).standardised(seen.train)
@@ -55,7 +55,7 @@ def learn_detectors(seen: FeatureSet, names: list[Scored], keep: Tensor | None) 
 
 def _window_detectors(seen: FeatureSet, names: list[Scored], keep: Tensor | None) -> Layer:
     """Fit a logistic regression to each name's windows, so that the model needs no rival words."""
-    y = torch.stack([own.in_windows for own in names if own.in_windows is not None], dim=2)
+    y = torch.stack([name.in_windows for name in names if name.in_windows is not None], dim=2)
     rows = names[0].rows[: len(y)]
     kept = slice(None) if keep is None else keep[rows]
     x, y = seen.windows(rows[kept])[..., 1:].flatten(0, 1), y[kept].flatten(0, 1).to(seen.device)
@@ -90,6 +90,6 @@ def pattern_layer(sae: Sae, train: Tensor) -> Layer:
 def pattern_concept(
     latents: Latents, latent: int, region: int, region_names: Sequence[str | None]
 ) -> Concept:
-    look, own = f"pattern {latent + 1} in", key(latents.sae.encoder[latent])
+    look, fingerprint = f"pattern {latent + 1} in", key(latents.sae.encoder[latent])
     name = f"{look} {region_title(region_names, region)}"
-    return Concept(name, [latent], region=region, look=look, kind="pattern", id=own)
+    return Concept(name, [latent], region=region, look=look, kind="pattern", id=fingerprint)

@@ -69,7 +69,7 @@ class RegionScorer:
     def _view(self, features: FeatureSet, rows: Tensor) -> _View:
         assert features.regions is not None
         photos, clip = features.dataset.photos.take(rows.tolist()), self.embedder.clip
-        parts = [masks_of(features.regions, features.cells(own)) for own in rows.split(512)]
+        parts = [masks_of(features.regions, features.cells(part)) for part in rows.split(512)]
         steps = features.extractor().backbone.spec.preprocess
         training = self.seen.dataset.photos.take(scored_rows(self.seen.dataset).tolist())
         inside = region_embeddings(clip, photos, torch.cat(parts), steps, training)

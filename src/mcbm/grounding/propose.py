@@ -71,8 +71,10 @@ def propose_phrases(
         for rank, k in enumerate(order[fit > 0][:_NAMES_PER_LATENT].tolist()):
             candidates[k].latents.append(j)
             candidates[k].leads.extend([j] * (rank == 0))
-    wanted = [own for own in candidates if own.latents or len(vocabulary) <= _SHORT]
-    return sorted(wanted, key=lambda own: own.latents[:1] or [latents.codes.units])
+    wanted = [
+        candidate for candidate in candidates if candidate.latents or len(vocabulary) <= _SHORT
+    ]
+    return sorted(wanted, key=lambda candidate: candidate.latents[:1] or [latents.codes.units])
 
 
 @dataclass(frozen=True)
@@ -88,16 +90,24 @@ def ask_names(latents: Latents, namer: Namer, class_names: ClassNames) -> Propos
     progress.say(f"Naming {latents.codes.units} latents.")
     # People's own names are refused only if they are a class's.
     forbidden = class_names if namer.concepts is None else class_names.is_class
-    names = [[own.name for own in found] for found in namer.propose(latents.examples, forbidden)]
+    names = [
+        [proposal.name for proposal in proposals]
+        for proposals in namer.propose(latents.examples, forbidden)
+    ]
     first = {fold(name): name for name in reversed(list(chain(*names)))}
     texts = list(dict.fromkeys(first[fold(name)] for name in chain(*names)))
     if len(texts) > 1 and (embedded := namer.embed_names(texts)):
         leaders = zip(texts, first_alike(*embedded), strict=True)
         first = {fold(text): texts[leader] for text, leader in leaders}
-    merged = [list(dict.fromkeys(first[fold(name)] for name in own)) for own in names]
+    merged = [
+        list(dict.fromkeys(first[fold(name)] for name in latent_names)) for latent_names in names
+    ]
     return Proposed(merged, namer.take_unanswered())
 
 
 def best_names(candidates: Sequence[Candidate]) -> list[Candidate]:
     """Keep each latent's best name only, for a labeller that is paid by the concept."""
-    return sorted((own for own in candidates if own.leads), key=lambda own: own.leads[0])
+    return sorted(
+        (candidate for candidate in candidates if candidate.leads),
+        key=lambda candidate: candidate.leads[0],
+    )

@@ -53,9 +53,9 @@ def sharing_inputs(
 ) -> Iterator[tuple[list[int], Scored, Tensor, Tensor]]:
     """Yield the names that one regression on regions serves: their places, the first, x and y."""
     groups: dict[object, list[int]] = {}
-    for k, own in enumerate(names):
-        if own.in_windows is None:
-            groups.setdefault((*own.reads, own.ridge, own.rows.numpy().tobytes()), []).append(k)
+    for k, name in enumerate(names):
+        if name.in_windows is None:
+            groups.setdefault((*name.reads, name.ridge, name.rows.numpy().tobytes()), []).append(k)
     for members in groups.values():
         first = names[members[0]]
         x = torch.cat([probes.inputs(seen, first.rows, region) for region in first.reads], dim=1)
@@ -63,21 +63,27 @@ def sharing_inputs(
 
 
 def in_windows(names: Sequence[Scored]) -> list[int]:
-    return [k for k, own in enumerate(names) if own.in_windows is not None]
+    return [k for k, name in enumerate(names) if name.in_windows is not None]
 
 
 @stage("scores", version=1)
 def score_phrases(scorer: PhraseScorer, candidates: list[Candidate]) -> list[Scored]:
-    phrases, rows = [own.phrase for own in candidates], scorer.rows
+    phrases, rows = [candidate.phrase for candidate in candidates], scorer.rows
     scored = [
-        Scored(own, [scorer.place(p)], rows, chances, _GRADED_RIDGE, True, scorer.classes_for(p))
-        for own, p, chances in zip(candidates, phrases, scorer.chances(phrases).T, strict=True)
+        Scored(
+            candidate, [scorer.place(p)], rows, chances, _GRADED_RIDGE, True, scorer.classes_for(p)
+        )
+        for candidate, p, chances in zip(
+            candidates, phrases, scorer.chances(phrases).T, strict=True
+        )
     ]
-    if loose := [k for k, own in enumerate(scored) if own.reads == [IN_WINDOWS]]:
+    if loose := [k for k, name in enumerate(scored) if name.reads == [IN_WINDOWS]]:
         wanted = [phrases[k] for k in loose]
-        found = scorer.windows.in_windows(wanted, scorer.seen, rows[:_MOST_IN_WINDOWS])
-        for k, own in zip(loose, torch.cat([x.half() for x in found]).unbind(2), strict=True):
-            scored[k] = replace(scored[k], in_windows=own.contiguous())
+        batches = scorer.windows.in_windows(wanted, scorer.seen, rows[:_MOST_IN_WINDOWS])
+        for k, by_window in zip(
+            loose, torch.cat([x.half() for x in batches]).unbind(2), strict=True
+        ):
+            scored[k] = replace(scored[k], in_windows=by_window.contiguous())
     return scored
 
 
@@ -86,7 +92,7 @@ def label_test_photos(
     features: FeatureSet, scorer: PhraseScorer, candidates: list[Candidate]
 ) -> Labels:
     rows = labelled_test_rows(features.dataset)
-    chances = scorer.chances([own.phrase for own in candidates], (features, rows))
+    chances = scorer.chances([candidate.phrase for candidate in candidates], (features, rows))
     unsure = (chances > _CLEARLY_NOT) & (chances < CLEARLY)
     return Labels.of_rows(rows, (chances > PRESENT).float().masked_fill(unsure, torch.nan))
 
@@ -108,16 +114,16 @@ def score_random_words(scorer: PhraseScorer, regions: list[int | None], seed: in
 def score_answers(seen: FeatureSet, candidates: list[Candidate], known: Labels) -> list[Scored]:
     """A name without a region reads the one that predicts its labels best."""
     answers = [(rows, present) for _, rows, present in known.answers()]
-    found: dict[int, int | None] = {}
+    region_of: dict[int, int | None] = {}
     scored = []
-    for k, (own, (rows, present)) in enumerate(zip(candidates, answers, strict=True)):
-        if not own.regions and k not in found:
+    for k, (candidate, (rows, present)) in enumerate(zip(candidates, answers, strict=True)):
+        if not candidate.regions and k not in region_of:
             # A table labels many concepts on the same photos, and they share the work.
             alike = [j for j in range(k, len(answers)) if torch.equal(answers[j][0], rows)]
             y = torch.stack([answers[j][1] for j in alike], dim=1)
             some = maths.sample_rows(len(rows), probes.MOST_COMPARED)
             best, _ = probes.best_regions(seen, rows[some], y[some])
-            found |= dict(zip(alike, best, strict=True))
-        some, reads = maths.sample_rows(len(rows), _MOST_ROWS), own.regions or [found[k]]
-        scored.append(Scored(own, reads, rows[some], present[some], _HARD_RIDGE, False))
+            region_of |= dict(zip(alike, best, strict=True))
+        some, reads = maths.sample_rows(len(rows), _MOST_ROWS), candidate.regions or [region_of[k]]
+        scored.append(Scored(candidate, reads, rows[some], present[some], _HARD_RIDGE, False))
     return scored

@@ -55,8 +55,10 @@ class PhraseScorer:
         chances = torch.zeros(len(test[1] if test else self.rows), len(phrases))
         for scorer in (self.regions, self.windows):
             loose = scorer is self.windows
-            if own := [k for k, p in enumerate(phrases) if (self.place(p) == IN_WINDOWS) == loose]:
-                chances[:, own] = scorer.chances([phrases[k] for k in own], test)
+            if indices := [
+                k for k, p in enumerate(phrases) if (self.place(p) == IN_WINDOWS) == loose
+            ]:
+                chances[:, indices] = scorer.chances([phrases[k] for k in indices], test)
         return chances
 
     def random(self, count: int, seed: int, region: int | None) -> Tensor:
@@ -79,7 +81,7 @@ class PhraseScorer:
 
     @cached_property
     def sees_a_field(self) -> bool:
-        return any(own.any() for field, own in self._fields.items() if field)
+        return any(in_field.any() for field, in_field in self._fields.items() if field)
 
     @cached_property
     def _grey(self) -> bool:
@@ -105,5 +107,5 @@ class PhraseScorer:
         if not (loose and self.windows.can_tell):
             return kept
         same = synonyms(self.embedder.clip, [p.text for p in loose], self.seen.dataset.classes)
-        refused = {phrase for phrase, own in zip(loose, same, strict=True) if own}
+        refused = {phrase for phrase, is_same in zip(loose, same, strict=True) if is_same}
         return [phrase for phrase in kept if phrase not in refused]

@@ -86,11 +86,13 @@ class Scoring:
 
     def score(self, candidates: list[Candidate]) -> Scores:
         study, cached = self.study, self.study.cached
-        possible = set(self.scorer.possible([own.phrase for own in candidates], study.class_names))
-        candidates = [own for own in candidates if own.phrase in possible]
+        possible = set(
+            self.scorer.possible([candidate.phrase for candidate in candidates], study.class_names)
+        )
+        candidates = [candidate for candidate in candidates if candidate.phrase in possible]
         if not candidates or study.settings.random_words:
-            places = (self.scorer.place(own.phrase) for own in candidates)
-            names = self.random_words([None if own == IN_WINDOWS else own for own in places])
+            places = (self.scorer.place(candidate.phrase) for candidate in candidates)
+            names = self.random_words([None if place == IN_WINDOWS else place for place in places])
             return Scores(names, Labels.of([], len(names)))
         held_out = cached(score.label_test_photos)(study.features, self.scorer, candidates)
         return Scores(cached(score.score_phrases)(self.scorer, candidates), held_out)
@@ -122,7 +124,7 @@ class Asking:
         named = study.cached(ask_names)(latents, roles.namer, study.class_names)
         candidates = []
         for name in dict.fromkeys(chain(*named.names)):
-            proposers = [j for j, own in enumerate(named.names) if name in own]
+            proposers = [j for j, region_name in enumerate(named.names) if name in region_name]
             leads = [j for j in proposers if named.names[j][0] == name]
             phrase = study.annotators.vocabulary.phrase_for(name)
             regions = self._regions(phrase, [places[j] for j in proposers])
@@ -135,7 +137,7 @@ class Asking:
     def score(self, candidates: list[Candidate]) -> Scores:
         """A table's names take the place of the candidates, and lie where their labels say."""
         study, labeller, places = self.study, self.study.roles.labeller, self._places()
-        groups = {own.phrase.text: own.leads for own in best_names(candidates)}
+        groups = {candidate.phrase.text: candidate.leads for candidate in best_names(candidates)}
         groups = learning.concepts_to_label(groups, labeller, study.class_names, study.settings)
         if not groups:
             return Scores([], Labels.of([], 0))
@@ -163,7 +165,7 @@ class Asking:
         return []
 
     def judge(self, layer: Layer, names: list[Scored]) -> list[Evidence]:
-        study, texts = self.study, [own.candidate.phrase.text for own in names]
+        study, texts = self.study, [scored.candidate.phrase.text for scored in names]
         roles = study.roles
         return study.cached(ask_judge)(
             study.features.seen, layer, texts, roles.judge, roles.independent

@@ -95,8 +95,8 @@ class WindowScorer:
     def _rivals(self) -> list[str]:
         """A field's own phrases join in, or "red wing patch" would win on any red bird."""
         known = set(general().phrases)
-        own = (family(p) for p in self.embedder.vocabulary.grounded if p not in known)
-        return list(dict.fromkeys(chain(general().words, *own)))
+        families = (family(p) for p in self.embedder.vocabulary.grounded if p not in known)
+        return list(dict.fromkeys(chain(general().words, *families)))
 
     def _looked_for(self, phrase: Phrase) -> tuple[str, ...]:
         """A colour is said of its thing where that is found, if there is one to find."""
@@ -112,10 +112,10 @@ class WindowScorer:
         words = {word: k for k, word in enumerate(dict.fromkeys(chain(rivals, *wanted)))}
         texts = close_ups(self.embedder.clip, list(words)).T / _TEMPERATURE
         usual = _CENTRED * self.squares.embeddings.mean(0) @ texts
-        pairs = [(k, words[word]) for k, own in enumerate(wanted) for word in own]
+        pairs = [(k, words[word]) for k, members in enumerate(wanted) for word in members]
         owner, word = torch.tensor(pairs, dtype=torch.long).view(-1, 2).T
         weight = torch.tensor([_FAMILY if len(wanted[k]) == 1 else 1 for k, _ in pairs])
-        anywhere = torch.tensor([not own for own in wanted])
+        anywhere = torch.tensor([not members for members in wanted])
         colours = [[*COLOURS, None].index(phrase.colour) for phrase in phrases]
         hues = colour_directions(self.embedder, self.squares.embeddings)
 
@@ -127,9 +127,9 @@ class WindowScorer:
             share = torch.zeros(len(odds), len(phrases)).index_add_(
                 1, owner, odds[:, word] * weight
             )
-            found = (share / (share + _LIKELY)).masked_fill(anywhere, 1)
+            chance = (share / (share + _LIKELY)).masked_fill(anywhere, 1)
             coloured = colour_chances(embeddings @ hues, features)
-            return found * functional.pad(coloured, (0, 1), value=1)[:, colours]
+            return chance * functional.pad(coloured, (0, 1), value=1)[:, colours]
 
         return chances
 

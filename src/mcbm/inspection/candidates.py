@@ -44,28 +44,28 @@ def find_candidates(
     sample = stratified(rows, data.labels, _OTHERS + _OTHERS // (classes - 1))
     tokens_of = Tokens(cells := seen.cells(sample), backbone.shapes["maps"][-1])
     tokens, each = tokens_of(cells), min(_MOST_OWN, max(_FEWEST_OWN, _ALL_OWN // classes))
-    found = []
+    ranked = []
     for label in progress.track(range(classes), "Searching for patterns", classes):
-        own = rows[data.labels[rows] == label][:each]
+        class_rows = rows[data.labels[rows] == label][:each]
         others = data.labels[sample] != label
         unlike = crops_of(seen, sample[others][: foreign.COMPARED])
-        for matches in find_patterns(tokens_of(seen.cells(own)), tokens[others], _PER_CLASS):
+        for matches in find_patterns(tokens_of(seen.cells(class_rows)), tokens[others], _PER_CLASS):
             some = min(foreign.COMPARED, len(matches.photos))
             picks = torch.linspace(0, 0.7 * (len(matches.photos) - 1), some).long().unique()
-            crops = crops_of(seen, own[matches.photos[picks]])
+            crops = crops_of(seen, class_rows[matches.photos[picks]])
             looks = foreign.foreignness(matches, crops, picks, unlike)
             weight = matches.margin * (_TRUE_FEATURE + looks.score)
-            found.append((weight, looks, matches, own, names[label]))
-    found.sort(key=lambda item: -item[0])
+            ranked.append((weight, looks, matches, class_rows, names[label]))
+    ranked.sort(key=lambda item: -item[0])
     return [
         Candidate(
-            Pattern(name, list(_places(seen, own, matches))),
-            len(matches.photos) / len(own),
+            Pattern(name, list(_places(seen, class_name, matches))),
+            len(matches.photos) / len(class_name),
             float(matches.elsewhere.float().mean()),
             looks.signs,
             weight,
         )
-        for weight, looks, matches, own, name in found[:count]
+        for weight, looks, matches, class_name, name in ranked[:count]
     ]
 
 

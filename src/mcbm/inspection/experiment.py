@@ -40,8 +40,14 @@ class Effect:
     @classmethod
     def of(cls, pasted: Tensor, covered: Tensor) -> "Effect":
         """From each photo's difference to its control."""
-        varied = (own.double().numpy() for own in (pasted, covered) if len(own) > 1 and own.any())
-        chances = (scipy.stats.ttest_1samp(own, 0, alternative="greater").pvalue for own in varied)
+        varied = (
+            effects.double().numpy()
+            for effects in (pasted, covered)
+            if len(effects) > 1 and effects.any()
+        )
+        chances = (
+            scipy.stats.ttest_1samp(effects, 0, alternative="greater").pvalue for effects in varied
+        )
         significant = any(chance < _ALPHA / (2 * CANDIDATES) for chance in chances)
         return cls(float(pasted.mean()), float(covered.mean()), significant)
 
@@ -89,7 +95,7 @@ class Experiment:
         rows = rows[used[rows] & (data.labels[rows] != self._label)]
         fresh = rows[rows >= data.n_train]  # Validation photos, unless there are too few.
         targets = stratified(fresh if len(fresh) >= _PASTED // 2 else rows, data.labels, _PASTED)
-        plain, own = patches.crops_of(seen, targets), sources[:_COVERED]
+        plain, chosen = patches.crops_of(seen, targets), sources[:_COVERED]
         donors = plain[data.labels[targets].argsort()].roll(1, 0)[
             data.labels[targets].argsort().argsort()
         ]
@@ -97,14 +103,14 @@ class Experiment:
         self._groups = [
             [patches.paste(crop, source.crop, source.mask) for crop, _, source in trios],
             [patches.paste(crop, donor, source.mask) for crop, donor, source in trios],
-            [patches.cover(source.crop, patches.elsewhere(source.mask)) for source in own],
-            [patches.cover(source.crop, source.mask) for source in own],
-            [*plain[:_SHOWN], *(source.crop for source in own[:_SHOWN])],
+            [patches.cover(source.crop, patches.elsewhere(source.mask)) for source in chosen],
+            [patches.cover(source.crop, source.mask) for source in chosen],
+            [*plain[:_SHOWN], *(source.crop for source in chosen[:_SHOWN])],
         ]
         rows_of = [source.row for _, _, source in trios]
         self._rows = {
             "pasted": list(zip(targets.tolist(), rows_of, strict=True)),
-            "covered": [(source.row, source.row) for source in own],
+            "covered": [(source.row, source.row) for source in chosen],
         }
         self._masks = [source.mask for _, _, source in trios]
         self._encoded = patches.encode(seen, torch.stack([c for g in self._groups for c in g]))

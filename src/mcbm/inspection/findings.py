@@ -63,7 +63,7 @@ def split_of(dataset: Dataset, row: int) -> int:
 
 
 def describe(
-    found: Findings,
+    findings: Findings,
     dataset: Dataset,
     gone: set[int],
     checked: set[int],
@@ -80,40 +80,44 @@ def describe(
     hidden = {dataset.photos.digests[row] for row in gone} - path_of.keys()
     return {
         "shortcuts": [
-            _shortcut(own, path_of, hidden, own.candidate.pattern in removed, pictures)
-            for own in found.shortcuts
+            _shortcut(shortcut, path_of, hidden, shortcut.candidate.pattern in removed, pictures)
+            for shortcut in findings.shortcuts
         ],
         "slices": [
-            {name: value for name, value in asdict(own).items() if name not in ("rows", "terms")}
-            | (in_words(own.terms, titles) if own.terms else {})
-            | {
-                "interval": list(own.interval),
-                "photos": [paths[row] for row in own.rows if row not in gone],
+            {
+                name: value
+                for name, value in asdict(failing).items()
+                if name not in ("rows", "terms")
             }
-            for own in found.slices
+            | (in_words(failing.terms, titles) if failing.terms else {})
+            | {
+                "interval": list(failing.interval),
+                "photos": [paths[row] for row in failing.rows if row not in gone],
+            }
+            for failing in findings.slices
         ],
         "doubtful_labels": [
             {
-                "image": paths[own.row],
-                "label": names[labels[own.row]],
-                "suggested": names[own.suggested],
-                "probability": own.probability,
+                "image": paths[doubt.row],
+                "label": names[labels[doubt.row]],
+                "suggested": names[doubt.suggested],
+                "probability": doubt.probability,
             }
-            for own in sorted(found.doubts, key=lambda doubt: -doubt.probability)
-            if own.row not in checked and labels[own.row] != own.suggested
+            for doubt in sorted(findings.doubts, key=lambda doubt: -doubt.probability)
+            if doubt.row not in checked and labels[doubt.row] != doubt.suggested
         ],
         "duplicates": [
             {
-                "images": [paths[row] for row in own.rows],
-                "labels": [names[labels[row]] for row in own.rows],
-                "splits": [SPLITS[split_of(dataset, row)] for row in own.rows],
-                "similarity": own.similarity,
+                "images": [paths[row] for row in copies.rows],
+                "labels": [names[labels[row]] for row in copies.rows],
+                "splits": [SPLITS[split_of(dataset, row)] for row in copies.rows],
+                "similarity": copies.similarity,
             }
-            for own in found.duplicates
-            if gone.isdisjoint(own.rows)
-            and len({(labels[row], split_of(dataset, row)) for row in own.rows}) > 1
+            for copies in findings.duplicates
+            if gone.isdisjoint(copies.rows)
+            and len({(labels[row], split_of(dataset, row)) for row in copies.rows}) > 1
         ],
-        "warnings": found.warnings,
+        "warnings": findings.warnings,
     }
 
 
@@ -122,8 +126,8 @@ def _shortcut(
 ) -> dict[str, Any]:
     candidate, trial = shortcut.candidate, (removed and shortcut.after_removal) or shortcut.trial
     places = [place for place in candidate.pattern.places if place.digest in path_of][:_SHOWN]
-    shown = [own for own in trial.pictures if hidden.isdisjoint(own.photos or hidden)]
-    examples = [{n: v for n, v in asdict(own).items() if n != "photos"} for own in shown]
+    shown = [picture for picture in trial.pictures if hidden.isdisjoint(picture.photos or hidden)]
+    examples = [{n: v for n, v in asdict(picture).items() if n != "photos"} for picture in shown]
     described = {
         "id": shortcut.id,
         "label": candidate.pattern.label,

@@ -24,12 +24,12 @@ class Foreignness(NamedTuple):
     @property
     def signs(self) -> list[str]:
         """A subject may be centred, and so in a fixed place too."""
-        found = {
+        tests = {
             "nearly identical from photo to photo": self.likeness > _IDENTICAL,
             "in a fixed place": self.fixed and (self.outside or self.likeness > _IDENTICAL),
             "away from the middle": self.outside,
         }
-        return [sign for sign, holds in found.items() if holds]
+        return [sign for sign, holds in tests.items() if holds]
 
     @property
     def score(self) -> float:
@@ -38,25 +38,25 @@ class Foreignness(NamedTuple):
         return max(float(identical), 0.15 * self.outside + 0.45 * (self.outside and self.fixed))
 
 
-def foreignness(found: Matches, crops: Tensor, picks: Tensor, others: Tensor) -> Foreignness:
+def foreignness(matches: Matches, crops: Tensor, picks: Tensor, others: Tensor) -> Foreignness:
     """`crops` (N, H, W, 3) are the photos `found.photos[picks]`; `others` are of other classes."""
-    points = (found.peaks + 0.5) / torch.tensor(found.masks.shape[1:])
+    points = (matches.peaks + 0.5) / torch.tensor(matches.masks.shape[1:])
     outside = ((points - 0.5).abs().amax(1) > _MIDDLE).float().mean() > 0.7
-    return Foreignness(_likeness(crops, others, points[picks]), found.fixed, bool(outside))
+    return Foreignness(_likeness(crops, others, points[picks]), matches.fixed, bool(outside))
 
 
 def _likeness(crops: Tensor, others: Tensor, points: Tensor) -> float:
     """Match each photo's detail at its point against every other photo's, near its own."""
-    own, theirs = _details(crops, points), _details(others, points)
+    details, theirs = _details(crops, points), _details(others, points)
     inner = slice(_SEARCH - _TEMPLATE, _SEARCH + _TEMPLATE)
-    templates = own[..., inner, inner]
+    templates = details[..., inner, inner]
     units = functional.normalize(templates.flatten(1)).view_as(templates)
 
     def best(areas: Tensor) -> Tensor:
         energy = functional.conv2d(areas.square(), torch.ones_like(templates[:1])).clamp_min(1e-6)
         return (functional.conv2d(areas, units) / energy.sqrt()).amax((2, 3))
 
-    among = best(own)[~torch.eye(len(own), dtype=torch.bool)]
+    among = best(details)[~torch.eye(len(details), dtype=torch.bool)]
     return float(among.median() - best(theirs).median())
 
 

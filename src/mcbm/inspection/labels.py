@@ -39,7 +39,7 @@ class LeftOut:
             x = features[part] - self._mean
             gram += x.T @ x
             sums.index_add_(0, labels[part], x)
-        self._variances, self._axes = (own.float() for own in torch.linalg.eigh(gram))
+        self._variances, self._axes = (factor.float() for factor in torch.linalg.eigh(gram))
         self._sums = sums @ self._axes
 
     def __call__(self, rows: Tensor, ridge: float) -> Tensor:
@@ -48,8 +48,8 @@ class LeftOut:
         solved = x / (self._variances + ridge * self._variances.mean() + 1e-12)
         leverage = ((solved * x).sum(1, keepdim=True) + 1 / self._count).clamp(max=1 - 1e-6)
         scores = solved @ self._sums.T + self._shares
-        own = torch.zeros_like(scores).scatter_(1, self._labels[rows, None], 1)
-        return (scores - leverage * own) / (1 - leverage)
+        one_hot = torch.zeros_like(scores).scatter_(1, self._labels[rows, None], 1)
+        return (scores - leverage * one_hot) / (1 - leverage)
 
 
 def doubtful_labels(features: Tensor, labels: Tensor, rows: Tensor) -> list[Doubt]:
@@ -59,11 +59,11 @@ def doubtful_labels(features: Tensor, labels: Tensor, rows: Tensor) -> list[Doub
         features[block] = functional.normalize(raw[block].sign() * raw[block].abs().sqrt())
     left_out, sample = LeftOut(features, labels, rows), rows[maths.sample_rows(len(rows), 8192)]
     ridge = max(_RIDGES, key=lambda r: int((left_out(sample, r).argmax(1) == labels[sample]).sum()))
-    temperature, found = fit_temperature(left_out(sample, ridge), labels[sample]), []
+    temperature, doubts = fit_temperature(left_out(sample, ridge), labels[sample]), []
     for part in rows.split(maths.CHUNK):
         logits = left_out(part, ridge) / temperature
         chances, suggested = logits.softmax(1).max(1)
         gaps = logits.amax(1) - logits.gather(1, labels[part, None])[:, 0]
         for k in (gaps > math.log(_ODDS)).nonzero()[:, 0].tolist():
-            found.append(Doubt(int(part[k]), int(suggested[k]), float(chances[k])))
-    return sorted(found, key=lambda doubt: -doubt.probability)
+            doubts.append(Doubt(int(part[k]), int(suggested[k]), float(chances[k])))
+    return sorted(doubts, key=lambda doubt: -doubt.probability)

@@ -27,12 +27,12 @@ def read_metadata(path: Path, dataset: Dataset) -> dict[str, Column]:
     image, index = table.find(IMAGE_COLUMNS)[0], PhotoIndex(map(Path, paths))
     cells: dict[str, list[str]] = {}
     for line, row in table.rows.items():
-        if len(found := index.matches(row[image])) > 1:
-            meant = some(map(str, found), 2)
+        if len(matches := index.matches(row[image])) > 1:
+            meant = some(map(str, matches), 2)
             raise table.error(line, f"it could mean {meant}. Give more of the path.")
-        own = [tidy(cell) if k != image else "" for k, cell in enumerate(row)]
-        if found and cells.setdefault(str(found[0]), own) != own:
-            raise table.error(line, f"{found[0]} has other values in an earlier row. Keep one.")
+        row_cells = [tidy(cell) if k != image else "" for k, cell in enumerate(row)]
+        if matches and cells.setdefault(str(matches[0]), row_cells) != row_cells:
+            raise table.error(line, f"{matches[0]} has other values in an earlier row. Keep one.")
     if not cells:
         raise McbmError(f"No row of {path} names one of the run's photos.")
     if len(cells) < len(paths):
@@ -59,7 +59,7 @@ def _grouped(name: str, values: Column, classes: list[str]) -> Column | str:
     """Numbers are cut into quarters. A column that makes no groups gives the reason."""
     amount = numbers(filter(None, values))
     plain = {v: f"{amount[v]:.12g}" if v in amount else spelling(v) for v in set(values) if v}
-    own = [value and plain[value] for value in values]
+    canonical = [value and plain[value] for value in values]
     shown = {plain[value]: value for value, _ in Counter(values).most_common()[::-1] if value}
     words = [value for value in shown.values() if value not in amount]
     if words and len(shown) - len(words) > max(_MOST_GRADES, len(words)):
@@ -72,11 +72,11 @@ def _grouped(name: str, values: Column, classes: list[str]) -> Column | str:
         edges = np.unique(np.nanquantile(amounts, [0.25, 0.5, 0.75], method="lower"))
         between = (f"above {a:g} and up to {b:g}" for a, b in pairwise(edges))
         ranges = [f"up to {edges[0]:g}", *between, f"above {edges[-1]:g}"]
-        quarters = zip(own, edges.searchsorted(amounts), strict=True)
+        quarters = zip(canonical, edges.searchsorted(amounts), strict=True)
         return [value and f"{name} is {ranges[quarter]}" for value, quarter in quarters]
     if not 1 < len(shown) <= _MOST_VALUES:
         return f"{len(shown)} different values" if len(shown) > 1 else "always the same"
-    return [value and f"{name} is {value if numeric else shown[value]}" for value in own]
+    return [value and f"{name} is {value if numeric else shown[value]}" for value in canonical]
 
 
 def warn_if_predictive(columns: dict[str, Column], labels: Tensor) -> None:

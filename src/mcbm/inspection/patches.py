@@ -47,13 +47,13 @@ def encode(features: FeatureSet, crops: Tensor) -> tuple[Tensor, Tensor | None]:
     """Return rows like `features.vectors`, and the network's own outputs if it has such."""
     backbone, regions = features.extractor().fast, features.regions
     channels = ["features", *([channel_of(regions)] if regions else [])]
-    own = ["outputs"] * ("outputs" in backbone.shapes)
+    extra = ["outputs"] * ("outputs" in backbone.shapes)
     parts = [
-        encode_batch(backbone, batch, channels + own, regions)
+        encode_batch(backbone, batch, channels + extra, regions)
         for batch in crops.split(batch_size(backbone.device))
     ]
     rows = torch.cat([torch.cat([part[c].flatten(1) for c in channels], dim=1) for part in parts])
-    return rows, torch.cat([part["outputs"] for part in parts]) if own else None
+    return rows, torch.cat([part["outputs"] for part in parts]) if extra else None
 
 
 def _opacity(mask: Tensor, margin: float) -> Tensor:

@@ -44,8 +44,8 @@ class Pairs:
 
 @stage("pairs", version=1)
 def learn_pairs(seen: FeatureSet, pattern: Pattern) -> Pairs:
-    data, found = seen.dataset, patches.patches_of(pattern, seen)
-    sources = [patch for k, patch in enumerate(found) if k % HELD_OUT] or found
+    data, cut_outs = seen.dataset, patches.patches_of(pattern, seen)
+    sources = [patch for k, patch in enumerate(cut_outs) if k % HELD_OUT] or cut_outs
     rows = torch.randperm(data.n_train, generator=maths.generator(0))
     rows = rows[data.labels[rows] != data.classes.index(pattern.label)]
     targets = stratified(rows, data.labels, _PASTED)
@@ -76,9 +76,9 @@ class Indifference:
 
     def _inputs(self, vectors: Tensor, region: int | None) -> Tensor:
         rows = torch.arange(len(vectors))
-        own = replace(self.seen, vectors=vectors)
-        vars(own)["pooled_moments"] = self.seen.pooled_moments
-        return probes.inputs(own, rows, region)
+        copies = replace(self.seen, vectors=vectors)
+        vars(copies)["pooled_moments"] = self.seen.pooled_moments
+        return probes.inputs(copies, rows, region)
 
     def _regress(self, region: int | None, x: Tensor, y: Tensor, start: Tensor) -> Tensor:
         """Return a weight (F, K) that adds y to the outputs of `start`, and ignores the pairs."""
@@ -106,12 +106,14 @@ class Indifference:
             )
             bias = pooled.bias.where(reads, layer.bias)
             layer = replace(layer, weight=pooled.weight * reads[:, None], bias=bias)
-        if own := layer.probes:
-            weight = own.weight.clone()
+        if layer_probes := layer.probes:
+            weight = layer_probes.weight.clone()
             # A window that the pattern covers does show something else, so its probes stay.
-            for region in own.region[own.region >= 0].unique().tolist():
-                weight[own.region == region] = solve(region, weight[own.region == region])
-            layer = replace(layer, probes=replace(own, weight=weight))
+            for region in layer_probes.region[layer_probes.region >= 0].unique().tolist():
+                weight[layer_probes.region == region] = solve(
+                    region, weight[layer_probes.region == region]
+                )
+            layer = replace(layer, probes=replace(layer_probes, weight=weight))
         return layer
 
     def relearned(self, layer: Layer) -> tuple[Layer, list[int | None]]:
@@ -136,27 +138,35 @@ class Indifference:
         return new, [places[r] for r in best]
 
 
-def without_pattern(found: ConceptSet, seen: FeatureSet, pairs: Pairs, last: Pairs) -> ConceptSet:
+def without_pattern(
+    concept_set: ConceptSet, seen: FeatureSet, pairs: Pairs, last: Pairs
+) -> ConceptSet:
     """Correct all concepts for all `pairs`.
 
     One that was about the `last` pattern is learned anew from the rest of its photos, and so
     loses its name.
     """
     covered = last.edited[last.covered]
-    rise = (found.layer(seen.vectors[last.rows[last.covered]]) - found.layer(covered)).mean(0)
-    solver, concepts = Indifference(seen, pairs), list(found.concepts)
-    layer = solver.corrected(found.layer)
+    rise = (
+        concept_set.layer(seen.vectors[last.rows[last.covered]]) - concept_set.layer(covered)
+    ).mean(0)
+    solver, concepts = Indifference(seen, pairs), list(concept_set.concepts)
+    layer = solver.corrected(concept_set.layer)
     taken = (rise > _TAKEN_OVER).nonzero()[:, 0].tolist()
-    if taken := [k for k in taken if concepts[k].id not in found.taught]:
-        new, regions = solver.relearned(found.layer.take(taken))
+    if taken := [k for k in taken if concepts[k].id not in concept_set.taught]:
+        new, regions = solver.relearned(concept_set.layer.take(taken))
         layer, names = layer.replaced(taken, new), {fold(c.name) for c in concepts}
         for k, region in zip(taken, regions, strict=True):
-            place = "the photo" if region is None else region_title(found.region_names, region)
+            place = (
+                "the photo" if region is None else region_title(concept_set.region_names, region)
+            )
             looks = (f"relearned pattern {n} in" for n in itertools.count(1))
             look = next(look for look in looks if not any(n.startswith(look) for n in names))
             names.add(fold(name := f"{look} {place}"))
             relearned = Concept(name, edited=True, region=region, look=look, kind="pattern")
             concepts[k] = replace(relearned, id=concepts[k].id, rules=concepts[k].rules)
     shown = {c.id for k, c in enumerate(concepts) if k not in taken}
-    kept = {id: own for id, own in found.patches.items() if id in shown}
-    return replace(found, concepts=concepts, layer=layer.standardised(seen.train), patches=kept)
+    kept = {id: urls for id, urls in concept_set.patches.items() if id in shown}
+    return replace(
+        concept_set, concepts=concepts, layer=layer.standardised(seen.train), patches=kept
+    )

@@ -64,7 +64,7 @@ def in_words(terms: list[Term], titles: Mapping[str, Title]) -> dict[str, Any]:
         name = title.name + " (weak name)" * title.weak if title else f"{term.text} (dropped)"
         return "NOT " * term.absent + name
 
-    names = [titles[term.concept].name for term in terms if term.concept in titles]
+    names = [titles[term.concept].name for term in terms if term.concept and term.concept in titles]
     return {"description": " and ".join(map(text, terms)), "concepts": names}
 
 
@@ -83,9 +83,11 @@ def failing_slices(conditions: list[Condition], right: Tensor) -> list[Slice]:
     gaps = errors / counts - (wrong.sum() - errors) / (total - counts)
     first, second = (tried & (gaps >= _GAP)).nonzero().T
     sizes = torch.where(first == second, singles, int(tried.sum()) - singles)
-    tables, own = torch.stack([errors, counts])[:, first, second].unique(dim=1, return_inverse=True)
+    tables, table_of = torch.stack([errors, counts])[:, first, second].unique(
+        dim=1, return_inverse=True
+    )
     chances = hypergeom.sf(tables[0].numpy() - 1, total, int(wrong.sum()), tables[1].numpy())
-    p_values, slices = 2 * sizes * torch.from_numpy(chances)[own], list[Slice]()
+    p_values, slices = 2 * sizes * torch.from_numpy(chances)[table_of], list[Slice]()
     explained = torch.zeros_like(right)
     for k in p_values.argsort(stable=True)[: int((p_values < _ALPHA).sum())].tolist():
         parts = [conditions[i] for i in dict.fromkeys([int(first[k]), int(second[k])])]

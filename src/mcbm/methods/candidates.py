@@ -48,7 +48,7 @@ def candidates(annotators: Annotators, classes: Sequence[str], settings: Setting
     """Return the given concepts; else the labeller's own; else the vocabulary."""
     lists, phrases = given_lists(annotators, classes, settings), annotators.vocabulary.texts
     default = annotators(settings.annotator).concepts or phrases
-    names = {fold(n): n for own in ([default] if lists is None else lists) for n in own if n}
+    names = {fold(n): n for names in ([default] if lists is None else lists) for n in names if n}
     holds_class = ClassNames(classes, phrases)
     if not (allowed := sorted(name for name in names.values() if not holds_class(name))):
         raise McbmError("The concept set is empty, or holds only class names. Give another.")
@@ -106,7 +106,7 @@ def read_list(reply: str) -> list[str]:
 def generate(client: Client, classes: Sequence[str], domain: str | None) -> ClassLists:
     replies = client.ask(requests(classes, domain), "Asking for concepts")
     per_class = (replies[part] for part in maths.chunks(len(replies), len(_QUESTIONS)))
-    return [[name for reply in own for name in reply or []] for own in per_class]
+    return [[name for reply in replies for name in reply or []] for replies in per_class]
 
 
 def read_file(path: Path, classes: Sequence[str]) -> ClassLists:
@@ -119,7 +119,7 @@ def read_file(path: Path, classes: Sequence[str]) -> ClassLists:
             f"{path} must be JSON that maps each class to a list of concepts: {brief(error)} "
             "A plain list of phrases goes in --vocabulary."
         ) from None
-    lists = {fold(name): [tidy(concept) for concept in own] for name, own in given.items()}
+    lists = {fold(name): [tidy(concept) for concept in names] for name, names in given.items()}
     if lacking := [name for name in classes if fold(name) not in lists]:
         raise McbmError(f"{path} has no list for {lacking[0]!r}.{nearest(lacking[0], given)}")
     return [lists[fold(name)] for name in classes]

@@ -47,16 +47,16 @@ class Detector:
         tokens = list(start)
         spans: list[slice] = []
         for concept in concepts:
-            own = encode(concept)
-            if len(start) + len(own) + 2 > limit:
+            concept_tokens = encode(concept)
+            if len(start) + len(concept_tokens) + 2 > limit:
                 raise McbmError(
                     f"The concept {concept!r} is too long for {self.model}. Shorten it."
                 )
-            if len(tokens) + len(own) + 2 > limit:
+            if len(tokens) + len(concept_tokens) + 2 > limit:
                 yield Prompt([*tokens, tokenizer.sep_token_id], spans)
                 tokens, spans = list(start), []
-            spans.append(slice(len(tokens), len(tokens) + len(own)))
-            tokens += [*own, stop]
+            spans.append(slice(len(tokens), len(tokens) + len(concept_tokens)))
+            tokens += [*concept_tokens, stop]
         if spans:
             yield Prompt([*tokens, tokenizer.sep_token_id], spans)
 
@@ -68,13 +68,15 @@ class Detector:
         cache = VectorCache(self.identity, key([p.tokens for p in prompts]))
         for start in range(0, len(photos), _SHARD):
             part = photos.take(range(len(photos))[start : start + _SHARD])
-            found = torch.zeros(len(part), len(concepts), BOXES, 5)
-            missing = cache.read(part.digests, found) if prompts else []
+            detections = torch.zeros(len(part), len(concepts), BOXES, 5)
+            missing = cache.read(part.digests, detections) if prompts else []
             for row in missing:
-                found[row] = torch.cat([self._boxes(part.open(row), prompt) for prompt in prompts])
+                detections[row] = torch.cat(
+                    [self._boxes(part.open(row), prompt) for prompt in prompts]
+                )
             if missing:
-                cache.add([part.digests[row] for row in missing], found[missing])
-            yield from found
+                cache.add([part.digests[row] for row in missing], detections[missing])
+            yield from detections
 
     @torch.inference_mode()
     def _boxes(self, image: Image.Image, prompt: Prompt) -> Tensor:

@@ -80,8 +80,8 @@ def dry_run(
     """Return the concepts and the cost. Until latents are named, each counts as a concept."""
     roles = annotators.roles(settings)
     try:
-        found = learn(features, black_box, annotators, settings, _DryRun(cached), None)[1]
-        return len(found.concepts), Cost()
+        concept_set = learn(features, black_box, annotators, settings, _DryRun(cached), None)[1]
+        return len(concept_set.concepts), Cost()
     except _Unasked as unasked:
         count, cost = unasked.concepts, unasked.cost
     if count is None:

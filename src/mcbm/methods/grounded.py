@@ -52,7 +52,7 @@ def learn(
     candidates, unnamed = namer.propose()
     scores = labeller.score(candidates)
     passed = labeller.admit(scores.names)
-    kept = [k for k, own in enumerate(scores.names) if passed[k] or own.candidate.given]
+    kept = [k for k, name in enumerate(scores.names) if passed[k] or name.candidate.given]
     names = [scores.names[k] for k in kept]
 
     # 5. Learn a detector for each name, and have it judged
@@ -64,7 +64,7 @@ def learn(
         concepts = [replace(concept, evidence=evidence) for concept, evidence in checks]
 
     # 6. Patterns, where words run out. A table's names, or random ones, stand alone.
-    prescribed = any(own.candidate.given for own in names)
+    prescribed = any(name.candidate.given for name in names)
     wanted = 0 if prescribed and (settings.lean is None or not real) else settings.lean
     layer, leaning, used = _with_patterns(study, words, discovery.chosen, wanted)
     shown = cached(exemplars.top_photos)(seen, layer, latents.saliency)
@@ -92,7 +92,7 @@ def learn(
         vocabulary_fits=bool(names) and namer.knows_the_field(),
         refused=_refused(study, concepts) if settings.vocabulary else [],
         lean=leaning,
-        patches={pattern.id: own for pattern, own in patches},
+        patches={pattern.id: urls for pattern, urls in patches},
     )
 
 
@@ -119,7 +119,7 @@ def estimate(
 
 def _refused(study: Study, concepts: list[Concept]) -> list[str]:
     """Return the phrases of a user's vocabulary that are no concept, if names came from it."""
-    names, chose = {own.name for own in concepts}, study.roles.namer is study.roles.checker
+    names, chose = {concept.name for concept in concepts}, study.roles.namer is study.roles.checker
     return [text for text in study.annotators.vocabulary.texts if chose and text not in names]
 
 

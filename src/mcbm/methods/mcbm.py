@@ -46,22 +46,26 @@ def learn(
 
     # 3. Data set annotation, and 4. the concept layer
     if isinstance(roles.labeller, EmbeddingAnnotator):
-        found = _from_scores(features, latents, groups, roles.labeller, settings, cached, keep)
+        concept_set = _from_scores(
+            features, latents, groups, roles.labeller, settings, cached, keep
+        )
     else:
-        found = _from_answers(features, latents, groups, annotators, settings, cached, keep)
+        concept_set = _from_answers(features, latents, groups, annotators, settings, cached, keep)
 
     # The evidence for the names, a control, and example photos
-    found = _with_evidence(found, seen, latents, roles, settings, cached)
+    concept_set = _with_evidence(concept_set, seen, latents, roles, settings, cached)
     if settings.controls:
-        projection = learning.random_projection(seen.train, len(found.concepts), settings.seed)
-        found.controls["random_projection"] = projection
+        projection = learning.random_projection(
+            seen.train, len(concept_set.concepts), settings.seed
+        )
+        concept_set.controls["random_projection"] = projection
     return features, replace(
-        found,
+        concept_set,
         discovery=discovery,
         saliency=latents.saliency,
         vocabulary_fits=fits,
         exemplars=cached(find_exemplars)(latents, groups),
-        unanswered=dict(Counter(found.unanswered) + Counter(named.unanswered)),
+        unanswered=dict(Counter(concept_set.unanswered) + Counter(named.unanswered)),
     )
 
 
@@ -69,7 +73,7 @@ estimate = partial(dry_run, learn)
 
 
 def _with_evidence(
-    found: ConceptSet,
+    concept_set: ConceptSet,
     seen: FeatureSet,
     latents: Latents,
     roles: Roles,
@@ -77,24 +81,33 @@ def _with_evidence(
     cached: Stages,
 ) -> ConceptSet:
     if (judge := roles.judge) is None or settings.random_words:
-        return found
-    names = [concept.name for concept in found.concepts]
+        return concept_set
+    names = [concept.name for concept in concept_set.concepts]
     if isinstance(judge, EmbeddingAnnotator):
-        checks = cached(evidence.score_names)(seen, found.layer, names, judge, roles.independent)
+        checks = cached(evidence.score_names)(
+            seen, concept_set.layer, names, judge, roles.independent
+        )
     elif judge.concepts is not None:
-        checks = cached(evidence.ask_judge)(seen, found.layer, names, judge, roles.independent)
+        checks = cached(evidence.ask_judge)(
+            seen, concept_set.layer, names, judge, roles.independent
+        )
     else:
-        groups = {concept.name: concept.latents for concept in found.concepts if concept.latents}
+        groups = {
+            concept.name: concept.latents for concept in concept_set.concepts if concept.latents
+        }
         names = list(groups)
         checks = cached(evidence.ask_judge_across_classes)(
             latents, groups, judge, roles.independent
         )
     checked = dict(zip(names, checks, strict=True))
-    judged = {name for name, own in checked.items() if own.auc is not None and not own.too_few}
+    judged = {
+        name for name, verdict in checked.items() if verdict.auc is not None and not verdict.too_few
+    }
     concepts = [
-        replace(c, evidence=checked.get(c.name), admitted=c.name in judged) for c in found.concepts
+        replace(c, evidence=checked.get(c.name), admitted=c.name in judged)
+        for c in concept_set.concepts
     ]
-    return replace(found, concepts=concepts)
+    return replace(concept_set, concepts=concepts)
 
 
 def _from_scores(
@@ -117,8 +130,8 @@ def _from_scores(
         wanted |= {"random_words": random, "shuffled_names": (shuffled, lean)}
     fit = cached(learning.learn_from_scores)
     layers = {
-        name: fit(latents, groups, embedder, *own, settings.layer_passes, keep)
-        for name, own in wanted.items()
+        name: fit(latents, groups, embedder, *arguments, settings.layer_passes, keep)
+        for name, arguments in wanted.items()
     }
     held_out = Labels.of_test_photos(scorer, embedder.clip, features.dataset)
     concepts = [Concept(name, groups[name], column=k) for k, name in enumerate(groups)]

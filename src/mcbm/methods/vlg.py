@@ -73,11 +73,11 @@ def learn(
     present *= mask[dataset.labels]  # Not asked means absent.
 
     known, passes = present[dataset.train], settings.layer_passes
-    found = (known > 0).any(0)
-    concepts = [Concept(name, column=k) for k, name in enumerate(names) if found[k]]
+    detected = (known > 0).any(0)
+    concepts = [Concept(name, column=k) for k, name in enumerate(names) if detected[k]]
     held_out = Labels.of_rows(tested, _as_targets(present[tested]))
     layers = (cached(_learn_layer)(features.seen, known, crops, r, passes, keep) for r in _RIDGES)
-    options = (ConceptSet(concepts, layer.take(found), by, held_out, scorer) for layer in layers)
+    options = (ConceptSet(concepts, layer.take(detected), by, held_out, scorer) for layer in layers)
     best = best_on_validation(options, features.seen, settings, cached, keep)
     saliency = cached(fit_saliency)(features.seen)
     return features, replace(best, saliency=saliency, unanswered=labeller.take_unanswered())
@@ -117,7 +117,7 @@ def _asked(
             lists = candidates.best_matching(names, embedder.scorer(names), *photos, length)
         folded = [fold(name) for name in names]
         mask = torch.tensor(
-            [[n in own for n in folded] for own in ({*map(fold, o)} for o in lists)]
+            [[n in class_names for n in folded] for class_names in ({*map(fold, o)} for o in lists)]
         )
         names = [name for name, used in zip(names, mask.any(0), strict=True) if used]
         mask = mask[:, mask.any(0)]
@@ -161,16 +161,22 @@ def _detect(
     with progress.bar("Detecting concepts", len(present)) as advance:
         for label, name in enumerate(dataset.classes):
             rows = (dataset.labels == label).nonzero()[:, 0].tolist()
-            own = mask[label].nonzero()[:, 0]
+            class_concepts = mask[label].nonzero()[:, 0]
             prefix = fold(name) if settings.method == "vlg" else None
-            boxes = detector.detect(dataset.photos.take(rows), [names[k] for k in own], prefix)
-            for row, found in zip(rows, boxes, strict=True):
-                present[row, own] = (found[:, 0, 0] > options.threshold).to(torch.int8)
+            boxes = detector.detect(
+                dataset.photos.take(rows), [names[k] for k in class_concepts], prefix
+            )
+            for row, detections in zip(rows, boxes, strict=True):
+                present[row, class_concepts] = (detections[:, 0, 0] > options.threshold).to(
+                    torch.int8
+                )
                 if row < dataset.n_train and torch.rand((), generator=random) < options.crop_share:
                     photo = dataset.photos.open(row)
-                    crop, inside = crop_to_a_box(photo, found, options.threshold, random)
+                    crop, inside = crop_to_a_box(photo, detections, options.threshold, random)
                     encoded = backbone.encode_crops(backbone.spec.preprocess.stack([crop]))
                     crop_features.append(encoded["features"][0].float().cpu())
-                    crop_labels.append(torch.zeros(len(names)).index_put_((own,), inside.float()))
+                    crop_labels.append(
+                        torch.zeros(len(names)).index_put_((class_concepts,), inside.float())
+                    )
                 advance(1)
     return (torch.stack(crop_features), torch.stack(crop_labels)) if crop_labels else None

@@ -104,8 +104,8 @@ class Concept:
 
     @property
     def checked(self) -> bool:
-        own = self.evidence
-        judged = own is not None and own.auc is not None and not own.too_few
+        evidence = self.evidence
+        judged = evidence is not None and evidence.auc is not None and not evidence.too_few
         return self.weak or (self.admitted and judged)
 
     def unchecked(self) -> "Concept":
@@ -113,9 +113,9 @@ class Concept:
 
     def renamed(self, name: str, answered: bool = False) -> "Concept":
         """The evidence was for the old name, unless it is from the user's answers."""
-        own = self if answered else self.unchecked()
+        base = self if answered else self.unchecked()
         kind: Kind = "named" if self.is_pattern else self.kind
-        return replace(own, name=name, kind=kind, edited=True, look=None)
+        return replace(base, name=name, kind=kind, edited=True, look=None)
 
     def among(self, ids: Collection[str]) -> "Concept":
         """Return it with an id that is none of these."""
@@ -145,7 +145,7 @@ class Ref:
 
     def find(self, concepts: Sequence[Concept]) -> int | None:
         keys = [concept.id if self.id else fold(concept.name) for concept in concepts]
-        return keys.index(own) if (own := self.id or fold(self.name)) in keys else None
+        return keys.index(wanted) if (wanted := self.id or fold(self.name)) in keys else None
 
     def place(self, concepts: Sequence[Concept]) -> int:
         if (k := self.find(concepts)) is None:

@@ -58,9 +58,9 @@ def _add_fonts(figure: Figure) -> None:
     for file in sorted(font_manager.findSystemFonts()) if lacking else ():
         with suppress(OSError, RuntimeError):  # Not every font file can be drawn with.
             font = FT2Font(file)
-            if font.scalable and (found := lacking & font.get_charmap().keys()):
+            if font.scalable and (covered := lacking & font.get_charmap().keys()):
                 font_manager.fontManager.addfont(file)
-                families, lacking = [*families, font.family_name], lacking - found
+                families, lacking = [*families, font.family_name], lacking - covered
     for text in texts:
         text.set_fontfamily(families)
     if lacking:
@@ -106,7 +106,7 @@ def draw_bars(axes: Any, title: str, bars: Sequence[tuple[str, float]], rest: fl
 def explanation(title: str, why: Explanation) -> Figure:
     """The bars; below them each reason's map; and below a pattern's map, its like patches."""
     bars = [(item.title, item.contribution) for item in why.contributions]
-    mapped, by_example = any(own is not None for own in why.maps), any(why._patches[:_MOST_MAPS])
+    mapped, by_example = any(heat is not None for heat in why.maps), any(why._patches[:_MOST_MAPS])
     labels = [wrap(name, _BAR_LETTERS).count("\n") + 1 for name, _ in bars[:_MOST_BARS]]
     tall = 1 + (len(labels) + 1) * (0.1 + 0.18 * max(labels, default=1))  # inches
     heights = [max(3.4, tall), *[2.2] * mapped, *[2.4] * by_example]

@@ -41,21 +41,23 @@ class Explanation(explanation.Explanation):
 def explainer_of(parts: Bottleneck, layer: ConceptLayer, head: Head) -> Explainer:
     """The numbers come from the modules, since a state dict may have changed those."""
     in_cells = set(layer.probes.concept.tolist()) if layer.probes and parts.regions else set()
-    figures = (own.tolist() for own in (layer.present, layer.absent, layer.border, layer.sharpness))
+    figures = (
+        figure.tolist() for figure in (layer.present, layer.absent, layer.border, layer.sharpness)
+    )
     concepts = [
         ConceptFacts(
-            own.name,
-            own.kind,
-            own.named,
-            own.weak,
-            own.checked,
-            own.seen_in,
-            own.region,
-            None if own.region is None else parts.region_names[own.region],
+            concept.name,
+            concept.kind,
+            concept.named,
+            concept.weak,
+            concept.checked,
+            concept.seen_in,
+            concept.region,
+            None if concept.region is None else parts.region_names[concept.region],
             k in in_cells,
             *values,
         )
-        for k, (own, *values) in enumerate(zip(parts.concepts, *figures, strict=True))
+        for k, (concept, *values) in enumerate(zip(parts.concepts, *figures, strict=True))
     ]
     temperature = float(head.temperature)
     weight, bias = (

@@ -102,9 +102,9 @@ def export_onnx(model: Model, path: Path, maps: bool = False, unfamiliar: bool =
 
 def _described(steps: Preprocess) -> dict[str, Any]:
     """The graph itself converts to the channels that the network takes."""
-    own = {name: value for name, value in asdict(steps).items() if name != "network_takes"}
+    steps_stated = {name: value for name, value in asdict(steps).items() if name != "network_takes"}
     crop = "centre" if steps.resize else "none"
-    return own | {"crop": crop, "scale": 1 / 255, "channels": "RGB", "layout": "NCHW"}
+    return steps_stated | {"crop": crop, "scale": 1 / 255, "channels": "RGB", "layout": "NCHW"}
 
 
 @torch.no_grad()

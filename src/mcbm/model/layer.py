@@ -44,9 +44,9 @@ class Probes:
     def mixed(self, new: Tensor, old: Tensor, factor: Tensor) -> "Probes | None":
         """Make each `new` concept the sum of its `old` ones, times their factors."""
         probes, pairs = (self.concept[:, None] == old).nonzero().T
-        own = Probes(*(rows[probes] for rows in vars(self).values()))
-        own = replace(own, concept=new[pairs], scale=own.scale * factor[pairs])
-        return own if len(probes) else None
+        selected = Probes(*(rows[probes] for rows in vars(self).values()))
+        selected = replace(selected, concept=new[pairs], scale=selected.scale * factor[pairs])
+        return selected if len(probes) else None
 
 
 @dataclass(frozen=True)
@@ -91,8 +91,8 @@ class Layer:
         """Return the concepts of all, in order."""
         probes, shift = None, 0
         for layer in layers:
-            if own := layer.probes:
-                moved = replace(own, concept=own.concept + shift)
+            if layer_probes := layer.probes:
+                moved = replace(layer_probes, concept=layer_probes.concept + shift)
                 probes = probes.beside(moved, 0) if probes else moved
             shift += len(layer.bias)
         if shapes := [layer.costs.shape[1:] for layer in layers if layer.costs is not None]:
@@ -141,7 +141,7 @@ class Layer:
         head would pass for one of NCC below 1.
         """
         mean, std = maths.moments(lambda rows: self(features[rows]), len(features))
-        std, own = torch.where(std > 1e-9, std, 1), self.probes
+        std, probes = torch.where(std > 1e-9, std, 1), self.probes
         return replace(
             self,
             weight=self.weight / std[:, None],
@@ -150,7 +150,7 @@ class Layer:
             absent=(self.absent - mean) / std,
             sharpness=self.sharpness * std,
             floor=None if self.floor is None else (self.floor - mean) / std,
-            probes=own and replace(own, scale=own.scale / std[own.concept]),
+            probes=probes and replace(probes, scale=probes.scale / std[probes.concept]),
         )
 
 

@@ -106,22 +106,24 @@ class Model(nn.Module):
 
     def _located(self, trace: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return what the runtime makes an explanation's maps from."""
-        found = {}
+        located = {}
         if self._regions is not None and self._layer.probes is not None:
             masks = self._regions.masks(cells := trace["cells"])
             masks = masks * (visibility(masks) > _IN_SIGHT)[..., None]
-            found["mcbm.cells"] = region_maps(self._layer, self._regions, cells)
-            found["mcbm.regions"] = masks.unflatten(2, cells.shape[1:3])
+            located["mcbm.cells"] = region_maps(self._layer, self._regions, cells)
+            located["mcbm.regions"] = masks.unflatten(2, cells.shape[1:3])
         if self._directions is not None and self._centre is not None:
             salient = (trace["maps"].float() - self._centre.float()) @ self._directions.float().T
-            found["mcbm.saliency"] = salient.permute(0, 3, 1, 2)
-        return found
+            located["mcbm.saliency"] = salient.permute(0, 3, 1, 2)
+        return located
 
     def _head_at(self, level: float | None) -> Any:
         if level in (None, self._level):
             return self._head
         if level not in self._levels:
-            known = some((f"{own:g}" for own in sorted([self._level, *self._levels])), 10)
+            known = some(
+                (f"{known_level:g}" for known_level in sorted([self._level, *self._levels])), 10
+            )
             raise McbmError(
                 f"This model has no head for NCC {level:g}, only {known}. Fit with that --ncc."
             )
@@ -170,9 +172,9 @@ class Model(nn.Module):
         for outcomes, crops, depths in ahead(decode, batches, backbone.device):
             warned = warned or warn_of_other_depth(depths, bits, reading)
             rows = _by_photo(within_memory(backbone, decide, torch.cat(crops)) if crops else {})
-            for own in outcomes:
-                readable = not isinstance(own, UnreadableImageError)
-                yield explainer.predict(next(rows), own) if readable else own
+            for outcome in outcomes:
+                readable = not isinstance(outcome, UnreadableImageError)
+                yield explainer.predict(next(rows), outcome) if readable else outcome
 
     def explain(
         self,
@@ -191,10 +193,10 @@ class Model(nn.Module):
         """Return also what was computed on the way."""
         steps, photo = self._backbone.spec.preprocess, self._open(image)
         trace = self._run(steps.stack([photo]), ncc=ncc, set=changes)
-        found = self._explainer(ncc).explain(self._seen(trace), box=steps.box(photo.size))
+        why = self._explainer(ncc).explain(self._seen(trace), box=steps.box(photo.size))
         shown = {c.name: self._parts.patches.get(c.id, []) for c in self._parts.concepts}
-        patches = [[] if item.named else shown[item.concept] for item in found.contributions]
-        return Explanation(**vars(found), _photo=photo, _patches=patches), trace
+        patches = [[] if item.named else shown[item.concept] for item in why.contributions]
+        return Explanation(**vars(why), _photo=photo, _patches=patches), trace
 
     @torch.inference_mode()
     def _seen(self, trace: dict[str, Tensor]) -> Seen:
@@ -203,11 +205,13 @@ class Model(nn.Module):
 
 
 def _given_out(trace: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: own for name, own in trace.items() if name in ("concepts", "logits", *EXTRAS)}
+    return {
+        name: tensor for name, tensor in trace.items() if name in ("concepts", "logits", *EXTRAS)
+    }
 
 
 def _by_photo(results: dict[str, Tensor]) -> Iterator[Seen]:
-    arrays = (own.float().cpu().numpy() for own in results.values())
+    arrays = (tensor.float().cpu().numpy() for tensor in results.values())
     return (dict(zip(results, rows, strict=True)) for rows in zip(*arrays, strict=True))
 
 
@@ -215,4 +219,4 @@ def gather(images: Images) -> list[Photo]:
     """Replace each folder by the photos below it, and each array by its photo or its batch."""
     single = images.ndim < 4 if isinstance(images, Array) else isinstance(images, Photo)
     items: Any = [images] if single else images
-    return photos_in(to_image(own) if isinstance(own, Array) else own for own in items)
+    return photos_in(to_image(item) if isinstance(item, Array) else item for item in items)

@@ -31,7 +31,7 @@ def centred_on_presence(layer: Layer, features: Tensor) -> Layer:
         values = plain(features[rows])
         return torch.cat([values.relu(), (-values).relu()], dim=1)
 
-    mean, spread = (own.view(2, -1) for own in maths.moments(sides, len(features)))
+    mean, spread = (moment.view(2, -1) for moment in maths.moments(sides, len(features)))
     both = (mean > 0).all(0)  # A concept that is always or never present cannot have mean 0.
     gains = torch.where(both, 1 / mean, 1)
     gains = gains / (gains**2 * (mean**2 + spread**2)).sum(0).sqrt().where(both, 1)

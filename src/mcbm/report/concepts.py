@@ -54,9 +54,9 @@ def concepts_for_views(model: Outline, aucs: list[float | None]) -> list[dict[st
         described
         | {
             "classes": list(described["classes"].items()),
-            "rules": list(own.rules.items()),
-            "unnamed": own.is_pattern,
-            "within_class": bool(own.evidence and own.evidence.within_class),
+            "rules": list(concept.rules.items()),
+            "unnamed": concept.is_pattern,
+            "within_class": bool(concept.evidence and concept.evidence.within_class),
         }
-        for described, own in zip(describe_concepts(model, aucs), model.concepts, strict=True)
+        for described, concept in zip(describe_concepts(model, aucs), model.concepts, strict=True)
     ]

@@ -58,7 +58,9 @@ class ReportContent:
         """Each (true, predicted) pair of classes with its count, the commonest first."""
         if not self.counted.any():
             return []
-        truth, predicted = (own[self.counted].tolist() for own in (self.truth, self.predicted))
+        truth, predicted = (
+            column[self.counted].tolist() for column in (self.truth, self.predicted)
+        )
         return Counter(zip(truth, predicted, strict=True)).most_common()
 
     def top_photos(self, count: int) -> list[list[int]]:
@@ -70,8 +72,8 @@ class ReportContent:
     def exemplars(self, concept: int) -> Exemplars:
         """Return its highest training photos, less those that are excluded."""
         column, known = self.parts.concepts[concept].column, self.fitted.exemplars
-        own = known[column] if column is not None and column < len(known) else Exemplars([], None)
-        own = self.edited_exemplars.get(concept, own)
-        kept = [k for k, row in enumerate(own.rows) if row not in self.excluded]
-        heat = None if own.heat is None else own.heat[[k for k in kept if k < len(own.heat)]]
-        return Exemplars([own.rows[k] for k in kept], heat)
+        shown = known[column] if column is not None and column < len(known) else Exemplars([], None)
+        shown = self.edited_exemplars.get(concept, shown)
+        kept = [k for k, row in enumerate(shown.rows) if row not in self.excluded]
+        heat = None if shown.heat is None else shown.heat[[k for k in kept if k < len(shown.heat)]]
+        return Exemplars([shown.rows[k] for k in kept], heat)

@@ -77,24 +77,24 @@ def _accuracy(metrics: dict[str, Any]) -> Figure:
     return figure
 
 
-def _density(found: dict[str, Any]) -> Figure:
+def _density(sae: dict[str, Any]) -> Figure:
     figure, axes = _axes()
-    edges = np.array(found["edges"])
+    edges = np.array(sae["edges"])
     bars = {"x": edges[:-1], "width": np.diff(edges), "align": "edge", "edgecolor": "white"}
-    axes.bar(height=found["pruned"], color=ORANGE, hatch="//", label="Pruned", **bars)
-    axes.bar(height=found["kept"], bottom=found["pruned"], color=BLUE, label="Kept", **bars)
+    axes.bar(height=sae["pruned"], color=ORANGE, hatch="//", label="Pruned", **bars)
+    axes.bar(height=sae["kept"], bottom=sae["pruned"], color=BLUE, label="Kept", **bars)
     axes.set(xlabel="log10 of the share of photos on which a latent fires", ylabel="Latents")
-    axes.legend(title=f"{found['dead']} dead")
+    axes.legend(title=f"{sae['dead']} dead")
     return figure
 
 
-def _pruning(found: dict[str, Any]) -> Figure:
+def _pruning(sae: dict[str, Any]) -> Figure:
     figure, axes = _axes()
-    latents = [cut["latents"] for cut in found["curve"]]
+    latents = [cut["latents"] for cut in sae["curve"]]
     for name, colour, line in (("loss", BLUE, "-"), ("accuracy", ORANGE, "--")):
-        recovered = [100 * cut[f"recovered_{name}"] for cut in found["curve"]]
+        recovered = [100 * cut[f"recovered_{name}"] for cut in sae["curve"]]
         axes.plot(latents, recovered, line, color=colour, label=f"Recovered {name}")
-    chosen = next(cut for cut in found["curve"] if cut["cutoff"] == found["cutoff"])
+    chosen = next(cut for cut in sae["curve"] if cut["cutoff"] == sae["cutoff"])
     axes.plot(
         chosen["latents"], 100 * chosen["recovered_loss"], "k*", markersize=12, label="Chosen"
     )

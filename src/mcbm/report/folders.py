@@ -15,7 +15,7 @@ _PLAIN_FOLDERS = {"train", "training", "images", "image", "imgs", "photos", "dat
 
 def _common_folder(dataset: Dataset) -> Path:
     first, last = (Path(end(dataset.photos.paths)) for end in (min, max))
-    return next((own for own in first.parents if last.is_relative_to(own)), Path())
+    return next((parent for parent in first.parents if last.is_relative_to(parent)), Path())
 
 
 def dataset_name(dataset: Dataset) -> str | None:
@@ -30,19 +30,21 @@ def dataset_name(dataset: Dataset) -> str | None:
 def folders_of(settings: dict[str, Any], dataset: Dataset) -> list[str]:
     """Return those around the photos and the files that the settings name, the longest first."""
     given = settings | settings["baseline"]
-    texts = (re.sub(r"^[a-z]{2,}:", "", own) for own in given.values() if isinstance(own, str))
+    texts = (
+        re.sub(r"^[a-z]{2,}:", "", value) for value in given.values() if isinstance(value, str)
+    )
     paths = [Path(text) for text in texts if re.match(r"~|\.|/[^/]|\w:", text)]
     paths += [Path(given[name]) for name in _FILES if given.get(name)]
     paths += [_common_folder(dataset), Path.home() / "file"]
-    forms = (form for own in paths for form in (own, own.expanduser().absolute()))
+    forms = (form for path in paths for form in (path, path.expanduser().absolute()))
     parents = {parent for form in forms for parent in form.parents if parent != parent.parent}
-    return sorted((f"{own}{os.sep}" for own in parents), key=len, reverse=True)
+    return sorted((f"{parent}{os.sep}" for parent in parents), key=len, reverse=True)
 
 
 def without_folders(value: Any, folders: list[str]) -> Any:
     if isinstance(value, dict):
-        return {name: without_folders(own, folders) for name, own in value.items()}
+        return {name: without_folders(inner, folders) for name, inner in value.items()}
     if isinstance(value, list):
-        return [without_folders(own, folders) for own in value]
+        return [without_folders(inner, folders) for inner in value]
     known = "|".join(map(re.escape, folders))
     return re.sub(rf"(?<![\w/])(?:{known})", "", value) if isinstance(value, str) else value

@@ -67,17 +67,17 @@ class Maps:
 
     @torch.inference_mode()
     def of_concepts(self, wanted: Wanted) -> Found:
-        found: Found = {row: {} for row in wanted}
-        grounded = {row: [k for k in own if k in self._grounded] for row, own in wanted.items()}
-        for row, cells in self._read("cells", [row for row, own in grounded.items() if own]):
-            found[row] |= self._in_regions(row, cells[None], grounded[row])
+        texts: Found = {row: {} for row in wanted}
+        grounded = {row: [k for k in asked if k in self._grounded] for row, asked in wanted.items()}
+        for row, cells in self._read("cells", [row for row, asked in grounded.items() if asked]):
+            texts[row] |= self._in_regions(row, cells[None], grounded[row])
         if saliency := self._parts.saliency:
-            others = {row: set(own) - self._grounded for row, own in wanted.items()}
-            for row, maps in self._read("maps", [row for row, own in others.items() if own]):
+            others = {row: set(asked) - self._grounded for row, asked in wanted.items()}
+            for row, maps in self._read("maps", [row for row, asked in others.items() if asked]):
                 concepts = sorted(others[row])
                 heats = heat(maps[None], saliency.centre, self._directions[concepts])
-                found[row] |= zip(concepts, map(as_text, heats.numpy()), strict=True)
-        return found
+                texts[row] |= zip(concepts, map(as_text, heats.numpy()), strict=True)
+        return texts
 
     @torch.inference_mode()
     def of_region(self, rows: Sequence[int], regions: list[int]) -> dict[int, str]:
@@ -93,27 +93,33 @@ class Maps:
         with suppress(records.DamagedError):
             known = records.load(file, dict[str, str])
         keys, ids = self._keys(), self._features.dataset.photos.ids
-        names = {(row, k): ids[row] + keys[k] for row, own in wanted.items() for k in own}
-        new = {row: [k for k in own if names[row, k] not in known] for row, own in wanted.items()}
+        names = {(row, k): ids[row] + keys[k] for row, asked in wanted.items() for k in asked}
+        new = {
+            row: [k for k in asked if names[row, k] not in known] for row, asked in wanted.items()
+        }
         made = {
             names[row, k]: text
-            for row, own in self.of_concepts(new).items()
-            for k, text in own.items()
+            for row, by_concept in self.of_concepts(new).items()
+            for k, text in by_concept.items()
         }
         known |= made
         if made:
             records.save(file, {name: known[name] for name in names.values() if name in known})
         return {
-            row: {k: known[names[row, k]] for k in own if names[row, k] in known}
-            for row, own in wanted.items()
+            row: {k: known[names[row, k]] for k in asked if names[row, k] in known}
+            for row, asked in wanted.items()
         }
 
     def _keys(self) -> list[str]:
         """Return, for each concept, a hash of all that its maps depend on."""
         parts, layer = self._parts, self._parts.layer
         shared = records.key(parts.regions, parts.saliency, self._features.ids.rest)
-        probes = layer.probes and [own.numpy() for own in vars(layer.probes).values()]
-        rows = [own.numpy() for own in (layer.weight, layer.bias, layer.bend) if own is not None]
+        probes = layer.probes and [tensor.numpy() for tensor in vars(layer.probes).values()]
+        rows = [
+            tensor.numpy()
+            for tensor in (layer.weight, layer.bias, layer.bend)
+            if tensor is not None
+        ]
 
         def own(k: int) -> list[np.ndarray]:
             assert probes
@@ -133,11 +139,13 @@ class Maps:
         layer, masks = self._layer(tuple(concepts)), None
         values = layer(self._features.vectors[row, None])[0]
         maps = region_maps(layer, pool, cells)[0]
-        for k, own, value in zip(concepts, maps, values, strict=True):
+        for k, cell_map, value in zip(concepts, maps, values, strict=True):
             region = self._parts.concepts[k].region
-            if region is not None and not (value > 0 and (own > 0).any()):
+            if region is not None and not (value > 0 and (cell_map > 0).any()):
                 masks = pool.masks(cells)[0] if masks is None else masks
-                own.copy_(masks[region].view_as(own) * (visibility(masks[region]) > _IN_SIGHT))
+                cell_map.copy_(
+                    masks[region].view_as(cell_map) * (visibility(masks[region]) > _IN_SIGHT)
+                )
         return dict(zip(concepts, map(as_text, lit(maps).numpy()), strict=True))
 
     def _read(self, channel: str, rows: Sequence[int]) -> Iterator[tuple[int, Tensor]]:

@@ -35,14 +35,14 @@ def render_page(content: ReportContent, view: Preprocess, run: Path) -> str:
     )
     values = _values(content, rows, len(listed))
     photos = describe_photos(content, rows[: len(values)], values)
-    for photo, own in zip(photos, values, strict=True):
-        photo["values"] = packed(own)
+    for photo, for_photo in zip(photos, values, strict=True):
+        photo["values"] = packed(for_photo)
     photos += describe_photos(content, rows[len(values) :], None)
     maps = _maps(content, rows, values, [*zip(top, examples, strict=True)], run)
     for k, shown_rows in enumerate(examples):
         if (heat := content.exemplars(k).heat) is not None:
-            for row, own in zip(shown_rows, heat, strict=False):
-                maps.setdefault(row, {}).setdefault(k, as_text(own))
+            for row, for_photo in zip(shown_rows, heat, strict=False):
+                maps.setdefault(row, {}).setdefault(k, as_text(for_photo))
     pictures = thumbnails(content.dataset.photos.take(rows), run)
     for photo, (picture, cropped) in zip(photos, pictures, strict=True):
         shown = dict(sorted(maps.get(photo["id"], {}).items()))
@@ -82,8 +82,8 @@ def _maps(
     every = list(range(values.shape[1]))
     wanted = {row: every for row in rows if len(rows) * len(every) < _ALL_MAPS_BELOW}
     if not wanted:
-        for row, own in zip(rows[:_MOST_MAPPED], values, strict=False):
-            wanted[row] = _shown_with(content.parts, own, int(content.dataset.labels[row]))
+        for row, photo_values in zip(rows[:_MOST_MAPPED], values, strict=False):
+            wanted[row] = _shown_with(content.parts, photo_values, int(content.dataset.labels[row]))
         for k, (test, train) in enumerate(highest):
             for row in (*test, *train):
                 if row in wanted or len(wanted) < _MOST_MAPPED:
@@ -95,11 +95,11 @@ def _shown_with(parts: Bottleneck, values: Tensor, truth: int) -> list[int]:
     """Return the concepts that a photo's page lists, and those on its class's page."""
     head, chosen = parts.head(), list[int]()
     label, runner_up = (values @ head.weight + head.bias).topk(2).indices.tolist()
-    own, rival = head.weight[:, label], head.weight[:, runner_up if truth == label else truth]
-    missed = (rival - own) * (parts.layer.present - values).relu() * (rival > 0)
+    weights, rival = head.weight[:, label], head.weight[:, runner_up if truth == label else truth]
+    missed = (rival - weights) * (parts.layer.present - values).relu() * (rival > 0)
     for sizes, count in (
-        ((values * own).abs(), _REASONS),
-        ((values * (own - rival)).abs(), _CONTRASTS),
+        ((values * weights).abs(), _REASONS),
+        ((values * (weights - rival)).abs(), _CONTRASTS),
         (missed, _MISSED),
         (head.weight[:, truth], _TRAITS),
     ):

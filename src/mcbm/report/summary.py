@@ -78,7 +78,7 @@ def describe_photos(
         for photo, flag in zip(described, flags.tolist(), strict=True):
             photo["unfamiliar"] = flag
     if values is not None and rows:
-        decisions = (own.tolist() for own in decide(content.parts.head(), values))
+        decisions = (column.tolist() for column in decide(content.parts.head(), values))
         for photo, probability, predicted in zip(described, *decisions, strict=True):
             photo |= {"predicted": predicted, "probability": round(probability, 4)}
     return described
@@ -99,9 +99,13 @@ def photos_in_findings(findings: dict[str, Any] | None) -> list[int]:
     if not findings:
         return []
     return [
-        *(photo["id"] for own in findings["shortcuts"] for photo in own["photos"]),
-        *(row for own in [*findings["slices"], *findings["duplicates"]] for row in own["photos"]),
-        *(own["id"] for own in findings["doubtful_labels"]),
+        *(photo["id"] for shortcut in findings["shortcuts"] for photo in shortcut["photos"]),
+        *(
+            row
+            for group in [*findings["slices"], *findings["duplicates"]]
+            for row in group["photos"]
+        ),
+        *(doubt["id"] for doubt in findings["doubtful_labels"]),
     ]
 
 
@@ -132,11 +136,11 @@ def _regions(content: ReportContent) -> list[dict[str, Any]]:
             (c.name for c in parts.concepts), parts.head().weight.abs().sum(1).tolist(), strict=True
         )
     )
-    for r, (region, own) in enumerate(zip(regions, content.fitted.region_examples, strict=True)):
+    for r, (region, shown) in enumerate(zip(regions, content.fitted.region_examples, strict=True)):
         region["use"] = sum(weights[name] for name in region["concepts"])
         region["joined"] = [other + 1 for other in joined_with(parts.region_names, r)[1:]]
-        masks = [] if own.heat is None else map(as_text, own.heat)
-        examples = zip(own.rows, masks, strict=False)
+        masks = [] if shown.heat is None else map(as_text, shown.heat)
+        examples = zip(shown.rows, masks, strict=False)
         region["examples"] = [(row, mask) for row, mask in examples if row not in content.excluded]
     return regions
 
@@ -156,14 +160,18 @@ def _findings(findings: dict[str, Any], dataset: Dataset) -> dict[str, Any]:
         return [row_of[path] for path in paths if path in row_of]
 
     return findings | {
-        "shortcuts": [own | {"photos": with_ids(own["photos"])} for own in findings["shortcuts"]],
+        "shortcuts": [
+            shortcut | {"photos": with_ids(shortcut["photos"])}
+            for shortcut in findings["shortcuts"]
+        ],
         "slices": [
-            own | {"photos": rows(own["photos"])[:_MOST_SLICE_PHOTOS]} for own in findings["slices"]
+            failing | {"photos": rows(failing["photos"])[:_MOST_SLICE_PHOTOS]}
+            for failing in findings["slices"]
         ],
         "doubtful_labels": with_ids(findings["doubtful_labels"][:_MOST_LISTED]),
         "duplicates": [
-            _without(own, "images") | {"photos": rows(own["images"])}
-            for own in findings["duplicates"][:_MOST_LISTED]
+            _without(copies, "images") | {"photos": rows(copies["images"])}
+            for copies in findings["duplicates"][:_MOST_LISTED]
         ],
         "totals": {name: len(findings[name]) for name in ("doubtful_labels", "duplicates")},
     }
@@ -173,10 +181,10 @@ def _without(item: dict[str, Any], key: str) -> dict[str, Any]:
     return {name: value for name, value in item.items() if name != key}
 
 
-def discovery_data(found: Discovery) -> dict[str, Any]:
+def discovery_data(discovery: Discovery) -> dict[str, Any]:
     """Return the paper's figures 5 and 6 as numbers."""
-    alive = found.counts[found.counts > 0]
-    density = (alive / found.photos).log10()
+    alive = discovery.counts[discovery.counts > 0]
+    density = (alive / discovery.photos).log10()
     low = min(float(density.min()), -1.0)
 
     def histogram(chosen: torch.Tensor) -> list[float]:
@@ -184,10 +192,10 @@ def discovery_data(found: Discovery) -> dict[str, Any]:
 
     return {
         "edges": torch.linspace(low, 0, _DENSITY_BINS + 1).tolist(),
-        "kept": histogram(alive >= found.cutoff),
-        "pruned": histogram(alive < found.cutoff),
-        "dead": len(found.counts) - len(alive),
-        "cutoff": found.cutoff,
-        "curve": [asdict(cut) for cut in found.curve],
-        "trials": [asdict(trial) for trial in found.trials],
+        "kept": histogram(alive >= discovery.cutoff),
+        "pruned": histogram(alive < discovery.cutoff),
+        "dead": len(discovery.counts) - len(alive),
+        "cutoff": discovery.cutoff,
+        "curve": [asdict(cut) for cut in discovery.curve],
+        "trials": [asdict(trial) for trial in discovery.trials],
     }

@@ -37,26 +37,30 @@ def thumbnails(photos: Photos, run: Path) -> list[Thumbnail]:
     names = [f"{photo_id}-photo" for photo_id in photos.ids]
     new = [row for row, name in enumerate(names) if name not in known]
     with ThreadPoolExecutor(4) as pool:
-        made = {names[row]: own for row, own in zip(new, pool.map(make, new), strict=True) if own}
+        made = {
+            names[row]: thumbnail
+            for row, thumbnail in zip(new, pool.map(make, new), strict=True)
+            if thumbnail
+        }
     known |= made
     if made:
         # Photos that this report does not show are kept too, for an undo, while they are few.
         shown = {name: known[name] for name in names if name in known}
         records.save(file, known if len(known) < _MOST_KEPT else shown)
     earlier = _of_any_size(file.parent) if len(made) < len(new) else {}
-    found = [
+    pictures = [
         Thumbnail(known[name]) if name in known else earlier.get(digest, Thumbnail(None))
         for name, digest in zip(names, photos.digests, strict=True)
     ]
-    if gone := sum(own.url is None for own in found):
+    if gone := sum(picture.url is None for picture in pictures):
         progress.warn(f"{gone} photos have moved or changed, and are blank in the report.")
-    return found
+    return pictures
 
 
 def _of_any_size(folder: Path) -> dict[str, Thumbnail]:
     """Return, by digest, what earlier reports kept."""
-    found = {}
+    by_digest = {}
     for stored in records.load_all(folder.glob("thumbnails-*.safetensors"), dict[str, str]):
         for name, text in stored.items():
-            found[name.partition("-")[0]] = Thumbnail(*migrate.thumbnail(name, text))
-    return found
+            by_digest[name.partition("-")[0]] = Thumbnail(*migrate.thumbnail(name, text))
+    return by_digest

@@ -33,7 +33,9 @@ def main() -> int:
     try:
         model = load(given.model)
         if given.command == "explain":
-            changes = {name: value for name, _, value in (own.rpartition("=") for own in given.set)}
+            changes = {
+                name: value for name, _, value in (change.rpartition("=") for change in given.set)
+            }
             print(json.dumps(model.explain(given.image, set=changes).to_dict(), indent=2))
             return 0
         for photo in photos_in(given.paths):

@@ -36,8 +36,8 @@ def read(path: Path, reading: Reading) -> Samples:
 def _lift_frame_settings(data: Any, frame: int) -> None:
     """An enhanced file keeps its rescaling and window in groups, which pydicom passes over."""
     per_frame = list(data.get("PerFrameFunctionalGroupsSequence") or [])
-    own = per_frame[frame : frame + 1] or per_frame
-    for group in [*(data.get("SharedFunctionalGroupsSequence") or []), *own]:
+    frame_settings = per_frame[frame : frame + 1] or per_frame
+    for group in [*(data.get("SharedFunctionalGroupsSequence") or []), *frame_settings]:
         for name in _PER_FRAME:
             for item in (group.get(name) or [])[:1]:
                 data.update(item)

@@ -99,7 +99,7 @@ class Explainer:
         chance = 1 / float(np.exp(logits - logits[label]).sum())
         unfamiliar = bool(seen["mcbm.unfamiliar"]) if "mcbm.unfamiliar" in seen else None
         unsure = bool(unfamiliar or not support(values, self.weight[label], self._border).any())
-        named = dict(zip((own.name for own in self.concepts), values.tolist(), strict=True))
+        named = dict(zip((concept.name for concept in self.concepts), values.tolist(), strict=True))
         return Prediction(image, self.classes[label], chance, named, unfamiliar, unsure)
 
     def explain(
@@ -109,8 +109,8 @@ class Explainer:
         box: tuple[float, float, float, float] = (0, 0, 1, 1),
     ) -> Explanation:
         values = self._changed(seen["concepts"], changes or {})
-        found = self.predict({**seen, "concepts": values})
-        label = self.classes.index(found.label)
+        prediction = self.predict({**seen, "concepts": values})
+        label = self.classes.index(prediction.label)
         shares, bias = values * self.weight[label], float(self.bias[label])
         order = np.argsort(-abs(shares), kind="stable")
         needed = int((abs(shares[order]).cumsum() < _COVERED * abs(shares).sum()).sum()) + 1
@@ -118,8 +118,8 @@ class Explainer:
         maps = [self.map_of(seen, k, values[k] > 0) for k in shown]
         supports = support(values, self.weight[label], self._border)
         return Explanation(
-            found.label,
-            found.probability,
+            prediction.label,
+            prediction.probability,
             bias + float(shares.sum()),
             bias,
             [
@@ -128,8 +128,8 @@ class Explainer:
             ],
             float(shares[order[len(shown) :]].sum()),
             self._smallest_flip(values, label),
-            found.unfamiliar,
-            found.unsure,
+            prediction.unfamiliar,
+            prediction.unsure,
             min(float(supports @ [concept.named for concept in self.concepts]), 1.0),
             maps,
             box,
@@ -141,23 +141,33 @@ class Explainer:
     def _contribution(
         self, k: int, value: float, share: float, peak: tuple[float, float] | None
     ) -> Contribution:
-        own = self.concepts[k]
-        standing = own.weak, own.checked, own.region_name, peak, own.named, own.kind, own.seen_in
-        return Contribution(own.name, value, share, own.probability(value), *standing)
+        facts = self.concepts[k]
+        standing = (
+            facts.weak,
+            facts.checked,
+            facts.region_name,
+            peak,
+            facts.named,
+            facts.kind,
+            facts.seen_in,
+        )
+        return Contribution(facts.name, value, share, facts.probability(value), *standing)
 
     def map_of(self, seen: Seen, k: int, present: bool) -> np.ndarray | None:
         """A concept of a region that is absent shows where it was looked for."""
-        own = self.concepts[k]
-        if not (own.in_cells and "mcbm.cells" in seen):
+        facts = self.concepts[k]
+        if not (facts.in_cells and "mcbm.cells" in seen):
             return salient(seen["mcbm.saliency"][k]) if "mcbm.saliency" in seen else None
-        if own.region is None or (present and (seen["mcbm.cells"][k] > 0).any()):
+        if facts.region is None or (present and (seen["mcbm.cells"][k] > 0).any()):
             return lit(seen["mcbm.cells"][k])
-        return lit(seen["mcbm.regions"][own.region])
+        return lit(seen["mcbm.regions"][facts.region])
 
     def _smallest_flip(self, values: np.ndarray, label: int) -> Flip | None:
         """Against any one rival the changes add up, so the largest first need the fewest."""
         logits, towards = self.weight @ values + self.bias, (self.weight - self.weight[label]).T
-        present, absent = np.array([(own.present, own.absent) for own in self.concepts]).T
+        present, absent = np.array(
+            [(concept.present, concept.absent) for concept in self.concepts]
+        ).T
         targets = np.where(towards > 0, present[:, None], absent[:, None])
         gains = ((targets - values[:, None]) * towards).clip(0)
         order = np.argsort(-gains, axis=0, kind="stable")
@@ -181,7 +191,7 @@ class Explainer:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Explainer":
-        concepts = [ConceptFacts(**own) for own in plain["concepts"]]
+        concepts = [ConceptFacts(**facts) for facts in plain["concepts"]]
         weight = np.zeros((len(plain["classes"]), len(concepts)))
         for row, pairs in zip(weight, plain["weight"], strict=True):
             row[[k for k, _ in pairs]] = [value for _, value in pairs]

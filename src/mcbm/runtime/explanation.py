@@ -24,7 +24,7 @@ class Prediction:
     """Whether it is unfamiliar, or no present concept speaks for its class."""
 
     def to_dict(self, concepts: bool = False) -> dict[str, Any]:
-        return {name: own for name, own in vars(self).items() if concepts or name != "concepts"}
+        return {name: value for name, value in vars(self).items() if concepts or name != "concepts"}
 
 
 @dataclass(frozen=True)

@@ -99,22 +99,22 @@ def open_image(
 
     A photo of more than 8 bits is read as having `bits`.
     """
-    with opened(photo, reading) as found:
-        if isinstance(found, Samples):
-            found = found.image(bits, reading)
-        elif found is photo:
-            found = ImageOps.exif_transpose(found)
+    with opened(photo, reading) as picture:
+        if isinstance(picture, Samples):
+            picture = picture.image(bits, reading)
+        elif picture is photo:
+            picture = ImageOps.exif_transpose(picture)
         else:
-            found.draft(None, (at_least, at_least))
-            ImageOps.exif_transpose(found, in_place=True)
-        return colour.to_rgb(found, reading.colour_managed)
+            picture.draft(None, (at_least, at_least))
+            ImageOps.exif_transpose(picture, in_place=True)
+        return colour.to_rgb(picture, reading.colour_managed)
 
 
 def traits(photo: Photo, reading: Reading = _USUAL) -> Traits:
-    with opened(photo, reading) as found:
-        if isinstance(found, Samples):
-            return Traits(found.span, True, found.patient)
-        return Traits(None, colour.to_srgb(found) is not None, "")
+    with opened(photo, reading) as picture:
+        if isinstance(picture, Samples):
+            return Traits(picture.span, True, picture.patient)
+        return Traits(None, colour.to_srgb(picture) is not None, "")
 
 
 @contextmanager
@@ -172,7 +172,7 @@ def _deep_colour(path: Path) -> Samples:
     """Pillow keeps the high byte of a 16-bit PNG, and in the other byte order the low one."""
     with _open(path) as first, _open(path) as second:
         second.tile = [tile._replace(args=f"{str(tile.args)[:-1]}L") for tile in second.tile]
-        high, low = (np.asarray(ImageOps.exif_transpose(own)) for own in (first, second))
+        high, low = (np.asarray(ImageOps.exif_transpose(picture)) for picture in (first, second))
         alpha, profile = (
             high[..., 3] / 255 if first.mode == "RGBA" else None,
             first.info.get("icc_profile"),
@@ -208,8 +208,8 @@ def photos_in(items: Iterable[object]) -> list[Photo]:
             raise McbmError(f"Give paths or PIL images, not {type(item).__name__}.")
         if isinstance(item, Image.Image) or not Path(item).is_dir():
             photos.append(item)
-        elif found := list(find_images(Path(item))):
-            photos += found
+        elif inside := list(find_images(Path(item))):
+            photos += inside
         else:
             raise McbmError(f"There are no photos in {item}.")
     return photos

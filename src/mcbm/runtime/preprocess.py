@@ -71,8 +71,11 @@ class Steps:
             return 0, 0, photo_width, photo_height
         (height, width), short = self.size, min(photo_width, photo_height)
         full_width, full_height = (
-            max(0 if self.pads else side, self.resize * (short if self.square else own) // short)
-            for side, own in ((width, photo_width), (height, photo_height))
+            max(
+                0 if self.pads else side,
+                self.resize * (short if self.square else photo_side) // short,
+            )
+            for side, photo_side in ((width, photo_width), (height, photo_height))
         )
         left, top = round((full_width - width) / 2), round((full_height - height) / 2)
         return (

@@ -30,8 +30,11 @@ class Reading:
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Reading":
-        tuples = {name: tuple(value) for name, value in plain.items() if isinstance(value, list)}
-        return cls(**plain | tuples)
+        stated: dict[str, Any] = {
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in plain.items()
+        }
+        return cls(**stated)
 
     def pick_page(self, pages: np.ndarray) -> np.ndarray:
         if len(pages) == 1:
@@ -127,11 +130,11 @@ def misfit(photo: object, span: Span | None, bits: int | None, reading: Reading)
         )
     if bits is None and used:
         result = "it is read on the scale of its file type, and may be too dark"
-        own, run = f"{used} bits", "has no bit depth of its own"
+        depth, run = f"{used} bits", "has no bit depth of its own"
     elif bits and not (used and bits - DARK < used <= bits):
         effect = "is clipped to white" if (used or 0) > bits else "is nearly black"
         result = f"it {effect if used else 'may look different'}"
-        own, run = f"{used or 8} bits", f"reads {bits}"
+        depth, run = f"{used or 8} bits", f"reads {bits}"
     else:
         return None
-    return f"{photo} uses {own}, and the run {run}: {result}."
+    return f"{photo} uses {depth}, and the run {run}: {result}."

@@ -50,11 +50,11 @@ class Shipped:
         except Exception as error:  # ONNX Runtime's errors have no common base.
             raise McbmError(f"{path} cannot be opened as an ONNX model: {brief(error)}") from error
         metadata = self._session.get_modelmeta().custom_metadata_map
-        own = json.loads(metadata.get("explainer", "{}"))
-        if own.get("format") != FORMAT:
-            cure = "Upgrade mcbm-runtime." if own else "Write it with a current `mcbm export`."
+        stored = json.loads(metadata.get("explainer", "{}"))
+        if stored.get("format") != FORMAT:
+            cure = "Upgrade mcbm-runtime." if stored else "Write it with a current `mcbm export`."
             raise McbmError(f"{path} holds no explanations that this version can read. {cure}")
-        self._explainer, steps = Explainer.from_plain(own), json.loads(metadata["preprocessing"])
+        self._explainer, steps = Explainer.from_plain(stored), json.loads(metadata["preprocessing"])
         self._steps = Steps(**{f.name: steps[f.name] for f in fields(Steps) if f.name in steps})
         self._reading = Reading.from_plain(json.loads(metadata["reading"]))
         self.classes = self._explainer.classes
@@ -68,12 +68,12 @@ class Shipped:
         pixels = self._steps.scaled(self._steps.crops([image])).transpose(0, 3, 1, 2)
         results = self._session.run(None, {"image": np.ascontiguousarray(pixels)})
         names = (output.name for output in self._session.get_outputs())
-        return {name: own[0] for name, own in zip(names, results, strict=True)}, image
+        return {name: result[0] for name, result in zip(names, results, strict=True)}, image
 
     def predict(self, images: Photo | Iterable[Photo]) -> list[Prediction]:
         """Classify files, folders or PIL images."""
         photos = photos_in([images] if isinstance(images, Photo) else images)
-        return [self._explainer.predict(self._see(own)[0], path_of(own)) for own in photos]
+        return [self._explainer.predict(self._see(photo)[0], path_of(photo)) for photo in photos]
 
     def explain(self, image: Photo, *, set: Changes | None = None) -> Explanation:
         """Explain one decision. `set` overrides concepts: a number, "present" or "absent"."""

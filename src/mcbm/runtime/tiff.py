@@ -29,8 +29,8 @@ def is_ordinary(image: Any) -> bool:
 def read(path: Path, reading: Reading) -> Samples:
     with reader("tifffile", "tiff", "such a TIFF").TiffFile(path) as file:
         pictures = _full_size(file.series)
-        check_pixels(sum(own.size // _band_count(own) for own in pictures))
-        if len({own.keyframe.shape for own in pictures}) > 1:
+        check_pixels(sum(picture.size // _band_count(picture) for picture in pictures))
+        if len({picture.keyframe.shape for picture in pictures}) > 1:
             if reading.page in ("max", "mean"):
                 raise ValueError("its pages differ in size, so have no projection. Use --page N")
             pictures = [pictures[reading.page_number(len(pictures))]]
@@ -42,13 +42,13 @@ def _full_size(series: list[Any]) -> list[Any]:
     """Leave out masks, thumbnails, a pyramid's levels, and a scanned slide's label."""
     height, width = max(((s.keyframe.imagelength, s.keyframe.imagewidth) for s in series), key=sum)
 
-    def is_minor(own: Any) -> bool:
-        page = own.keyframe
+    def is_minor(candidate: Any) -> bool:
+        page = candidate.keyframe
         alike = abs(page.imagewidth * height - page.imagelength * width) <= max(height, width)
-        named = page.is_reduced or own.name in ("Label", "Macro", "Thumbnail")
+        named = page.is_reduced or candidate.name in ("Label", "Macro", "Thumbnail")
         return page.is_mask or (page.imagewidth < width and (alike or named))
 
-    return [own for own in series if not is_minor(own)]
+    return [picture for picture in series if not is_minor(picture)]
 
 
 def _band_count(series: Any) -> int:

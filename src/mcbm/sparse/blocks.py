@@ -21,8 +21,12 @@ def block_round(
     problem: Problem, at: Evaluated, violation: Tensor, penalty: Penalty, enough: float
 ) -> Tensor:
     point, columns = at.point, _working_set(at.point, violation)
-    own = Penalty(L1(*(side.gather(1, columns) for side in penalty.l1)), penalty.l2[columns])
-    values = _round(problem, columns, point.gather(1, columns), own, float(at.loss), enough)
+    working_penalty = Penalty(
+        L1(*(side.gather(1, columns) for side in penalty.l1)), penalty.l2[columns]
+    )
+    values = _round(
+        problem, columns, point.gather(1, columns), working_penalty, float(at.loss), enough
+    )
     return torch.zeros_like(point).scatter_(1, columns, values)
 
 

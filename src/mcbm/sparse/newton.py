@@ -44,10 +44,10 @@ def newton_round(
         before = (at.loss + penalty.of(point)) * (1 + 4 * torch.finfo(point.dtype).eps)
         length = 1.0
         while length > _SHORTEST:
-            found = problem.evaluate(torch.lerp(point, target, length))
-            if found.loss + penalty.of(found.point) <= before:
+            tried = problem.evaluate(torch.lerp(point, target, length))
+            if tried.loss + penalty.of(tried.point) <= before:
                 damping *= 0.25 if length == 1 else 4
-                return found, min(max(damping, _LEAST_DAMPING), _MOST_DAMPING)
+                return tried, min(max(damping, _LEAST_DAMPING), _MOST_DAMPING)
             length /= 2
     return at, min(30 * damping, _MOST_DAMPING)
 

@@ -94,7 +94,11 @@ class Problem:
         rows = rows[self.share[rows] > 0]
         rows = rows[self.y[rows].argsort(stable=True)]
         counts = self.y[rows].bincount(minlength=self.classes)
-        rows = torch.cat([own[:each] for own in rows.split(counts.tolist())]).sort().values
+        rows = (
+            torch.cat([class_rows[:each] for class_rows in rows.split(counts.tolist())])
+            .sort()
+            .values
+        )
         share = self.share[rows] * (counts / each).clamp_min(1)[self.y[rows]]
         x = self.x[rows.to(self.x.device)]
         return Problem(x, self.y[rows], share, self.device, self.costs[..., :-1].mT)
@@ -105,7 +109,7 @@ class Problem:
         """With a `step`, each row stands for that many."""
         for block in self._blocks():
             if step > 1:
-                x, y, share = (own[..., ::step].contiguous() for own in block)
+                x, y, share = (tensor[..., ::step].contiguous() for tensor in block)
                 block = _Block(x, y, share * step)
             # A weighted bag of rows is a sparse product, and the fastest that torch has.
             logits = functional.embedding_bag(

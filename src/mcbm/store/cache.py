@@ -57,15 +57,15 @@ class VectorCache:
 
     def peek(self, ids: Sequence[str]) -> dict[str, torch.Tensor]:
         """Return a few cached rows, for display: their shards are neither loaded nor checked."""
-        wanted, found = defaultdict(list), dict[str, torch.Tensor]()
+        wanted, entries = defaultdict(list), dict[str, torch.Tensor]()
         for name, shard in index.look_up(self._index, ids).items():
             wanted[shard].append(name)
         for shard, names in wanted.items():
             with suppress(records.DamagedError, ValueError):
                 order = records.peek(self.folder / shard, "ids")
                 rows = records.peek_rows(self.folder / shard, "values", map(order.index, names))
-                found |= zip(names, rows, strict=True)
-        return found
+                entries |= zip(names, rows, strict=True)
+        return entries
 
     def read(self, ids: Sequence[str], out: torch.Tensor) -> list[int]:
         """Fill the rows of `out` that are cached, and return the others."""
@@ -79,7 +79,9 @@ class VectorCache:
         for name in sorted(set(index.look_up(self._index, wanted).values())):
             with suppress(records.DamagedError):
                 shard = records.load(self.folder / name, _Shard)
-                pairs = [(r, i) for i, own in enumerate(shard.ids) for r in wanted.pop(own, [])]
+                pairs = [
+                    (r, i) for i, row_id in enumerate(shard.ids) for r in wanted.pop(row_id, [])
+                ]
                 rows, sources = torch.tensor(pairs, dtype=torch.long).view(-1, 2).T
                 out[rows] = shard.values[sources].to(out.dtype).view(-1, *out.shape[1:])
         return sorted(row for rows in wanted.values() for row in rows)

@@ -63,7 +63,7 @@ def caching_in(folder: Path) -> Iterator[None]:
 def sweep_cache() -> None:
     """Remove the unfinished files that killed processes left."""
     folders = ("vectors/*/*", "references/*")
-    for partial in [p for own in folders for p in _cache_root().glob(f"{own}/{PARTIAL}*")]:
+    for partial in [p for folder in folders for p in _cache_root().glob(f"{folder}/{PARTIAL}*")]:
         with suppress(OSError), filelock.FileLock(partial.parent / _WRITER, blocking=False):
             remove(partial)
 
@@ -109,8 +109,8 @@ def write_text(path: Path, text: str) -> None:
 
 def stamp(path: Path) -> tuple[object, ...]:
     """Return a value that changes whenever the file does."""
-    found = path.stat()
-    return str(path), found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino
+    status = path.stat()
+    return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def remove(path: Path) -> None:

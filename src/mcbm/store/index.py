@@ -12,13 +12,13 @@ _AT_ONCE = 900  # Older SQLite takes 999 values.
 
 
 def look_up(index: Path, keys: Iterable[str]) -> dict[str, str]:
-    found, waiting = dict[str, str](), iter(keys)
+    entries, waiting = dict[str, str](), iter(keys)
     try:
         with Database(index, _TABLE).transaction() as database:
             while some := list(islice(waiting, _AT_ONCE)):
                 query = f"SELECT key, value FROM entries WHERE key IN ({','.join('?' * len(some))})"
-                found.update(database.execute(query, some))
-        return found
+                entries.update(database.execute(query, some))
+        return entries
     except StorageError as error:
         _delete_if_damaged(index, error)
         return {}

@@ -86,8 +86,8 @@ def _concepts(concepts: list[Plain], grounded: bool, labelled_by: str) -> None:
             not mixed or evidence.get("by_people", False)
         )
         column = concept.get("column")
-        own = ("own", concept["name"]) if column is None else (column, concept["latents"][:1])
-        concept["id"] = key("column", *own)
+        origin = ("own", concept["name"]) if column is None else (column, concept["latents"][:1])
+        concept["id"] = key("column", *origin)
 
 
 def _fold(name: str) -> str:
@@ -109,11 +109,13 @@ class _Names:
         action, new = old["action"], old.get("new")
         refs = [self.ref(name) for name in old.get("names", [])]
         if action in ("add", "teach"):
-            own = self.live.get(_fold(new or ""), {"id": key("own", number)})
-            refs = [{"id": own["id"], "name": new}]
+            target = self.live.get(_fold(new or ""), {"id": key("own", number)})
+            refs = [{"id": target["id"], "name": new}]
         label, rule = old.get("rule") or (None, None)
-        patterns = {own["id"] for own in self.live.values() if own.get("kind") == "pattern"}
-        every = bool(patterns) and patterns <= {own["id"] for own in refs}
+        patterns = {
+            concept["id"] for concept in self.live.values() if concept.get("kind") == "pattern"
+        }
+        every = bool(patterns) and patterns <= {ref["id"] for ref in refs}
         concepts = {"concept": refs[0], "concepts": refs} if refs else {}
         return old | concepts | {"label": label, "rule": rule, "every_pattern": every}
 
@@ -126,9 +128,14 @@ class _Names:
             self.live.setdefault(_fold(new or edit["concept"]["name"]), edit["concept"])
         if action == "name-region":
             looks = [(n, c) for n, c in self.live.items() if c.get("region") == edit["region"]]
-            for own in [self.live.pop(name) for name, concept in looks if concept.get("look")]:
-                names = (f"{own['look']} {new}{f', {n}' * (n > 1)}" for n in itertools.count(1))
-                self.live[next(n for n in map(_fold, names) if n not in self.live)] = own
+            for region_concept in [
+                self.live.pop(name) for name, concept in looks if concept.get("look")
+            ]:
+                names = (
+                    f"{region_concept['look']} {new}{f', {n}' * (n > 1)}"
+                    for n in itertools.count(1)
+                )
+                self.live[next(n for n in map(_fold, names) if n not in self.live)] = region_concept
 
 
 def _history(record: Plain, run: Path) -> Plain:
@@ -197,11 +204,15 @@ def _ordered(run: Path, saved: Plain, order: Plain) -> list[Plain]:
         photo = {"digest": order["digest"], "name": order["digest"][:8], "label": order["label"]}
         return [{"action": action, "photos": [photo]}]
     with suppress(DamagedError):
-        found = load_plain(run / "findings.safetensors")["shortcuts"]
+        shortcuts = load_plain(run / "findings.safetensors")["shortcuts"]
         chosen = [
-            own for own in found if action == "remove_shortcuts" and own["id"] in order["names"]
+            shortcut
+            for shortcut in shortcuts
+            if action == "remove_shortcuts" and shortcut["id"] in order["names"]
         ]
-        return [{"action": "remove", "pattern": own["candidate"]["pattern"]} for own in chosen]
+        return [
+            {"action": "remove", "pattern": shortcut["candidate"]["pattern"]} for shortcut in chosen
+        ]
     return []
 
 

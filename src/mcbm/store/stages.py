@@ -56,10 +56,10 @@ class Stages:
         if function in self.given:
             return self.given[function]
         with suppress(records.DamagedError):
-            found = _load(self._file(function, args, kwargs), function)
-            for warning in found.warnings:
+            kept = _load(self._file(function, args, kwargs), function)
+            for warning in kept.warnings:
                 progress.warn(warning)
-            return found.result
+            return kept.result
         return None
 
     def _file(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Path:

@@ -64,8 +64,8 @@ def _work(order: Order, now: Snapshot, history: History, run: Folder) -> Edit | 
         case "relabel" | "exclude" | "confirm":
             return Correct([_correction(order, now)], order.action)
         case "remove_shortcuts":
-            found = read_findings(run, now.fitted.dataset)
-            return Remove(chosen(found, order.names)[0].candidate.pattern)
+            findings = read_findings(run, now.fitted.dataset)
+            return Remove(chosen(findings, order.names)[0].candidate.pattern)
         case "undo" | "redo":
             steps = {step.id: step.edit for step in (*history.steps, *history.undone)}
             text = in_short(steps[order.last]) if order.last in steps else "an earlier edit"
@@ -92,5 +92,7 @@ def _correction(order: Order, now: Snapshot) -> Correction:
     label = {fold(name): name for name in classes}.get(fold(order.label), order.label)
     label = order.label if order.label in classes else label
     name = short_name(photos.paths[order.photo])
-    own = classes[now.dataset.labels[order.photo]]
-    return Correction(order.digest, name, {"relabel": label, "confirm": own}.get(order.action))
+    current_label = classes[now.dataset.labels[order.photo]]
+    return Correction(
+        order.digest, name, {"relabel": label, "confirm": current_label}.get(order.action)
+    )

@@ -43,7 +43,7 @@ def routes(run: OpenRun) -> FastAPI:
 
     @app.exception_handler(RequestValidationError)
     def malformed(_: Request, error: RequestValidationError) -> Response:
-        faults = (f"{own['loc'][-1]}: {own['msg']}" for own in error.errors())
+        faults = (f"{problem['loc'][-1]}: {problem['msg']}" for problem in error.errors())
         return _json({"error": f"The request is malformed ({'; '.join(faults)})."}, 422)
 
     @app.get("/")

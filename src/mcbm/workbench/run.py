@@ -53,15 +53,15 @@ def _unlearned(now: Snapshot, history: History) -> list[Teach]:
         for step in history.steps
         if isinstance(step.edit, Teach)
     )
-    return [own for own in lessons if own.answers]
+    return [lesson for lesson in lessons if lesson.answers]
 
 
 def _taught(now: Snapshot, lessons: list[Teach]) -> dict[str, int]:
     answers, names = dict(now.saved.answers), {c.id: c.name for c in now.saved.parts.concepts}
-    for own in lessons:
-        name = names.get(own.concept.id, own.concept.name)
-        answers[name] = answers.get(name, {}) | own.answers
-    return {name: len(own) for name, own in answers.items()}
+    for lesson in lessons:
+        name = names.get(lesson.concept.id, lesson.concept.name)
+        answers[name] = answers.get(name, {}) | lesson.answers
+    return {name: len(given) for name, given in answers.items()}
 
 
 def _dropped(now: Snapshot, steps: list[Step]) -> list[str]:
@@ -111,8 +111,8 @@ class OpenRun(Run):
         history, unseen = self._log.read(), set(self._worker.unseen)
         now, settled = self._now, history.without_queue()
         lessons = _unlearned(now, settled)
-        numbered = list(enumerate((own for own in history.entries if own.order), start=1))
-        outcomes = {id: own for id, own in history.outcomes.items() if id not in unseen}
+        numbered = list(enumerate((entry for entry in history.entries if entry.order), start=1))
+        outcomes = {id: outcome for id, outcome in history.outcomes.items() if id not in unseen}
         shown = [job for job in numbered[:-_RECENT] if job[1].id not in outcomes]
         jobs = [
             _job(number, entry, outcomes.get(entry.id), history.step_of.get(entry.id))
@@ -127,7 +127,7 @@ class OpenRun(Run):
             "jobs": jobs,
             "entries": len(history.entries),
             "exported": self.exported().is_file(),
-            "unlearned": sum(len(own.answers) for own in lessons),
+            "unlearned": sum(len(lesson.answers) for lesson in lessons),
             "last": _last(settled.steps),
             "undone": _last(settled.undone),
             "taught": list(_taught(now, lessons).items()),
@@ -154,7 +154,7 @@ class OpenRun(Run):
         with self._explaining:
             if self._model is None or self._model[0] != self._now.version:
                 version = self._now.version
-                model = load(self._folder.path, backbone=self._own, device=self._device)
+                model = load(self._folder.path, backbone=self._user_net, device=self._device)
                 self._model = version, model
             return explain_upload(self._model[1], content)
 
@@ -175,14 +175,14 @@ class OpenRun(Run):
         with self._submitting:
             history = self._log.read()
             entry, ordered = entry_for(order, self._now, history, self._folder), history.entries
-            busy = self._worker.unseen | {own.id for own in history.open}
-            last = next((own for own in reversed(ordered) if own.order), None)
+            busy = self._worker.unseen | {entry.id for entry in history.open}
+            last = next((entry for entry in reversed(ordered) if entry.order), None)
             repeatable = order.id or order.action == "learn"  # More answers may have come.
             if last and last.id in busy and last.work == entry.work and not repeatable:
                 entry = last
             else:
                 self._worker.submit(entry)
-        return [own.id for own in self._log.read().entries if own.order].index(entry.id) + 1
+        return [entry.id for entry in self._log.read().entries if entry.order].index(entry.id) + 1
 
     def _carry_out(self, entry: Entry) -> None:
         """All edits that wait share one refit."""
@@ -191,8 +191,12 @@ class OpenRun(Run):
             with self.batch():  # Every batch takes in the log's open entries, also an empty one.
                 pass
             return
-        tasks = {"inspect": self.inspect, "export": self._export}
-        tasks.get(work.action, partial(self._locate, work.folder))()
+        if work.action == "inspect":
+            self.inspect()
+        elif work.action == "export":
+            self._export()
+        else:
+            self._locate(work.folder)
         self._log.close([entry])
 
     def report_file(self) -> Path:
@@ -241,8 +245,8 @@ class OpenRun(Run):
             saved = read_saved(self._folder)
             fitted, features = self._features(saved)
             # Requests get a backbone of their own, since the worker may be using its one.
-            own = partial(open_extractor, self._folder, fitted, self._own, self._device)
-            features = replace(features, extractor=cache(own))
+            extractor = partial(open_extractor, self._folder, fitted, self._user_net, self._device)
+            features = replace(features, extractor=cache(extractor))
             content = replace(self._content(saved), features=features)
             self._now = Snapshot(version, saved, fitted, content, self._steps(saved))
             self._problem = None

@@ -94,8 +94,8 @@ class Snapshot:
         known = {concept.name: k for k, concept in enumerate(self.content.parts.concepts)}
         wanted = [known[name] for name in query.concepts if name in known]
         return {
-            row: [own.get(known.get(name, -1)) for name in query.concepts]
-            for row, own in self._maps.of_concepts(dict.fromkeys(rows, wanted)).items()
+            row: [by_concept.get(known.get(name, -1)) for name in query.concepts]
+            for row, by_concept in self._maps.of_concepts(dict.fromkeys(rows, wanted)).items()
         }
 
     def _matching(self, query: PhotoQuery) -> Tensor:
@@ -132,7 +132,9 @@ class Snapshot:
         """Rank every photo: by its class, then its file's name, then the predicted class."""
 
         def distances(texts: list[str]) -> Tensor:
-            return torch.tensor([(own != wanted) if wanted in own else torch.inf for own in texts])
+            return torch.tensor(
+                [(text != wanted) if wanted in text else torch.inf for text in texts]
+            )
 
         classes = distances([_folded(name) for name in self.dataset.classes]).float()
         ranks = (

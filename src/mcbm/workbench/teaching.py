@@ -83,7 +83,7 @@ class Teaching:
         self._log.append(Entry(lesson, id=answer.id or uuid4().hex))
         with self._storing:
             if page := self._last_page(now, concept):
-                page.open = {own for own in page.open if digests[own] != answer.digest}
+                page.open = {entry for entry in page.open if digests[entry] != answer.digest}
                 if len(page.open) <= _LEFT and not page.following:
                     page.following = self._chooser.submit(self._choose_ahead, now, page)
 
@@ -102,11 +102,13 @@ class Teaching:
         """Return a concept's answers, quality and highest photos, with maps of the page's."""
         concept = _teachable(now, query.name, query.concept_id)
         with self._current(now) as editor:
-            found = editor.concepts
-        k, taught = lesson_state(found, concept)
+            concept_set = editor.concepts
+        k, taught = lesson_state(concept_set, concept)
         lessons = (entry.work for entry in self._log.read().entries)
         given = (
-            own.answers for own in lessons if isinstance(own, Teach) and own.concept.id == taught.id
+            lesson.answers
+            for lesson in lessons
+            if isinstance(lesson, Teach) and lesson.concept.id == taught.id
         )
         order = dict.fromkeys(chain(*given, taught.answers))  # A corrected answer keeps its place.
         answers = [
@@ -117,7 +119,7 @@ class Teaching:
         state: dict[str, Any] = {
             "id": taught.id,
             "name": taught.name,
-            "named": k is not None and found.concepts[k].named,
+            "named": k is not None and concept_set.concepts[k].named,
             "dropped": self._is_dropped(now, concept),
             "answers": answers,
             "quality": taught.quality and asdict(taught.quality),
@@ -126,7 +128,9 @@ class Teaching:
             "region": None,
         }
         if k is not None and now.features and _has_both_answers(taught):
-            state |= _preview(now, now.features, found, k, {row for row, _ in answers}, query.ids)
+            state |= _preview(
+                now, now.features, concept_set, k, {row for row, _ in answers}, query.ids
+            )
         return state
 
     def _is_dropped(self, now: Snapshot, concept: Ref) -> bool:
@@ -180,12 +184,12 @@ def _has_both_answers(taught: Taught) -> bool:
 def _preview(
     now: Snapshot,
     features: FeatureSet,
-    found: ConceptSet,
+    concept_set: ConceptSet,
     k: int,
     answered: set[int],
     shown: list[int],
 ) -> dict[str, Any]:
-    layer, train, concept = found.layer.take([k]), features.train, found.concepts[k]
+    layer, train, concept = concept_set.layer.take([k]), features.train, concept_set.concepts[k]
     passed_over = answered | now.content.excluded
     top = maths.top_rows(lambda rows: layer(train[rows]), len(train), _HIGHEST + len(passed_over))
     highest = [row for row in top[0].tolist() if row not in passed_over][:_HIGHEST]
@@ -194,6 +198,6 @@ def _preview(
     maps = Maps(parts, features).of_concepts({row: [0] for row in highest + shown if now.has(row)})
     return {
         "highest": now.describe(highest),
-        "maps": {row: own.get(0) for row, own in maps.items()},
+        "maps": {row: by_concept.get(0) for row, by_concept in maps.items()},
         "region": None if concept.region is None else concept.region + 1,
     }

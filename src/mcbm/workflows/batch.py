@@ -30,7 +30,7 @@ class Batch:
         self._editor, self._log, self._before = editor, log, before
         log.append()  # A run of an older format gets its log before anything is replayed.
         self._cut_short = [entry for entry in log.read().open if entry.call]
-        self._own: list[Entry] = []
+        self._submitted: list[Entry] = []
 
     @property
     def editor(self) -> Editor:
@@ -40,7 +40,7 @@ class Batch:
 
     def submit(self, call: object, make: Callable[[], Edit | Reversal]) -> Edit | Reversal:
         """Make an edit, unless the same `call` made it before and was cut short."""
-        entry = next((own for own in self._cut_short if own.call == key(call)), None)
+        entry = next((waiting for waiting in self._cut_short if waiting.call == key(call)), None)
         if entry is None:
             self._log.append(entry := Entry(make(), key(call)))
         else:
@@ -54,13 +54,13 @@ class Batch:
             progress.say(f"`{entry.work}`: {NO_CHANGE}")
         elif outcome and outcome.error:
             raise McbmError(outcome.error)
-        self._own.append(entry)
+        self._submitted.append(entry)
         assert not isinstance(entry.work, Task)
         return entry.work
 
     @property
     def has_edits(self) -> bool:
-        return bool(self._own)
+        return bool(self._submitted)
 
     def publish(self, page: Callable[[Saved, ReportContent], str]) -> Change:
         """Fit the heads, and replace the run's model."""
@@ -78,7 +78,7 @@ class Batch:
             publish(run, after, editor.fitted, page(after, content), after.fitted == before.fitted)
             close_edits(self._log, history, _result(before, after) | {"shortcuts": effects})
         except BaseException as error:
-            self._give_up(self._own, error)
+            self._give_up(self._submitted, error)
             raise
         change: Change = {"before": before.metrics.plain(), "after": after.metrics.plain()}
         return change | ({"shortcuts": effects} if effects else {})
@@ -103,5 +103,5 @@ def _result(before: Saved, after: Saved) -> dict[str, Any]:
     return {
         "before": replace(before.metrics, main_measure=after.metrics.main_measure).main,
         "after": after.metrics.main,
-        "warnings": [own for own in after.metrics.warnings if kind(own) not in known],
+        "warnings": [warning for warning in after.metrics.warnings if kind(warning) not in known],
     }

@@ -45,19 +45,19 @@ def compare(
         explanations: dict[str, list[Any]] = {}
         for name in runs:
             method: Any = name.removesuffix("-random")
-            own = replace(settings, method=method, random_words=name != method, controls=False)
-            own = own if method == "mcbm" else replace(own, grounding="off")
+            variant = replace(settings, method=method, random_words=name != method, controls=False)
+            variant = variant if method == "mcbm" else replace(variant, grounding="off")
             for seed in range(seeds):
                 progress.say(f"Fitting {name}, seed {seed}.")
                 run = Folder(out / name / f"seed-{seed}")
                 with run.writing():
-                    fit(prepared, own, run, warnings, out, seed)
-                figures, shown = _examine(run, prepared.features, own, Stages(out))
+                    fit(prepared, variant, run, warnings, out, seed)
+                figures, shown = _examine(run, prepared.features, variant, Stages(out))
                 runs[name].append(figures)
                 explanations.setdefault(name, shown)
         result = {
             "seeds": seeds,
-            "methods": {name: comparison.summarise(found) for name, found in runs.items()},
+            "methods": {name: comparison.summarise(results) for name, results in runs.items()},
         }
         write_text(folder.marker, marker_text({"grounding": settings.grounding}))
         write_text(out / "comparison.json", json.dumps(result, indent=2) + "\n")
@@ -94,14 +94,14 @@ def _examine(
     keep = kept_rows(dataset.n_train, fitted.replicate)
 
     def scores(measure: Any, levels: Sequence[float]) -> dict[str, Level]:
-        own = replace(settings.head, measure=measure)
-        heads = cached(learn_heads)(features.seen, parts.layer, list(levels), own, keep)
+        head_settings = replace(settings.head, measure=measure)
+        heads = cached(learn_heads)(features.seen, parts.layer, list(levels), head_settings, keep)
         return metrics.by_level(heads, values, dataset.labels[dataset.test])
 
     by_nec = scores("nec", LEVELS)
     by_ncc = scores("ncc", _LOW_LEVELS) | saved.metrics.by_ncc
     figures = replace(saved.metrics, by_ncc=by_ncc).plain() | {
-        "by_nec": {level: asdict(own) for level, own in by_nec.items()},
+        "by_nec": {level: asdict(figures) for level, figures in by_nec.items()},
         "nec_avg": metrics.over_levels(by_nec),
     }
     layer = ConceptLayer(parts.layer)

@@ -60,8 +60,8 @@ class Editor:
         """Follow the log, and refuse those of its open entries that cannot be applied."""
         while True:
             history = log.read()
-            reversals = (own for own in history.open if isinstance(own.work, Reversal))
-            if late := [own for own in reversals if own.id not in history.step_of]:
+            reversals = (entry for entry in history.open if isinstance(entry.work, Reversal))
+            if late := [entry for entry in reversals if entry.id not in history.step_of]:
                 log.close(late, "The run has changed since, so this is no longer its last edit.")
             elif refusal := self.follow(history, {entry.id for entry in history.open}):
                 step, error = refusal
@@ -97,38 +97,38 @@ class Editor:
         return None
 
     def _first(self, edit: Edit) -> ConceptSet:
-        found = edit.apply(self.concepts, self)
-        if not edit.changes(self.concepts, found, self.fitted.dataset):
+        changed = edit.apply(self.concepts, self)
+        if not edit.changes(self.concepts, changed, self.fitted.dataset):
             raise McbmError(NO_CHANGE)
-        return found
+        return changed
 
     def _again(self, edit: Edit) -> ConceptSet:
         """Apply an edit that was accepted before, perhaps on another fit."""
-        found = _with_room(self.concepts, edit)
+        concept_set = _with_room(self.concepts, edit)
         try:
-            return edit.apply(found, self)
+            return edit.apply(concept_set, self)
         except McbmError as error:
             if not (isinstance(edit, Drop) and edit.erase):
                 raise
-            found = replace(edit, erase=False).apply(found, self)
+            concept_set = replace(edit, erase=False).apply(concept_set, self)
             progress.warn(f"The edit `{edit}` drops, but does not erase. {error}")
-            return found
+            return concept_set
 
-    def learn(self, found: ConceptSet, name: str, examples: list[str]) -> ConceptSet:
+    def learn(self, concept_set: ConceptSet, name: str, examples: list[str]) -> ConceptSet:
         inputs = self.run, self.fitted, self.features, self.settings, self._learned
-        return learn_added(*inputs, name, examples, found.region_names)
+        return learn_added(*inputs, name, examples, concept_set.region_names)
 
-    def without(self, found: ConceptSet, pattern: Pattern) -> ConceptSet:
-        found = replace(found, removed=[*found.removed, pattern])
-        pairs = self.pairs(found.removed), self.pairs([pattern])
-        return without_pattern(found, self.features.seen, *pairs)
+    def without(self, concept_set: ConceptSet, pattern: Pattern) -> ConceptSet:
+        concept_set = replace(concept_set, removed=[*concept_set.removed, pattern])
+        pairs = self.pairs(concept_set.removed), self.pairs([pattern])
+        return without_pattern(concept_set, self.features.seen, *pairs)
 
-    def cleaned(self, found: ConceptSet, concept: Ref) -> ConceptSet:
-        if not found.removed or (k := lesson_state(found, concept)[0]) is None:
-            return found
-        solver = Indifference(self.features.seen, self.pairs(found.removed))
-        new = solver.corrected(found.layer.take([k])).standardised(self.features.train)
-        return replace(found, layer=found.layer.replaced([k], new))
+    def cleaned(self, concept_set: ConceptSet, concept: Ref) -> ConceptSet:
+        if not concept_set.removed or (k := lesson_state(concept_set, concept)[0]) is None:
+            return concept_set
+        solver = Indifference(self.features.seen, self.pairs(concept_set.removed))
+        new = solver.corrected(concept_set.layer.take([k])).standardised(self.features.train)
+        return replace(concept_set, layer=concept_set.layer.replaced([k], new))
 
     def pairs(self, patterns: Sequence[Pattern]) -> Pairs:
         """Return training photos' features with these patterns pasted in, and covered."""
@@ -150,8 +150,8 @@ class Editor:
         moved = dict(zip(listed.paths, listed.digests, strict=True))
         answers: Answers = {}
         paths = {}
-        for answer, own in photos.items():
-            for path in (path.absolute() for path in own):
+        for answer, paths_given in photos.items():
+            for path in (path.absolute() for path in paths_given):
                 digest = digest_of(path) if path.is_file() else moved.get(str(path), "")
                 if digest in self.learner.test_digests:
                     raise McbmError(f"{path} is a test photo, which must not shape the model.")
@@ -167,7 +167,7 @@ class Editor:
     def ask(self, concept: Ref, count: int, passed_over: Collection[int] = ()) -> list[int]:
         if count < 1:
             raise McbmError("Ask about 1 or more photos.")
-        taught, found = lesson_state(self.concepts, concept)[1], self.fitted.draft.discovery
+        taught, discovery = lesson_state(self.concepts, concept)[1], self.fitted.draft.discovery
 
         def phrase(rows: Tensor) -> Tensor | None:
             with suppress(McbmError):  # The photos may have moved, and it is only a hint.
@@ -180,9 +180,9 @@ class Editor:
             return None
 
         def latents(rows: Tensor) -> Tensor | None:
-            return found.sae.encode(self.features.pooled[rows]) if found else None
+            return discovery.sae.encode(self.features.pooled[rows]) if discovery else None
 
-        labels = {own.digest: own.label for own in self.concepts.corrections}
+        labels = {correction.digest: correction.label for correction in self.concepts.corrections}
         excluded: Answers = {digest: None for digest in labels if labels[digest] is None}
         excluded |= dict.fromkeys(self.fitted.dataset.photos.take(passed_over).digests)
         known = excluded | taught.answers, taught.base, taught.held
@@ -216,14 +216,14 @@ def _learned_once(steps: list[Step], new: Collection[str]) -> list[tuple[list[St
     return groups
 
 
-def _with_room(found: ConceptSet, edit: Edit) -> ConceptSet:
+def _with_room(concept_set: ConceptSet, edit: Edit) -> ConceptSet:
     """A name that a person gave outranks the same name that a later fit found by itself."""
-    own, name = {ref.id for ref in edit.refs}, fold(edit.new_name or "")
-    if isinstance(edit, Teach) and edit.concept.find(found.concepts) is not None:
-        return found
-    for k, concept in enumerate(found.concepts):
+    edited_ids, name = {ref.id for ref in edit.refs}, fold(edit.new_name or "")
+    if isinstance(edit, Teach) and edit.concept.find(concept_set.concepts) is not None:
+        return concept_set
+    for k, concept in enumerate(concept_set.concepts):
         if fold(concept.name) == name and not (
-            concept.id in own or concept.edited or concept.rules
+            concept.id in edited_ids or concept.edited or concept.rules
         ):
-            return without_concepts(found, [k])
-    return found
+            return without_concepts(concept_set, [k])
+    return concept_set

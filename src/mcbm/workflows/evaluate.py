@@ -48,21 +48,23 @@ def own_test_split(saved: Saved, fitted: Fitted, features: FeatureSet) -> Evalua
     return Evaluated(saved.metrics, dataset, used, values, fitted.black_box_test)
 
 
-def write_disagreements(path: Path, parts: Bottleneck, found: Evaluated) -> None:
+def write_disagreements(path: Path, parts: Bottleneck, evaluated: Evaluated) -> None:
     """List the photos to which the model and the black box give different classes."""
-    if found.black_box is None:
+    if evaluated.black_box is None:
         raise McbmError(
             "This run's black box reads other features, so cannot be run on new photos."
         )
-    data, start = found.dataset, found.dataset.test.start
+    data, start = evaluated.dataset, evaluated.dataset.test.start
     explainer = explainer_of(parts, ConceptLayer(parts.layer), Head(parts.head()))
-    differ = (metrics.decide(parts.head(), found.values)[1] != found.black_box) & found.used[start:]
+    differ = (
+        metrics.decide(parts.head(), evaluated.values)[1] != evaluated.black_box
+    ) & evaluated.used[start:]
     with atomic(path) as partial, partial.open("w", encoding="utf-8-sig", newline="") as file:
         write_row(file, ["image", "label", "black_box", "concept_model", "probability", "reasons"])
         for row in differ.nonzero()[:, 0].tolist():
-            why = explainer.explain({"concepts": found.values[row].numpy()})
+            why = explainer.explain({"concepts": evaluated.values[row].numpy()})
             truth, theirs = (
-                data.classes[c] for c in (data.labels[start + row], found.black_box[row])
+                data.classes[c] for c in (data.labels[start + row], evaluated.black_box[row])
             )
             reasons = "; ".join(f"{c.title} {c.contribution:+.2f}" for c in why.contributions)
             photo = data.photos.paths[start + row]
@@ -91,14 +93,14 @@ def evaluate(
 
 
 def _unseen(
-    data: str | Path, settings: ReadingSettings, own: Dataset, extract: Extractor
+    data: str | Path, settings: ReadingSettings, fitted_data: Dataset, extract: Extractor
 ) -> Dataset:
     bits, reading = extract.backbone.spec.preprocess.bit_depth, extract.backbone.spec.reading
     entries = datasets.held_out_part(read_layout(data, settings.columns, settings.images))
     entries, digests = datasets.readable(entries, settings.skip_unreadable, reading)
     if not entries:
         raise McbmError(f"{data} has no readable photos.")
-    seen = set(own.photos.digests[own.seen])
+    seen = set(fitted_data.photos.digests[fitted_data.seen])
     unseen = [entry for entry in entries if digests[entry.path] not in seen]
     if not unseen:
         progress.warn(f"The model was fitted on all photos of {data}, so these figures flatter it.")
@@ -106,8 +108,8 @@ def _unseen(
         progress.warn(
             f"{len(entries) - len(unseen)} photos that the model was fitted on are left out."
         )
-    entries = datasets.match_classes(unseen or entries, own.classes)
-    dataset = datasets.assemble(entries, digests, own.classes, 0, 0, None, reading)
+    entries = datasets.match_classes(unseen or entries, fitted_data.classes)
+    dataset = datasets.assemble(entries, digests, fitted_data.classes, 0, 0, None, reading)
     return replace(dataset, photos=as_the_run_reads(dataset.photos, bits, reading))
 
 

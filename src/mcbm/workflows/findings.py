@@ -26,20 +26,20 @@ def model_key(saved: Saved) -> str:
 def read_findings(run: Folder, dataset: Dataset) -> Findings | None:
     """Return the last inspection's findings, if it was of these photos."""
     with suppress(records.DamagedError):
-        found = records.load(run.path / FINDINGS_FILE, Findings)
-        return found if found.photos == photos_key(dataset) else None
+        findings = records.load(run.path / FINDINGS_FILE, Findings)
+        return findings if findings.photos == photos_key(dataset) else None
     return None
 
 
 def current_findings(
     run: Folder, saved: Saved, dataset: Dataset, pictures: bool
 ) -> dict[str, Any] | None:
-    if (found := read_findings(run, dataset)) is None:
+    if (findings := read_findings(run, dataset)) is None:
         return None
     listed, (dataset, used) = dataset.labels, corrected(dataset, saved.corrections)
     gone = set((~used).nonzero()[:, 0].tolist())
     touched = {row for rows in rows_of(dataset, saved.corrections) for row in rows}
     checked = gone | {row for row in touched if dataset.labels[row] == listed[row]}
     titles = titles_of(saved.parts.concepts)
-    described = describe(found, dataset, gone, checked, saved.removed, titles, pictures)
-    return described | {"outdated": found.model != model_key(saved)}
+    described = describe(findings, dataset, gone, checked, saved.removed, titles, pictures)
+    return described | {"outdated": findings.model != model_key(saved)}

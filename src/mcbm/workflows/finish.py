@@ -51,7 +51,7 @@ def finish(editor: Editor, cached: Stages) -> Saved:
     dataset, used = corrected(fitted.dataset, editor.concepts.corrections)
     features = editor.features
     features = features if dataset is fitted.dataset else replace(features, dataset=dataset)
-    found = _with_peoples_evidence(editor.concepts, features, editor.run)
+    concept_set = _with_peoples_evidence(editor.concepts, features, editor.run)
     keep, changed = kept_rows(dataset.n_train, fitted.replicate), _changed_rows(editor, used)
     scored = slice(None) if used[dataset.test].all() else used[dataset.test]
     truth = dataset.labels[dataset.test][scored]
@@ -77,23 +77,23 @@ def finish(editor: Editor, cached: Stages) -> Saved:
         near = [replace(h, weight=h.weight[sources] * (sources >= 0)[:, None]) for h in heads]
         return learn(features.seen, layer, wanted, settings.head, keep, changed, near, follows)
 
-    has_own = found.taught and not any(concept.is_pattern for concept in found.concepts)
-    names = {fold(concept.name) for concept in found.concepts}
-    no_words = not found.vocabulary_fits and not has_own
+    has_own = concept_set.taught and not any(concept.is_pattern for concept in concept_set.concepts)
+    names = {fold(concept.name) for concept in concept_set.concepts}
+    no_words = not concept_set.vocabulary_fits and not has_own
     with progress.collect_warnings() as warnings:
         if no_words:
             progress.warn(NO_FIT)
-        warn_of_one_sided(found)
+        warn_of_one_sided(concept_set)
         unedited = centred_on_presence(fitted.draft.layer, features.train)
-        same = found.layer is fitted.draft.layer
-        layer = unedited if same else centred_on_presence(found.layer, features.train)
+        same = concept_set.layer is fitted.draft.layer
+        layer = unedited if same else centred_on_presence(concept_set.layer, features.train)
         learned_with = replace(features, dataset=corrected(fitted.dataset, fitted.relabelled)[0])
         target = features.seen
         if follows:
             target = replace(target, dataset=replace(target.dataset, labels=follows.classes[:, 0]))
-        relabelled = costs_after_relabelling(layer, found.concepts, learned_with.seen, target)
-        ruled = under_rules(replace(found, layer=relabelled), dataset.classes)
-        origin = unedited, _sources(found, fitted.draft)
+        relabelled = costs_after_relabelling(layer, concept_set.concepts, learned_with.seen, target)
+        ruled = under_rules(replace(concept_set, layer=relabelled), dataset.classes)
+        origin = unedited, _sources(concept_set, fitted.draft)
         heads = heads_for(ruled, LEVELS, *origin)
         if settings.ncc not in LEVELS:
             heads = sorted(
@@ -101,47 +101,53 @@ def finish(editor: Editor, cached: Stages) -> Saved:
             )
         parts = Bottleneck(
             dataset.classes,
-            _with_classes(found.concepts, layer, features),
+            _with_classes(concept_set.concepts, layer, features),
             layer,
             heads,
             settings.ncc,
-            found.saliency,
-            directions_of(found.layer, features.train),
-            found.regions,
-            found.region_names,
+            concept_set.saliency,
+            directions_of(concept_set.layer, features.train),
+            concept_set.regions,
+            concept_set.region_names,
             _familiarity(features, used, cached),
-            _patches(found),
+            _patches(concept_set),
         )
 
         values = concept_values(layer, features.test)
         parts = metrics.with_support(parts, values[scored])
-        aucs = metrics.concept_aucs(parts, values, found.held_out, dataset.test.start)
+        aucs = metrics.concept_aucs(parts, values, concept_set.held_out, dataset.test.start)
         test = features.pooled[dataset.test], values[scored], truth, fitted.black_box_test[scored]
         measured = metrics.measure(parts, *test, aucs, fitted.facts.backbone_parameters)
         imbalanced = maths.is_imbalanced(dataset.labels[dataset.train])
         main: Measure = "balanced_accuracy" if imbalanced else "accuracy"
         controls = {}
-        for name, linear in found.controls.items():
-            own = centred_on_presence(linear, features.train)
-            (head,) = heads_for(own, [settings.ncc], own, torch.arange(len(own.bias)))
-            predicted = metrics.decide(head, concept_values(own, features.test))[1][scored]
+        for name, linear in concept_set.controls.items():
+            control_layer = centred_on_presence(linear, features.train)
+            (head,) = heads_for(
+                control_layer, [settings.ncc], control_layer, torch.arange(len(control_layer.bias))
+            )
+            predicted = metrics.decide(head, concept_values(control_layer, features.test))[1][
+                scored
+            ]
             control = metrics.accuracies(predicted, truth)
             earned = measured.by(main) - control.by(main)
             controls[name] = Control(
-                **vars(control), ncc=head.ncc, concepts=len(own.bias), earned=earned
+                **vars(control), ncc=head.ncc, concepts=len(control_layer.bias), earned=earned
             )
         record = Metrics(
             **vars(measured),
             **vars(fitted.facts),
             main_measure=main,
-            labelled_by=found.labelled_by,
+            labelled_by=concept_set.labelled_by,
             vocabulary_fits=not no_words,
-            refused_phrases=[text for text in found.refused if fold(text) not in names],
-            lean=found.lean,
+            refused_phrases=[text for text in concept_set.refused if fold(text) not in names],
+            lean=concept_set.lean,
             controls=controls,
-            sae=_sae_figures(found.discovery) if found.discovery else None,
-            unanswered=found.unanswered,
-            learned_by_black_box={name: auc >= TRACKED for name, auc in found.learned.items()},
+            sae=_sae_figures(concept_set.discovery) if concept_set.discovery else None,
+            unanswered=concept_set.unanswered,
+            learned_by_black_box={
+                name: auc >= TRACKED for name, auc in concept_set.learned.items()
+            },
             black_box_relies_on=_reliance(parts, fitted, features),
             edits=[str(step.edit) for step in editor.steps],
         )
@@ -161,9 +167,9 @@ def finish(editor: Editor, cached: Stages) -> Saved:
         editor.steps,
         aucs,
         replace(record, warnings=warnings),
-        answers_by_name(found),
-        found.corrections,
-        found.removed,
+        answers_by_name(concept_set),
+        concept_set.corrections,
+        concept_set.removed,
         [step.id for step in editor.set_aside],
     )
 
@@ -179,9 +185,9 @@ def _reliance(parts: Bottleneck, fitted: Fitted, features: FeatureSet) -> dict[s
     return {}
 
 
-def _sources(found: ConceptSet, unedited: ConceptSet) -> Tensor:
+def _sources(concept_set: ConceptSet, unedited: ConceptSet) -> Tensor:
     places = {concept.id: k for k, concept in enumerate(unedited.concepts)}
-    return torch.tensor([places.get(concept.id, -1) for concept in found.concepts])
+    return torch.tensor([places.get(concept.id, -1) for concept in concept_set.concepts])
 
 
 def _with_classes(concepts: list[Concept], layer: Layer, features: FeatureSet) -> list[Concept]:
@@ -195,19 +201,24 @@ def _with_classes(concepts: list[Concept], layer: Layer, features: FeatureSet) -
     seen_in = (
         [classes[c] for c in top[part > _SEEN_IN]] for part, top in zip(parts, tops, strict=True)
     )
-    found = zip(concepts, class_shares(values, labels).tolist(), seen_in, strict=True)
-    return [replace(concept, class_share=share, seen_in=own) for concept, share, own in found]
+    described = zip(concepts, class_shares(values, labels).tolist(), seen_in, strict=True)
+    return [
+        replace(concept, class_share=share, seen_in=classes_seen)
+        for concept, share, classes_seen in described
+    ]
 
 
-def _patches(found: ConceptSet) -> dict[str, list[str]]:
+def _patches(concept_set: ConceptSet) -> dict[str, list[str]]:
     """Those of excluded photos are left out."""
-    labels = {own.digest: own.label for own in found.corrections}
+    labels = {correction.digest: correction.label for correction in concept_set.corrections}
     return {
         c.id: [
-            url for digest, url in found.patches[c.id].items() if labels.get(digest, "") is not None
+            url
+            for digest, url in concept_set.patches[c.id].items()
+            if labels.get(digest, "") is not None
         ]
-        for c in found.concepts
-        if c.id in found.patches
+        for c in concept_set.concepts
+        if c.id in concept_set.patches
     }
 
 
@@ -230,19 +241,26 @@ def _familiarity(features: FeatureSet, used: Tensor, cached: Stages) -> Familiar
     return cached(learn_familiarity)(features.seen, train[used[train]], validation[used[data.val]])
 
 
-def _with_peoples_evidence(found: ConceptSet, features: FeatureSet, run: Folder) -> ConceptSet:
+def _with_peoples_evidence(
+    concept_set: ConceptSet, features: FeatureSet, run: Folder
+) -> ConceptSet:
     """A concept that has the name of an attribute in the last checked table is judged by it."""
     if not (run.path / PEOPLE_FILE).exists():
-        return found
-    people, concepts = records.load(run.path / PEOPLE_FILE, PeoplesLabels), list(found.concepts)
+        return concept_set
+    people, concepts = (
+        records.load(run.path / PEOPLE_FILE, PeoplesLabels),
+        list(concept_set.concepts),
+    )
     labels, named = people.of(features.dataset), people.named(concepts)
-    values = concept_values(found.layer.take(list(named)), features.vectors)
-    for own, (k, attribute) in zip(values.T, named.items(), strict=True):
-        evidence = by_people(*held_out(own, labels[:, attribute], features.dataset), True)
+    values = concept_values(concept_set.layer.take(list(named)), features.vectors)
+    for column, (k, attribute) in zip(values.T, named.items(), strict=True):
+        evidence = by_people(*held_out(column, labels[:, attribute], features.dataset), True)
         if evidence.auc is not None:
-            admitted = concepts[k].admitted or _follows(own, labels[:, attribute], features.dataset)
+            admitted = concepts[k].admitted or _follows(
+                column, labels[:, attribute], features.dataset
+            )
             concepts[k] = replace(concepts[k], evidence=evidence, admitted=admitted)
-    return replace(found, concepts=concepts)
+    return replace(concept_set, concepts=concepts)
 
 
 def _follows(values: Tensor, labels: Tensor, dataset: Dataset) -> bool:
@@ -261,12 +279,12 @@ def report_content(
         fitted_as = {(c.column, *c.latents) for c in fitted.draft.concepts if c.column is not None}
         new = [k for k, c in enumerate(parts.concepts) if (c.column, *c.latents) not in fitted_as]
         with suppress(McbmError):  # Maps need the backbone, and the photos or their cached cells.
-            found = (
+            tops = (
                 cached(top_photos)(features.seen, parts.layer.take(new), parts.saliency)
                 if new
                 else []
             )
-            shown = dict(zip(new, found, strict=True))
+            shown = dict(zip(new, tops, strict=True))
     dataset, used = corrected(fitted.dataset, saved.corrections)
     return ReportContent(
         parts,
@@ -285,14 +303,14 @@ def report_content(
     )
 
 
-def _sae_figures(found: Discovery) -> SaeFigures:
-    chosen = found.chosen
+def _sae_figures(discovery: Discovery) -> SaeFigures:
+    chosen = discovery.chosen
     return SaeFigures(
         **vars(chosen.quality),
         width=chosen.width,
         penalty=chosen.penalty,
         focus=chosen.focus,
-        dead=int((found.counts == 0).sum()),
-        kept=len(found.sae.bias),
-        pruned=found.pruned,
+        dead=int((discovery.counts == 0).sum()),
+        kept=len(discovery.sae.bias),
+        pruned=discovery.pruned,
     )

@@ -49,18 +49,23 @@ def fit(
         earlier.log.append()  # An older format's log is made from the model that is replaced here.
         cached = Stages(shared) if shared else earlier.stages(features, settings)
         learn = _method(features, settings).learn
-        own, concepts = learn(features, black_box, annotators, settings, cached, replicate)
+        method_features, concepts = learn(
+            features, black_box, annotators, settings, cached, replicate
+        )
         if annotators.vocabulary.caution and parse(settings.annotator)[0] == "siglip":
             progress.warn(annotators.vocabulary.caution)
-    concepts, own = earlier.carried_over(concepts, own), replace(own, dataset=listed)
-    backbone, checker = own.extractor().backbone, annotators.roles(settings).checker
+    concepts, method_features = (
+        earlier.carried_over(concepts, method_features),
+        replace(method_features, dataset=listed),
+    )
+    backbone, checker = method_features.extractor().backbone, annotators.roles(settings).checker
     as_stored = options.as_json(settings) | {"ray": None}
     if settings.base_url:  # An address may hold a password or a key.
         as_stored["base_url"] = re.sub(r"(?<=//)[^/]*@|[?#].*", "", settings.base_url)
     fitted = stored.Fitted(
         as_stored,
-        own.dataset,
-        own.ids,
+        method_features.dataset,
+        method_features.ids,
         concepts,
         None if settings.method == "dn" else black_box,
         black_box_test,
@@ -71,7 +76,7 @@ def fit(
             backbone_parameters=sum(p.numel() for p in backbone.parameters()),
             usage=annotators.usage(),
             precision={
-                "backbone": own.extractor().fast.precision,
+                "backbone": method_features.extractor().fast.precision,
                 "annotator": checker.clip.extract.fast.precision if checker else None,
             },
         ),
@@ -80,13 +85,13 @@ def fit(
         annotators.vocabulary,
         relabelled,
     )
-    editor = Editor(run, fitted, own)
+    editor = Editor(run, fitted, method_features)
     history, saved = editor.settle(earlier.log), finish(editor, cached)
-    content = report_content(saved, fitted, own, cached, run)
+    content = report_content(saved, fitted, method_features, cached, run)
     page = None if replicate else render_page(content, backbone.spec.preprocess, run.path)
     stored.publish(run, saved, fitted, page, beside=earlier.remembered)
     close_edits(earlier.log, history)
-    changes = {"changes": found} if (found := earlier.changes(saved)) else {}
+    changes = {"changes": differences} if (differences := earlier.changes(saved)) else {}
     return Model(backbone, saved.parts, saved.metrics.plain() | changes)
 
 

@@ -47,7 +47,7 @@ def inspect(
     with progress.collect_warnings() as warnings:
         columns = metadata.read_metadata(table, dataset) if table else {}
         metadata.warn_if_predictive(columns, dataset.labels)
-        found = Findings(
+        findings = Findings(
             photos_key(dataset),
             model_key(saved),
             _shortcuts(run, saved, fitted, features.seen, used[dataset.seen]),
@@ -56,7 +56,7 @@ def inspect(
             near_duplicates(miniatures(dataset.photos), groups, rows),
             warnings,
         )
-    records.save(run.path / FINDINGS_FILE, found)
+    records.save(run.path / FINDINGS_FILE, findings)
 
 
 def _shortcuts(
@@ -68,28 +68,33 @@ def _shortcuts(
         return []
     last, removed = read_findings(run, fitted.dataset), saved.removed
     earlier = last.shortcuts if last else []
-    gone = [own for own in earlier if own.candidate.pattern in removed]
-    candidates = [own.candidate for own in gone]
+    gone = [shortcut for shortcut in earlier if shortcut.candidate.pattern in removed]
+    candidates = [shortcut.candidate for shortcut in gone]
     candidates += [
         new
         for new in Stages(run.path)(find_candidates)(seen, seen.dataset.classes, used, CANDIDATES)
-        if not any(new.pattern.is_like(own.candidate.pattern) for own in gone)
+        if not any(new.pattern.is_like(shortcut.candidate.pattern) for shortcut in gone)
     ]
-    found, theirs = [], fitted.black_box
+    shortcuts, theirs = [], fitted.black_box
     for candidate in progress.track(candidates, "Pasting and covering patterns", len(candidates)):
         experiment = Experiment(seen, candidate.pattern, used)
         trial = _trial(experiment, saved.parts)
         black_box = experiment.effect(black_box_model(theirs)) if theirs else None
         old = next(
-            (own for own in earlier if own.candidate.pattern.is_like(candidate.pattern)), None
+            (
+                shortcut
+                for shortcut in earlier
+                if shortcut.candidate.pattern.is_like(candidate.pattern)
+            ),
+            None,
         )
-        earlier = [own for own in earlier if own is not old]
+        earlier = [shortcut for shortcut in earlier if shortcut is not old]
         shortcut = Shortcut(old.id if old else "", candidate, black_box, trial)
-        found.append(replace(old, after_removal=trial) if old and old in gone else shortcut)
-    found.sort(key=lambda own: (own.after_removal is not None, -_priority(own)))
-    taken = {own.id for own in [*found, *earlier]}
+        shortcuts.append(replace(old, after_removal=trial) if old and old in gone else shortcut)
+    shortcuts.sort(key=lambda shortcut: (shortcut.after_removal is not None, -_priority(shortcut)))
+    taken = {shortcut.id for shortcut in [*shortcuts, *earlier]}
     free = (f"s{number}" for number in itertools.count(1) if f"s{number}" not in taken)
-    return [replace(own, id=own.id or next(free)) for own in found]
+    return [replace(shortcut, id=shortcut.id or next(free)) for shortcut in shortcuts]
 
 
 def _priority(shortcut: Shortcut) -> float:
@@ -121,22 +126,22 @@ def _slices(
             yield Condition(Term(concept.name, concept.id), present[:, k])
             yield Condition(Term(concept.name, concept.id, absent=True), ~present[:, k])
         for column in columns.values():
-            own = [column[row] for row in rows.tolist()]
-            for value in filter(None, dict.fromkeys(own)):
-                yield Condition(Term(value), torch.tensor([other == value for other in own]))
+            row_values = [column[row] for row in rows.tolist()]
+            for value in filter(None, dict.fromkeys(row_values)):
+                yield Condition(Term(value), torch.tensor([other == value for other in row_values]))
 
-    found = failing_slices(list(conditions()), right)
-    return [replace(own, rows=rows[own.rows].tolist()) for own in found]
+    slices = failing_slices(list(conditions()), right)
+    return [replace(failing, rows=rows[failing.rows].tolist()) for failing in slices]
 
 
-def chosen(found: Findings | None, ids: Sequence[str]) -> list[Shortcut]:
-    if found is None:
+def chosen(findings: Findings | None, ids: Sequence[str]) -> list[Shortcut]:
+    if findings is None:
         raise McbmError("These photos have not been inspected. Run `mcbm inspect` first.")
-    known = {own.id: own for own in found.shortcuts}
-    if not ids or (unknown := [own for own in ids if own.strip().lower() not in known]):
+    known = {shortcut.id: shortcut for shortcut in findings.shortcuts}
+    if not ids or (unknown := [wanted for wanted in ids if wanted.strip().lower() not in known]):
         problem = f"There is no shortcut {unknown[0]!r}" if ids else "Name at least one shortcut"
         raise McbmError(f"{problem}. The last inspection found {some(known, 20) or 'none'}.")
-    return [known[own] for own in dict.fromkeys(own.strip().lower() for own in ids)]
+    return [known[wanted] for wanted in dict.fromkeys(given.strip().lower() for given in ids)]
 
 
 def repeat_experiments(
@@ -146,40 +151,44 @@ def repeat_experiments(
     changed = [
         p for p in before.removed + after.removed if (p in before.removed) != (p in after.removed)
     ]
-    if not changed or (found := read_findings(run, features.dataset)) is None:
+    if not changed or (findings := read_findings(run, features.dataset)) is None:
         return []
     dataset, used = corrected(features.dataset, after.corrections)
     seen = replace(features, dataset=dataset).seen
 
     # One that was removed before this inspection may have been found again, in other places.
-    unlisted = [p for p in changed if all(p != own.candidate.pattern for own in found.shortcuts)]
+    unlisted = [
+        p
+        for p in changed
+        if all(p != shortcut.candidate.pattern for shortcut in findings.shortcuts)
+    ]
 
-    def repeated(own: Shortcut) -> Shortcut:
-        pattern = own.candidate.pattern
-        was_removed = own.after_removal is not None and pattern not in after.removed
+    def repeated(shortcut: Shortcut) -> Shortcut:
+        pattern = shortcut.candidate.pattern
+        was_removed = shortcut.after_removal is not None and pattern not in after.removed
         if not (was_removed or pattern in changed or any(map(pattern.is_like, unlisted))):
-            return own
+            return shortcut
         experiment = Experiment(seen, pattern, used[dataset.seen])
         now = _trial(experiment, after.parts)
         if pattern not in after.removed:
-            return replace(own, trial=now)
-        earlier = own.trial if pattern in before.removed else _trial(experiment, before.parts)
-        return replace(own, trial=earlier, after_removal=now)
+            return replace(shortcut, trial=now)
+        earlier = shortcut.trial if pattern in before.removed else _trial(experiment, before.parts)
+        return replace(shortcut, trial=earlier, after_removal=now)
 
     try:
-        found = replace(found, shortcuts=list(map(repeated, found.shortcuts)))
+        findings = replace(findings, shortcuts=list(map(repeated, findings.shortcuts)))
     except UnreadableImageError:  # The edit holds without the photos, but its effect is not known.
-        records.save(run.path / FINDINGS_FILE, replace(found, model=""))
+        records.save(run.path / FINDINGS_FILE, replace(findings, model=""))
         return []
-    records.save(run.path / FINDINGS_FILE, found)
+    records.save(run.path / FINDINGS_FILE, findings)
     return [
         {
-            "id": own.id,
-            "label": own.candidate.pattern.label,
-            "effect_before": own.trial.effect.size,
-            "effect": own.after_removal.effect.size,
+            "id": shortcut.id,
+            "label": shortcut.candidate.pattern.label,
+            "effect_before": shortcut.trial.effect.size,
+            "effect": shortcut.after_removal.effect.size,
         }
-        for own in found.shortcuts
-        if own.after_removal and own.candidate.pattern in changed
-        if own.candidate.pattern in after.removed
+        for shortcut in findings.shortcuts
+        if shortcut.after_removal and shortcut.candidate.pattern in changed
+        if shortcut.candidate.pattern in after.removed
     ]

@@ -24,12 +24,12 @@ def locate_photos(run: Folder, place: Path) -> None:
     if not missing:
         return
     names = {path.name for path in missing.values()}
-    found = _search(place, names, {photos.digests[row] for row in missing})
-    if not found:
+    by_digest = _search(place, names, {photos.digests[row] for row in missing})
+    if not by_digest:
         raise McbmError(f"None of the {len(missing)} missing photos is in {place} or below it.")
     paths = list(photos.paths)
     for row, old in missing.items():
-        if copies := found.get(photos.digests[row]):
+        if copies := by_digest.get(photos.digests[row]):
             paths[row] = str(next((p for p in copies if p.parts[-3:] == old.parts[-3:]), copies[0]))
     fitted = replace(fitted, dataset=replace(fitted.dataset, photos=replace(photos, paths=paths)))
     open_log(run).append()  # An older format's log is made from the model that is replaced here.
@@ -39,12 +39,12 @@ def locate_photos(run: Folder, place: Path) -> None:
 def _search(place: Path, names: set[str], digests: set[str]) -> dict[str, list[Path]]:
     """Return the files with these digests. Files of other names are read only if need be."""
     progress.say("Listing the photos.")
-    files, found = list(find_images(place)), defaultdict[str, list[Path]](list)
+    files, by_name = list(find_images(place)), defaultdict[str, list[Path]](list)
     for same_name in (True, False):
         group = [file for file in files if (file.name in names) == same_name]
-        if len(found) < len(digests):
+        if len(by_name) < len(digests):
             for file in progress.track(group, "Comparing photos", len(group)):
                 with suppress(OSError):
                     if (digest := digest_of(file)) in digests:
-                        found[digest].append(file)
-    return found
+                        by_name[digest].append(file)
+    return by_name

@@ -115,14 +115,14 @@ def prepare(
             _plan_local_fit(extract, annotators.embedder(settings.annotator), dataset, settings)
         if local and not cells_fit:
             _pool_in_the_same_pass(extract, dataset, annotators, settings, folder)
-        own = own_black_box(backbone.head, order) if backbone.head and order else None
+        own_head = own_black_box(backbone.head, order) if backbone.head and order else None
         if order and backbone.spec.library == "onnx":
             _check_scaling(backbone, dataset, order, settings)
         if order is not None:
-            _check_own_head(extract, dataset, own, order, settings.classes is not None)
+            _check_own_head(extract, dataset, own_head, order, settings.classes is not None)
         # Test photos get the precision of `predict`, so that the metrics are the shipped model's.
         features = FeatureSet.of(extract, dataset, dataset.test.start)
-        black_box = own or replace(
+        black_box = own_head or replace(
             Stages(folder.path)(learn_probe)(features.seen, settings.layer_passes),
             own_head=order is not None,
             outputs=order,
@@ -193,7 +193,7 @@ def _check_scaling(
     scores = {scaling: right(*scaling) for scaling in {*SCALINGS.values(), (steps.mean, steps.std)}}
     name = max(SCALINGS, key=lambda name: scores[SCALINGS[name]])
     if (best := scores[SCALINGS[name]]) > (now := scores[steps.mean, steps.std]) + 0.05:
-        mean, std = (" ".join(f"{value:.6g}" for value in own) for own in SCALINGS[name])
+        mean, std = (" ".join(f"{value:.6g}" for value in values) for values in SCALINGS[name])
         raise McbmError(
             f"The ONNX model is right on {now:.0%} of {len(rows)} training photos, but on "
             f"{best:.0%} if its pixels get {name}. Give the scaling that it was trained with, such "
@@ -202,13 +202,15 @@ def _check_scaling(
 
 
 def _check_own_head(
-    extract: Extractor, dataset: Dataset, own: BlackBox | None, order: list[int], stated: bool
+    extract: Extractor, dataset: Dataset, own_head: BlackBox | None, order: list[int], stated: bool
 ) -> None:
     large = dataset.n_train > 4 * _EARLY_CHECK
     rows = maths.sample_rows(dataset.n_train, _EARLY_CHECK if large else dataset.n_train)
     photos = dataset.photos.take(rows.tolist())
     features = extract(photos)  # This caches the outputs too.
-    predicted = own.predict(features) if own else decide(extract(photos, "outputs"), order)
+    predicted = (
+        own_head.predict(features) if own_head else decide(extract(photos, "outputs"), order)
+    )
     check_order(predicted, dataset.labels[rows], dataset.classes, stated)
 
 

@@ -42,8 +42,10 @@ def relabelled(run: Folder, dataset: Dataset) -> list[Correction]:
     Paid questions follow from the labels, so a run that has some goes on without them.
     """
     edits = (step.edit for step in stored.open_log(run).read().without_queue().steps)
-    labels = [own for edit in edits if isinstance(edit, Correct) for own in edit.photos]
-    labels = [own for own in labels if own.label in dataset.classes]
+    labels = [
+        correction for edit in edits if isinstance(edit, Correct) for correction in edit.photos
+    ]
+    labels = [correction for correction in labels if correction.label in dataset.classes]
     with suppress(McbmError):
         corrected(dataset, labels)
         return [] if (run.path / ANSWERS_FILE).exists() else labels
@@ -66,7 +68,7 @@ class Earlier:
         history = self.log.read()
         self._edits = [step.edit for step in history.steps]
         steps = [*history.steps, *history.undone]
-        self._reserved = {own.id for step in steps for own in step.edit.refs}
+        self._reserved = {ref.id for step in steps for ref in step.edit.refs}
         self._origins: dict[str, str] = {}
         self.remembered: dict[str, object] = {}
         """What to store with the new model, for the fit after it."""
@@ -100,16 +102,18 @@ class Earlier:
             cached.given[name_regions] = NamedRegions(draft.regions, draft.region_names, {})
         return cached
 
-    def carried_over(self, found: ConceptSet, features: FeatureSet) -> ConceptSet:
+    def carried_over(self, concept_set: ConceptSet, features: FeatureSet) -> ConceptSet:
         """Return a new fit's concepts with the ids and detectors that the edits need."""
         known, seen = self._behaviour(features), features.seen
-        found, self._origins = with_known_ids(found, seen, known, self._edits, self._reserved)
+        concept_set, self._origins = with_known_ids(
+            concept_set, seen, known, self._edits, self._reserved
+        )
         if earlier := self._of_backbone(features):
-            found = with_earlier_detectors(found, seen, earlier.draft, self._edits)
-        now = Behaviour.of(found, seen)
+            concept_set = with_earlier_detectors(concept_set, seen, earlier.draft, self._edits)
+        now = Behaviour.of(concept_set, seen)
         now = now.remembering(known, self._reserved) if known else now
-        self.remembered[_BEHAVIOUR_FILE] = _Known(records.key(found.layer.bias), now)
-        return found
+        self.remembered[_BEHAVIOUR_FILE] = _Known(records.key(concept_set.layer.bias), now)
+        return concept_set
 
     def _behaviour(self, features: FeatureSet) -> Behaviour | None:
         """If it was not stored, it takes the earlier fit's features of the photos."""

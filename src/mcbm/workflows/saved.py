@@ -116,7 +116,11 @@ def backbone_names(backbone: Backbone) -> list[str]:
     """Return the name of the backbone's folder, and others that it may have in a stored run."""
     ids = migrate.backbone_ids(backbone)
     ends = [[backbone.spec.reading]] * (backbone.spec.reading != UNMANAGED) + [[]]
-    return [f"backbone-{records.key(own, backbone.new_head, *end)}" for end in ends for own in ids]
+    return [
+        f"backbone-{records.key(backbone_id, backbone.new_head, *end)}"
+        for end in ends
+        for backbone_id in ids
+    ]
 
 
 def keep_backbone(folder: Folder, backbone: Backbone, twins: Path | None = None) -> str:
@@ -157,7 +161,9 @@ def publish(
 
 
 def read_saved(folder: Folder) -> Saved:
-    return records.load(folder.model_file(), Saved, lambda own: migrate.model(own, folder.path))
+    return records.load(
+        folder.model_file(), Saved, lambda stored: migrate.model(stored, folder.path)
+    )
 
 
 def read_fitted(folder: Folder, saved: Saved) -> Fitted:
@@ -166,18 +172,21 @@ def read_fitted(folder: Folder, saved: Saved) -> Fitted:
 
 
 def open_extractor(
-    folder: Folder, fitted: Fitted, own: nn.Module | str | None, device: str
+    folder: Folder, fitted: Fitted, user_net: nn.Module | str | None, device: str
 ) -> Extractor:
-    backbone = open_backbone(folder.path / fitted.backbone, own).to(pick_device(device))
+    backbone = open_backbone(folder.path / fitted.backbone, user_net).to(pick_device(device))
     compute = Compute(device=device, precision=fitted.settings["precision"])
     return Extractor(backbone, compute, "the backbone").follow(fitted.features)
 
 
 def read_features(
-    folder: Folder, fitted: Fitted, own: nn.Module | str | None, device: str
+    folder: Folder, fitted: Fitted, user_net: nn.Module | str | None, device: str
 ) -> FeatureSet:
     """The backbone is opened only if the cache lacks something."""
-    extractor, ids = cache(lambda: open_extractor(folder, fitted, own, device)), fitted.features
+    extractor, ids = (
+        cache(lambda: open_extractor(folder, fitted, user_net, device)),
+        fitted.features,
+    )
     regions = fitted.draft.regions
     if (vectors := ids.read(fitted.dataset.photos)) is None:
         return FeatureSet.of(extractor(), fitted.dataset, ids.border).with_regions(regions)

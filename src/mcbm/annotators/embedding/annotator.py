@@ -179,14 +179,16 @@ class EmbeddingAnnotator(Annotator):
         answers, asked = [], torch.cat([question.rows for question in questions]).unique()
         embeddings = self.clip.photos(self.photos.take(asked.tolist()))
         for question in questions:
-            own = scorer.take(torch.tensor([names[question.concept]]))
+            of_concept = scorer.take(torch.tensor([names[question.concept]]))
             if len(question.references):
                 like = self._calibrated(
                     (self.embeddings[question.references] - self._mean).mean(0, True)
                 )
-                own = self._calibrated(torch.lerp(own.weight, like.weight, _REFERENCE_WEIGHT))
+                of_concept = self._calibrated(
+                    torch.lerp(of_concept.weight, like.weight, _REFERENCE_WEIGHT)
+                )
             shown = embeddings[torch.searchsorted(asked, question.rows)]
-            answers.append((2 * (own(shown) - own.threshold)).sigmoid()[:, 0])
+            answers.append((2 * (of_concept(shown) - of_concept.threshold)).sigmoid()[:, 0])
         return answers
 
     def name_regions(self, shown: RegionExamples) -> dict[str, list[int]]:

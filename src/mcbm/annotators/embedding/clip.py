@@ -51,7 +51,9 @@ class Clip:
 
     def _text_encoder(self) -> list[object]:
         """The backbone's fingerprint has neither its weights nor a local folder's tokeniser."""
-        files = (file for own in _TOKENISER for file in sorted(Path(self.model).glob(own)))
+        files = (
+            file for file_set in _TOKENISER for file in sorted(Path(self.model).glob(file_set))
+        )
         return [getattr(self.backbone.net, "text_mark", None), *map(digest_of, files)]
 
     @property
@@ -81,7 +83,7 @@ class Clip:
     def squares(self, photos: Photos, boxes: Tensor, view: Preprocess) -> Tensor:
         """Embed one box of each photo. Boxes are (N, 4), as fractions of `view`'s crop."""
         backbone, corners = self.extract.fast, boxes.tolist()
-        ids = [key(own, box, view) for own, box in zip(photos.ids, corners, strict=True)]
+        ids = [key(photo_id, box, view) for photo_id, box in zip(photos.ids, corners, strict=True)]
         cache = VectorCache(backbone.identity, "squares")
         out = torch.zeros(len(photos), *backbone.shapes["features"])
         missing, steps = cache.read(ids, out), backbone.spec.preprocess

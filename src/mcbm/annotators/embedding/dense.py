@@ -22,12 +22,12 @@ def region_embeddings(
     if "maps" not in clip.backbone.shapes:
         return clip.photos(photos)[:, None].expand(-1, masks.shape[1], -1)
     weight, bias = _token_projection(clip, training)
-    cells, own = clip.extract(photos, "cells"), clip.backbone.spec.preprocess
+    cells, clip_steps = clip.extract(photos, "cells"), clip.backbone.spec.preprocess
     out = scratch(len(photos), masks.shape[1], len(bias))
     for rows in maths.chunks(len(photos), 64):
         sizes = [photos.open(row).size for row in range(len(photos))[rows]]
         source, target = (
-            torch.tensor([steps.box(size) for size in sizes]) for steps in (view, own)
+            torch.tensor([steps.box(size) for size in sizes]) for steps in (view, clip_steps)
         )
         weights = _moved(masks[rows], source, target, cells.shape[1:3]).flatten(2)
         weights /= weights.sum(2, keepdim=True).clamp_min(1e-9)

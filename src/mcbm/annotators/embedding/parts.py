@@ -24,13 +24,13 @@ _JOINS, _CLEARLY = (
 _MOST_MISFIT = 0.06  # variance of the log distances' errors
 
 
-def name_parts(likeness: Tensor, found: Layout, vocabulary: Vocabulary) -> dict[str, list[int]]:
+def name_parts(likeness: Tensor, clusters: Layout, vocabulary: Vocabulary) -> dict[str, list[int]]:
     """Return the clusters of each part and of each wider name, from a (clusters, parts) likeness.
 
     If the clusters do not lie as the parts do, they only get the name of the whole.
     """
     names, count = list(vocabulary.parts), len(likeness)
-    named = _assign(likeness, found, vocabulary) if count >= len(names) > 1 else {}
+    named = _assign(likeness, clusters, vocabulary) if count >= len(names) > 1 else {}
     for wider, parts in vocabulary.wider.items():
         if named:
             named[wider] = [cluster for part in parts for cluster in named[part]]
@@ -41,12 +41,12 @@ def name_parts(likeness: Tensor, found: Layout, vocabulary: Vocabulary) -> dict[
     return named
 
 
-def _assign(likeness: Tensor, found: Layout, vocabulary: Vocabulary) -> dict[str, list[int]]:
+def _assign(likeness: Tensor, clusters: Layout, vocabulary: Vocabulary) -> dict[str, list[int]]:
     count, parts = likeness.shape
     likeness = likeness - likeness.mean(0)
     likeness = likeness - likeness.mean(1, keepdim=True)
     likeness = likeness / likeness.std().clamp_min(1e-9)
-    common = _RATE_WEIGHT * found.rate.clamp_min(1e-3).log()
+    common = _RATE_WEIGHT * clusters.rate.clamp_min(1e-3).log()
     sketch = torch.tensor(list(vocabulary.parts.values()))
     distance = (torch.cdist(sketch, sketch).square() + _PART_SIZE**2).sqrt()
     below = _UPRIGHT * (sketch[:, None, 1] - sketch[:, 1]) / distance
@@ -54,8 +54,8 @@ def _assign(likeness: Tensor, found: Layout, vocabulary: Vocabulary) -> dict[str
     def misfit(chosen: Tensor) -> tuple[Tensor, Tensor]:
         pairs = chosen[:, :, None], chosen[:, None]
         # The variance ignores the subject's size.
-        stretched = (found.distance[pairs].clamp_min(1e-3) / distance).log().var((1, 2))
-        return stretched, (found.below[pairs] - below).square().mean((1, 2))
+        stretched = (clusters.distance[pairs].clamp_min(1e-3) / distance).log().var((1, 2))
+        return stretched, (clusters.below[pairs] - below).square().mean((1, 2))
 
     def score(chosen: Tensor) -> Tensor:
         """Score assignments (options, parts) of a cluster to each part."""

@@ -40,20 +40,22 @@ def fields_of_classes(clip: Clip, embeddings: Tensor, labels: Tensor) -> dict[st
     """Flag, for each field, the classes whose photos often show one of its subjects."""
     known, sizes = general(), torch.bincount(labels)
     subjects = list(dict.fromkeys(chain(*known.subjects.values(), known.unknown)))
-    shown = (embeddings @ clip.texts([f"a photo of {own}." for own in subjects]).T).argmax(1)
-    found, blind = {"": sizes >= 0}, not can_tell(clip, embeddings)
-    for field, own in known.fields.items():
-        inside = torch.tensor([subject in own for subject in subjects])[shown]
-        found[field] = blind | (torch.bincount(labels, inside.float()) >= _OFTEN * sizes)
-    return found
+    shown = (embeddings @ clip.texts([f"a photo of {subject}." for subject in subjects]).T).argmax(
+        1
+    )
+    by_field, blind = {"": sizes >= 0}, not can_tell(clip, embeddings)
+    for field, field_subjects in known.fields.items():
+        inside = torch.tensor([subject in field_subjects for subject in subjects])[shown]
+        by_field[field] = blind | (torch.bincount(labels, inside.float()) >= _OFTEN * sizes)
+    return by_field
 
 
 def synonyms(clip: Clip, texts: Sequence[str], classes: Sequence[str]) -> Tensor:
     """Flag the texts that mean the same as a class's name."""
     names = [re.sub(r"[\W\d_]+", " ", name).strip() for name in classes]
     centre = close_ups(clip, general().words).mean(0)
-    own, theirs = (functional.normalize(close_ups(clip, x) - centre) for x in (texts, names))
-    return (own @ theirs.T).amax(1) > _SYNONYM
+    ours, theirs = (functional.normalize(close_ups(clip, x) - centre) for x in (texts, names))
+    return (ours @ theirs.T).amax(1) > _SYNONYM
 
 
 def close_ups(clip: Clip, texts: Sequence[str]) -> Tensor:

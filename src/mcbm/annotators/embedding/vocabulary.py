@@ -92,8 +92,8 @@ class Vocabulary:
 
     def phrase_for(self, name: str) -> Phrase:
         """Return the phrase that a grounded fit scores for exactly this name."""
-        (found,) = replace(self, phrases=self.grounded).lookup([name])
-        return replace(found, field="") if found.text == name else _free_phrase(name)
+        (phrase,) = replace(self, phrases=self.grounded).lookup([name])
+        return replace(phrase, field="") if phrase.text == name else _free_phrase(name)
 
 
 @dataclass(frozen=True)
@@ -149,8 +149,8 @@ class General:
 
     @cached_property
     def fields(self) -> dict[str, set[str]]:
-        own = {name: set(subjects) for name, subjects in self.subjects.items()}
-        return own | {"everyday": set(chain(*own.values())) - own["drawings"]}
+        by_field = {name: set(subjects) for name, subjects in self.subjects.items()}
+        return by_field | {"everyday": set(chain(*by_field.values())) - by_field["drawings"]}
 
 
 @cache
@@ -163,7 +163,11 @@ def load_vocabulary(domain: str | None, file: Path | None = None) -> Vocabulary:
     """Return the user's file, or the built-in vocabulary that fits the domain."""
     words = set(re.findall(r"\w+", fold(domain or "")))
     words |= {word.removesuffix("s") for word in words}
-    fitting = (found for found in map(_built_in, _DOMAINS) if words.intersection(found.matches))
+    fitting = (
+        vocabulary
+        for vocabulary in map(_built_in, _DOMAINS)
+        if words.intersection(vocabulary.matches)
+    )
     base = next(fitting, _built_in("general"))
     subject = base.subject or domain or "something"
     wider: list[Phrase] = []
@@ -174,12 +178,12 @@ def load_vocabulary(domain: str | None, file: Path | None = None) -> Vocabulary:
             own_words = _expand(base.group, base.field) if base.matches else []
             wider = list({p.text: p for p in [*own_words, *general().phrases]}.values())
     elif file.suffix.lower() == ".toml":
-        own = _parse(read_text(file, 2**24), file)
-        if (count := sum(group.size for group in own.group)) > MAX_PHRASES:
+        parsed = _parse(read_text(file, 2**24), file)
+        if (count := sum(group.size for group in parsed.group)) > MAX_PHRASES:
             raise _too_many(file, count)
-        phrases, subject = _expand(own.group, own.field), own.subject or subject
+        phrases, subject = _expand(parsed.group, parsed.field), parsed.subject or subject
         base = replace(
-            own, surface=own.surface or base.surface, caution=own.caution or base.caution
+            parsed, surface=parsed.surface or base.surface, caution=parsed.caution or base.caution
         )
     else:
         lines, base = _plain_lines(file), replace(base, field="")
@@ -198,7 +202,12 @@ def load_vocabulary(domain: str | None, file: Path | None = None) -> Vocabulary:
             f"{file} has a phrase of over {MAX_NAME_LENGTH} characters ({long[0][:40]}...). "
             "Put one short phrase on each line."
         )
-    if unknown := [part for own in base.wider.values() for part in own if part not in base.parts]:
+    if unknown := [
+        part
+        for wider_parts in base.wider.values()
+        for part in wider_parts
+        if part not in base.parts
+    ]:
         raise McbmError(f"In {file}, [wider] names {unknown[0]!r}, which is not in [parts].")
     if unknown := sorted({p.field for p in phrases} - {"", *general().fields}):
         raise McbmError(f"In {file}, field is {unknown[0]!r}. Use {some(general().fields, 20)}.")
@@ -270,10 +279,10 @@ def _expand(groups: Iterable[_Group], field: str = "") -> list[Phrase]:
     phrases = []
     for group in groups:
         words, whole = tuple(map(tidy, group.words)), tuple(map(tidy, group.phrases))
-        own = [Phrase(w, tidy(thing), words) for thing in group.things or ("",) for w in words]
-        own += [Phrase(text, "", whole) for text in whole]
-        own += [Phrase(tidy(name), members=others) for name, others in group.families.items()]
-        phrases += [replace(p, kind=group.kind, field=group.field or field) for p in own]
+        expanded = [Phrase(w, tidy(thing), words) for thing in group.things or ("",) for w in words]
+        expanded += [Phrase(text, "", whole) for text in whole]
+        expanded += [Phrase(tidy(name), members=others) for name, others in group.families.items()]
+        phrases += [replace(p, kind=group.kind, field=group.field or field) for p in expanded]
     return phrases
 
 

@@ -37,9 +37,9 @@ class ChatAnnotator(Annotator):
         llm = self.client.settings
         retries = (self.client.backend.host, llm.attempts, llm.max_tokens)
         merging = (llm.embedder, llm.merge_threshold)
-        own = (self.client.identity, retries, merging, self.domain, self.view, self.side)
+        identity = (self.client.identity, retries, merging, self.domain, self.view, self.side)
         # A new round makes the stages ask again what a server's fault left unanswered.
-        return key(*own, *filter(None, [self.client.budget.store.round]))
+        return key(*identity, *filter(None, [self.client.budget.store.round]))
 
     def take_unanswered(self) -> dict[str, int]:
         counts, self.client.unanswered = +self.client.unanswered, Counter()
@@ -106,7 +106,9 @@ class ChatAnnotator(Annotator):
             refused = {}
             for (number, earlier), name in replies:
                 if isinstance(name, list):
-                    proposals[number] = [Proposal(own) for own in name if not forbidden(own)]
+                    proposals[number] = [
+                        Proposal(candidate) for candidate in name if not forbidden(candidate)
+                    ]
                 elif name is not None and forbidden(name):
                     refused[number] = [*earlier, name]
                 elif name is not None:
@@ -153,5 +155,5 @@ class LogitAnnotator(ChatAnnotator):
             return super().answer(questions)
         requests = [self.labelling_requests(question) for question in questions]
         replies = iter(self.client.ask([*chain(*requests)], "Labelling photos"))
-        odds = [torch.tensor([next(replies) for _ in own]) for own in requests]
-        return [(own[1:] - own[:1].clamp_min(0)).sigmoid() for own in odds]
+        odds = [torch.tensor([next(replies) for _ in request]) for request in requests]
+        return [(log_odds[1:] - log_odds[:1].clamp_min(0)).sigmoid() for log_odds in odds]

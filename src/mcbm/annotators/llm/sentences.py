@@ -51,8 +51,8 @@ def _remote(texts: list[str], model: str, client: Client) -> Tensor:
         if (answer := budget.store.get(request)) is None:
             most = sum(len(text.encode()) for text in texts[part])
             with budget.holding(partial(price.of, most, 0)):
-                found, tokens = client.backend.embed(model, texts[part])
-                answer = Answer(json.dumps(found), "", tokens, 0, price.of(tokens or most, 0))
+                embedded, tokens = client.backend.embed(model, texts[part])
+                answer = Answer(json.dumps(embedded), "", tokens, 0, price.of(tokens or most, 0))
                 budget.charge(answer.usd)
                 budget.store.put(request, answer)
         vectors += json.loads(answer.text)

@@ -62,8 +62,13 @@ class TokenCounter:
         """Bound the input tokens. Pictures' tokens grow no faster than their number or area."""
         count, area = request.pictures, request.area
         bounds = [
-            taken * (1 if (n, own) == (count, area) else _OTHER_SHAPE * max(count / n, area / own))
-            for (n, own), taken in self._measured.items()
+            taken
+            * (
+                1
+                if (n, measured_area) == (count, area)
+                else _OTHER_SHAPE * max(count / n, area / measured_area)
+            )
+            for (n, measured_area), taken in self._measured.items()
         ]
         if not bounds and self._known:
             bounds = [_OTHER_SHAPE * count * self._per_picture]
