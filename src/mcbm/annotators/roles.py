@@ -101,7 +101,7 @@ class Namer(_Role, Protocol):
         return True
 
     def embed_names(self, names: list[str]) -> tuple[Tensor, float] | None:
-        """If two of its names can mean the same: unit vectors, and the cosine at which they do."""
+        """Return unit vectors and the cosine at which two names merge, or None to merge none."""
         return None
 
     def name_regions(self, shown: RegionExamples) -> dict[str, list[int]]:

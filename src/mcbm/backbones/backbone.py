@@ -106,7 +106,7 @@ class Backbone(nn.Module):
 
     @cached_property
     def reference(self) -> Reference:
-        """What it computes for two fixed inputs. Loading may swap in an earlier, equal record."""
+        """The outputs for two fixed inputs. Loading may put an equal, stored record here."""
         pixels = trial_batch(self.spec.preprocess)
         pixels[1] += torch.rand(pixels.shape[1:], generator=generator(1)) - 0.5
         with torch.no_grad(), torch.random.fork_rng([]):

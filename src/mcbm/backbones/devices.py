@@ -25,6 +25,6 @@ def has_fast_bfloat16(device: torch.device) -> bool:
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
-    """Only CUDA's has a type of its own."""
+    """Recognise an out-of-memory error. Other devices than CUDA tell it only in the message."""
     words = ("out of memory", "can't allocate memory")
     return isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words)

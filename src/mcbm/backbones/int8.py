@@ -29,7 +29,7 @@ _VERSION = 1
 
 
 class Int8Linear(nn.Module):
-    """Computes something only when exported: the product is an operator of ONNX Runtime's."""
+    """An int8 linear layer for ONNX export. It cannot run in PyTorch."""
 
     def __init__(self, layer: nn.Linear, inputs: Tensor) -> None:
         super().__init__()
@@ -73,7 +73,7 @@ class _Converted:
 
 
 class Int8Backbone(Backbone):
-    """Gives what `exact` gives. The conversion is made once, and kept in the cache."""
+    """An int8 copy of the backbone `exact`. It is converted once, and kept in the cache."""
 
     precision = "int8"
 

@@ -30,7 +30,10 @@ _DOMAIN = "mcbm"
 
 
 class OnnxNet(nn.Module):
-    """Its graph is a buffer, so is saved and hashed with the head. The empty layers are taps."""
+    """An ONNX graph as a module, whose empty layers are there for hooks to read.
+
+    The graph is held in a buffer, so that it is saved and hashed with the head.
+    """
 
     graph: Tensor
 

@@ -55,7 +55,7 @@ def inspect(
 
 
 def _split(item: str, classes: list[str]) -> tuple[str, str]:
-    """A path may hold "=", and so may a class."""
+    """Split PATH=CLASS. Either side may itself hold a "="."""
     label = max((c for c in classes if item.endswith(f"={c}")), key=len, default=None)
     label = item.rpartition("=")[2] if label is None else label
     return item[: -len(label) - 1], label

@@ -115,7 +115,7 @@ class ConceptSet:
 
     @property
     def ids(self) -> set[str]:
-        """Those that a new concept must not get."""
+        """The ids that are taken, which a new concept must not get."""
         return {concept.id for concept in self.concepts} | set(self.taught)
 
     def take(self, places: list[int]) -> "ConceptSet":

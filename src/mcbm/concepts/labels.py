@@ -59,7 +59,7 @@ class Labels:
         return dense
 
     def answers(self) -> list[tuple[int, Tensor, Tensor]]:
-        """The reverse of `of`."""
+        """Return (concept, rows, present) for each concept, in the form that `of` takes."""
         counts = torch.bincount(self.columns, minlength=self.concepts).tolist()
         groups = self.columns.argsort(stable=True).split(counts)
         return [(k, self.rows[g].long(), self.present[g].float()) for k, g in enumerate(groups)]
@@ -83,7 +83,7 @@ class Labels:
 
 
 def labelled_test_rows(dataset: Dataset) -> Tensor:
-    """An image-text model labels a sample of the test photos, for the concepts' ROC-AUC."""
+    """Return the sample of test photos that an image-text model labels, for concepts' ROC-AUC."""
     start, stop = dataset.test.start, len(dataset.photos)
     return start + maths.sample_rows(stop - start, _TEST_PHOTOS)
 

@@ -90,7 +90,10 @@ def concepts_to_label(
 def as_asked(
     groups: Groups, annotators: Annotators, settings: Settings
 ) -> tuple[Groups, QuestionSettings]:
-    """A random word is asked about after the subject, and without reference photos."""
+    """Return the names and settings to ask with.
+
+    A random word follows the subject's name, and gets no reference photos.
+    """
     if not settings.random_words or annotators(settings.annotator).concepts:
         return groups, settings.questions
     subject = annotators.vocabulary.subject.rpartition(" ")[2]

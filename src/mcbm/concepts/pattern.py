@@ -54,7 +54,7 @@ class Pattern:
     """In training photos of that class, the clearest first."""
 
     def in_terms_of(self, dataset: Dataset) -> "Pattern":
-        """If its class was renamed, take the class that its photos have now."""
+        """Return the pattern for this data set. If its class was renamed, take the new name."""
         if self.label in dataset.classes:
             return self
         digests, photos = {place.digest for place in self.places}, dataset.photos.digests

@@ -23,7 +23,7 @@ def inputs(features: FeatureSet, rows: Tensor, region: int | None) -> Tensor:
 
 
 def regress(x: Tensor, y: Tensor, strength: float = 1.0, regions: int = 1) -> maths.Ridge:
-    """Each region's first feature stands for an intercept, and is hardly penalised."""
+    """Fit a ridge regression. Each region's first feature is an intercept, and hardly penalised."""
     penalty = torch.full(x.shape[1:], strength * _RIDGE, dtype=torch.float64)
     penalty[:: len(penalty) // regions] /= 100
     return maths.ridge(x, y, penalty)

@@ -96,7 +96,7 @@ def box_files(files: list[Path]) -> list[Path]:
 
 
 def boxes_in(file: Path, keypoints: bool = False) -> list[Box]:
-    """With `keypoints`, what follows a YOLO box is no outline."""
+    """Read a file's boxes. With `keypoints`, further numbers in a YOLO line are no outline."""
     readers: dict[str, Callable[[Path], Iterable[Box]]] = {
         ".json": _coco,
         ".xml": _voc,
@@ -121,7 +121,7 @@ def _scaled(corners: tuple[float, ...], width: float, height: float) -> tuple[fl
 
 
 def _box(image: str, corners: tuple[float, ...], label: str, width: float, height: float) -> Box:
-    """A stated size holds also if the photo has been scaled since."""
+    """Make a box, relative to the stated size if there is one, so that it fits a scaled photo."""
     if not (width and height):
         return Box(image, corners, True, tidy(label))
     return Box(image, _scaled(corners, width, height), False, tidy(label), (width, height))

@@ -42,7 +42,7 @@ _SIDE = 448  # drawn large, then halved to smooth the edges
 
 
 def draw(colour: str, shape: str, pattern: str, random: Random) -> Image.Image:
-    """Any other pattern, such as "plain", leaves the shape in one colour."""
+    """Draw one shape. An unknown pattern, such as "plain", leaves it in one colour."""
     shade = tuple(min(255, max(0, value + random.randint(-20, 20))) for value in COLOURS[colour])
     fill = Image.new("RGB", (_SIDE, _SIDE), shade)
     pen, step = ImageDraw.Draw(fill), random.randint(30, 44)

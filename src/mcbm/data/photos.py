@@ -56,7 +56,7 @@ class Photos:
 
     @property
     def ids(self) -> list[str]:
-        """What their pixels are cached under. One file has other pixels in another reading."""
+        """Each photo's cache key: its content, and how it is read."""
         end = f"-{self.bits}" * bool(self.bits)
         end += f"-{key(self.reading)[:8]}" * (self.reading != UNMANAGED)
         return [digest + end for digest in self.digests] if end else self.digests

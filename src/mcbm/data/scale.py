@@ -9,7 +9,7 @@ from mcbm.runtime.reading import DARK, Reading, Span, depth_holding, misfit
 
 
 def on_one_scale(photos: Photos, seen: int, bits: int | None) -> Photos:
-    """Without `bits`, take the least depth that holds the first `seen` photos.
+    """Put all photos on one scale: `bits`, or the least depth that holds the first `seen`.
 
     If they have values below zero, or any depth would leave them nearly black, take their range.
     """

@@ -56,7 +56,7 @@ def assign_splits(
 
 
 def _patients(photos: Photos) -> Ties:
-    """Each is called after a file, since a message may be kept in the run."""
+    """Group photos by patient. A group is called after a file, so no message names a patient."""
     first: dict[str, str] = {}
     pairs = zip(photos.traits(), photos.paths, strict=True)
     patients = [trait.patient and first.setdefault(trait.patient, path) for trait, path in pairs]
@@ -121,7 +121,7 @@ def _hold_out(
             related.merge(row, first.setdefault(tie[row], row))
 
     def earlier(rows: list[int]) -> set[str | None]:
-        """A former test photo that is now given for training counts as new."""
+        """Return these photos' earlier splits. A test photo now given for training has none."""
         splits = {known.get(digests[entries[row].path]) for row in rows}
         return splits & {"train", "val", split}
 
@@ -130,7 +130,7 @@ def _hold_out(
     quota, moved = dict(wanted_of), set()
 
     def excess(rows: list[int]) -> int:
-        """A set that is far larger than its class's share is the last resort."""
+        """Return the group's size if it has over twice the photos that a class needs, or else 0."""
         labels = Counter(entries[row].label for row in rows)
         return len(rows) * any(n > 2 * wanted_of[label] for label, n in labels.items())
 

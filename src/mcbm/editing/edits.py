@@ -78,7 +78,7 @@ class _OfSeveral(_Edit):
         return some((repr(ref.name) for ref in self.concepts), 10)
 
     def _those_in(self, concept_set: ConceptSet) -> list[int]:
-        """A later fit may have only some of them."""
+        """Return the places of this edit's concepts. A later fit may have only some of them."""
         places = [ref.find(concept_set.concepts) for ref in self.concepts]
         return [k for k in places if k is not None] or [
             self.concepts[0].place(concept_set.concepts)
@@ -206,7 +206,7 @@ class Teach(_OfOne):
         return self.concept.name
 
     def changes(self, before: ConceptSet, after: ConceptSet, dataset: Dataset) -> bool:
-        """A page of the workbench may still grow."""
+        """Say whether an answer is new. A workbench page always counts, since it may still grow."""
         k, taught = lesson_state(before, self.concept)
         return bool(self.page) or k is None or not self.answers.items() <= taught.answers.items()
 

@@ -75,7 +75,7 @@ def with_known_ids(
 
 
 def _dropped_as(concept: Concept, match: str | None, dropped: list[Ref]) -> str | None:
-    """A named concept stands for its name, so a name that was dropped is not brought back."""
+    """Return the id of the dropped concept that this one repeats, by behaviour or by name."""
     name = None if concept.is_pattern else fold(concept.name)
     return next((ref.id for ref in dropped if ref.id == match or fold(ref.name) == name), None)
 

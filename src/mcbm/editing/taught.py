@@ -83,7 +83,7 @@ def teach(concept_set: ConceptSet, ref: Ref, answers: Answers, learner: Learner)
 
 
 def without_concepts(concept_set: ConceptSet, gone: Collection[int]) -> ConceptSet:
-    """Their answers are kept."""
+    """Remove the concepts at these places, and keep what they were taught."""
     rest = [k for k in range(len(concept_set.concepts)) if k not in gone]
     if not rest:
         raise McbmError("A model needs at least one concept, so not all can be dropped.")

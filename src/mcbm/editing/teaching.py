@@ -151,7 +151,10 @@ class Learner:
         return torch.zeros(len(rows)) if base is None else base(self.seen.vectors[rows])[:, 0]
 
     def _borne_out(self, rows: Tensor, present: Tensor, base: Layer | None, held: Held) -> bool:
-        """The regions keep their prior weights here, since fitted ones have seen every answer."""
+        """Say whether the answers are predicted better than shuffled ones.
+
+        The regions keep their prior weights here, since fitted ones have seen every answer.
+        """
         x, z = self._inputs(rows), self._values(base, rows)
         weights, start = _heaviest(self.prior(held)), _BASE_SLOPE * z[:, None]
 
@@ -242,7 +245,7 @@ class Learner:
 
 
 def _regress(x: Tensor, weights: Tensor, base: Tensor, targets: Tensor) -> maths.Ridge:
-    """With linear kernels, the process's mean is a ridge regression."""
+    """Compute the Gaussian process's mean, which for linear kernels is a ridge regression."""
     both = torch.cat([_side_by_side(x, weights), torch.ones(len(base), 1), base[:, None]], dim=1)
     penalty = torch.full(both.shape[1:], NOISE)
     penalty[-1] /= _BASE_VARIANCE

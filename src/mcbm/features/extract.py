@@ -93,7 +93,7 @@ class FeatureIds:
 
 
 class Extractor:
-    """Gives a backbone's view of any photos as memory-mapped tensors."""
+    """Runs a backbone over photos, and returns the cached results as memory-mapped tensors."""
 
     def __init__(
         self, backbone: Backbone, compute: Compute, name: str, any_depth: bool = False

@@ -38,7 +38,7 @@ class Regions:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """That of one photo's region features."""
+        """The shape of one photo's region features."""
         return len(self.members), 1 + self.centres.shape[1] + len(COLOURS)
 
     @property

@@ -28,7 +28,7 @@ def _common(labels: Tensor) -> Tensor:
 
 
 def _followed(predict: Callable[[Tensor], Tensor], labels: Tensor) -> Tensor:
-    """A detector must follow its labels better than nearly any does for the same labels shuffled.
+    """Flag the names whose labels are predicted better than nearly all shuffled ones.
 
     `predict` learns detectors for any columns, and returns each row as the others predict it.
     """
@@ -60,7 +60,10 @@ def _needed(photos: int) -> int:
 
 @stage("admitted", version=2)
 def learnable(seen: FeatureSet, names: list[Scored]) -> list[bool]:
-    """Where a name's labels chose its region, shuffled ones get the same choice."""
+    """Test that a detector can learn each name.
+
+    If the labels chose the name's region, the shuffled labels may choose theirs too.
+    """
 
     def left_out(x: Tensor, first: Scored, y: Tensor) -> Tensor:
         return probes.regress(x, y, first.ridge, len(first.reads)).left_out

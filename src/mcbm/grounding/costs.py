@@ -53,6 +53,6 @@ def costs_after_relabelling(
 
 
 def pattern_costs(patterns: int, classes: int, lean: float) -> Tensor:
-    """A pattern counts only for a class: that it is missing would tell a reader nothing."""
+    """Return patterns' costs in the head. None counts against a class, as that explains nothing."""
     by_sign = torch.tensor([lean**-4 if lean else torch.inf, torch.inf])
     return by_sign[None, :, None].repeat(patterns, 1, classes)

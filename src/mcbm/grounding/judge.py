@@ -18,7 +18,7 @@ _FEWEST_PAIRS = 10
 def judge_phrases(
     judge: PhraseScorer, layer: Layer, names: list[Scored], independent: bool
 ) -> list[Evidence]:
-    """A detector of windows is compared on squares, and any other on photos that show its place."""
+    """Compare each name with its decoys: on squares, or on photos that show the name's region."""
     seen, windows, evidence = judge.seen, judge.windows, dict[int, Evidence]()
     phrases, loose = [scored.candidate.phrase for scored in names], in_windows(names)
 

@@ -78,7 +78,7 @@ def named_concept(scored: Scored, admitted: bool, region_names: Sequence[str | N
 
 
 def pattern_layer(sae: Sae, train: Tensor) -> Layer:
-    """A pattern is its latent before the ReLU, and so is present exactly where that fires."""
+    """Return the latents before their ReLU, so that a pattern is present where its latent fires."""
     counts, sums = Codes.of(sae, train, train.device).totals(slice(0, len(train)))
     typical = (sums / counts.clamp_min(1)).float().clamp_min(1e-6)
     softness = torch.full_like(typical, _PATTERN_SOFTNESS)

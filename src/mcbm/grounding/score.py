@@ -112,7 +112,7 @@ def score_random_words(scorer: PhraseScorer, regions: list[int | None], seed: in
 
 @stage("scores", version=1)
 def score_answers(seen: FeatureSet, candidates: list[Candidate], known: Labels) -> list[Scored]:
-    """A name without a region reads the one that predicts its labels best."""
+    """Turn answers into scores. A name without a region reads the one that predicts them best."""
     answers = [(rows, present) for _, rows, present in known.answers()]
     region_of: dict[int, int | None] = {}
     scored = []

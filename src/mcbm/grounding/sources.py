@@ -114,7 +114,7 @@ class Asking:
     study: Study
 
     def propose(self) -> tuple[list[Candidate], dict[str, int]]:
-        """Each latent is shown in the region that predicts it best."""
+        """Ask the namer for names, showing each latent in the region that predicts it best."""
         study, roles, places = self.study, self.study.roles, self._places()
         assert study.features.regions is not None
         shown = Places(study.features.regions, study.region_names, places)
@@ -135,7 +135,7 @@ class Asking:
         return True
 
     def score(self, candidates: list[Candidate]) -> Scores:
-        """A table's names take the place of the candidates, and lie where their labels say."""
+        """Get each name's labels. A table's columns replace the candidates."""
         study, labeller, places = self.study, self.study.roles.labeller, self._places()
         groups = {candidate.phrase.text: candidate.leads for candidate in best_names(candidates)}
         groups = learning.concepts_to_label(groups, labeller, study.class_names, study.settings)
@@ -175,7 +175,7 @@ class Asking:
         return self.study.quality[:-1].argmax(0).tolist()
 
     def _regions(self, phrase: Phrase, places: list[int]) -> list[int | None]:
-        """A name lies in the part that it names, or else where its latents do."""
+        """Return the regions that a name may read: the part that it names, or else its latents'."""
         part = part_of(phrase, self.study.region_names)
         return [*dict.fromkeys(places)] if part is None else [part]
 

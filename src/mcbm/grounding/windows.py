@@ -93,13 +93,16 @@ class WindowScorer:
 
     @cached_property
     def _rivals(self) -> list[str]:
-        """A field's own phrases join in, or "red wing patch" would win on any red bird."""
+        """Return the words that a phrase competes with.
+
+        They include the field's own phrases, or "red wing patch" would win on any red bird.
+        """
         known = set(general().phrases)
         families = (family(p) for p in self.embedder.vocabulary.grounded if p not in known)
         return list(dict.fromkeys(chain(general().words, *families)))
 
     def _looked_for(self, phrase: Phrase) -> tuple[str, ...]:
-        """A colour is said of its thing where that is found, if there is one to find."""
+        """Return the words to find in windows: for "red petals", those of the petals."""
         if not phrase.colour:
             return family(phrase)
         return (

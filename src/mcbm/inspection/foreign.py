@@ -23,7 +23,7 @@ class Foreignness(NamedTuple):
 
     @property
     def signs(self) -> list[str]:
-        """A subject may be centred, and so in a fixed place too."""
+        """List the signs that a pattern is foreign. A centred subject also has a fixed place."""
         tests = {
             "nearly identical from photo to photo": self.likeness > _IDENTICAL,
             "in a fixed place": self.fixed and (self.outside or self.likeness > _IDENTICAL),

@@ -119,7 +119,7 @@ def _from_scores(
     cached: Stages,
     keep: Tensor | None,
 ) -> ConceptSet:
-    """An image-text model labels every photo, so the controls come free as well."""
+    """Learn the concepts, and the controls too, from an image-text model's free labels."""
     # Random words go without the latents, as the paper's go without reference photos.
     random = embedder.random_scorer(len(groups), settings.seed), 0.0
     lean = _LEAN if settings.lean is None else settings.lean

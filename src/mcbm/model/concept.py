@@ -112,7 +112,7 @@ class Concept:
         return replace(self, evidence=None, admitted=False)
 
     def renamed(self, name: str, answered: bool = False) -> "Concept":
-        """The evidence was for the old name, unless it is from the user's answers."""
+        """Return a renamed copy, which keeps its evidence only if that came from answers."""
         base = self if answered else self.unchecked()
         kind: Kind = "named" if self.is_pattern else self.kind
         return replace(base, name=name, kind=kind, edited=True, look=None)

@@ -88,7 +88,7 @@ def wrap(text: str, width: int) -> str:
 
 
 def draw_bars(axes: Any, title: str, bars: Sequence[tuple[str, float]], rest: float) -> None:
-    """The paper's figure 4."""
+    """Draw contributions as bars, as in the paper's figure 4."""
     rest += sum(size for _, size in bars[_MOST_BARS:])
     names, sizes = zip(*bars[:_MOST_BARS], ("Sum of all other concepts", rest), strict=True)
     colours = [*(BLUE if size >= 0 else ORANGE for size in sizes[:-1]), GREY]

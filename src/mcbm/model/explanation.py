@@ -39,7 +39,7 @@ class Explanation(explanation.Explanation):
 
 
 def explainer_of(parts: Bottleneck, layer: ConceptLayer, head: Head) -> Explainer:
-    """The numbers come from the modules, since a state dict may have changed those."""
+    """Build an explainer from the modules' numbers, which `load_state_dict` may have changed."""
     in_cells = set(layer.probes.concept.tolist()) if layer.probes and parts.regions else set()
     figures = (
         figure.tolist() for figure in (layer.present, layer.absent, layer.border, layer.sharpness)

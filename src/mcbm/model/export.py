@@ -101,7 +101,7 @@ def export_onnx(model: Model, path: Path, maps: bool = False, unfamiliar: bool =
 
 
 def _described(steps: Preprocess) -> dict[str, Any]:
-    """The graph itself converts to the channels that the network takes."""
+    """Describe the input for the file's metadata. It is always RGB, which the graph converts."""
     steps_stated = {name: value for name, value in asdict(steps).items() if name != "network_takes"}
     crop = "centre" if steps.resize else "none"
     return steps_stated | {"crop": crop, "scale": 1 / 255, "channels": "RGB", "layout": "NCHW"}

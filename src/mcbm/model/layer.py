@@ -235,7 +235,7 @@ class ConceptLayer(nn.Module):
         return (self.present + self.absent) / 2 if self.threshold is None else self.threshold
 
     def probability(self, values: Tensor) -> Tensor:
-        """The log-odds are 0 at the border, and equal and opposite at the two means."""
+        """Return the chance of presence: a half at the border, and symmetric at the two means."""
         lead, typical = values - self.border, self.sharpness * (self.present - self.absent) / 2
         reach = torch.where(lead > 0, self.present - self.border, self.border - self.absent)
         return (typical * lead / reach).sigmoid()

@@ -51,7 +51,7 @@ class _PoolOfOnePhoto(RegionPool):
 
 
 class Maps:
-    """Gives the maps of `Model.explain`. A photo that is neither cached nor on disk has none."""
+    """Computes the same maps as `Model.explain`, for photos that are cached or on disk."""
 
     def __init__(self, parts: Bottleneck, features: FeatureSet) -> None:
         self._parts, self._features = parts, features
@@ -133,7 +133,7 @@ class Maps:
         ]
 
     def _in_regions(self, row: int, cells: Tensor, concepts: list[int]) -> dict[int, str]:
-        """A concept that is absent shows where it was looked for, if that is in sight."""
+        """Return one photo's maps. An absent concept shows where it was looked for, if in sight."""
         assert self._parts.regions is not None
         pool = _PoolOfOnePhoto(self._parts.regions, cells)
         layer, masks = self._layer(tuple(concepts)), None

@@ -34,7 +34,7 @@ def read(path: Path, reading: Reading) -> Samples:
 
 
 def _lift_frame_settings(data: Any, frame: int) -> None:
-    """An enhanced file keeps its rescaling and window in groups, which pydicom passes over."""
+    """Copy an enhanced file's rescaling and window to the top level, where pydicom reads them."""
     per_frame = list(data.get("PerFrameFunctionalGroupsSequence") or [])
     frame_settings = per_frame[frame : frame + 1] or per_frame
     for group in [*(data.get("SharedFunctionalGroupsSequence") or []), *frame_settings]:

@@ -45,7 +45,7 @@ class ConceptFacts:
     sharpness: float
 
     def probability(self, value: float) -> float:
-        """The log-odds are 0 at the border, and equal and opposite at the two means."""
+        """Return the chance of presence: a half at the border, and symmetric at the two means."""
         lead, typical = value - self.border, self.sharpness * (self.present - self.absent) / 2
         reach = self.present - self.border if lead > 0 else self.border - self.absent
         return 0.5 + math.tanh(typical * lead / reach / 2) / 2
@@ -154,7 +154,7 @@ class Explainer:
         return Contribution(facts.name, value, share, facts.probability(value), *standing)
 
     def map_of(self, seen: Seen, k: int, present: bool) -> np.ndarray | None:
-        """A concept of a region that is absent shows where it was looked for."""
+        """Return a concept's map. If the concept is absent, that is the region that it reads."""
         facts = self.concepts[k]
         if not (facts.in_cells and "mcbm.cells" in seen):
             return salient(seen["mcbm.saliency"][k]) if "mcbm.saliency" in seen else None
@@ -183,7 +183,7 @@ class Explainer:
         return Flip(self.predict({"concepts": self._changed(values, changes)}).label, changes)
 
     def to_plain(self) -> dict[str, Any]:
-        """The weights are sparse: for each class, pairs of a concept and its weight."""
+        """Return the explainer as JSON data. Each class has pairs of a concept and its weight."""
         weights = [[(k, row[k]) for k in row.nonzero()[0].tolist()] for row in self.weight]
         head = {"weight": weights, "bias": self.bias.tolist()}
         facts = {"classes": self.classes, "concepts": list(map(vars, self.concepts))}

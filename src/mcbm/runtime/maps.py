@@ -30,7 +30,7 @@ def peak(heat: np.ndarray) -> tuple[float, float] | None:
 def peak_in_photo(
     heat: np.ndarray | None, box: tuple[float, float, float, float]
 ) -> tuple[float, float] | None:
-    """The map covers the `box` of the photo, which reaches beyond it if the crop is padded."""
+    """Return a map's peak in the photo. The map covers `box`, which may reach into padding."""
     if heat is None or (at := peak(heat)) is None:
         return None
     x, y = (np.array(box[:2]) + np.subtract(box[2:], box[:2]) * at).clip(0, 1).tolist()

@@ -19,7 +19,7 @@ Page = int | Literal["max", "mean"]
 
 @dataclass(frozen=True)
 class Reading:
-    """With the bit depth, all that a run must keep to see later photos as it saw its own."""
+    """How a run decodes photos. It is stored, so that later photos are read in the same way."""
 
     colour_managed: bool = True
     """Whether colour profiles are followed, and a deep TIFF's mark that zero is white."""
@@ -71,7 +71,7 @@ class Samples(NamedTuple):
 
     @property
     def span(self) -> Span | None:
-        """None for an ordinary photo, which needs no scale."""
+        """The range of a deep photo's values, or None for an ordinary one."""
         if self.values.dtype == np.uint8:
             return None
         known = self.values[np.isfinite(self.values)]

@@ -26,7 +26,7 @@ def _field(number: int, content: bytes) -> bytes:
 
 
 def _open(path: Path) -> onnxruntime.InferenceSession:
-    """The graph computes more than it gives out, so that other users see its documented outputs.
+    """Open the file, with the inner values that explanations need added to its outputs.
 
     Protobuf messages merge when they are joined. So a model that has only further outputs, put
     after the file's bytes, brings those out.

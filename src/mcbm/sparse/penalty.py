@@ -31,7 +31,7 @@ class Penalty(NamedTuple):
 
     @classmethod
     def scaled(cls, costs: Tensor, lam: float, alpha: float) -> "Penalty":
-        """The last column of `costs` (2, C, K + 1) is the bias's, which is free."""
+        """Build the penalty from `costs` (2, C, K + 1). The last column, the bias, is free."""
         l2 = torch.full_like(costs[0, 0], lam * (1 - alpha))
         l2[-1] = 0
         return cls(L1(*torch.where(costs.isinf(), torch.inf, lam * alpha * costs)), l2)

@@ -106,7 +106,7 @@ class Problem:
     def _forward(
         self, columns: Tensor, values: Tensor, step: int = 1
     ) -> Iterator[tuple[_Block, Tensor]]:
-        """With a `step`, each row stands for that many."""
+        """Yield each block with its class probabilities, reading one row in every `step`."""
         for block in self._blocks():
             if step > 1:
                 x, y, share = (tensor[..., ::step].contiguous() for tensor in block)

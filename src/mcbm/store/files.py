@@ -26,7 +26,7 @@ def _cache_root() -> Path:
 
 
 def data_folder() -> Path:
-    """For what belongs to no run, and cannot be rebuilt."""
+    """Return the folder for data that belong to no run and cannot be rebuilt."""
     return Path(os.environ.get("MCBM_DATA") or platformdirs.user_data_dir("mcbm")).expanduser()
 
 

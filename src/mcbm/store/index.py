@@ -33,7 +33,7 @@ def insert(index: Path, entries: dict[str, str]) -> None:
 
 
 def _delete_if_damaged(index: Path, error: StorageError) -> None:
-    """One that is locked or on a full disk is sound, and another process may be using it."""
+    """Delete a corrupt index. One that is only locked, or on a full disk, stays."""
     code = getattr(error.__cause__, "sqlite_errorcode", 0) & 0xFF
     if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
         index.unlink(missing_ok=True)

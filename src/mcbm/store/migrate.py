@@ -76,7 +76,7 @@ def _has_words(warnings: Iterable[str]) -> bool:
 
 
 def _concepts(concepts: list[Plain], grounded: bool, labelled_by: str) -> None:
-    """Where SigLIP labelled, every grounded concept that has latents was mixed with them."""
+    """Give old concepts their kinds. Those that SigLIP labelled were blended with latents."""
     for concept in concepts:
         mixed = grounded and labelled_by.startswith("siglip") and bool(concept["latents"])
         evidence = concept.get("evidence") or {}
@@ -101,7 +101,7 @@ class _Names:
         self.live = {_fold(concept["name"]): dict(concept) for concept in concepts}
 
     def ref(self, name: str) -> Plain:
-        """Only a replay can tell which concept a removal relearned, so that goes by its name."""
+        """Refer to a concept by its id, or by its name if a shortcut's removal has relearned it."""
         unknown = "" if name.startswith("relearned pattern") else key("gone", name)
         return {"id": self.live.get(_fold(name), {"id": unknown})["id"], "name": name}
 

@@ -71,7 +71,7 @@ class Guard:
         return known
 
     def _has_cookie(self, request: Request) -> bool:
-        """A page on another port of this host would send the cookie too, so it does not count."""
+        """Check the cookie, and that the request is not from a page on another port."""
         own_page = request.headers.get("sec-fetch-site", "none") in ("same-origin", "none")
         return own_page and _same(request.cookies.get(_COOKIE, ""), self._secret)
 
@@ -81,7 +81,7 @@ def _same(given: str, secret: str) -> bool:
 
 
 def _is_local(request: Request) -> bool:
-    """Any port will do, since a tunnel may have its own."""
+    """Say whether the host and origin are local. Any port will do, since a tunnel has its own."""
     host = request.headers.get("host", "")
     try:
         name = urlsplit(f"//{host}").hostname
@@ -91,7 +91,7 @@ def _is_local(request: Request) -> bool:
 
 
 def _too_large(request: Request) -> Response | None:
-    """The HTTP server reads no more than the stated length."""
+    """Refuse a long request by its stated length, beyond which the HTTP server does not read."""
     if "transfer-encoding" in request.headers:
         return JSONResponse({"error": "A request must state its length."}, 411)
     most = _MOST_UPLOADED if request.scope["path"] == UPLOAD_PATH else _MOST_SENT

@@ -23,7 +23,7 @@ _TASKS = {
 
 
 def entry_for(order: Order, now: Snapshot, history: History, run: Folder) -> Entry:
-    """What the order refers to is settled here, so that it means the same however long it waits."""
+    """Turn an order into a log entry. Its concepts are fixed now, however long it waits."""
     work = _work(order, now, history, run)
     return Entry(work, order=order.model_dump(), id=order.id or uuid4().hex)
 
@@ -75,7 +75,7 @@ def _work(order: Order, now: Snapshot, history: History, run: Folder) -> Edit | 
 
 
 def _refs(order: Order, now: Snapshot, history: History) -> list[Ref]:
-    """Without ids, the names are taken as the waiting renames will have left them."""
+    """Return the order's concepts: by id, or else by their names after the waiting renames."""
     names = {concept.id: concept.name for concept in now.saved.parts.concepts}
     for entry in history.open:
         if isinstance(entry.work, Rename):

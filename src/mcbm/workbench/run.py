@@ -41,7 +41,7 @@ _MOST_CHECKED, _CHECK_EVERY = 5000, 5.0  # photos, seconds
 
 
 def _unseen() -> Any:
-    """A request's progress has nowhere to be shown."""
+    """Hide progress bars, which a request has nowhere to show."""
     return progress.watched_by(lambda *_: None)
 
 
@@ -185,7 +185,7 @@ class OpenRun(Run):
         return [entry.id for entry in self._log.read().entries if entry.order].index(entry.id) + 1
 
     def _carry_out(self, entry: Entry) -> None:
-        """All edits that wait share one refit."""
+        """Run a task, or else apply all waiting edits with one refit."""
         work = entry.work
         if not isinstance(work, Task) or work.action == "learn":
             with self.batch():  # Every batch takes in the log's open entries, also an empty one.

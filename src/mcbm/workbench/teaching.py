@@ -177,7 +177,7 @@ def _teachable(now: Snapshot, name: str, id: str) -> Ref:
 
 
 def _has_both_answers(taught: Taught) -> bool:
-    """A discovered concept has something to show before any answer."""
+    """Say whether there is a detector to show: a discovered one, or answers of both kinds."""
     return bool(taught.base) or {True, False} <= set(taught.answers.values())
 
 

@@ -36,7 +36,7 @@ class Worker:
         self._ready.wait(patience)
 
     def stop(self, patience: float) -> None:
-        """An entry that is cut short stays open."""
+        """Stop the thread. An entry that is cut short stays open in the log."""
         self._stopped.set()
         self._wake.set()
         self._thread.join(patience)

@@ -42,7 +42,7 @@ def image_text_model(settings: Settings) -> str:
 
 
 def vocabulary_of(fitted: Fitted) -> Vocabulary:
-    """A fit that stored none has its file read again, if that still exists."""
+    """Return the fit's vocabulary. If it stored none, load the one that its settings name."""
     file = Path(fitted.settings["vocabulary"] or "")
     return fitted.vocabulary or load_vocabulary(
         fitted.settings["domain"], file if file.is_file() else None
@@ -126,7 +126,7 @@ def _grounded_phrase(name: str, scorer: PhraseScorer) -> ConceptSet:
 
 @stage("added", version=2)
 def _from_examples(seen: FeatureSet, name: str, photos: Photos, rectify: bool) -> ConceptSet:
-    """The examples are present; random training photos stand for absent."""
+    """Learn a concept that is present in the examples, and absent in random training photos."""
     present, digests = seen.extractor()(photos), seen.dataset.photos.digests
     if seen.regions:
         present = torch.cat([present, seen.extractor()(photos, seen.regions).flatten(1)], dim=1)

@@ -34,7 +34,7 @@ class Batch:
 
     @property
     def editor(self) -> Editor:
-        """It has taken in all that the log has by now."""
+        """The editor, brought up to date with the log."""
         self._editor.settle(self._log)
         return self._editor
 
@@ -84,7 +84,7 @@ class Batch:
         return change | ({"shortcuts": effects} if effects else {})
 
     def _give_up(self, entries: list[Entry], error: BaseException) -> None:
-        """A command that fails has no effect later. Answers stay, and wait for the next edit."""
+        """Close a failed command's entries, so that they never take effect. Answers stay open."""
         with suppress(McbmError):  # They stay open then, as after a kill.
             self._log.close((e for e in entries if not isinstance(e.work, Teach)), brief(error))
 

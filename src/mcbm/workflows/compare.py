@@ -32,7 +32,7 @@ _SHOWN_PHOTOS = 3
 def compare(
     data: str | Path, out: Path, methods: Sequence[str], seeds: int, settings: Settings
 ) -> dict[str, Any]:
-    """Each seed fits the concept layer and the heads to its own 90% of the training photos."""
+    """Fit and compare methods. Each seed learns from its own 90% of the training photos."""
     methods = [name for item in methods for name in item.split(",") if name] or METHODS
     if unknown := [name for name in methods if name not in METHODS]:
         raise McbmError(f"Unknown method {unknown[0]!r}.{nearest(unknown[0], METHODS)}")

@@ -217,7 +217,7 @@ def _learned_once(steps: list[Step], new: Collection[str]) -> list[tuple[list[St
 
 
 def _with_room(concept_set: ConceptSet, edit: Edit) -> ConceptSet:
-    """A name that a person gave outranks the same name that a later fit found by itself."""
+    """Drop a concept that a later fit found, if the edit needs its name for a person's concept."""
     edited_ids, name = {ref.id for ref in edit.refs}, fold(edit.new_name or "")
     if isinstance(edit, Teach) and edit.concept.find(concept_set.concepts) is not None:
         return concept_set

@@ -19,7 +19,7 @@ def photos_key(dataset: Dataset) -> str:
 
 
 def model_key(saved: Saved) -> str:
-    """A new name leaves it as it is."""
+    """Return a hash of what the model computes, which a rename does not change."""
     return records.key(saved.parts.layer.bias, saved.parts.head().weight, saved.corrections)
 
 

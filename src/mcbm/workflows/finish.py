@@ -209,7 +209,7 @@ def _with_classes(concepts: list[Concept], layer: Layer, features: FeatureSet) -
 
 
 def _patches(concept_set: ConceptSet) -> dict[str, list[str]]:
-    """Those of excluded photos are left out."""
+    """Return each pattern's like patches, without those of excluded photos."""
     labels = {correction.digest: correction.label for correction in concept_set.corrections}
     return {
         c.id: [

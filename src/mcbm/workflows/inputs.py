@@ -109,7 +109,7 @@ def earlier_fit(folder: Folder) -> Fitted | None:
 
 
 def _run_in(folder: Folder) -> Path:
-    """A comparison's runs share one backbone, but for those of the method dn."""
+    """Return the run to take a backbone from. All runs of a comparison share one, except dn's."""
     runs = (run for run in folder.path.glob("*/seed-0") if run.parent.name != "dn")
     return min(runs, default=folder.path)
 

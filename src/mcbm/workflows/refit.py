@@ -116,7 +116,7 @@ class Earlier:
         return concept_set
 
     def _behaviour(self, features: FeatureSet) -> Behaviour | None:
-        """If it was not stored, it takes the earlier fit's features of the photos."""
+        """Return how the earlier concepts behaved: as stored, or else measured again."""
         fitted, outdated = self.fitted, None
         with suppress(McbmError):
             known = records.load(self._run.path / _BEHAVIOUR_FILE, _Known)
@@ -130,7 +130,7 @@ class Earlier:
         return None
 
     def _earlier_features(self, fitted: Fitted, features: FeatureSet) -> FeatureSet:
-        """The earlier photos may have moved, so those of the new fit stand in for them."""
+        """Run the earlier backbone on the new fit's photos, since its own may have moved."""
         if self._of_backbone(features):
             extract = features.extractor()
         else:

@@ -62,7 +62,7 @@ class Fitted:
 
     @property
     def int8(self) -> bool:
-        """Whether the annotator ran in it."""
+        """Whether the annotator ran in int8."""
         return self.facts.precision.get("annotator") == "int8"
 
 
@@ -182,7 +182,7 @@ def open_extractor(
 def read_features(
     folder: Folder, fitted: Fitted, user_net: nn.Module | str | None, device: str
 ) -> FeatureSet:
-    """The backbone is opened only if the cache lacks something."""
+    """Return a run's features. The backbone is opened only if the cache lacks some."""
     extractor, ids = (
         cache(lambda: open_extractor(folder, fitted, user_net, device)),
         fitted.features,

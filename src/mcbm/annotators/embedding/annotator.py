@@ -78,7 +78,7 @@ class EmbeddingAnnotator(Annotator):
 
     @cached_property
     def embeddings(self) -> Tensor:
-        """Those of the training and validation photos."""
+        """The embeddings of the training and validation photos."""
         return self.clip.photos(self.photos.take(range(self._seen)))
 
     @cached_property

@@ -33,7 +33,7 @@ _TOKENISER = ("tokenizer*", "*.model", "vocab.*", "merges.txt")
 
 class Clip:
     def __init__(self, model: str, compute: Compute, like: Photos | None = None) -> None:
-        """A method that ships this model as its backbone gives photos to read others `like`."""
+        """Photos are read as `like` reads its own, if a method ships this model as its backbone."""
         self.model = model
         self.device = pick_device(compute.device)
         named, purpose = BackboneSettings(backbone=model), Purpose()
@@ -50,7 +50,7 @@ class Clip:
         self._shipped = shipped.embeddings(self.backbone.net) if compute.precision == "auto" else {}
 
     def _text_encoder(self) -> list[object]:
-        """The backbone's fingerprint has neither its weights nor a local folder's tokeniser."""
+        """Identify the text encoder's weights and tokeniser, which the fingerprint leaves out."""
         files = (
             file for file_set in _TOKENISER for file in sorted(Path(self.model).glob(file_set))
         )

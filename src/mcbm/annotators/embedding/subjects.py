@@ -32,7 +32,7 @@ def _random_scores(clip: Clip, embeddings: Tensor) -> Tensor:
 
 
 def can_tell(clip: Clip, embeddings: Tensor) -> bool:
-    """A model that knows few words scatters random ones widely, and then they are no baseline."""
+    """Say whether the model knows enough words: if not, it scores random ones erratically."""
     return bool(_random_scores(clip, embeddings).std(1).mean() < _SCATTERED)
 
 

@@ -81,7 +81,7 @@ def _about(domain: str | None) -> str:
 
 
 def _grid(photos: Photos, columns: int | None = None) -> Picture:
-    """Only a grid that is asked about has fixed columns, and numbers."""
+    """Lay photos out in a grid. With `columns`, for a grid that is asked about, number them."""
     files = tuple(photos.paths), tuple(photos.digests)
     draw = partial(_draw_grid, *files, photos.bits, photos.reading, columns)
     return Picture(("grid", columns, photos.ids), draw, pictures.cells(len(photos), columns))
@@ -253,7 +253,7 @@ def read_name(reply: str) -> str:
 
 
 def read_names(reply: str) -> list[str]:
-    """A small model may give a single name, and no JSON."""
+    """Return the names in a reply: JSON, or the single plain name that a small model gives."""
     names = json_in(_without_thoughts(reply))
     if not isinstance(names, list):
         return [read_name(reply)]

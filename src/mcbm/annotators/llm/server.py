@@ -95,7 +95,7 @@ class Server:
         )
 
     def _strip(self, request: httpx2.Request) -> None:
-        """The SDK adds headers from the environment, which are meant for OpenAI alone."""
+        """Remove the headers that the SDK takes from the environment; they are meant for OpenAI."""
         kept = {name: request.headers[name] for name in _SENT if name in request.headers}
         key = {"authorization": f"Bearer {self._key or 'none'}"}
         if request.url.userinfo:  # The address's own password, which httpx has put in.
