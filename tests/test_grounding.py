@@ -156,7 +156,7 @@ def test_a_large_set_stores_no_cells_beyond_its_sample(
     passes, encode = Counter(), extract.encode_batch
 
     def counted(backbone, crops, *rest):
-        if backbone.spec.architecture == "ResNetModel" and rest[1]:  # It pools regions.
+        if backbone.spec.architecture == "ResNetModel":
             passes.update(crop.numpy().tobytes() for crop in crops)
         return encode(backbone, crops, *rest)
 

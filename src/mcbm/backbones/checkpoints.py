@@ -72,7 +72,7 @@ def _states_in(content: Any, place: str = "") -> dict[str, State]:
 
 
 def unwrapped(state: State, expected: Collection[str], origin: object) -> State:
-    """Return the entries of the network with these `own` names, without its wrappers' prefixes.
+    """Return the weights of a network that has the `expected` names, without wrappers' prefixes.
 
     A layer outside the network stays in, to be reported: it is likely to be the user's head.
     """

@@ -144,7 +144,7 @@ def check_backbone(folder: Path) -> _Saved:
 
 
 def open_backbone(folder: Path, user_net: nn.Module | str | None = None) -> Backbone:
-    """Open a saved backbone. If its architecture is a user's code, `own` must supply that."""
+    """Open a saved backbone. If its architecture is a user's code, `user_net` must supply that."""
     saved = check_backbone(folder)
     backbone = Backbone(_rebuild(folder, saved.spec, user_net), saved.spec, saved.new_head)
     if saved.reference is None:

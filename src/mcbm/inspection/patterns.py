@@ -57,33 +57,33 @@ class Tokens:
         return functional.normalize((cells - self._mean) @ self._projection, dim=-1)
 
 
-def find_patterns(class_rows: Tensor, others: Tensor, count: int) -> list[Matches]:
-    """Return up to `count` different patterns of the tokens `own` (N, H, W, E), the best first."""
-    if len(class_rows) < _FEWEST_PHOTOS or not len(others):
+def find_patterns(in_class: Tensor, others: Tensor, count: int) -> list[Matches]:
+    """Return up to `count` different patterns of a class's tokens (N, H, W, E), the best first."""
+    if len(in_class) < _FEWEST_PHOTOS or not len(others):
         return []
-    seeds = class_rows[:_SEED_PHOTOS].flatten(0, 2)
-    best = _best(seeds, class_rows)[0]
-    best[torch.arange(len(seeds)), torch.arange(len(seeds)) // class_rows[0, ..., 0].numel()] = -1
+    seeds = in_class[:_SEED_PHOTOS].flatten(0, 2)
+    best = _best(seeds, in_class)[0]
+    best[torch.arange(len(seeds)), torch.arange(len(seeds)) // in_class[0, ..., 0].numel()] = -1
     margins = (best - _floor(seeds, others)).relu().mean(1)
     # Each seed photo gives its share, so that one large pattern cannot take all places.
-    by_photo = margins.view(-1, class_rows[0, ..., 0].numel())
+    by_photo = margins.view(-1, in_class[0, ..., 0].numel())
     top = by_photo.topk(min(_REFINED // _SEED_PHOTOS, by_photo.shape[1])).indices
     centres = seeds[(top + by_photo.shape[1] * torch.arange(len(top))[:, None]).flatten()]
     for _ in range(2):
-        best, places = _best(centres, class_rows)
+        best, places = _best(centres, in_class)
         weights = (best - _floor(centres, others)).relu() + 1e-6
-        matched = class_rows.flatten(1, 2)[torch.arange(len(class_rows)), places]
+        matched = in_class.flatten(1, 2)[torch.arange(len(in_class)), places]
         centres = functional.normalize((weights[..., None] * matched).sum(1))
-    (best, places), rest = _best(centres, class_rows), _best(centres, others)[0]
+    (best, places), rest = _best(centres, in_class), _best(centres, others)[0]
     floors = rest.quantile(_ELSEWHERE, dim=1)
     margins, patterns = (best - floors[:, None]).relu().mean(1), list[Matches]()
     for k in margins.argsort(descending=True).tolist():
-        clear = best[k].topk(max(_FEWEST_PHOTOS, len(class_rows) // 8)).values.mean()
+        clear = best[k].topk(max(_FEWEST_PHOTOS, len(in_class) // 8)).values.mean()
         threshold = floors[k] + 0.35 * (clear - floors[k]).relu()
         photos = best[k].argsort(descending=True)[: int((best[k] > threshold).sum())]
-        peaks = torch.stack(torch.unravel_index(places[k, photos], class_rows.shape[1:3]), dim=1)
+        peaks = torch.stack(torch.unravel_index(places[k, photos], in_class.shape[1:3]), dim=1)
         if len(photos) >= _FEWEST_PHOTOS and not any(_within(f, photos, peaks) for f in patterns):
-            masks, fixed = _extent(class_rows[photos], peaks, centres[k], threshold, others)
+            masks, fixed = _extent(in_class[photos], peaks, centres[k], threshold, others)
             also = rest[k] > threshold
             patterns.append(Matches(photos, peaks, masks, float(margins[k]), also, fixed))
             if len(patterns) == count:
