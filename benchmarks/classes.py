@@ -3,13 +3,11 @@
 import shutil
 from statistics import median
 
-import torch
-
 import mcbm
 from benchmarks import dots
 from benchmarks.timing import timed
 from mcbm.config import LEVELS, HeadSettings
-from mcbm.model.heads import concept_values, fit_heads
+from mcbm.model.heads import HeadFitter, concept_values
 from mcbm.store.run import Folder
 from mcbm.workflows.saved import read_features, read_fitted, read_saved
 
@@ -29,8 +27,11 @@ def heads(out):
     values, data = concept_values(saved.parts.layer, seen.vectors), seen.dataset
 
     def solve(levels):
-        problem = values, data.labels, data.n_train, levels, HeadSettings(), torch.device("cpu")
-        return list(fit_heads(*problem, None, saved.parts.layer.costs))
+        problem = values, data.labels, data.n_train, HeadSettings(), "cpu"
+        fitter, fitted = HeadFitter(*problem, None, saved.parts.layer.costs), [None]
+        for level in levels:
+            fitted.append(fitter.fit(level, fitted[-1]))
+        return fitted[1:]
 
     (one, _), (every, found) = timed(solve, LEVELS[:1]), timed(solve, LEVELS)
     return {

@@ -124,10 +124,10 @@ def test_changes_to_photos_redo_exactly_what_depends_on_them(run, own_photos, qu
     tiny.picture("red", Random(72)).save(changed)
     os.utime(changed, ns=(times.st_atime_ns, times.st_mtime_ns))
     photos, stages = refit()
-    assert photos == 2 and {"probe", "discovery", "heads"} <= stages
+    assert photos == 2 and {"probe", "discovery", "head"} <= stages
     changed.rename(own_photos / "train" / "bravo" / changed.name)
     photos, stages = refit()
-    assert photos == 0 and {"probe", "heads"} <= stages
+    assert photos == 0 and {"probe", "head"} <= stages
 
 
 def damage(path):

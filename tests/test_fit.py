@@ -68,7 +68,7 @@ def test_another_ncc_redoes_only_heads_and_embeds_nothing(
     before = set((run / "stages").iterdir())
     assert mcbm.fit(photos, out=run, **quick | {"ncc": 1.5}).metrics["ncc"] <= 1.5
     assert {path.name.split("-")[0] for path in set((run / "stages").iterdir()) - before} == {
-        "heads"
+        "head"
     }
     mcbm.fit(photos, out=tmp_path / "elsewhere", **quick | {"ncc": 3, "seed": 1})
     assert not embedded

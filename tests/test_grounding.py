@@ -19,6 +19,7 @@ import mcbm
 from mcbm.annotators.llm.pictures import outlined
 from mcbm.data import drawn
 from mcbm.features import extract
+from mcbm.report import page as report_page
 from tests.support import tiny, varied
 from tests.support.server import completion
 from tests.test_varied import name_truth
@@ -153,6 +154,8 @@ def test_a_large_set_stores_no_cells_beyond_its_sample(
     grounded, pair_photos, by_default, tmp_path, empty_cache, monkeypatch
 ):
     monkeypatch.setattr(extract, "_ALL_CELLS_BELOW", 0)
+    monkeypatch.setattr(report_page, "_ALL_MAPS_BELOW", 0)
+    monkeypatch.setattr(report_page, "_MOST_MAPPED", 7)  # Only these pass twice, for their maps.
     passes, encode = Counter(), extract.encode_batch
 
     def counted(backbone, crops, *rest):
@@ -163,7 +166,7 @@ def test_a_large_set_stores_no_cells_beyond_its_sample(
     monkeypatch.setattr(extract, "encode_batch", counted)
     model = mcbm.fit(pair_photos, out=tmp_path / "run", **by_default)
     assert model.metrics["accuracy"] == mcbm.load(grounded).metrics["accuracy"]
-    assert len(passes) == 210 and set(passes.values()) == {1}
+    assert Counter(passes.values()) == {1: 203, 2: 7}
     before = set(empty_cache.rglob("cells/*.safetensors"))
     more = varied.draw_pairs(tmp_path / "more", train=0, test=9)
     assert mcbm.Run(tmp_path / "run").evaluate(more / "test")["accuracy"] > 0.8

@@ -142,7 +142,6 @@ def test_signed_costs_and_constraints_match_a_bounded_solver(seed):
 def test_both_kinds_of_round_reach_the_optimum_on_nearly_separable_classes(few, monkeypatch):
     monkeypatch.setattr(solver, "_FEW", few)
     monkeypatch.setattr(solver, "_AFFORDABLE", few)
-    monkeypatch.setattr(problem, "_EXACT_BELOW", 0)
     (x, y), lam = sample(3, n=300, k=30, classes=20, rank=16), 2e-3
     oracle = LogisticRegression(
         solver="saga", l1_ratio=0.99, C=1 / (lam * len(y)), tol=1e-5, max_iter=5000
@@ -153,7 +152,9 @@ def test_both_kinds_of_round_reach_the_optimum_on_nearly_separable_classes(few, 
     assert ours <= objective(x, y, oracle.coef_.T, oracle.intercept_, lam, 0.99) + 1e-6
 
 
-def test_the_hessian_is_autograds():
+@pytest.mark.parametrize(("sure", "tolerance"), [(2, 1e-6), (problem._SURE, 1e-3)])
+def test_the_hessian_is_autograds(sure, tolerance, monkeypatch):
+    monkeypatch.setattr(problem, "_SURE", sure)  # At 2, no row is approximated.
     x, y = map(torch.tensor, sample(0, n=50, k=5))
     point = torch.randn(4, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     chosen = (point > -0.5).index_fill(1, torch.tensor(5), True)
@@ -164,18 +165,19 @@ def test_the_hessian_is_autograds():
 
     expected = torch.autograd.functional.hessian(loss, point[chosen])
     found = problem.Problem(x, y).hessian(point, chosen)
-    torch.testing.assert_close(found, expected, atol=1e-6, rtol=1e-5)
+    torch.testing.assert_close(found, expected, atol=tolerance, rtol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_search_from_another_problems_heads_meets_targets_and_constraints(seed):
     (x, y), targets = sample(seed, n=600, k=40, classes=12, rank=10), [3, 6]
-    heads = list(fit_path(problem.Problem(x, y), targets, 0.95, 0.99))
+    heads = [fit_path(problem.Problem(x, y), targets[0], 0.95, 0.99)]
+    heads.append(fit_path(problem.Problem(x, y), targets[1], 0.95, 0.99, sparser=heads[0]))
     costs = torch.ones(2, 40, 12)
     costs[0, (used := heads[0].weight.sum(1).topk(5).indices)] = torch.inf
-    starts = [(head, mcbm.sparse.ncc(x, head.weight)) for head in heads]
     changed = problem.Problem(x, y, costs=costs)
-    for target, head in zip(targets, fit_near(changed, targets, starts, 0.95, 0.99), strict=True):
+    for target, start in zip(targets, heads, strict=True):
+        head = fit_near(changed, target, start, 0.95, 0.99)
         assert 0.95 * target <= mcbm.sparse.ncc(x, head.weight) <= target
         assert (head.weight[used] <= 0).all()
         cold = solve_from(changed, None, head.lam, 0.99, 1e-3, 200)

@@ -66,7 +66,7 @@ def test_another_machines_rounding_is_no_change(photos, quick, tmp_path, monkeyp
     )
     mcbm.fit(photos, **settings | {"backbone": net})
     new = set((tmp_path / "run" / "stages").iterdir()) - stages
-    assert {path.name.split("-")[0] for path in new} <= {"heads"}  # of the random projection
+    assert {path.name.split("-")[0] for path in new} <= {"head"}  # of the random projection
     assert len(saved_references(tmp_path / "run")) == 1
 
 

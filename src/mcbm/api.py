@@ -13,6 +13,7 @@ from mcbm.config import Settings
 from mcbm.data.layouts import Data
 from mcbm.model.model import Model
 from mcbm.store.run import Folder
+from mcbm.workflows.levels import with_every_level
 from mcbm.workflows.saved import read_saved
 
 
@@ -82,8 +83,20 @@ def load(
     No code from the run is executed. If its architecture is your own, pass it as `backbone`: a
     module, or "package.module:factory". The weights always come from the run.
     """
-    saved = read_saved(Folder(run))
-    opened = open_backbone(Path(run, saved.backbone), backbone).to(pick_device(device))
+    return open_model(Folder(run), backbone, device, precision, every_level=True)
+
+
+def open_model(
+    run: Folder,
+    backbone: nn.Module | str | None,
+    device: str,
+    precision: str = "float32",
+    every_level: bool = False,
+) -> Model:
+    """Like `load`, but without `every_level` it does not wait for heads that are not in use."""
+    saved = read_saved(run)
+    saved = with_every_level(run, saved) if every_level else saved
+    opened = open_backbone(run.path / saved.backbone, backbone).to(pick_device(device))
     return Model(opened.at_precision(precision), saved.parts, saved.metrics.plain())
 
 

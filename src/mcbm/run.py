@@ -11,7 +11,7 @@ from torch import nn
 
 from mcbm import progress
 from mcbm.annotators.table import TableAnnotator
-from mcbm.api import load
+from mcbm.api import open_model
 from mcbm.backbones.loading import check_backbone
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.concepts import sheet as sheets
@@ -55,6 +55,7 @@ from mcbm.workflows.edit import Editor
 from mcbm.workflows.evaluate import evaluate, own_test_split, write_disagreements
 from mcbm.workflows.findings import current_findings, read_findings
 from mcbm.workflows.finish import report_content
+from mcbm.workflows.levels import with_every_level
 from mcbm.workflows.saved import (
     Fitted,
     Saved,
@@ -271,6 +272,7 @@ class Run:
         saved, drawn = read_saved(self._folder), boxes and read_boxes(Path(boxes).expanduser())
         if disagreements and Path(disagreements).suffix.lower() != ".csv":
             raise McbmError(f"The list is written as CSV, so {disagreements} must end in .csv.")
+        saved = with_every_level(self._folder, saved)
         if not (data or disagreements or boxes):
             return saved.metrics.plain()
         fitted = read_fitted(self._folder, saved)
@@ -283,7 +285,7 @@ class Run:
             write_disagreements(Path(disagreements), saved.parts, evaluated)
         if not drawn:
             return evaluated.metrics.plain()
-        model = load(self._folder.path, backbone=self._user_net, device=self._device)
+        model = open_model(self._folder, self._user_net, self._device)
         by_row = boxes_by_row(drawn, evaluated.dataset, evaluated.used)
         figures = pointing(model, fitted.black_box, evaluated.dataset, by_row)
         return evaluated.metrics.plain() | {"boxes": figures}
@@ -291,7 +293,7 @@ class Run:
     def report(self) -> Path:
         """Write report.html again, and return its path."""
         with nullcontext() if self._batch else self._folder.writing():
-            self._write_report(read_saved(self._folder))
+            self._write_report(with_every_level(self._folder, read_saved(self._folder)))
         return self._folder.path / "report.html"
 
     def figure(self, kind: str, path: str | Path, *, names: Sequence[str] = ()) -> None:
@@ -302,7 +304,7 @@ class Run:
         """
         from mcbm.report.figures import save_figure
 
-        saved = read_saved(self._folder)
+        saved = with_every_level(self._folder, read_saved(self._folder))
         save_figure(kind, path, self._content(saved), names, self._steps(saved))
 
     def sheet(self, out: str | Path, *, samples: int = 50, questions: int | None = None) -> Path:
@@ -332,7 +334,7 @@ class Run:
         """
         from mcbm.model.export import export_onnx
 
-        model = load(self._folder.path, backbone=self._user_net)
+        model = open_model(self._folder, self._user_net, "cpu")
         return export_onnx(model, Path(path), maps, unfamiliar)
 
     def _edit(self, call: object, make: Callable[[ConceptSet], Edit]) -> Change:

@@ -8,6 +8,7 @@ from mcbm.cli.app import Json, Many, app
 from mcbm.cli.editing import Opening, open_run
 from mcbm.cli.printing import Figures, number, table
 from mcbm.errors import McbmError
+from mcbm.store.run import Folder
 
 _SHOWN = 10
 
@@ -44,7 +45,9 @@ def inspect(
         return
     steps: list[dict[str, Any]] = []
     if relabel:
-        classes = list(opened.evaluate()["per_class_recall"])
+        from mcbm.workflows.saved import read_saved
+
+        classes = read_saved(Folder(run)).parts.classes
         steps.append(opened.relabel(dict(_split(item, classes) for item in relabel)))
     if exclude:
         steps.append(opened.exclude(*exclude))

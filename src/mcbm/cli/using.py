@@ -10,6 +10,7 @@ from mcbm.cli import printing
 from mcbm.cli.app import FLAT, Device, Flag, Json, Many, OwnCode, app, typed
 from mcbm.config import ReadingSettings
 from mcbm.errors import McbmError
+from mcbm.store.run import Folder
 
 Level = Annotated[float | None, Parameter(help="Use the head kept for this NCC: 5, 10, ..., 30.")]
 
@@ -38,11 +39,11 @@ def predict(
     """
     if not paths or (json and csv):
         raise McbmError("Give one or more photos or folders, and at most one of --json and --csv.")
-    from mcbm.api import load
+    from mcbm.api import open_model
     from mcbm.model.model import gather
 
     photos = gather(paths)
-    model = load(run, backbone=backbone, device=device, precision=precision)
+    model = open_model(Folder(run), backbone, device, precision, every_level=ncc is not None)
     results, status = model._stream(photos, ncc), 0
     show = printing.predictions(
         "json" if json else "csv" if csv else "text", model.concepts * concepts
@@ -79,10 +80,12 @@ def explain(
     """
     if bad := [item for item in set or [] if "=" not in item]:
         raise McbmError(f"--set takes CONCEPT=VALUE, not {bad[0]!r}.")
-    from mcbm.api import load
+    from mcbm.api import open_model
 
     changes = {name: value for name, _, value in (item.rpartition("=") for item in set or [])}
-    explanation = load(run, backbone=backbone, device=device).explain(image, set=changes, ncc=ncc)
+    explanation = open_model(Folder(run), backbone, device, every_level=ncc is not None).explain(
+        image, set=changes, ncc=ncc
+    )
     if figure:
         explanation.save(figure)
     printing.as_json(explanation.to_dict()) if json else printing.explanation(explanation)

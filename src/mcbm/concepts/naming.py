@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import scipy
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn import functional
 
@@ -157,7 +157,7 @@ def _choose(proposals: dict[int, list[Proposal]]) -> dict[int, str]:
             if proposal.fit >= _NEARLY_AS_GOOD * offered[0].fit > 0:
                 fits[row, column[proposal.name]] = proposal.fit
     latents = list(proposals)
-    for row, col in zip(*linear_sum_assignment(fits, maximize=True), strict=True):
+    for row, col in zip(*scipy.optimize.linear_sum_assignment(fits, maximize=True), strict=True):
         if fits[row, col] > 0:
             chosen[latents[row]] = names[col]
     return chosen

@@ -103,8 +103,10 @@ def by_level(heads: list[LevelHead], values: Tensor, truth: Tensor) -> dict[str,
     return {f"{head.level:g}": level(head) for head in heads}
 
 
-def over_levels(levels: dict[str, Level]) -> dict[Measure, float]:
-    """Return the paper's "avg": the mean over the levels 5, 10, ..., 30."""
+def over_levels(levels: dict[str, Level]) -> dict[Measure, float] | None:
+    """Return the paper's "avg": the mean over the levels 5, 10, ..., 30, if all are there."""
+    if any(str(level) not in levels for level in LEVELS):
+        return None
     names: tuple[Measure, ...] = ("accuracy", "balanced_accuracy")
     return {name: fmean(levels[str(level)].by(name) for level in LEVELS) for name in names}
 

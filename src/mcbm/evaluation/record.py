@@ -92,7 +92,7 @@ class Measured(Accuracies):
     concept_auc: ConceptAuc
     calibration_error: float
     validation_accuracy: float
-    ncc_avg: dict[Measure, float]
+    ncc_avg: dict[Measure, float] | None
     by_ncc: dict[str, Level]
     per_class_recall: dict[str, float]
     parameters: Parameters

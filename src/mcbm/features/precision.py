@@ -1,7 +1,5 @@
 """Whether features in a lower precision can stand in for those in float32."""
 
-from contextlib import suppress
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -47,20 +45,20 @@ def settle_precision(
 
 
 def try_int8(extract: Extractor, training: Photos) -> None:
-    """In place of float32 on a CPU, take int8 if it hardly moves the features."""
+    """On a CPU, take int8 if it hardly moves the features. It is faster than bfloat16 too."""
     compute, exact = extract.compute, extract.backbone
     possible = compute.precision == "auto" and not compute.ray and exact.device.type == "cpu"
-    pays = exact.worth_rounding and len(training) >= _INT8_PAYS_FROM
-    if not (possible and pays and extract.fast is exact):
+    if not (possible and exact.worth_rounding and len(training) >= _INT8_PAYS_FROM):
         return
-    with suppress(McbmError):  # Not every model can be exported.
+    try:
         extract.fast = Int8Backbone(exact)
-    if extract.fast is not exact:
-        photos = training.take(maths.sample_rows(len(training), _INT8_PHOTOS).tolist())
-        cosine = centred_cosine(extract(photos, exact_from=0), extract(photos))
-        if not cosine >= _INT8_LEAST_COSINE:
-            progress.say(f"int8 keeps a cosine of only {cosine:.3f}, so it is not used.")
-            extract.fast = exact
+    except McbmError:  # Not every model can be exported.
+        return
+    photos = training.take(maths.sample_rows(len(training), _INT8_PHOTOS).tolist())
+    cosine = centred_cosine(extract(photos, exact_from=0), extract(photos))
+    if not cosine >= _INT8_LEAST_COSINE:
+        progress.say(f"int8 keeps a cosine of only {cosine:.3f}, so it is not used.")
+        extract.fast = exact.at_precision("auto")
 
 
 def trial_rows(labels: Tensor) -> Tensor:

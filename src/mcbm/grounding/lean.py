@@ -13,7 +13,7 @@ from mcbm.discovery.tuning import discover
 from mcbm.features.feature_set import FeatureSet
 from mcbm.grounding.costs import pattern_costs
 from mcbm.grounding.learn import pattern_layer
-from mcbm.model.heads import LevelHead, concept_values, fit_heads
+from mcbm.model.heads import HeadFitter, LevelHead, concept_values
 from mcbm.model.layer import Layer
 from mcbm.model.presence import centred_on_presence
 from mcbm.store.stages import stage
@@ -49,7 +49,8 @@ class _Fold:
         sae: SaeSettings,
         seed: int,
     ) -> None:
-        self.seen, self.words, self.near = seen, words, list[LevelHead]()
+        self.seen, self.words = seen, words
+        self.last: LevelHead | None = None
         rows, self.fitted = rows[held.argsort(stable=True)], int((~held).sum())
         pooled, self.labels = seen.pooled[rows], seen.dataset.labels[rows]
         inputs = pooled, self.labels
@@ -65,12 +66,13 @@ class _Fold:
         return both_kinds(self.words, self.patterns, len(self.seen.dataset.classes), lean)
 
     def accuracy(self, lean: float, head: HeadSettings) -> float:
-        problem = self.values, self.labels, self.fitted, LEVELS[:1], head, self.seen.device
-        self.near = list(fit_heads(*problem, None, self._layer(lean).costs, self.near))
-        return self.near[0].validation_accuracy
+        problem = self.values, self.labels, self.fitted, head, str(self.seen.device)
+        fitter = HeadFitter(*problem, None, self._layer(lean).costs)
+        self.last = fitter.refit(self.last) if self.last else fitter.fit(LEVELS[0])
+        return self.last.validation_accuracy
 
 
-@stage("lean", version=6)
+@stage("lean", version=7)
 def choose_lean(
     seen: FeatureSet, words: Layer, sae: SaeSettings, seed: int, balance: bool | None
 ) -> float:
@@ -114,15 +116,16 @@ def least_lean(curve: list[tuple[float, float]], photos: int) -> float:
     return round(high - (high - low) * (accuracy - enough) / (accuracy - reached), 3)
 
 
-@stage("chosen", version=3)
+@stage("chosen", version=4)
 def useful_patterns(seen: FeatureSet, layer: Layer, words: int, balance: bool | None) -> list[int]:
     """Return the patterns that a sparse head uses, and those of the most influential latents."""
     rows = _sample(seen)
     features, labels = seen.vectors[rows], seen.dataset.labels[rows]
     values = concept_values(centred_on_presence(layer, features), features)
     twice = values.repeat(2, 1), labels.repeat(2), len(labels)  # They stand in for validation too.
-    settings = HeadSettings(balance=balance)
-    heads = fit_heads(*twice, _KEPT_AT_NCC, settings, seen.device, None, layer.costs)
-    used = torch.stack([head.weight[words:].any(1) for head in heads]).any(0)
+    fitter = HeadFitter(*twice, HeadSettings(balance=balance), str(seen.device), None, layer.costs)
+    sparser = fitter.fit(_KEPT_AT_NCC[0])
+    denser = fitter.fit(_KEPT_AT_NCC[1], sparser)
+    used = sparser.weight[words:].any(1) | denser.weight[words:].any(1)
     used[:_MOST_INFLUENTIAL] = True
     return used.nonzero()[:, 0].tolist()

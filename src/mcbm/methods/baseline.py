@@ -11,7 +11,7 @@ from mcbm.config import Settings
 from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.concept import Concept
-from mcbm.model.heads import learn_heads
+from mcbm.model.heads import HeadTask, learn_heads
 from mcbm.model.layer import calibrated
 from mcbm.store.stages import Stages
 
@@ -40,7 +40,9 @@ def best_on_validation(
     keep: Tensor | None,
 ) -> ConceptSet:
     def accuracy(option: ConceptSet) -> float:
-        (head,) = cached(learn_heads)(seen, option.layer, [settings.ncc], settings.head, keep)
+        (head,) = learn_heads(
+            HeadTask(seen, option.layer, settings.head, keep), [settings.ncc], cached
+        )
         return head.validation_accuracy
 
     if not (usable := [option for option in options if option.concepts]):

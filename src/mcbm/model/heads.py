@@ -1,8 +1,9 @@
 """Sparse heads at several levels, with calibrated probabilities."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import scipy
 import torch
@@ -18,10 +19,12 @@ from mcbm.sparse.problem import Problem
 from mcbm.sparse.search import fit_near, fit_path
 from mcbm.sparse.solver import Head as Solution
 from mcbm.store.cache import scratch
-from mcbm.store.stages import stage
+from mcbm.store.records import key
+from mcbm.store.stages import Stages, stage
 
 FITTING_HEADS = "Fitting sparse heads"
 _LEAST_SHARE = 1e-3
+_ROUNDS = 60  # of the solver, for one penalty
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,9 @@ class LevelHead:
     reached: bool
     validation_accuracy: float
     """Balanced, if the head's loss is."""
+
+    def solution(self) -> Solution:
+        return Solution(self.weight, self.bias, self.lam, self.converged, 0, self.reached)
 
 
 class Head(nn.Module):
@@ -85,85 +91,121 @@ class Followed:
     shares: Tensor
 
 
-@stage("heads", version=1)
-def learn_heads(
-    seen: FeatureSet,
-    layer: Layer,
-    levels: list[float],
-    settings: HeadSettings,
-    keep: Tensor | None,
-    changed: Rows | None = None,
-    near: list[LevelHead] | None = None,
-    followed: Followed | None = None,
-) -> list[LevelHead]:
-    """The search starts from the heads `near`, one for each level, if there are any."""
-    values, data = concept_values(layer, seen.vectors), seen.dataset
-    labels, n_train, source = data.labels, data.n_train, torch.arange(len(values))
-    if changed:
-        source = torch.cat([changed.copies_of, torch.arange(len(labels))])
-        used = changed.used[source]
-        values, source = torch.cat([layer(changed.copies), values])[used], source[used]
-        labels, n_train = labels[source], int((source < n_train).sum())
-        keep = None if keep is None else keep[source[:n_train]]
-    if followed:  # A training photo stands once for each of its classes, with that one's weight.
-        classes, shares = followed.classes[source], followed.shares[source]
-        rows, ranks = (shares[:n_train] >= _LEAST_SHARE).nonzero().T
-        keep = shares[rows, ranks] * (1 if keep is None else keep[rows])
-        values = torch.cat([values[rows], values[n_train:]])
-        labels, n_train = torch.cat([classes[rows, ranks], classes[n_train:, 0]]), len(rows)
-        settings = replace(settings, balance=False)  # The black box has its own balance.
-    heads = fit_heads(
-        values, labels, n_train, levels, settings, seen.device, keep, layer.costs, near
-    )
-    return list(progress.track(heads, FITTING_HEADS, len(levels) * (len(levels) > 1)))
+@dataclass(frozen=True)
+class HeadFitter:
+    """Fits heads to the first `n_train` rows, or those in `keep`, and calibrates on the others."""
 
+    values: Tensor
+    labels: Tensor
+    n_train: int
+    settings: HeadSettings
+    device: str
+    keep: Tensor | None = None
+    costs: Tensor | None = None
 
-def fit_heads(
-    values: Tensor,
-    labels: Tensor,
-    n_train: int,
-    levels: Sequence[float],
-    settings: HeadSettings,
-    device: torch.device,
-    keep: Tensor | None = None,
-    costs: Tensor | None = None,
-    near: Sequence[LevelHead] | None = None,
-    max_rounds: int = 60,
-) -> Iterator[LevelHead]:
-    """Fit to the first `n_train` rows, or those of them in `keep`; calibrate on the other rows."""
-    x, y = values[:n_train], labels[:n_train]
-    held, truth = values[n_train:], labels[n_train:]
-    balance = maths.is_imbalanced(y) if settings.balance is None else settings.balance
-    weight = maths.class_weights(y) if balance else torch.ones(n_train)
-    # MPS has neither float64 nor the sparse products that the solver uses.
-    solver_device = device if device.type == "cuda" else torch.device("cpu")
-    signed = None if costs is None else costs.transpose(0, 1)
-    problem = Problem(x, y, weight if keep is None else weight * keep, solver_device, signed)
-    tau = settings.tau if settings.measure == "ncc" else None
-    heads = fit_path(problem, levels, tau, settings.alpha, max_rounds)
-    if near:
-        starts = [
-            (Solution(h.weight, h.bias, h.lam, True, 0, h.reached), h.nec if tau is None else h.ncc)
-            for h in near
-        ]
-        heads = fit_near(problem, levels, starts, tau, settings.alpha, max_rounds)
-    for level, head in zip(levels, heads, strict=True):
-        w, b = head.weight.cpu(), head.bias.cpu()
-        logits = held @ w + b
+    @cached_property
+    def _balance(self) -> bool:
+        given = self.settings.balance
+        return maths.is_imbalanced(self.labels[: self.n_train]) if given is None else given
+
+    @cached_property
+    def _problem(self) -> Problem:
+        x, y = self.values[: self.n_train], self.labels[: self.n_train]
+        weight = maths.class_weights(y) if self._balance else torch.ones(len(y))
+        weight = weight if self.keep is None else weight * self.keep
+        signed = None if self.costs is None else self.costs.transpose(0, 1)
+        return Problem(x, y, weight, torch.device(self.device), signed)
+
+    @property
+    def _search(self) -> tuple[float | None, float, int]:
+        settings = self.settings
+        return settings.tau if settings.measure == "ncc" else None, settings.alpha, _ROUNDS
+
+    def fit(self, level: float, sparser: LevelHead | None = None) -> LevelHead:
+        """Fit a head, going on from that of a lower level if there is one."""
+        if sparser and not sparser.reached:
+            return replace(sparser, level=level)
+        start = sparser.solution() if sparser else None
+        return self._finished(level, fit_path(self._problem, level, *self._search, start))
+
+    def refit(self, near: LevelHead) -> LevelHead:
+        """Fit a head, starting from that of the same level in a similar problem."""
+        solution = fit_near(self._problem, near.level, near.solution(), *self._search)
+        return self._finished(near.level, solution)
+
+    def _finished(self, level: float, solution: Solution) -> LevelHead:
+        x, tau, truth = self._problem.x, self.settings.tau, self.labels[self.n_train :]
+        weight, bias = solution.weight.cpu(), solution.bias.cpu()
+        logits = self.values[self.n_train :] @ weight + bias
         right = (logits.argmax(1) == truth).float()
-        yield LevelHead(
+        return LevelHead(
             level,
-            w,
-            b,
+            weight,
+            bias,
             fit_temperature(logits, truth),
-            head.lam,
-            measures.ncc(x, head.weight, settings.tau),
-            measures.ncc_of_predictions(x, w, b, settings.tau),
-            measures.nec(w),
-            head.converged,
-            head.reached,
-            float((right * maths.class_weights(truth) if balance else right).mean()),
+            solution.lam,
+            measures.ncc(x, solution.weight, tau),
+            measures.ncc_of_predictions(x, weight, bias, tau),
+            measures.nec(weight),
+            solution.converged,
+            solution.reached,
+            float((right * maths.class_weights(truth) if self._balance else right).mean()),
         )
+
+
+@dataclass(frozen=True)
+class HeadTask:
+    """All that a run's heads are fitted to."""
+
+    seen: FeatureSet
+    layer: Layer
+    settings: HeadSettings
+    keep: Tensor | None
+    changed: Rows | None = None
+    followed: Followed | None = None
+
+    @cached_property
+    def cache_key(self) -> str:
+        return key(self.seen, self.layer, self.settings, self.keep, self.changed, self.followed)
+
+    @cached_property
+    def fitter(self) -> HeadFitter:
+        seen, layer, settings, keep = self.seen, self.layer, self.settings, self.keep
+        values, data = concept_values(layer, seen.vectors), seen.dataset
+        labels, n_train, source = data.labels, data.n_train, torch.arange(len(values))
+        if changed := self.changed:
+            source = torch.cat([changed.copies_of, torch.arange(len(labels))])
+            used = changed.used[source]
+            values, source = torch.cat([layer(changed.copies), values])[used], source[used]
+            labels, n_train = labels[source], int((source < n_train).sum())
+            keep = None if keep is None else keep[source[:n_train]]
+        if followed := self.followed:
+            # A training photo stands once for each of its classes, with that one's weight.
+            classes, shares = followed.classes[source], followed.shares[source]
+            rows, ranks = (shares[:n_train] >= _LEAST_SHARE).nonzero().T
+            keep = shares[rows, ranks] * (1 if keep is None else keep[rows])
+            values = torch.cat([values[rows], values[n_train:]])
+            labels, n_train = torch.cat([classes[rows, ranks], classes[n_train:, 0]]), len(rows)
+            settings = replace(settings, balance=False)  # The black box has its own balance.
+        return HeadFitter(values, labels, n_train, settings, str(seen.device), keep, layer.costs)
+
+
+@stage("head", version=1)
+def learn_head(task: HeadTask, level: float, sparser: LevelHead | None) -> LevelHead:
+    return task.fitter.fit(level, sparser)
+
+
+@stage("head", version=1)
+def relearn_head(task: HeadTask, near: LevelHead) -> LevelHead:
+    return task.fitter.refit(near)
+
+
+def learn_heads(task: HeadTask, levels: Sequence[float], cached: Stages) -> list[LevelHead]:
+    """Fit a head for each of some ascending levels. Each is a stage, and starts from the last."""
+    heads: list[LevelHead] = []
+    for level in progress.track(levels, FITTING_HEADS, len(levels) * (len(levels) > 1)):
+        heads.append(cached(learn_head)(task, float(level), heads[-1] if heads else None))
+    return heads
 
 
 def fit_temperature(logits: Tensor, labels: Tensor) -> float:

@@ -121,12 +121,12 @@ class Maps:
             if tensor is not None
         ]
 
-        def own(k: int) -> list[np.ndarray]:
+        def numbers(k: int) -> list[np.ndarray]:
             assert probes
             return [*(x[k : k + 1] for x in rows), *(x[probes[0] == k] for x in probes[1:])]
 
         return [
-            records.key(shared, own(k), concept.region)
+            records.key(shared, numbers(k), concept.region)
             if k in self._grounded
             else records.key(shared, parts.directions[k])
             for k, concept in enumerate(parts.concepts)

@@ -35,14 +35,14 @@ def render_page(content: ReportContent, view: Preprocess, run: Path) -> str:
     )
     values = _values(content, rows, len(listed))
     photos = describe_photos(content, rows[: len(values)], values)
-    for photo, for_photo in zip(photos, values, strict=True):
-        photo["values"] = packed(for_photo)
+    for photo, photo_values in zip(photos, values, strict=True):
+        photo["values"] = packed(photo_values)
     photos += describe_photos(content, rows[len(values) :], None)
     maps = _maps(content, rows, values, [*zip(top, examples, strict=True)], run)
     for k, shown_rows in enumerate(examples):
         if (heat := content.exemplars(k).heat) is not None:
-            for row, for_photo in zip(shown_rows, heat, strict=False):
-                maps.setdefault(row, {}).setdefault(k, as_text(for_photo))
+            for row, light in zip(shown_rows, heat, strict=False):
+                maps.setdefault(row, {}).setdefault(k, as_text(light))
     pictures = thumbnails(content.dataset.photos.take(rows), run)
     for photo, (picture, cropped) in zip(photos, pictures, strict=True):
         shown = dict(sorted(maps.get(photo["id"], {}).items()))
@@ -82,8 +82,9 @@ def _maps(
     every = list(range(values.shape[1]))
     wanted = {row: every for row in rows if len(rows) * len(every) < _ALL_MAPS_BELOW}
     if not wanted:
-        for row, photo_values in zip(rows[:_MOST_MAPPED], values, strict=False):
-            wanted[row] = _shown_with(content.parts, photo_values, int(content.dataset.labels[row]))
+        mapped = rows[: min(_MOST_MAPPED, len(values))]
+        shown = _shown_with(content.parts, values[: len(mapped)], content.dataset.labels[mapped])
+        wanted = dict(zip(mapped, shown, strict=True))
         for k, (test, train) in enumerate(highest):
             for row in (*test, *train):
                 if row in wanted or len(wanted) < _MOST_MAPPED:
@@ -91,18 +92,18 @@ def _maps(
     return Maps(content.parts, content.features).stored(wanted, run)
 
 
-def _shown_with(parts: Bottleneck, values: Tensor, truth: int) -> list[int]:
-    """Return the concepts that a photo's page lists, and those on its class's page."""
-    head, chosen = parts.head(), list[int]()
-    label, runner_up = (values @ head.weight + head.bias).topk(2).indices.tolist()
-    weights, rival = head.weight[:, label], head.weight[:, runner_up if truth == label else truth]
+def _shown_with(parts: Bottleneck, values: Tensor, truth: Tensor) -> list[list[int]]:
+    """Return, for each photo, the concepts that its page lists, and those on its class's page."""
+    head, chosen = parts.head(), []
+    label, runner_up = (values @ head.weight + head.bias).topk(2).indices.T
+    weights, rival = head.weight.T[label], head.weight.T[runner_up.where(truth == label, truth)]
     missed = (rival - weights) * (parts.layer.present - values).relu() * (rival > 0)
     for sizes, count in (
         ((values * weights).abs(), _REASONS),
         ((values * (weights - rival)).abs(), _CONTRASTS),
         (missed, _MISSED),
-        (head.weight[:, truth], _TRAITS),
+        (head.weight.T[truth], _TRAITS),
     ):
-        largest, order = sizes.topk(min(count, len(values)))
-        chosen += order[largest > 0].tolist()
-    return list(dict.fromkeys(chosen))
+        largest, order = sizes.topk(min(count, values.shape[1]))
+        chosen.append(order.where(largest > 0, -1))
+    return [[k for k in dict.fromkeys(row) if k >= 0] for row in torch.cat(chosen, 1).tolist()]

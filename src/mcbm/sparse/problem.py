@@ -18,7 +18,7 @@ from mcbm.maths import CHUNK, chunks, generator
 
 _RESIDENT_BELOW = 2**31  # bytes; larger inputs are read again from their storage on every pass
 _CURVATURE_ROWS, _DOUBTFUL_ROWS = 200, 15  # a class
-_EXACT_BELOW = 550  # coefficients
+_SURE = 0.9  # the probability of a row's own class
 _CACHE_LINE_BUDGET = 2**18  # gathered values that still fit a core's cache
 
 
@@ -165,11 +165,11 @@ class Problem:
     def hessian(self, point: Tensor, chosen: Tensor) -> Tensor:
         """Return the Hessian for the flagged coefficients.
 
-        Unless those are few, a row couples only its own class to the others. What that leaves out
-        is small, and the result stays positive semi-definite.
+        A row that is sure of its own class couples only that class to the others. What this leaves
+        out is small, and the result stays positive semi-definite.
         """
         (classes, columns), widths = chosen.nonzero().T, chosen.sum(1).tolist()
-        between, exact = point.new_zeros(len(classes), len(classes)), len(classes) < _EXACT_BELOW
+        between = point.new_zeros(len(classes), len(classes))
         within, strips = [point.new_zeros(n, n) for n in widths], between.split(widths)
         for block, probability in self._probabilities(point):
             x = functional.embedding(columns, block.x * block.share.sqrt())
@@ -180,10 +180,10 @@ class Problem:
                 within, strips, *parts, accumulate(counts), strict=True
             ):
                 total.addmm_(own_z * rest, own_x.T)
-                if not exact:
-                    strip.addmm_(own_z[:, stop - shown.shape[1] : stop], shown.T)
-            if exact:
-                between.addmm_(z, z.T, alpha=0.5)
+                strip.addmm_(own_z[:, stop - shown.shape[1] : stop], shown.T)
+            unsure = probability.gather(0, block.y)[0] < _SURE
+            others = z[:, unsure] * (classes[:, None] != block.y[:, unsure])
+            between.addmm_(others, others.T, alpha=0.5)
         hessian = (between + between.T).neg_()
         for total, stop in zip(within, accumulate(widths), strict=True):
             hessian[stop - len(total) : stop, stop - len(total) : stop] = total

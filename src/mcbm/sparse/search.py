@@ -1,7 +1,6 @@
 """The search for the penalty that gives a target sparsity."""
 
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -37,7 +36,7 @@ def fit_to_ncc(
 ) -> Head:
     """Return the head whose NCC is closest to `target` without passing it."""
     problem = Problem(x, y, sample_weight)
-    return beside_input(next(fit_path(problem, [target], tau, alpha)), problem)
+    return beside_input(fit_path(problem, target, tau, alpha), problem)
 
 
 def fit_to_nec(
@@ -50,83 +49,62 @@ def fit_to_nec(
 ) -> Head:
     """Return the head whose NEC is closest to `target` without passing it."""
     problem = Problem(x, y, sample_weight)
-    return beside_input(next(fit_path(problem, [target], None, alpha)), problem)
+    return beside_input(fit_path(problem, target, None, alpha), problem)
 
 
-def _worth_going_on(path: list[_Point], target: float) -> bool:
-    """Separable data stop gaining weights, and the path's far end is the slowest to solve."""
-    if len(path) <= _SURE_HALVINGS:
-        return True
-    left, growth = _MOST_HALVINGS + 1 - len(path), (path[-1].size - path[-4].size) / 3
+def _worth_going_on(path: list[_Point], largest: float, target: float) -> bool:
+    """Say whether a smaller penalty may reach the target. Separable data stop gaining weights."""
+    halvings, recent = round(math.log2(largest / path[-1].head.lam)), path[-4:]
+    if halvings < _SURE_HALVINGS or len(recent) == 1:
+        return halvings < _MOST_HALVINGS
+    left, growth = _MOST_HALVINGS - halvings, (recent[-1].size - recent[0].size) / (len(recent) - 1)
     return left > 0 and path[-1].size + max(2 * growth, 0.5) * left >= _REACHED * target
 
 
 def fit_path(
     problem: Problem,
-    targets: Sequence[float],
+    target: float,
     tau: float | None,
     alpha: float,
     max_rounds: int = 200,
-) -> Iterator[Head]:
-    """Yield a head per target, all from one warm-started path. Without `tau`, count NEC."""
-    if not min(targets) > 0 or not 0 < alpha <= 1:
+    sparser: Head | None = None,
+) -> Head:
+    """Lower the penalty until the target is met, from a `sparser` head of this problem if given.
+
+    Without `tau`, the target is an NEC.
+    """
+    if not target > 0 or not 0 < alpha <= 1:
         raise McbmError("The search needs a target above 0, and alpha above 0 and at most 1.")
-    each = max(_SAMPLE_A_CLASS, _SAMPLE // problem.classes)
-    if len(problem.y) > 3 * each * problem.classes:  # A sample shows where to look.
-        small = problem.sample(each)
-        rough = _whole_path(small, targets, tau, alpha, max_rounds)
-        starts = [(head, _size(small, head, tau)) for head in rough]
-        return fit_near(problem, targets, starts, tau, alpha, max_rounds)
-    return _whole_path(problem, targets, tau, alpha, max_rounds)
-
-
-def _whole_path(
-    problem: Problem, targets: Sequence[float], tau: float | None, alpha: float, max_rounds: int
-) -> Iterator[Head]:
-    slope, (up, down) = problem.evaluate(problem.start()).gradient[:, :-1], problem.costs[..., :-1]
-    largest = max(float((-slope / up).max()), float((slope / down).max()), 1e-9) / alpha
-
     search = _Search(problem, tau, alpha, max_rounds)
-    path = [search.visit(largest * 1.001, None)]
-    for target in targets:
-        while path[-1].size <= target and _worth_going_on(path, target):
-            path.append(search.visit(path[-1].head.lam * 0.5, path[-1].head))
-        # The count need not be monotone, so refine the first crossing.
-        crossing = next((i for i, point in enumerate(path) if point.size > target), None)
-        yield search.closest(path[:crossing], None if crossing is None else path[crossing], target)
+    each = max(_SAMPLE_A_CLASS, _SAMPLE // problem.classes)
+    if len(problem.y) <= 3 * each * problem.classes:
+        return search.along_path(target, sparser)
+    on_sample = search._replace(problem=problem.sample(each))  # It shows where to look.
+    return fit_near(problem, target, on_sample.along_path(target, sparser), tau, alpha, max_rounds)
 
 
 def fit_near(
     problem: Problem,
-    targets: Sequence[float],
-    starts: Sequence[tuple[Head, float]],
+    target: float,
+    start: Head,
     tau: float | None,
     alpha: float,
     max_rounds: int = 200,
-) -> Iterator[Head]:
-    """Like `fit_path`, from each target's head for a similar problem, and that head's size."""
-    search, solved = _Search(problem, tau, alpha, max_rounds), dict[float, _Point]()
-    for target, (start, size) in zip(targets, starts, strict=True):
-        if start.lam not in solved:
-            solved[start.lam] = search.visit(start.lam, start)
-        point, under, over = solved[start.lam], list[_Point](), None
-        # Where the other problem's path ended short of the target, this one's would too.
-        ended = size < _CLOSE * target and start.lam == starts[-1][0].lam and len(starts) > 1
-        enough = 0 if ended or not start.reached else _CLOSE * target
-        for step in range(_MOST_STEPS):
-            under, over = (under, point) if point.size > target else ([*under, point], over)
-            if under and (over or under[-1].size >= enough):
-                break
-            factor = _FIRST_STEP ** (2**step * (1 if over else -1))
-            point = search.visit(point.head.lam * factor, point.head)
-        if under:
-            yield search.closest(under, over, target)
-        else:
-            yield next(_whole_path(problem, [target], tau, alpha, max_rounds))
-
-
-def _size(problem: Problem, head: Head, tau: float | None) -> float:
-    return nec(head.weight) if tau is None else ncc(problem.x, head.weight, tau)
+) -> Head:
+    """Like `fit_path`, from the head for the same target in a similar problem."""
+    search = _Search(problem, tau, alpha, max_rounds)
+    point, under, over = search.visit(start.lam, start), list[_Point](), None
+    # Where the other problem's path ended short of the target, this one's would too.
+    enough = _CLOSE * target if start.reached else 0
+    for step in range(_MOST_STEPS):
+        under, over = (under, point) if point.size > target else ([*under, point], over)
+        if under and (over or under[-1].size >= enough):
+            break
+        factor = _FIRST_STEP ** (2**step * (1 if over else -1))
+        point = search.visit(point.head.lam * factor, point.head)
+    if not under:
+        return search.along_path(target, None)
+    return search.closest(under, over, target)
 
 
 class _Search(NamedTuple):
@@ -137,7 +115,22 @@ class _Search(NamedTuple):
 
     def visit(self, lam: float, start: Head | None) -> _Point:
         head = solve_from(self.problem, start, lam, self.alpha, 1e-3, self.max_rounds)
-        return _Point(head, _size(self.problem, head, self.tau))
+        size = nec(head.weight) if self.tau is None else ncc(self.problem.x, head.weight, self.tau)
+        return _Point(head, size)
+
+    def along_path(self, target: float, sparser: Head | None) -> Head:
+        """Halve the penalty until the target is passed, and then refine."""
+        problem = self.problem
+        slope, costs = problem.evaluate(problem.start()).gradient[:, :-1], problem.costs[..., :-1]
+        steepest = max(float((-slope / costs[0]).max()), float((slope / costs[1]).max()), 1e-9)
+        largest = 1.001 * steepest / self.alpha
+        path = [self.visit(sparser.lam, sparser)] if sparser else []
+        if not path or path[0].size > target:
+            path = [self.visit(largest, None)]
+        while path[-1].size <= target and _worth_going_on(path, largest, target):
+            path.append(self.visit(path[-1].head.lam * 0.5, path[-1].head))
+        over = path.pop() if path[-1].size > target else None
+        return self.closest(path, over, target)
 
     def closest(self, seen: list[_Point], over: _Point | None, target: float) -> Head:
         """`seen` are not above the target. Refine between the last of them and one that is."""

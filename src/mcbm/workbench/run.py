@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 
 from mcbm import progress
-from mcbm.api import load
+from mcbm.api import open_model
 from mcbm.concepts.corrections import corrected
 from mcbm.editing.edits import NO_CHANGE, Step, Teach, is_dropped
 from mcbm.editing.log import Entry, History, Outcome, Task
@@ -154,7 +154,7 @@ class OpenRun(Run):
         with self._explaining:
             if self._model is None or self._model[0] != self._now.version:
                 version = self._now.version
-                model = load(self._folder.path, backbone=self._user_net, device=self._device)
+                model = open_model(self._folder, self._user_net, self._device)
                 self._model = version, model
             return explain_upload(self._model[1], content)
 

@@ -12,7 +12,7 @@ from mcbm.config import HeadSettings
 from mcbm.errors import McbmError
 from mcbm.evaluation.metrics import decide
 from mcbm.model.concept import find_concept, joined_with
-from mcbm.model.heads import concept_values, fit_heads
+from mcbm.model.heads import HeadFitter, concept_values
 from mcbm.report.content import ReportContent
 from mcbm.report.maps import Maps
 from mcbm.report.summary import by_interest, describe_photos, summarise
@@ -50,9 +50,7 @@ class Snapshot:
             return None
         costs = None if parts.layer.costs is None else parts.layer.costs[named]
         photos = self._values[data.seen][:, named], data.labels[data.seen], data.n_train
-        (head,) = fit_heads(
-            *photos, [parts.level], HeadSettings(), torch.device("cpu"), None, costs
-        )
+        head = HeadFitter(*photos, HeadSettings(), "cpu", None, costs).fit(parts.level)
         return {"now": parts.head().validation_accuracy, "without": head.validation_accuracy}
 
     def has(self, row: int) -> bool:

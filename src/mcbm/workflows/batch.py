@@ -72,7 +72,7 @@ class Batch:
             kept = memory.kept_in(run.path, editor.fitted.dataset)
             if kept.photos != editor.fitted.dataset.photos:
                 editor.fitted = replace(editor.fitted, dataset=kept)
-            after = finish(editor, cached).following(before)
+            after = finish(editor, cached, every_level=False).following(before)
             effects = repeat_experiments(run, before, after, editor.features)
             content = report_content(after, editor.fitted, editor.features, cached, run)
             publish(run, after, editor.fitted, page(after, content), after.fitted == before.fitted)

@@ -14,7 +14,7 @@ from mcbm.evaluation import comparison, metrics
 from mcbm.evaluation.record import Level
 from mcbm.features.feature_set import FeatureSet, kept_rows
 from mcbm.model.explanation import explainer_of
-from mcbm.model.heads import Head, concept_values, learn_heads
+from mcbm.model.heads import Head, HeadTask, concept_values, learn_heads
 from mcbm.model.layer import ConceptLayer
 from mcbm.report import comparison_figures
 from mcbm.store.files import write_text
@@ -95,7 +95,9 @@ def _examine(
 
     def scores(measure: Any, levels: Sequence[float]) -> dict[str, Level]:
         head_settings = replace(settings.head, measure=measure)
-        heads = cached(learn_heads)(features.seen, parts.layer, list(levels), head_settings, keep)
+        heads = learn_heads(
+            HeadTask(features.seen, parts.layer, head_settings, keep), levels, cached
+        )
         return metrics.by_level(heads, values, dataset.labels[dataset.test])
 
     by_nec = scores("nec", LEVELS)

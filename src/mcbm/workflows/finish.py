@@ -29,7 +29,15 @@ from mcbm.grounding.exemplars import top_photos
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.concept import Concept
 from mcbm.model.familiarity import Familiarity, learn_familiarity
-from mcbm.model.heads import Followed, LevelHead, Rows, concept_values, learn_heads
+from mcbm.model.heads import (
+    Followed,
+    HeadTask,
+    LevelHead,
+    Rows,
+    concept_values,
+    learn_heads,
+    relearn_head,
+)
 from mcbm.model.layer import ConceptLayer, Layer, directions_of
 from mcbm.model.presence import centred_on_presence
 from mcbm.report.content import ReportContent
@@ -39,14 +47,19 @@ from mcbm.store.run import PEOPLE_FILE, Folder
 from mcbm.store.stages import Stages
 from mcbm.workflows.edit import Editor
 from mcbm.workflows.findings import current_findings
+from mcbm.workflows.levels import OtherLevels
 from mcbm.workflows.saved import Fitted, Saved
 
 _MOSTLY = 0.8
+_ALL_LEVELS_UP_TO = 100_000  # training photos times classes; all heads then take a second or two
 _SEEN_IN, _MOST_CLASSES = 0.15, 3
 
 
-def finish(editor: Editor, cached: Stages) -> Saved:
-    """Fit the heads to the edited concepts, and measure the model."""
+def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
+    """Fit the heads to the edited concepts, and measure the model.
+
+    Without `every_level`, a large run gets only the head in use, and a file for fitting the others.
+    """
     fitted, settings = editor.fitted, editor.settings
     dataset, used = corrected(fitted.dataset, editor.concepts.corrections)
     features = editor.features
@@ -58,24 +71,28 @@ def finish(editor: Editor, cached: Stages) -> Saved:
 
     follows = _followed(editor)
 
+    def task_for(layer: Layer) -> HeadTask:
+        return HeadTask(features.seen, layer, settings.head, keep, changed, follows)
+
+    def is_unedited(task: HeadTask, unedited: Layer) -> bool:
+        return task.layer is unedited and features is editor.features and changed is None
+
     def heads_for(
-        layer: Layer, levels: Sequence[float], unedited: Layer, sources: Tensor
+        task: HeadTask, levels: Sequence[float], unedited: Layer, sources: Tensor
     ) -> list[LevelHead]:
         """After edits, start from the unedited heads. The result then follows from the edits alone.
 
         `sources` has each concept's place in the unedited layer, or -1.
         """
-        learn, wanted = cached(learn_heads), [float(level) for level in levels]
-        same = layer is unedited and features is editor.features and changed is None
-        if not same and not _mostly_kept(sources, len(unedited.bias)):
-            return learn(features.seen, layer, wanted, settings.head, keep, changed, None, follows)
-        heads = learn(
-            editor.features.seen, unedited, wanted, settings.head, keep, None, None, follows
-        )
-        if same:
-            return heads
-        near = [replace(h, weight=h.weight[sources] * (sources >= 0)[:, None]) for h in heads]
-        return learn(features.seen, layer, wanted, settings.head, keep, changed, near, follows)
+        if is_unedited(task, unedited) or not _mostly_kept(sources, len(unedited.bias)):
+            return learn_heads(task, levels, cached)
+        before = replace(task, seen=editor.features.seen, layer=unedited, changed=None)
+        return [
+            cached(relearn_head)(
+                task, replace(head, weight=head.weight[sources] * (sources >= 0)[:, None])
+            )
+            for head in learn_heads(before, levels, cached)
+        ]
 
     has_own = concept_set.taught and not any(concept.is_pattern for concept in concept_set.concepts)
     names = {fold(concept.name) for concept in concept_set.concepts}
@@ -94,10 +111,12 @@ def finish(editor: Editor, cached: Stages) -> Saved:
         relabelled = costs_after_relabelling(layer, concept_set.concepts, learned_with.seen, target)
         ruled = under_rules(replace(concept_set, layer=relabelled), dataset.classes)
         origin = unedited, _sources(concept_set, fitted.draft)
-        heads = heads_for(ruled, LEVELS, *origin)
-        if settings.ncc not in LEVELS:
+        task, large = task_for(ruled), dataset.n_train * len(dataset.classes) > _ALL_LEVELS_UP_TO
+        deferred = large and not every_level and not is_unedited(task, unedited)
+        heads = [] if deferred else heads_for(task, LEVELS, *origin)
+        if deferred or settings.ncc not in LEVELS:
             heads = sorted(
-                [*heads, *heads_for(ruled, [settings.ncc], *origin)], key=lambda h: h.level
+                [*heads, *heads_for(task, [settings.ncc], *origin)], key=lambda h: h.level
             )
         parts = Bottleneck(
             dataset.classes,
@@ -124,12 +143,13 @@ def finish(editor: Editor, cached: Stages) -> Saved:
         for name, linear in concept_set.controls.items():
             control_layer = centred_on_presence(linear, features.train)
             (head,) = heads_for(
-                control_layer, [settings.ncc], control_layer, torch.arange(len(control_layer.bias))
+                task_for(control_layer),
+                [settings.ncc],
+                control_layer,
+                torch.arange(len(control_layer.bias)),
             )
-            predicted = metrics.decide(head, concept_values(control_layer, features.test))[1][
-                scored
-            ]
-            control = metrics.accuracies(predicted, truth)
+            _, predicted = metrics.decide(head, concept_values(control_layer, features.test))
+            control = metrics.accuracies(predicted[scored], truth)
             earned = measured.by(main) - control.by(main)
             controls[name] = Control(
                 **vars(control), ncc=head.ncc, concepts=len(control_layer.bias), earned=earned
@@ -160,6 +180,9 @@ def finish(editor: Editor, cached: Stages) -> Saved:
             progress.warn(caution)
     first = [NO_FIT] * no_words
     warnings = list(dict.fromkeys([*first, *fitted.warnings, *editor.warnings, *warnings]))
+    others = OtherLevels(task.fitter, values[scored], truth) if deferred else None
+    if others:
+        records.save(editor.run.path / others.file_name, others)
     return Saved(
         parts,
         fitted.backbone,
@@ -171,6 +194,7 @@ def finish(editor: Editor, cached: Stages) -> Saved:
         concept_set.corrections,
         concept_set.removed,
         [step.id for step in editor.set_aside],
+        other_levels=others.file_name if others else None,
     )
 
 

@@ -54,10 +54,8 @@ def fit(
         )
         if annotators.vocabulary.caution and parse(settings.annotator)[0] == "siglip":
             progress.warn(annotators.vocabulary.caution)
-    concepts, method_features = (
-        earlier.carried_over(concepts, method_features),
-        replace(method_features, dataset=listed),
-    )
+    concepts = earlier.carried_over(concepts, method_features)
+    method_features = replace(method_features, dataset=listed)
     backbone, checker = method_features.extractor().backbone, annotators.roles(settings).checker
     as_stored = options.as_json(settings) | {"ray": None}
     if settings.base_url:  # An address may hold a password or a key.
@@ -86,7 +84,7 @@ def fit(
         relabelled,
     )
     editor = Editor(run, fitted, method_features)
-    history, saved = editor.settle(earlier.log), finish(editor, cached)
+    history, saved = editor.settle(earlier.log), finish(editor, cached, every_level=True)
     content = report_content(saved, fitted, method_features, cached, run)
     page = None if replicate else render_page(content, backbone.spec.preprocess, run.path)
     stored.publish(run, saved, fitted, page, beside=earlier.remembered)

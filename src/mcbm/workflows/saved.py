@@ -86,6 +86,8 @@ class Saved:
     """The ids of the edits that do not apply to this fit."""
     earlier_scores: list[float | None] = field(default_factory=list)
     """This fit's main measure before each edit; None where the heads were not fitted."""
+    other_levels: str | None = None
+    """If `parts` has only the head in use: the file from which the others can be fitted."""
     format: int = migrate.FORMAT
 
     @property
@@ -154,10 +156,11 @@ def publish(
     files = {MODEL_FILE: saved, **(beside or {})}
     folder.publish(files, saved.metrics.plain(), report, marker_text(fitted.settings))
     hashed = "[0-9a-f]" * 24
-    for old in [*folder.path.glob(f"fitted-{hashed}.*"), *folder.path.glob(f"backbone-{hashed}")]:
-        if old.name not in (saved.fitted, saved.backbone):
-            with suppress(PermissionError):  # On Windows, while it is open. A later write gets it.
-                remove(old)
+    for pattern in (f"fitted-{hashed}.*", f"levels-{hashed}.*", f"backbone-{hashed}"):
+        for old in list(folder.path.glob(pattern)):
+            if old.name not in (saved.fitted, saved.other_levels, saved.backbone):
+                with suppress(PermissionError):  # It is open, on Windows. A later write gets it.
+                    remove(old)
 
 
 def read_saved(folder: Folder) -> Saved:
