@@ -17,7 +17,7 @@ export const param = (name) => address().params.get(name) ?? "";
 export function link(view, changes = {}, params = new URLSearchParams()) {
   for (const [name, value] of Object.entries(changes)) {
     params.delete(name);
-    for (const own of [value ?? ""].flat()) if (own !== "") params.append(name, String(own));
+    for (const item of [value ?? ""].flat()) if (item !== "") params.append(name, String(item));
   }
   return `#${view}${params.size ? `?${params}` : ""}`;
 }

@@ -80,9 +80,9 @@ export function Sankey({ flows }) {
   });
   const ribbons = flows.map((flow) => {
     const size = thickness(flow);
-    const [a, b] = tops.map((own, side) => {
-      const top = own.get(flow.ends[side]) ?? 0;
-      own.set(flow.ends[side], top + size);
+    const [a, b] = tops.map((sideTops, side) => {
+      const top = sideTops.get(flow.ends[side]) ?? 0;
+      sideTops.set(flow.ends[side], top + size);
       return top;
     });
     const outline = `M0 ${a}C50 ${a} 50 ${b} 100 ${b}v${size}C50 ${b + size} 50 ${a + size} 0 ${a + size}z`;

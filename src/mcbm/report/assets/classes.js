@@ -52,17 +52,18 @@ const weightsOf = (run, c) =>
 
 export function Classes() {
   const [{ run }, results, order] = [useAround(), useResults(), chosen("sort", ORDERS)];
-  /** @param {typeof results[0]} own */
-  const rank = (own) => ({ worst: own.photos ? own.right / own.photos : 2, name: 0, photos: -own.photos })[order];
+  /** @param {typeof results[0]} result */
+  const rank = (result) =>
+    ({ worst: result.photos ? result.right / result.photos : 2, name: 0, photos: -result.photos })[order];
   const sorted = results.toSorted((a, b) => rank(a) - rank(b) || byName(a.name, b.name));
-  /** @param {typeof results[0]} own */
+  /** @param {typeof results[0]} result */
   const row = ({ name, c, photos, right, rivals: [rival] }) => [
     html`<${ClassLink} name=${name} />`,
     photos ? `${percent(right / photos, 0)} of ${photos}` : "No test photos",
     weightsOf(run, c)
       .filter(({ weight }) => weight > 0)
       .slice(0, 2)
-      .map((own) => html`<div><${ConceptLink} name=${own.name} /></div>`),
+      .map((concept) => html`<div><${ConceptLink} name=${concept.name} /></div>`),
     rival &&
       html`<a href=${link("class", { name, with: run.classes[rival[0]] })}>${run.classes[rival[0]]}</a> (${rival[1]})`,
   ];
@@ -119,18 +120,18 @@ function FieldGuide({ c }) {
 /** @param {{c: number}} props */
 function Confusions({ c }) {
   const { classes, confusions } = useAround().run;
-  const own = confusions.filter(([truth, label]) => truth !== label && (truth === c || label === c));
-  const rows = own
+  const mistakes = confusions.filter(([truth, label]) => truth !== label && (truth === c || label === c));
+  const rows = mistakes
     .slice(0, 10)
     .map(([truth, label, count]) => [
       html`<${ClassLink} name=${classes[truth]} />`,
       html`<${ClassLink} name=${classes[label]} />`,
       html`<a href=${link("photos", { label: classes[truth], predicted: classes[label] })}>${counted(count, "photo")}</a>`,
     ]);
-  if (!own.length) return html`<p>It is confused with no other class.</p>`;
+  if (!mistakes.length) return html`<p>It is confused with no other class.</p>`;
   return html`
     <${Table} header=${["True class", "Taken for", "See"]} rows=${rows} stacked />
-    ${own.length > 10 && html`<${Note}>${counted(sum(own.slice(10).map(([, , count]) => count)), "more photo")} in rarer confusions.<//>`}`;
+    ${mistakes.length > 10 && html`<${Note}>${counted(sum(mistakes.slice(10).map(([, , count]) => count)), "more photo")} in rarer confusions.<//>`}`;
 }
 
 /** @param {{name: string}} props */
@@ -138,7 +139,7 @@ function BlackBox({ name }) {
   const all = useAround().run.metrics.black_box_relies_on;
   if (!Object.hasOwn(all, name)) return null;
   const { concepts, weights, unexplained } = all[name];
-  const rows = concepts.map((own, i) => [html`<${ConceptLink} name=${own} />`, signed(weights[i])]);
+  const rows = concepts.map((concept, i) => [html`<${ConceptLink} name=${concept} />`, signed(weights[i])]);
   return html`
     <${Card} title="What the black box relies on">
       <${Table} header=${["Concept", "Weight on its logit"]} rows=${rows} />
@@ -160,11 +161,11 @@ export function ClassView() {
     <div class="columns wide-first">
       <${Card} title=${others.length ? "What these classes rest on" : "What it rests on"}>
         <${Weights} shown=${[c, ...others.map((other) => run.classes.indexOf(other))]} />
-        <${Chooser} label="Compare with another class" action="Compare" names=${run.classes.filter((own) => own !== name && !others.includes(own))}
+        <${Chooser} label="Compare with another class" action="Compare" names=${run.classes.filter((listed) => listed !== name && !others.includes(listed))}
           onChoose=${(/** @type {string} */ other) => location.assign(here({ with: [...others, other] }))} />
         <p class="chips">${others.map(
           (other) => html`
-          <a class="chip" href=${here({ with: others.filter((own) => own !== other) })} aria-label="Stop comparing with ${other}">${other} ×</a>`,
+          <a class="chip" href=${here({ with: others.filter((listed) => listed !== other) })} aria-label="Stop comparing with ${other}">${other} ×</a>`,
         )}</p>
       <//>
       <${Card} title="Confusions"><${Confusions} c=${c} /><//>

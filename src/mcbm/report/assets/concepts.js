@@ -72,7 +72,7 @@ export function Concepts() {
       (c) => (show === "all" || standing(c) === show) && { all: true, used: c.classes.length, edited: c.edited }[use],
     )
     .sort((a, b) => rank(a) - rank(b) || byName(a.name, b.name));
-  const found = search(kept, param("q"), (c) => [c.name, ...c.classes.map(([name]) => name)], Boolean(param("sort")));
+  const matches = search(kept, param("q"), (c) => [c.name, ...c.classes.map(([name]) => name)], Boolean(param("sort")));
   /** @param {Concept[]} page */
   const cards = (page) =>
     html`<div class="stack">${page.map((concept) => html`<${ConceptCard} key=${concept.name} concept=${concept} />`)}</div>`;
@@ -87,7 +87,7 @@ export function Concepts() {
       <${Select} label="Use" name="use" options=${USES} />
       <${Select} label="Sort by" name="sort" options=${ORDERS} />
     </div>
-    <${Paged} items=${found} size=${10} noun="concept">${cards}<//>`;
+    <${Paged} items=${matches} size=${10} noun="concept">${cards}<//>`;
 }
 
 /** @param {{concept: Concept}} props */
@@ -133,7 +133,7 @@ function ConceptPhotos({ concept: { name } }) {
 }
 
 export function ConceptView() {
-  const concept = useAround().run.concepts.find((own) => own.name === param("name"));
+  const concept = useAround().run.concepts.find((other) => other.name === param("name"));
   if (!concept) return html`<${Missing} what="concept “${param("name")}”" />`;
   return html`
     <${Heading} title=${html`${concept.name} <${Standing} concept=${concept} />`} />

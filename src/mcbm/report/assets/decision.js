@@ -4,7 +4,7 @@ import { percent, sum } from "report/format.js";
 
 /** @param {Run["head"]} head @param {number[]} values */
 export function decide({ weights, bias, temperature }, values) {
-  const logits = weights.map((own, c) => bias[c] + sum(own.map(([k, weight]) => weight * values[k])));
+  const logits = weights.map((ofClass, c) => bias[c] + sum(ofClass.map(([k, weight]) => weight * values[k])));
   const ranked = [...logits.keys()].sort((a, b) => logits[b] - logits[a]);
   const odds = logits.map((logit) => Math.exp((logit - logits[ranked[0]]) / temperature));
   const total = sum(odds);
@@ -12,7 +12,7 @@ export function decide({ weights, bias, temperature }, values) {
     label: ranked[0],
     runnerUp: ranked[1],
     logits,
-    probabilities: odds.map((own) => own / total),
+    probabilities: odds.map((odd) => odd / total),
     /** What each concept adds to a class's logit. @param {number} c */
     shares: (c) => new Map(weights[c].map(([k, weight]) => [k, weight * values[k]])),
   };

@@ -4,8 +4,8 @@ import { Card, Figure, Heading, html, Note, Table, useAround } from "report/ui.j
 
 /** @typedef {import("report/charts.js").Scale} Scale */
 
-/** @param {{found: Discovery}} props */
-function Density({ found: { edges, kept, pruned } }) {
+/** @param {{discovery: Discovery}} props */
+function Density({ discovery: { edges, kept, pruned } }) {
   /** @param {Scale} x @param {Scale} y */
   const blocks = (x, y) =>
     kept.flatMap((count, i) =>
@@ -26,8 +26,8 @@ function Density({ found: { edges, kept, pruned } }) {
       xLabel="log10 of the share of photos on which it fires" yLabel="Latents">${blocks}<//>`;
 }
 
-/** @param {{found: Discovery}} props */
-function Pruning({ found: { curve, cutoff } }) {
+/** @param {{discovery: Discovery}} props */
+function Pruning({ discovery: { curve, cutoff } }) {
   const loss = curve.map((cut) => [cut.latents, Math.max(0, 100 * cut.recovered_loss)]);
   const accuracy = curve.map((cut) => [cut.latents, Math.max(0, 100 * cut.recovered_accuracy)]);
   const chosen = loss[curve.findIndex((cut) => cut.cutoff === cutoff)];
@@ -44,11 +44,11 @@ function Pruning({ found: { curve, cutoff } }) {
 }
 
 export function DiscoveryView() {
-  const { discovery: found, metrics } = useAround().run;
-  if (!found)
+  const { discovery, metrics } = useAround().run;
+  if (!discovery)
     return html`<${Heading} title="Discovery">The method ${metrics.method} does not discover concepts in the black box.<//>`;
   const { sae } = metrics;
-  const trials = found.trials.map(({ width, penalty, focus, quality }) => [
+  const trials = discovery.trials.map(({ width, penalty, focus, quality }) => [
     `${width} latents${width === sae.width && penalty === sae.penalty && focus === sae.focus ? " (chosen)" : ""}`,
     ...[penalty.toPrecision(2), focus, fixed(quality.l2), fixed(quality.l0, 1)],
     ...[quality.recovered_loss, quality.recovered_accuracy, quality.recovered_balanced_accuracy].map((x) => percent(x)),
@@ -62,8 +62,8 @@ export function DiscoveryView() {
       <${Figure} label="Recovered accuracy" value=${percent(sae.pruned.recovered_accuracy)}>${percent(sae.pruned.recovered_balanced_accuracy)} balanced<//>
     <//>
     <div class="columns">
-      <${Card} title="How often latents fire"><${Density} found=${found} /><//>
-      <${Card} title="What pruning costs"><${Pruning} found=${found} /><//>
+      <${Card} title="How often latents fire"><${Density} discovery=${discovery} /><//>
+      <${Card} title="What pruning costs"><${Pruning} discovery=${discovery} /><//>
     </div>
     <${Card} title="Autoencoders tried">
       <${Table} header=${["Width", "Penalty", "Focus", "L2", "L0", "Recovered loss", "Accuracy", "Balanced"]} rows=${trials} />

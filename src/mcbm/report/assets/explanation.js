@@ -62,8 +62,8 @@ function Reason({ photo, concept, map, value, original, share, scale }) {
     ["absent", "Absent"],
     ["0", "Ignore"],
   ].map(
-    ([own, label]) => html`
-    <button type="button" aria-label="${label}: ${name}" aria-pressed=${change === own} onClick=${() => setChange(name, change === own ? null : own)}>${label}</button>`,
+    ([setting, label]) => html`
+    <button type="button" aria-label="${label}: ${name}" aria-pressed=${change === setting} onClick=${() => setChange(name, change === setting ? null : setting)}>${label}</button>`,
   );
   return html`
     <div class="reason ${value === original ? "" : "changed"}" data-concept=${name}>
@@ -82,8 +82,8 @@ function Reason({ photo, concept, map, value, original, share, scale }) {
 
 /** What each concept adds to the gap between two classes. @param {Decision} decision @param {number} rival */
 function gaps(decision, rival) {
-  const [own, other] = [decision.shares(decision.label), decision.shares(rival)];
-  return new Map([...own.keys(), ...other.keys()].map((k) => [k, (own.get(k) ?? 0) - (other.get(k) ?? 0)]));
+  const [winner, other] = [decision.shares(decision.label), decision.shares(rival)];
+  return new Map([...winner.keys(), ...other.keys()].map((k) => [k, (winner.get(k) ?? 0) - (other.get(k) ?? 0)]));
 }
 
 /** The concepts that speak for a class but are not found, by what finding each would gain. @param {Run} run @param {number[]} values @param {number} label @param {number} rival */
@@ -122,10 +122,10 @@ function Contrast({ photo, decision, rival, values, maps }) {
         ${" "}<button type="button" class="link" aria-label="Set to present: ${name}" onClick=${() => setChange(name, "present")}>Set it to present</button></small>`;
     return [
       html`<${ConceptLink} name=${name} /><br /><small>${stateOf(concepts[k], values[k])} ${where}</small>${offer}`,
-      ...shares.map((own) => signed(own.get(k) ?? 0)),
+      ...shares.map((ofClass) => signed(ofClass.get(k) ?? 0)),
     ];
   });
-  const rest = shares.map((own) => sum([...own].filter(([k]) => !shown.includes(k)).map(([, share]) => share)));
+  const rest = shares.map((ofClass) => sum([...ofClass].filter(([k]) => !shown.includes(k)).map(([, share]) => share)));
   return html`
     <${Card} kind="contrast" title="Why ${classes[decision.label]} and not ${classes[rival]}${rival === photo.label ? ", its true class" : ""}">
       <${Table} header=${["What each concept adds to", ...sides.map((c) => html`<${ClassLink} name=${classes[c]} />`)]} rows=${[
@@ -193,12 +193,15 @@ export function Explanation({ photo, loadMaps }) {
   const [rows] = useState(() => new Set(largest(before.shares(before.label), REASONS).map((k) => concepts[k].name)));
   for (const name of [...largest(shares, REASONS).map((k) => concepts[k].name), ...changes.keys(), param("concept")])
     rows.add(name);
-  const shown = [...rows].map((name) => concepts.findIndex((own) => own.name === name)).filter((k) => k >= 0);
+  const shown = [...rows].map((name) => concepts.findIndex((concept) => concept.name === name)).filter((k) => k >= 0);
   const mapped = [
     ...new Set([...shown, ...contrasted(run, values, decision, rival)].map((k) => concepts[k].name)),
   ].sort();
   const [maps] = useState(() => /** @type {Map<string, Light | null | undefined>} */ (new Map()));
-  useLoad(() => loadMaps(mapped).then((found) => mapped.map((name, i) => maps.set(name, found?.[i] ?? null))), mapped);
+  useLoad(
+    () => loadMaps(mapped).then((loaded) => mapped.map((name, i) => maps.set(name, loaded?.[i] ?? null))),
+    mapped,
+  );
   const rest = sum([...shares].filter(([k]) => !shown.includes(k)).map(([, share]) => share));
   const scale = Math.max(Math.abs(rest), ...[...shares.values()].map(Math.abs));
   const verdict = html`<${Verdict} photo=${photo} decision=${decision} before=${before} inWords=${namedShare(concepts, values, shares)} />`;

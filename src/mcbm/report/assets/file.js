@@ -26,8 +26,8 @@ const unpacked = (packed) => new Float32Array(Uint8Array.from(atob(packed), (let
 /** A class's test photos, by the value of a concept. @param {number} label @param {number} k */
 const highestOf = (label, k) =>
   photos
-    .flatMap((own) =>
-      own.label === label && own.split === "test" && own.values ? [[own.id, unpacked(own.values)[k]]] : [],
+    .flatMap((photo) =>
+      photo.label === label && photo.split === "test" && photo.values ? [[photo.id, unpacked(photo.values)[k]]] : [],
     )
     .sort((a, b) => b[1] - a[1])
     .map(([id]) => id);
@@ -41,11 +41,17 @@ const source = {
     const kept = (ids ?? ranked ?? listed)
       .flatMap((id) => byId.get(id) ?? [])
       .filter(
-        (own) =>
-          SHOWN[show](own) && own.label === (label ?? own.label) && own.predicted === (predicted ?? own.predicted),
+        (photo) =>
+          SHOWN[show](photo) &&
+          photo.label === (label ?? photo.label) &&
+          photo.predicted === (predicted ?? photo.predicted),
       );
-    const found = search(kept, text, (own) => [run.classes[own.label ?? 0], own.name, run.classes[own.predicted ?? 0]]);
-    return { total: found.length, photos: found.slice(start, start + count) };
+    const matches = search(kept, text, (photo) => [
+      run.classes[photo.label ?? 0],
+      photo.name,
+      run.classes[photo.predicted ?? 0],
+    ]);
+    return { total: matches.length, photos: matches.slice(start, start + count) };
   },
   async photo(id) {
     const photo = byId.get(id);
@@ -56,9 +62,9 @@ const source = {
   async maps(ids, { concepts = [], region }) {
     const masks = new Map(region ? run.regions[region - 1].examples : []);
     /** @param {number} id */
-    const own = (id) =>
+    const mapsOf = (id) =>
       region ? [masks.get(id)] : concepts.map((name) => byId.get(id)?.maps[numbers.get(name) ?? -1]);
-    return Object.fromEntries(ids.map((id) => [id, own(id).map((map) => map ?? null)]));
+    return Object.fromEntries(ids.map((id) => [id, mapsOf(id).map((map) => map ?? null)]));
   },
 };
 

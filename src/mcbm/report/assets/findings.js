@@ -27,7 +27,8 @@ const SLIGHT = 0.03; // an effect
 /** The patterns that look foreign and still sway the model. @param {Findings | null} findings */
 export const suspects = (findings) =>
   findings?.shortcuts.filter(
-    (own) => own.foreign.length && !own.removed && own.effect >= SLIGHT && own.significant !== false,
+    (shortcut) =>
+      shortcut.foreign.length && !shortcut.removed && shortcut.effect >= SLIGHT && shortcut.significant !== false,
   ) ?? [];
 
 /** @param {{example: Experiment, label: string}} props */
@@ -49,27 +50,27 @@ function Experiment({ example, label }) {
 }
 
 /** @param {{shortcut: Shortcut}} props */
-function ShortcutCard({ shortcut: own }) {
-  const verdict = own.removed
+function ShortcutCard({ shortcut }) {
+  const verdict = shortcut.removed
     ? ["passed", "removed"]
-    : own.foreign.length
+    : shortcut.foreign.length
       ? ["weak", "looks foreign"]
       : ["", "may be a true feature"];
-  const title = html`${own.id}: a pattern that speaks for <${ClassLink} name=${own.label} /> <${Badge} kind=${verdict[0]}>${verdict[1]}<//>`;
+  const title = html`${shortcut.id}: a pattern that speaks for <${ClassLink} name=${shortcut.label} /> <${Badge} kind=${verdict[0]}>${verdict[1]}<//>`;
   return html`
     <${Card} title=${title} kind="shortcut">
-      ${own.foreign.length > 0 && html`<p>What looks foreign: ${own.foreign.join("; ")}.</p>`}
+      ${shortcut.foreign.length > 0 && html`<p>What looks foreign: ${shortcut.foreign.join("; ")}.</p>`}
       <div class="figures">
-        <${Figure} label="Effect on this model" value=${points(own.effect, 0)}>
-          ${own.removed ? `${points(own.effect_before, 0)} before its removal` : `Pasted ${signed(100 * own.pasted, 0)}, covered ${signed(100 * own.covered, 0)}`}
+        <${Figure} label="Effect on this model" value=${points(shortcut.effect, 0)}>
+          ${shortcut.removed ? `${points(shortcut.effect_before, 0)} before its removal` : `Pasted ${signed(100 * shortcut.pasted, 0)}, covered ${signed(100 * shortcut.covered, 0)}`}
         <//>
-        <${Figure} label="On the black box" value=${points(own.black_box_effect, 0)}>In the same experiment<//>
-        <${Figure} label="In the class's photos" value=${percent(own.share, 0)}>${percent(own.share_elsewhere, 0)} in the others<//>
+        <${Figure} label="On the black box" value=${points(shortcut.black_box_effect, 0)}>In the same experiment<//>
+        <${Figure} label="In the class's photos" value=${percent(shortcut.share, 0)}>${percent(shortcut.share_elsewhere, 0)} in the others<//>
       </div>
       <h3>Where it is</h3>
-      <${Gallery} strip bare size=${6} query=${{ ids: own.photos.map(({ id }) => id) }} params=${{ shortcut: own.id }} boxes=${new Map(own.photos.map(({ id, box }) => [id, box]))} />
-      ${own.examples?.length ? html`<h3>The experiment</h3><div class="pairs">${own.examples.map((example) => html`<${Experiment} example=${example} label=${own.label} />`)}</div>` : null}
-      ${!own.removed && html`<${Slot} name="shortcut" shortcut=${own}><${Note}>If it is no part of the class: <code>mcbm inspect RUN --remove ${own.id}</code><//><//>`}
+      <${Gallery} strip bare size=${6} query=${{ ids: shortcut.photos.map(({ id }) => id) }} params=${{ shortcut: shortcut.id }} boxes=${new Map(shortcut.photos.map(({ id, box }) => [id, box]))} />
+      ${shortcut.examples?.length ? html`<h3>The experiment</h3><div class="pairs">${shortcut.examples.map((example) => html`<${Experiment} example=${example} label=${shortcut.label} />`)}</div>` : null}
+      ${!shortcut.removed && html`<${Slot} name="shortcut" shortcut=${shortcut}><${Note}>If it is no part of the class: <code>mcbm inspect RUN --remove ${shortcut.id}</code><//><//>`}
     <//>`;
 }
 
@@ -119,45 +120,45 @@ function Twins({ twins }) {
   /** @param {(id: number) => Photo} photo */
   const tiles = (photo) =>
     twins.photos.map(photo).map(
-      (own) => html`
-    <${Tile} photo=${own} instead=${twins.settled && (own.excluded ? "Excluded" : "Kept")}>
-      <${ClassLink} name=${classes[own.label ?? 0]} /><span>${SPLITS[own.split]} photo</span>
-      <${Slot} name="label" photo=${own} />
+      (photo) => html`
+    <${Tile} photo=${photo} instead=${twins.settled && (photo.excluded ? "Excluded" : "Kept")}>
+      <${ClassLink} name=${classes[photo.label ?? 0]} /><span>${SPLITS[photo.split]} photo</span>
+      <${Slot} name="label" photo=${photo} />
     <//>`,
     );
   return html`<${Card} title="${fault}, ${percent(twins.similarity, 0)} alike"><div class="pair"><${WithPhotos} ids=${twins.photos}>${tiles}<//></div><//>`;
 }
 
-/** Each kind of finding: its items, what to say of it, and how to draw a page of it. @param {Findings} found */
-const kindsOf = (found) => ({
+/** Each kind of finding: its items, what to say of it, and how to draw a page of it. @param {Findings} findings */
+const kindsOf = (findings) => ({
   shortcuts: {
     title: "Shortcuts",
     noun: "pattern",
     size: 5,
-    items: found.shortcuts,
-    pressing: suspects(found).length,
+    items: findings.shortcuts,
+    pressing: suspects(findings).length,
     about:
       "Local patterns that go with one class. Each was pasted into other classes' photos and covered in its own. The effect is the larger of the two changes in the class's probability. A class's true features have an effect too, so those that look foreign come first.",
     draw: (/** @type {Shortcut[]} */ page) =>
-      html`<div class="stack">${page.map((own) => html`<${ShortcutCard} key=${own.id} shortcut=${own} />`)}</div>`,
+      html`<div class="stack">${page.map((shortcut) => html`<${ShortcutCard} key=${shortcut.id} shortcut=${shortcut} />`)}</div>`,
   },
   slices: {
     title: "Failing slices",
     noun: "slice",
     size: 5,
-    items: found.slices,
-    pressing: found.slices.length,
+    items: findings.slices,
+    pressing: findings.slices.length,
     about:
       "Groups of held-out photos on which accuracy is clearly lower, after a correction for the number of groups tried.",
     draw: (/** @type {Slice[]} */ page) =>
-      html`<div class="stack">${page.map((own) => html`<${SliceCard} slice=${own} />`)}</div>`,
+      html`<div class="stack">${page.map((slice) => html`<${SliceCard} slice=${slice} />`)}</div>`,
   },
   labels: {
     title: "Doubtful labels",
     noun: "label",
     size: 24,
-    items: found.doubtful_labels,
-    pressing: found.totals.doubtful_labels,
+    items: findings.doubtful_labels,
+    pressing: findings.totals.doubtful_labels,
     about: "Photos that a model trained without them puts in another class, the likeliest first.",
     draw: (/** @type {Findings["doubtful_labels"]} */ page) => html`<${Doubts} doubts=${page} />`,
   },
@@ -165,17 +166,17 @@ const kindsOf = (found) => ({
     title: "Near duplicates",
     noun: "group",
     size: 12,
-    items: found.duplicates,
-    pressing: found.totals.duplicates,
+    items: findings.duplicates,
+    pressing: findings.totals.duplicates,
     about: "Nearly the same photo in two splits flatters the accuracy. In two classes, one of the labels is wrong.",
     draw: (/** @type {Findings["duplicates"]} */ page) =>
-      html`<div class="columns">${page.map((own) => html`<${Twins} twins=${own} />`)}</div>`,
+      html`<div class="columns">${page.map((twins) => html`<${Twins} twins=${twins} />`)}</div>`,
   },
 });
 
 /** @param {{kind: ReturnType<typeof kindsOf>[keyof ReturnType<typeof kindsOf>]}} props */
 function Listed({ kind: { items, size, noun, draw } }) {
-  const still = useStill(/** @type {any[]} */ (items), (own) => String(own.id ?? own.p_value ?? own.photos));
+  const still = useStill(/** @type {any[]} */ (items), (item) => String(item.id ?? item.p_value ?? item.photos));
   return still.length
     ? html`<${Paged} items=${still} size=${size} noun=${noun}>${draw}<//>`
     : html`<${Card}><p>None was found.</p><//>`;
@@ -193,17 +194,17 @@ export function FindingsView() {
       <//>`;
   }
   const kinds = Object.entries(kindsOf(findings));
-  opening.kind ||= (kinds.find(([, own]) => own.pressing) ?? kinds[0])[0];
+  opening.kind ||= (kinds.find(([, group]) => group.pressing) ?? kinds[0])[0];
   const open = chosen("kind", { [opening.kind]: true, ...Object.fromEntries(kinds) });
   const [, kind] = kinds.find(([name]) => name === open) ?? kinds[0];
   return html`
     <${Heading} title=${html`Findings ${findings.outdated && html`<${Badge} kind="weak">of an earlier model<//>`}`} />
     ${findings.warnings.length > 0 && html`<${Card} kind="warning"><ul>${findings.warnings.map((text) => html`<li>${text}</li>`)}</ul><//>`}
     <nav class="kinds" aria-label="Kinds of finding">${kinds.map(
-      ([name, own]) => html`
+      ([name, group]) => html`
       <a class="card figure" href=${link("findings", { kind: name })} aria-current=${name === open}>
-        <span>${own.title}</span><strong>${own.pressing}</strong>
-        ${name === "shortcuts" && html`<small>suspect, of ${counted(own.items.length, "pattern")}</small>`}
+        <span>${group.title}</span><strong>${group.pressing}</strong>
+        ${name === "shortcuts" && html`<small>suspect, of ${counted(group.items.length, "pattern")}</small>`}
       </a>`,
     )}
     </nav>

@@ -10,13 +10,13 @@ export const signature = (control) =>
 
 /** Focus the control that is known by this, and say whether there is one. @param {string | null | undefined} known */
 export function focusOn(known, within = /** @type {ParentNode} */ (document)) {
-  const found =
+  const match =
     known &&
     [...within.querySelectorAll(CONTROLS)].find(
-      (own) => signature(own) === known && own.checkVisibility({ visibilityProperty: true }),
+      (element) => signature(element) === known && element.checkVisibility({ visibilityProperty: true }),
     );
-  if (found instanceof HTMLElement) found.focus({ preventScroll: true });
-  return Boolean(found);
+  if (match instanceof HTMLElement) match.focus({ preventScroll: true });
+  return Boolean(match);
 }
 
 /** The focus goes to the same control if that is there again, and else to what was around it. */
@@ -27,7 +27,9 @@ export function keepFocus() {
   });
   new MutationObserver(() => {
     if (![document.body, last.path[0]].includes(document.activeElement ?? document.body)) return;
-    const around = last.path.find((own) => own instanceof Element && own.checkVisibility({ visibilityProperty: true }));
+    const around = last.path.find(
+      (element) => element instanceof Element && element.checkVisibility({ visibilityProperty: true }),
+    );
     if (around === last.path[0] || !(around instanceof HTMLElement)) return;
     if (focusOn(last.known, around)) return;
     if (!around.matches(CONTROLS)) around.tabIndex = -1;

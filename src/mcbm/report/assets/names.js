@@ -20,10 +20,10 @@ export function standing(concept) {
 
 /** @param {{concept: Concept}} props */
 export function Standing({ concept }) {
-  const own = standing(concept);
-  if (own === "passed") return null;
+  const kind = standing(concept);
+  if (kind === "passed") return null;
   const weak = concept.weak ? "weak name" : "below its baseline";
-  return html`<${Badge} kind=${own}>${{ weak, pattern: "no name yet", unchecked: concept.too_few ? "too few answers to tell" : "not checked" }[own]}<//>`;
+  return html`<${Badge} kind=${kind}>${{ weak, pattern: "no name yet", unchecked: concept.too_few ? "too few answers to tell" : "not checked" }[kind]}<//>`;
 }
 
 /** The name score as the subtraction that it is. @param {Concept} concept */
@@ -37,8 +37,8 @@ export function nameScore(concept) {
   // More digits where two would hide the sign.
   const digits = Math.abs(shown) < 0.005 ? 3 : 2;
   const difference = Number(fixed(auc, digits)) - Number(fixed(baseline, digits));
-  const own = `${fixed(auc, digits)}${between(concept.name_auc_interval)} ${by_people ? "against people's answers" : "for this name"}`;
-  return `Name score ${signed(difference, digits)}: ${own}, less ${fixed(baseline, digits)} for ${what}.${concept.too_few ? " There are too few answers to tell it from chance." : ""}`;
+  const measured = `${fixed(auc, digits)}${between(concept.name_auc_interval)} ${by_people ? "against people's answers" : "for this name"}`;
+  return `Name score ${signed(difference, digits)}: ${measured}, less ${fixed(baseline, digits)} for ${what}.${concept.too_few ? " There are too few answers to tell it from chance." : ""}`;
 }
 
 /** Who checked the names. @param {Concept[]} concepts */
@@ -54,7 +54,7 @@ export function judge(concepts) {
 
 /** @param {{name: string, marked?: boolean}} props */
 export function ConceptLink({ name, marked = true }) {
-  const concept = useAround().run.concepts.find((own) => own.name === name);
+  const concept = useAround().run.concepts.find((other) => other.name === name);
   if (!concept) return name;
   return html`<a href=${link("concept", { name })}>${name}</a>${marked && html` <${Standing} concept=${concept} />`}`;
 }

@@ -117,10 +117,10 @@ function Curve() {
 
 function Figures() {
   const { metrics: m } = useAround().run;
-  const controls = Object.entries(m.controls).map(([name, own]) => [
+  const controls = Object.entries(m.controls).map(([name, control]) => [
     spaced(name),
-    percent(own[m.main_measure]),
-    points(own.earned),
+    percent(control[m.main_measure]),
+    points(control.earned),
   ]);
   const rows = [
     ["Accuracy / balanced", `${percent(m.accuracy)} / ${percent(m.balanced_accuracy)}`],

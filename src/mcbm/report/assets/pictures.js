@@ -45,12 +45,12 @@ export function Picture({ photo, map, box, large }) {
   const loaded = ({ currentTarget: image }) => setSeen({ source, ratio: image.naturalWidth / image.naturalHeight });
   const shape = ratio ?? 1;
   const size = large ? {} : { width: `${100 * Math.min(1, shape)}%`, height: `${100 / Math.max(1, shape)}%` };
-  const own = photo.cropped ? /** @type {Box} */ ([0, 0, 1, 1]) : cropBox(crop, shape);
+  const seenBox = photo.cropped ? /** @type {Box} */ ([0, 0, 1, 1]) : cropBox(crop, shape);
   return html`
     <span class="picture ${large ? "large" : ""}" style=${{ "--ratio": shape }}>
       <span class="frame" style=${size}>
         <img src=${source} alt=${photo.name} draggable=${false} onLoad=${loaded} onError=${() => setSeen({ source, ratio: 0 })} />
-        ${ratio && (map || large) && html`<span class="crop ${map ? "mapped" : ""}" style=${inset(own)}>${map && html`<${Outline} map=${map} />`}</span>`}
+        ${ratio && (map || large) && html`<span class="crop ${map ? "mapped" : ""}" style=${inset(seenBox)}>${map && html`<${Outline} map=${map} />`}</span>`}
         ${ratio && box && html`<span class="box" style=${inset(box)} />`}
       </span>
     </span>`;

@@ -31,11 +31,11 @@ export function Regions() {
   const { regions } = useAround().run;
   // The order is that of the visit's start, and a region that is joined meanwhile keeps its card.
   const [order] = useState(() => {
-    const use = (/** @type {Region} */ own) => own.use + sum(own.joined.map((id) => regions[id - 1].use));
+    const use = (/** @type {Region} */ region) => region.use + sum(region.joined.map((id) => regions[id - 1].use));
     const first = regions.filter(({ id, joined: others }) => others.every((other) => other > id));
     return first.toSorted((a, b) => use(b) - use(a)).map(({ id }) => id);
   });
-  const apart = regions.filter(({ id, joined: others }) => ![id, ...others].some((own) => order.includes(own)));
+  const apart = regions.filter(({ id, joined: others }) => ![id, ...others].some((member) => order.includes(member)));
   const shown = [...order.flatMap((id) => regions[id - 1] ?? []), ...apart].map((region) => whole(regions, region));
   /** @param {Region[]} page */
   const cards = (page) => html`

@@ -13,7 +13,9 @@ export function search(items, query, texts, chosen = false) {
   const wanted = folded(query);
   if (!wanted) return items;
   const words = wanted.split(/\s+/);
-  const found = items.filter((item) => texts(item).some((text) => words.every((word) => folded(text).includes(word))));
+  const matches = items.filter((item) =>
+    texts(item).some((text) => words.every((word) => folded(text).includes(word))),
+  );
   const exact = (/** @type {T} */ item) => Number(folded(texts(item)[0]) === wanted);
-  return chosen ? found : found.sort((a, b) => exact(b) - exact(a));
+  return chosen ? matches : matches.sort((a, b) => exact(b) - exact(a));
 }

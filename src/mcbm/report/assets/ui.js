@@ -28,7 +28,7 @@ export function useLoad(load, key) {
         (value) => ({ text, value }),
         (error) => ({ text, error: error.message }),
       )
-      .then((found) => wanted && setResult(found));
+      .then((loaded) => wanted && setResult(loaded));
     return () => {
       wanted = false;
     };
@@ -164,13 +164,13 @@ export function Select({ label, name, options }) {
  */
 export function Chooser({ label, action, names, onChoose, children }) {
   const [[text, setText], [problem, setProblem], id] = [useState(""), useState(""), useId()];
-  const found = useMemo(() => search(names.toSorted(byName), text, (name) => [name]), [names, text]);
+  const matches = useMemo(() => search(names.toSorted(byName), text, (name) => [name]), [names, text]);
   /** @param {Event} event */
   const submit = (event) => {
     event.preventDefault();
-    const same = found.find((name) => name === text) ?? found.find((name) => folded(name) === folded(text));
-    const name = same ?? (found.length === 1 ? found[0] : null);
-    if (name == null) return setProblem(found.length ? "Several names match. Choose one." : "No name matches.");
+    const same = matches.find((name) => name === text) ?? matches.find((name) => folded(name) === folded(text));
+    const name = same ?? (matches.length === 1 ? matches[0] : null);
+    if (name == null) return setProblem(matches.length ? "Several names match. Choose one." : "No name matches.");
     setText("");
     onChoose(name);
   };
@@ -182,7 +182,7 @@ export function Chooser({ label, action, names, onChoose, children }) {
   return html`
     <form class="inline" onSubmit=${submit}>
       <label class="field wide"><span>${label}</span><input list=${id} value=${text} onInput=${type} required autocomplete="off" /></label>
-      <datalist id=${id}>${found.slice(0, 50).map((name) => html`<option value=${name} />`)}</datalist>
+      <datalist id=${id}>${matches.slice(0, 50).map((name) => html`<option value=${name} />`)}</datalist>
       ${children}<button>${action}</button>
       ${problem && html`<span class="problem" role="alert">${problem}</span>`}
     </form>`;

@@ -19,7 +19,7 @@ export function Outcome({ job: { title, result }, figures = true }) {
   return html`
     <strong>Done: ${title}.</strong>
     ${measured && (before === after ? ` Test ${measure} stays at ${percent(after)}.` : ` Test ${measure} went from ${percent(before)} to ${percent(after)} (${points(after - before)}).`)}
-    ${shortcuts.map((own) => ` The effect of ${own.id} went from ${points(own.effect_before, 0)} to ${points(own.effect, 0)}.`)}
+    ${shortcuts.map((shortcut) => ` The effect of ${shortcut.id} went from ${points(shortcut.effect_before, 0)} to ${points(shortcut.effect, 0)}.`)}
     ${warnings.map((text) => html`<br /><small>${text}</small>`)}`;
 }
 
@@ -44,7 +44,8 @@ function News() {
   }, [done?.id]);
   return news.map((job) => {
     const [action, step, label] = job.order.action === "undo" ? ["redo", undone, "Redo"] : ["undo", last, "Undo"];
-    const shared = job === done && !job.result?.error && news.some((own) => own !== job && own.refit === job.refit);
+    const shared =
+      job === done && !job.result?.error && news.some((other) => other !== job && other.refit === job.refit);
     return html`
       <div key=${job.id}>
         <p><${Outcome} job=${job} figures=${job === done} />${shared && " These figures are of all the edits above."}</p>

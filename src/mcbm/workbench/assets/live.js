@@ -67,7 +67,7 @@ export function usePolling() {
   async function submit(order) {
     await known.current.outbox?.send();
     const concepts = known.current.run?.concepts ?? [];
-    const ids = (order.names ?? []).flatMap((name) => concepts.find((own) => own.name === name)?.id ?? []);
+    const ids = (order.names ?? []).flatMap((name) => concepts.find((concept) => concept.name === name)?.id ?? []);
     await request("jobs", { ...order, ids: ids.length === order.names?.length ? ids : [] }).then(
       () => setRefusal(""),
       (error) =>

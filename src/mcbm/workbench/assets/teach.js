@@ -33,7 +33,7 @@ function useLesson(name, ids, given) {
       while (flags.open && flags.stale) {
         flags.stale = false;
         const stored = outbox.waiting.length ? [] : [...given];
-        const found = await request("lesson", { name, concept_id: id.current, ids }).then(
+        const loaded = await request("lesson", { name, concept_id: id.current, ids }).then(
           (lesson) => {
             id.current = lesson.id;
             if (flags.open) for (const [photo, answer] of stored) if (given.get(photo) === answer) given.delete(photo);
@@ -41,7 +41,7 @@ function useLesson(name, ids, given) {
           },
           (error) => ({ error: error.message }),
         );
-        if (flags.open) setState((old) => ({ ...old, ...found }));
+        if (flags.open) setState((old) => ({ ...old, ...loaded }));
       }
       flags.running = false;
     };
@@ -59,7 +59,7 @@ function useLesson(name, ids, given) {
 /** @param {{lesson: Lesson, answers: Map<number, Verdict>}} props */
 function Quality({ lesson: { name, named, quality, region, highest, maps }, answers }) {
   const { status, submit, outbox } = useLive();
-  const [yes, no] = [true, false].map((verdict) => [...answers.values()].filter((own) => own === verdict).length);
+  const [yes, no] = [true, false].map((verdict) => [...answers.values()].filter((answer) => answer === verdict).length);
   const updating = status.jobs.some((job) => !job.result && job.order.action === "learn");
   const advice = !(yes && no)
     ? "It needs both a yes and a no."
@@ -114,7 +114,7 @@ function Teaching({ name }) {
   const photos = useLoad(() => source.photos({ ids, count: ids.length }), ids).value?.photos;
   const [[asking, setAsking], [, redraw]] = [useState(""), useState(0)];
   // After a rename, the address follows, so that a reload finds the same concept.
-  const renamed = run.concepts.find((own) => own.id === lesson?.id && own.name !== name)?.name;
+  const renamed = run.concepts.find((concept) => concept.id === lesson?.id && concept.name !== name)?.name;
   useLayoutEffect(() => void (renamed && replace(here({ name: renamed }))), [renamed]);
   const answers = new Map(lesson?.answers);
   for (const [photo, { present }] of given) answers.set(photo, present);
@@ -178,17 +178,17 @@ function Teaching({ name }) {
 export function Teach() {
   const [{ run }, { status }, name] = [useAround(), useLive(), param("name")];
   if (name) return html`<${Teaching} key=${name} name=${name} />`;
-  const rows = status.taught.map(([own, count]) => [
-    html`<${ConceptLink} name=${own} /> ${status.dropped.includes(own) && html`<${Badge} kind="weak">dropped<//>`}`,
+  const rows = status.taught.map(([taught, count]) => [
+    html`<${ConceptLink} name=${taught} /> ${status.dropped.includes(taught) && html`<${Badge} kind="weak">dropped<//>`}`,
     count,
-    html`<a href=${link("teach", { name: own })} aria-label="Teach more: ${own}">Teach more</a>`,
+    html`<a href=${link("teach", { name: taught })} aria-label="Teach more: ${taught}">Teach more</a>`,
   ]);
   return html`
     <${Heading} title="Teach">Say of some photos whether they show a concept. About 30 to 60 answers make a new one, or correct one that the model has.<//>
     <${Steps} step=${1} />
     <${Card} title="What do you look for in these photos?">
       <${TextForm} label="The concept's name" action="Start" list="concepts" limit=${NAME_LIMIT} onSubmit=${(/** @type {string} */ text) => location.assign(link("teach", { name: text }))} />
-      <datalist id="concepts">${run.concepts.filter((own) => !own.unnamed).map((own) => html`<option value=${own.name} />`)}</datalist>
+      <datalist id="concepts">${run.concepts.filter((concept) => !concept.unnamed).map((concept) => html`<option value=${concept.name} />`)}</datalist>
       <${Note}>Name something that is seen, and not a class.${run.regions.length > 0 && " If the name holds a region's name, the concept reads only that region."}<//>
     <//>
     ${rows.length > 0 && html`<${Card} title="Taught so far"><${Table} header=${["Concept", "Answers", ""]} rows=${rows} /><//>`}`;

@@ -24,7 +24,7 @@ const Waiting = () => html`<${Badge} kind="changed">under way<//>`;
 /** @param {{order: Order, kind?: string, children: Content}} props */
 export function OrderButton({ order, kind, children }) {
   const { submit } = useLive();
-  const waiting = useWaiting((own) => own.action === order.action && String(own.names) === String(order.names ?? ""));
+  const waiting = useWaiting((job) => job.action === order.action && String(job.names) === String(order.names ?? ""));
   return html`<button type="button" class=${kind} aria-disabled=${Boolean(waiting)} onClick=${() => waiting || submit(order)}>${children}</button>`;
 }
 
@@ -52,7 +52,7 @@ function ConceptTools({ concept: { name, unnamed } }) {
     Rename: () =>
       html`<${TextForm} label="New name" action="Save the name" value=${name} limit=${NAME_LIMIT} onSubmit=${(/** @type {string} */ text) => act({ action: "rename", new: text })} />`,
     Merge: () => html`
-      <${Chooser} label="Merge with" action="Merge the two" names=${run.concepts.map((own) => own.name).filter((own) => own !== name)}
+      <${Chooser} label="Merge with" action="Merge the two" names=${run.concepts.map((other) => other.name).filter((other) => other !== name)}
         onChoose=${(/** @type {string} */ other) => act({ action: "merge", names: [name, other] })} />
       <${Note}>Their average takes their place, under this one's name.<//>`,
     "Set a rule": () => html`
