@@ -9,7 +9,11 @@ import mcbm
 from mcbm import progress
 from mcbm.annotators.embedding.clip import Clip
 from mcbm.backbones import int8
-from mcbm.config import SIGLIP, Compute
+from mcbm.backbones.loading import load_backbone
+from mcbm.config import SIGLIP, BackboneSettings, Compute, Settings
+from mcbm.data.dataset import load_dataset
+from mcbm.features.extract import Extractor
+from mcbm.features.precision import try_int8
 from tools.embed_phrases import prompts
 
 
@@ -45,6 +49,14 @@ def test_int8_is_used_only_if_its_trial_passes_and_edits_reuse_it(
     shutil.rmtree(empty_cache / "int8")
     monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: 1 / 0)
     assert precision("c")["annotator"] == "float32"
+
+
+@pytest.mark.slow
+def test_int8_passes_its_trial_on_photos_that_are_all_alike(real_photos):
+    exact = load_backbone(BackboneSettings(backbone=SIGLIP), torch.device("cpu"))
+    extract = Extractor(exact, Compute(device="cpu"), "SigLIP")
+    try_int8(extract, load_dataset(real_photos / "blood" / "photos", Settings(), 0).photos)
+    assert extract.fast.precision == "int8"
 
 
 def test_the_shipped_embeddings_are_siglips_and_cover_the_vocabularies(empty_cache):
