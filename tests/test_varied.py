@@ -53,6 +53,7 @@ def name_truth(predictions):
             classes_of(predictions),
         )
         for name in predictions[0].concepts
+        if not name.startswith("pattern")
     }
 
 

@@ -188,7 +188,7 @@ def test_a_dropped_concept_stays_dropped_until_it_is_taught_again(page, grounded
         assert "red paint" in mcbm.load(grounded_run).concepts
         client.order("drop", names=["red paint"])
         visit(page, "teach")
-        expect(page.locator("td .badge")).to_have_text("dropped")
+        expect(page.locator("td .badge.weak")).to_have_text("dropped")
 
 
 def test_a_server_that_is_away_is_named_with_its_port_until_it_is_back(page, run):
