@@ -7,7 +7,7 @@ demo: .venv/.core
 	$(BIN)/mcbm demo --out mcbm-demo
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -n 3 --dist loadfile -m "not slow"
 
 test-slow: .venv/.test
 	$(BIN)/pytest -m slow

@@ -215,6 +215,7 @@ def test_ham10000_keeps_each_lesion_in_one_split(photos, tmp_path):
         assert all(splits) and sum(map(len, splits)) == 40
 
 
+@pytest.mark.slow
 def test_real_sets_are_recognised(real_photos):
     for name, classes, tests in (("cub50", 50, 1389), ("isic2018", 7, 1512), ("flowers", 5, 120)):
         found = load(real_photos / name)

@@ -57,7 +57,9 @@ def test_features_equal_those_of_the_models_own_library(name):
     assert torch.cosine_similarity(found["features"], expected) > 0.998 and "maps" in found
 
 
-@pytest.mark.parametrize("annotator", ["siglip", f"hf:{SMOLVLM}"])
+@pytest.mark.parametrize(
+    "annotator", ["siglip", pytest.param(f"hf:{SMOLVLM}", marks=pytest.mark.slow)]
+)
 def test_a_real_annotator_tells_red_from_blue(annotator, tmp_path):
     for number in range(16):
         (folder := tmp_path / ("blue", "red")[number % 2]).mkdir(exist_ok=True)

@@ -129,7 +129,7 @@ def test_patterns_take_over_where_words_run_out(pair_photos, by_default, tmp_pat
         ([0.9, 0.9, 0.89, 0.88], 0),  # Words alone add a fifth to the mistakes.
         ([0.9, 0.9, 0.89, 0.5], 0.4),
         ([0.98, 0.975, 0.965], 0.5),  # 0.97 adds half.
-        ([0.5, 0.495, 0.48], 0.5),  # 0.4875 loses 2.5%.
+        ([0.5, 0.495, 0.475], 0.5),  # 0.485 loses 3%.
     ],
 )
 def test_the_chosen_lean_is_the_least_that_is_good_enough(accuracies, expected):

@@ -7,7 +7,14 @@ import signal as signals
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["mcbm.api", "transformers.models.clip.modeling_clip", "mcbm.annotators.llm.server"]
+    [
+        *("mcbm.api", "mcbm.workflows.fit", "mcbm.methods.mcbm", "mcbm.annotators.llm.server"),
+        *(f"transformers.models.{name}.modeling_{name}" for name in ("auto", "clip", "resnet")),
+        *(
+            "transformers.models.auto.image_processing_auto",
+            "transformers.models.auto.tokenization_auto",
+        ),
+    ]
 )
 
 

@@ -21,7 +21,7 @@ from mcbm.store.stages import stage
 WITHOUT_WORDS = 0.6
 """The lean of a model that has only patterns, so that it prefers what it is taught later."""
 _LEANS = (1.0, 0.7, 0.56, 0.49, 0.44, 0.4, 0.36, 0.0)
-_MOST_LOST, _MORE_MISTAKES = 0.025, 0.5
+_MOST_LOST, _MORE_MISTAKES = 0.03, 0.5
 _FOLDS, _PROBE_PASSES = 5, 25
 _PHOTOS, _PHOTOS_PER_CLASS = 2500, 25
 _KEPT_AT_NCC, _MOST_INFLUENTIAL = [5.0, 7.0], 48

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image, ImageChops, ImageDraw, ImageFilter, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageFont, ImageOps
+from scipy import ndimage
 
 from mcbm.data.pictures import fitted_in
 
@@ -45,10 +46,9 @@ def outlined(image: Image.Image, heat: np.ndarray) -> Image.Image:
     """Draw a white line inside a black one around the map's upper half. It shows on any photo."""
     shown = image.resize((_CELL, round(_CELL * image.height / image.width)))
     smooth = Image.fromarray(np.float32(heat)).resize(shown.size, Image.Resampling.BICUBIC)
-    inside = Image.fromarray(np.asarray(smooth) > np.asarray(smooth).max() / 2).convert("L")
+    inside = np.asarray(smooth) > np.asarray(smooth).max() / 2
     for colour, width in (("black", 9), ("white", 5)):
-        wider = inside.filter(ImageFilter.MaxFilter(width))
-        shown.paste(colour, mask=ImageChops.subtract(wider, inside))
+        shown.paste(colour, mask=Image.fromarray(ndimage.maximum_filter(inside, width) & ~inside))
     return shown
 
 
