@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint bench
+.PHONY: demo test test-quick test-slow lint bench
 
 demo: .venv/.core
 	$(BIN)/mcbm demo --out mcbm-demo
 
-test: lint
-	$(BIN)/pytest -n 3 --dist loadfile -m "not slow"
+test: .venv/.test node_modules/.installed
+	$(MAKE) -j 2 lint test-quick
+
+test-quick: .venv/.test
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 test-slow: .venv/.test
 	$(BIN)/pytest -m slow

@@ -9,7 +9,6 @@ from pathlib import Path
 
 NAMES = (
     "fitting",
-    "demo",
     "runtimes",
     "edits",
     "classes",

@@ -2,6 +2,7 @@
 
 import shutil
 from statistics import median
+from unittest.mock import patch
 
 import mcbm
 from benchmarks import dots
@@ -33,13 +34,13 @@ def heads(out):
             fitted.append(fitter.fit(level, fitted[-1]))
         return fitted[1:]
 
-    (one, _), (every, found) = timed(solve, LEVELS[:1]), timed(solve, LEVELS)
+    (one, _), (every, fitted) = timed(solve, LEVELS[:1]), timed(solve, LEVELS)
     return {
         "concepts": values.shape[1],
         "one_head_s": one,
         "all_over_one": every / one,
-        "ncc": [round(head.ncc, 1) for head in found],
-        "converged": all(head.converged for head in found),
+        "ncc": [round(head.ncc, 1) for head in fitted],
+        "converged": all(head.converged for head in fitted),
     }
 
 
@@ -49,6 +50,7 @@ def drop_seconds(out):
     return median(timed(run.drop, concept["name"])[0] for concept in used[:ROUNDS])
 
 
+@patch("mcbm.workflows.finish._ALL_LEVELS_UP_TO", 0)  # Both edits refit only the head in use.
 def run(_cub, work):
     few, many = fitted_run(work, 10), fitted_run(work, 100)
     figures, seconds = heads(many), [drop_seconds(few), drop_seconds(many)]

@@ -17,6 +17,7 @@ from benchmarks.timing import timed
 
 PHOTOS, ROUNDS = 10_000, 5
 PACE = 0.5  # seconds between answers, as a quick person gives them
+SETTLING = 20  # seconds, in which the server loads SigLIP
 CONNECTIONS = 6  # as a browser has
 
 
@@ -45,6 +46,10 @@ def session(client, taught, refitting):
 
     concepts = client.get("/api/run").json()["concepts"]
     asked = call("first page of questions", "questions", name=taught)
+    if not refitting:
+        time.sleep(SETTLING)
+        call("a later page, not chosen ahead", "questions", name=f"{taught} again")
+        asked = client.post("/api/questions", json={"name": taught}).json()
     for number in range(ROUNDS):
         if refitting:
             client.post("/api/jobs", json={"action": "learn"})

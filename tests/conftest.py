@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -11,6 +12,12 @@ from mcbm.cli import keep_freed_memory, main
 from tests.support import tiny, varied
 from tests.support.browser import chromium, watched_page
 from tests.support.server import Server
+
+gc.set_threshold(200_000)  # as the command does
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # or pytest's last collections walk all of torch's objects, several times
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -30,6 +30,7 @@ def same_model(a, b):
     )
 
 
+@pytest.mark.slow
 def test_a_fit_killed_at_every_write_ends_as_an_undisturbed_one(
     fitted, photos, quick, tmp_path, empty_cache
 ):

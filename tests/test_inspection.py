@@ -62,6 +62,7 @@ def test_a_mark_on_every_photo_of_a_class_is_the_first_shortcut(inspected, stamp
         assert left < x < right and top < y < bottom and (right - left) * (bottom - top) < 0.3
 
 
+@pytest.mark.slow
 def test_removal_holds_in_onnx_and_after_a_refit_and_can_be_undone(own, stamped, settings, cli):
     clean, before = accuracy(own, stamped), accuracy(own, stamped, varied.with_stamp)
     status, out, _ = cli("inspect", own, "--remove", "s1", "--json")

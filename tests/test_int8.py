@@ -7,6 +7,7 @@ import torch
 
 import mcbm
 from mcbm import progress
+from mcbm.annotators.embedding import shipped
 from mcbm.annotators.embedding.clip import Clip
 from mcbm.backbones import int8
 from mcbm.backbones.loading import load_backbone
@@ -14,6 +15,7 @@ from mcbm.config import SIGLIP, BackboneSettings, Compute, Settings
 from mcbm.data.dataset import load_dataset
 from mcbm.features.extract import Extractor
 from mcbm.features.precision import try_int8
+from mcbm.store import records
 from tools.embed_phrases import prompts
 
 
@@ -59,7 +61,12 @@ def test_int8_passes_its_trial_on_photos_that_are_all_alike(real_photos):
     assert extract.fast.precision == "int8"
 
 
-def test_the_shipped_embeddings_are_siglips_and_cover_the_vocabularies(empty_cache):
+def test_the_shipped_embeddings_cover_the_vocabularies():
+    assert set(prompts()) <= set(records.load(shipped.FILE, shipped.Packed).texts)
+
+
+@pytest.mark.slow
+def test_the_shipped_embeddings_are_siglips(empty_cache):
     texts, auto = prompts(), Clip(SIGLIP, Compute(device="cpu"))
     found = auto.texts(texts)[::150]
     assert not list(empty_cache.glob("vectors/*/text/*.safetensors"))

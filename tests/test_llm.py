@@ -225,6 +225,7 @@ def test_an_unreadable_photo_stops_the_fit_before_any_call(own_photos, paid, ser
     assert not server.calls
 
 
+@pytest.mark.slow
 def test_after_kill_9_no_stored_answer_is_asked_for_again(photos, paid, server):
     reached, killed = threading.Event(), threading.Event()
 

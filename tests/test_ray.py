@@ -36,6 +36,7 @@ class DiesOnce(nn.Module):
         return pixels
 
 
+@pytest.mark.slow
 def test_ray_writes_the_same_cache_even_if_a_worker_is_killed(
     photos, tmp_path, monkeypatch, embedded, request
 ):

@@ -40,7 +40,14 @@ def all_threads():
     torch.set_num_threads(1)
 
 
-@pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "facebook/dinov2-small", SIGLIP])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "timm/resnet18.a1_in1k",
+        "facebook/dinov2-small",
+        pytest.param(SIGLIP, marks=pytest.mark.slow),
+    ],
+)
 @torch.no_grad()
 def test_features_equal_those_of_the_models_own_library(name):
     photo = load_image(drawn.draw("red", "round", "dotted", Random(0)).resize((400, 300)))
@@ -57,9 +64,8 @@ def test_features_equal_those_of_the_models_own_library(name):
     assert torch.cosine_similarity(found["features"], expected) > 0.998 and "maps" in found
 
 
-@pytest.mark.parametrize(
-    "annotator", ["siglip", pytest.param(f"hf:{SMOLVLM}", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("annotator", ["siglip", f"hf:{SMOLVLM}"])
 def test_a_real_annotator_tells_red_from_blue(annotator, tmp_path):
     for number in range(16):
         (folder := tmp_path / ("blue", "red")[number % 2]).mkdir(exist_ok=True)

@@ -38,6 +38,7 @@ def assert_alike(found, expected):
     assert found.pop("flip") == expected.pop("flip") and found == pytest.approx(expected, abs=0.02)
 
 
+@pytest.mark.slow
 def test_it_installs_small_without_torch_and_explains_as_the_model_does(
     installed, exported, grounded, pair_photos, tmp_path
 ):

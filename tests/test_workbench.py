@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import httpx2 as httpx
@@ -236,3 +237,18 @@ def test_a_busy_port_and_a_folder_that_is_no_run_get_one_message(run, cli, tmp_p
         status, out, error = cli("workbench", run, port=taken.getsockname()[1], no_browser=True)
     assert (status, out) == (1, "") and "Give another" in error
     assert "is not an mcbm run" in cli("workbench", tmp_path, port=0, no_browser=True)[2]
+
+
+def test_the_first_page_of_questions_does_not_wait_for_siglip(run, monkeypatch):
+    loaded, asked = threading.Event(), []
+
+    def scores(_editor, phrase, _rows):
+        asked.append(phrase)
+        assert loaded.wait(60)
+
+    monkeypatch.setattr("mcbm.workflows.edit.Editor.phrase_scores", scores)
+    with serving(run) as client:
+        until(lambda: asked)
+        assert len(client.call("questions", name="spots")) == 15 and "spots" not in asked
+        loaded.set()
+        until(lambda: client.call("questions", name="spots") and "spots" in asked)

@@ -56,20 +56,21 @@ class Teaching:
         self._editor: Editor | None = None
         self._storing, self._learning = threading.Lock(), threading.Lock()
         self._page: _Page | None = None
-        self._chooser = ThreadPoolExecutor(1)
+        self._chooser = ThreadPoolExecutor(2)
+        self._hinting: Editor | None = None
+        """The editor whose SigLIP is loaded. Until it is, pages do without its hints."""
 
     def warm_up(self, now: Snapshot) -> None:
-        """Load, in the background, what the first page of questions would wait for."""
+        """Load, in the background, what choosing questions needs."""
         if self._editor is None or self._editor.fitted is not now.fitted:
             self._chooser.submit(self._ask_once, now)
 
     def _ask_once(self, now: Snapshot) -> None:
-        with (
-            progress.watched_by(lambda *_: None),
-            suppress(McbmError),
-            self._current(now) as editor,
-        ):
-            editor.ask(Ref("", _ANY_NAME), 1)
+        with progress.watched_by(lambda *_: None), suppress(McbmError):
+            with self._current(now) as editor:
+                editor.ask(Ref("", _ANY_NAME), 1, hinted=False)
+            editor.phrase_scores(_ANY_NAME, editor.learner.pool)
+            self._hinting = editor
 
     def store(self, now: Snapshot, answer: Answer) -> None:
         row, digests = now.row_of.get(answer.digest), now.dataset.photos.digests
@@ -92,9 +93,10 @@ class Teaching:
         passed_over = {*filter(now.has, query.ids), *(page.passed_over if page else ())}
         if not (rows := page and page.following and page.following.result()):
             with self._current(now) as editor:
-                rows = editor.ask(concept, PAGE, passed_over)
+                hinted = self._hinting is editor
+                rows = editor.ask(concept, PAGE, passed_over, hinted)
                 if not rows:
-                    rows, passed_over = editor.ask(concept, PAGE), set()
+                    rows, passed_over = editor.ask(concept, PAGE, (), hinted), set()
         self._page = _Page(concept, now.fitted, rows, set(rows), passed_over)
         return rows
 

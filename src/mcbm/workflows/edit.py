@@ -164,20 +164,16 @@ class Editor:
             raise McbmError("Give at least one photo as --present or --absent.")
         return Teach(concept, answers, paths)
 
-    def ask(self, concept: Ref, count: int, passed_over: Collection[int] = ()) -> list[int]:
+    def ask(
+        self, concept: Ref, count: int, passed_over: Collection[int] = (), hinted: bool = True
+    ) -> list[int]:
+        """Return the rows to ask about. If `hinted`, SigLIP suggests some of the first ones."""
         if count < 1:
             raise McbmError("Ask about 1 or more photos.")
         taught, discovery = lesson_state(self.concepts, concept)[1], self.fitted.draft.discovery
 
         def phrase(rows: Tensor) -> Tensor | None:
-            with suppress(McbmError):  # The photos may have moved, and it is only a hint.
-                if clip := self._clip:
-                    # Only photos that the fit has embedded are scored; the others count as usual.
-                    known = torch.isin(rows, glimpse(self.fitted.dataset))
-                    photos = self.fitted.dataset.photos.take(rows[known].tolist())
-                    scores = clip.photos(photos) @ clip.texts([taught.name])[0]
-                    return scores.median().repeat(len(rows)).masked_scatter(known, scores)
-            return None
+            return self.phrase_scores(taught.name, rows) if hinted else None
 
         def latents(rows: Tensor) -> Tensor | None:
             return discovery.sae.encode(self.features.pooled[rows]) if discovery else None
@@ -187,6 +183,16 @@ class Editor:
         excluded |= dict.fromkeys(self.fitted.dataset.photos.take(passed_over).digests)
         known = excluded | taught.answers, taught.base, taught.held
         return choose_photos(self.learner, *known, count, phrase, latents)
+
+    def phrase_scores(self, phrase: str, rows: Tensor) -> Tensor | None:
+        """Score the photos that the fit has embedded. The others count as usual."""
+        with suppress(McbmError):  # The photos may have moved, and it is only a hint.
+            if clip := self._clip:
+                known = torch.isin(rows, glimpse(self.fitted.dataset))
+                photos = self.fitted.dataset.photos.take(rows[known].tolist())
+                scores = clip.photos(photos) @ clip.texts([phrase])[0]
+                return scores.median().repeat(len(rows)).masked_scatter(known, scores)
+        return None
 
     @cached_property
     def _clip(self) -> Clip | None:
