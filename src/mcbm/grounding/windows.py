@@ -109,6 +109,19 @@ class WindowScorer:
             family(Phrase(phrase.thing)) if self.can_tell and phrase.thing not in ANYTHING else ()
         )
 
+    def _kinds_of(self, phrase: Phrase) -> list[str]:
+        """Return the user's phrases, such as "ruffled petals", that count for "red petals" too."""
+        return [
+            text
+            for text in self._users_words
+            if phrase.colour and text.endswith(f" {phrase.thing}")
+        ]
+
+    @cached_property
+    def _users_words(self) -> list[str]:
+        known, given = set(general().phrases), self.embedder.vocabulary.grounded
+        return [word for p in given if p not in known and not p.field for word in family(p)]
+
     def _contest(self, phrases: Sequence[Phrase]) -> Callable[[Tensor, Tensor], Tensor]:
         """Return the function from embeddings (N, D) and their features to chances (N, phrases)."""
         wanted, rivals = list(map(self._looked_for, phrases)), self._rivals
@@ -116,6 +129,12 @@ class WindowScorer:
         texts = close_ups(self.embedder.clip, list(words)).T / _TEMPERATURE
         usual = _CENTRED * self.squares.embeddings.mean(0) @ texts
         pairs = [(k, words[word]) for k, members in enumerate(wanted) for word in members]
+        pairs += [
+            (k, words[kind])
+            for k, phrase in enumerate(phrases)
+            for kind in self._kinds_of(phrase)
+            if wanted[k] and kind not in wanted[k]
+        ]
         owner, word = torch.tensor(pairs, dtype=torch.long).view(-1, 2).T
         weight = torch.tensor([_FAMILY if len(wanted[k]) == 1 else 1 for k, _ in pairs])
         anywhere = torch.tensor([not members for members in wanted])

@@ -5,6 +5,18 @@ import { html } from "report/ui.js";
 
 const LEVEL = 5.9; // of 15
 
+/** Fill gaps one cell wide. Lines around every speck would hide the photo. @param {number[][]} cells */
+function closed(cells) {
+  /** @param {number[][]} grid @param {typeof Math.max} pick @param {number} step */
+  const spread = (grid, pick, step) =>
+    grid.map((row, y) =>
+      row.map((level, x) => pick(...[0, 1, 2, 3].map((i) => grid[y + step * (i >> 1)]?.[x + step * (i & 1)] ?? level))),
+    );
+  const filled = spread(spread(cells, Math.max, 1), Math.min, -1);
+  const inner = (/** @type {number} */ y, /** @type {number} */ x) => y > 0 && x > 0;
+  return cells.map((row, y) => row.map((level, x) => (inner(y, x) ? filled[y][x] : level)));
+}
+
 /** Marching squares, on the cells' centres. Zeros around the map close every line. @param {number[][]} cells */
 function contour(cells) {
   const [height, width] = [cells.length, cells[0].length];
@@ -30,7 +42,7 @@ function contour(cells) {
 export function Outline({ map }) {
   const canvas = useRef(/** @type {HTMLCanvasElement | null} */ (null));
   const cells = useMemo(() => map.split("/").map((row) => [...row].map((digit) => Number.parseInt(digit, 16))), [map]);
-  const [path, height, width] = [useMemo(() => contour(cells), [cells]), cells.length, cells[0].length];
+  const [path, height, width] = [useMemo(() => contour(closed(cells)), [cells]), cells.length, cells[0].length];
   useLayoutEffect(() => {
     const pixels = new ImageData(width, height);
     cells.flat().forEach((level, i) => {
