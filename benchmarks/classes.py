@@ -29,10 +29,7 @@ def heads(out):
 
     def solve(levels):
         problem = values, data.labels, data.n_train, HeadSettings(), "cpu"
-        fitter, fitted = HeadFitter(*problem, None, saved.parts.layer.costs), [None]
-        for level in levels:
-            fitted.append(fitter.fit(level, fitted[-1]))
-        return fitted[1:]
+        return HeadFitter(*problem, None, saved.parts.layer.costs).fit_each(levels)
 
     (one, _), (every, fitted) = timed(solve, LEVELS[:1]), timed(solve, LEVELS)
     return {

@@ -23,6 +23,7 @@ WITHOUT_WORDS = 0.6
 _LEANS = (1.0, 0.7, 0.56, 0.49, 0.44, 0.4, 0.36, 0.0)
 _MOST_LOST, _MORE_MISTAKES = 0.03, 0.5
 _FOLDS, _PROBE_PASSES = 5, 25
+_ROUGH_ROUNDS = 4  # of the solver; more of them hardly change an accuracy
 _PHOTOS, _PHOTOS_PER_CLASS = 2500, 25
 _KEPT_AT_NCC, _MOST_INFLUENTIAL = [5.0, 7.0], 48
 
@@ -67,12 +68,12 @@ class _Fold:
 
     def accuracy(self, lean: float, head: HeadSettings) -> float:
         problem = self.values, self.labels, self.fitted, head, str(self.seen.device)
-        fitter = HeadFitter(*problem, None, self._layer(lean).costs)
+        fitter = HeadFitter(*problem, None, self._layer(lean).costs, _ROUGH_ROUNDS)
         self.last = fitter.refit(self.last) if self.last else fitter.fit(LEVELS[0])
         return self.last.validation_accuracy
 
 
-@stage("lean", version=7)
+@stage("lean", version=8)
 def choose_lean(
     seen: FeatureSet, words: Layer, sae: SaeSettings, seed: int, balance: bool | None
 ) -> float:
@@ -116,7 +117,7 @@ def least_lean(curve: list[tuple[float, float]], photos: int) -> float:
     return round(high - (high - low) * (accuracy - enough) / (accuracy - reached), 3)
 
 
-@stage("chosen", version=4)
+@stage("chosen", version=5)
 def useful_patterns(seen: FeatureSet, layer: Layer, words: int, balance: bool | None) -> list[int]:
     """Return the patterns that a sparse head uses, and those of the most influential latents."""
     rows = _sample(seen)
@@ -124,8 +125,7 @@ def useful_patterns(seen: FeatureSet, layer: Layer, words: int, balance: bool | 
     values = concept_values(centred_on_presence(layer, features), features)
     twice = values.repeat(2, 1), labels.repeat(2), len(labels)  # They stand in for validation too.
     fitter = HeadFitter(*twice, HeadSettings(balance=balance), str(seen.device), None, layer.costs)
-    sparser = fitter.fit(_KEPT_AT_NCC[0])
-    denser = fitter.fit(_KEPT_AT_NCC[1], sparser)
+    sparser, denser = fitter.fit_each(_KEPT_AT_NCC)
     used = sparser.weight[words:].any(1) | denser.weight[words:].any(1)
     used[:_MOST_INFLUENTIAL] = True
     return used.nonzero()[:, 0].tolist()

@@ -1,7 +1,7 @@
 """Sparse heads at several levels, with calibrated probabilities."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -24,7 +24,6 @@ from mcbm.store.stages import Stages, stage
 
 FITTING_HEADS = "Fitting sparse heads"
 _LEAST_SHARE = 1e-3
-_ROUNDS = 60  # of the solver, for one penalty
 
 
 @dataclass(frozen=True)
@@ -102,6 +101,8 @@ class HeadFitter:
     device: str
     keep: Tensor | None = None
     costs: Tensor | None = None
+    rounds: int = 60
+    """The most that the solver takes for one penalty."""
 
     @cached_property
     def _balance(self) -> bool:
@@ -119,7 +120,7 @@ class HeadFitter:
     @property
     def _search(self) -> tuple[float | None, float, int]:
         settings = self.settings
-        return settings.tau if settings.measure == "ncc" else None, settings.alpha, _ROUNDS
+        return settings.tau if settings.measure == "ncc" else None, settings.alpha, self.rounds
 
     def fit(self, level: float, sparser: LevelHead | None = None) -> LevelHead:
         """Fit a head, going on from that of a lower level if there is one."""
@@ -127,6 +128,13 @@ class HeadFitter:
             return replace(sparser, level=level)
         start = sparser.solution() if sparser else None
         return self._finished(level, fit_path(self._problem, level, *self._search, start))
+
+    def fit_each(self, levels: Iterable[float]) -> list[LevelHead]:
+        """Fit a head for each of some ascending levels."""
+        heads: list[LevelHead] = []
+        for level in levels:
+            heads.append(self.fit(float(level), heads[-1] if heads else None))
+        return heads
 
     def refit(self, near: LevelHead) -> LevelHead:
         """Fit a head, starting from that of the same level in a similar problem."""
@@ -190,12 +198,12 @@ class HeadTask:
         return HeadFitter(values, labels, n_train, settings, str(seen.device), keep, layer.costs)
 
 
-@stage("head", version=1)
+@stage("head", version=2)
 def learn_head(task: HeadTask, level: float, sparser: LevelHead | None) -> LevelHead:
     return task.fitter.fit(level, sparser)
 
 
-@stage("head", version=1)
+@stage("head", version=2)
 def relearn_head(task: HeadTask, near: LevelHead) -> LevelHead:
     return task.fitter.refit(near)
 

@@ -24,9 +24,7 @@ def block_round(
     working_penalty = Penalty(
         L1(*(side.gather(1, columns) for side in penalty.l1)), penalty.l2[columns]
     )
-    values = _round(
-        problem, columns, point.gather(1, columns), working_penalty, float(at.loss), enough
-    )
+    values = _round(problem, columns, point.gather(1, columns), working_penalty, enough)
     return torch.zeros_like(point).scatter_(1, columns, values)
 
 
@@ -42,13 +40,12 @@ def _round(
     columns: Tensor,
     start: Tensor,
     penalty: Penalty,
-    first_loss: float,
     enough: float,
 ) -> Tensor:
     """Return a point of the working set that is no worse than `start`."""
     pattern, (l1, l2) = problem.pattern(columns), penalty
     # The blocks can understate the Hessian by up to 2, and do so exactly with two classes.
-    hessian = problem.curvature(columns, start, first_loss) * (1 + 2 / problem.classes)
+    hessian = problem.curvature(columns, start) * (1 + 2 / problem.classes)
     model = _NewtonModel(hessian + torch.diag_embed(l2), l1)
     point = best = best_target = start
     lowest = torch.full((), torch.inf, dtype=torch.float64, device=start.device)

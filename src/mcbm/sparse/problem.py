@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from mcbm.errors import McbmError
-from mcbm.maths import CHUNK, chunks, generator
+from mcbm.maths import chunks, generator
 
 _RESIDENT_BELOW = 2**31  # bytes; larger inputs are read again from their storage on every pass
-_CURVATURE_ROWS, _DOUBTFUL_ROWS = 200, 15  # a class
+_DOUBTFUL = 6  # rows, for each one that a class has
 _SURE = 0.9  # the probability of a row's own class
-_CACHE_LINE_BUDGET = 2**18  # gathered values that still fit a core's cache
+_GATHERED = 2**20  # values at once
 
 
 class _Block(NamedTuple):
@@ -57,6 +57,8 @@ class Problem:
         if self.device.type == "mps":  # It has neither float64 nor the sparse products.
             self.device = torch.device("cpu")
         self.dtype = torch.float64 if self.x.dtype == torch.float64 else torch.float32
+        self.precision = 1e-9 if self.dtype == torch.float64 else 2e-6
+        """The least gradient that can be told from zero."""
         self.y = torch.as_tensor(y).to(self.device, torch.long)
         if self.x.ndim != 2 or self.y.shape != self.x.shape[:1] or not self.x.numel():
             raise McbmError("The head needs x of shape (N, K) and class numbers y of shape (N,).")
@@ -103,14 +105,9 @@ class Problem:
         x = self.x[rows.to(self.x.device)]
         return Problem(x, self.y[rows], share, self.device, self.costs[..., :-1].mT)
 
-    def _forward(
-        self, columns: Tensor, values: Tensor, step: int = 1
-    ) -> Iterator[tuple[_Block, Tensor]]:
-        """Yield each block with its class probabilities, reading one row in every `step`."""
+    def _forward(self, columns: Tensor, values: Tensor) -> Iterator[tuple[_Block, Tensor]]:
+        """Yield each block with its class probabilities."""
         for block in self._blocks():
-            if step > 1:
-                x, y, share = (tensor[..., ::step].contiguous() for tensor in block)
-                block = _Block(x, y, share * step)
             # A weighted bag of rows is a sparse product, and the fastest that torch has.
             logits = functional.embedding_bag(
                 columns, block.x, mode="sum", per_sample_weights=values
@@ -189,19 +186,21 @@ class Problem:
             hessian[stop - len(total) : stop, stop - len(total) : stop] = total
         return hessian
 
-    def curvature(self, columns: Tensor, values: Tensor, loss: float) -> Tensor:
+    def curvature(self, columns: Tensor, values: Tensor) -> Tensor:
         """Estimate each class's own block of the Hessian: (C, m, m).
 
-        Only doubtful rows add to it, so the higher the loss, the fewer rows are needed.
+        Only rows where the class is in doubt add much, so each class draws rows by that doubt. This
+        is priority sampling (Duffield, Lund and Thorup, 2007). Even sampling stalls the solver.
         """
         width = columns.shape[1]
         hessian = values.new_zeros(self.classes, width, width)
-        budget = _CACHE_LINE_BUDGET * (1 if self.device.type == "cpu" else 512)
-        step = len(self.y) // max(_CURVATURE_ROWS * self.classes, 8 * CHUNK)
-        step = max(step, min(3, int(len(self.y) / self.classes / _DOUBTFUL_ROWS * min(loss, 1))))
-        for block, probability in self._forward(columns, values, step):
-            root = (probability * (1 - probability) * block.share).clamp_min_(1e-20).sqrt_()
-            for part in chunks(self.classes, max(2, budget // (width * len(block.share)))):
-                x = functional.embedding(columns[part], block.x).mul_(root[part, None])
+        for block, probability in self._forward(columns, values):
+            doubt = (probability * (1 - probability)).mul_(block.share).clamp_min_(1e-20)
+            count = min(doubt.shape[1], _DOUBTFUL * doubt.shape[1] // self.classes + 1)
+            luck = torch.rand(doubt.shape[1], generator=generator(0)).to(doubt).add_(1e-3)
+            priority, rows = (doubt / luck).topk(count, sorted=False)
+            root = doubt.gather(1, rows).maximum(priority.amin(1, keepdim=True)).sqrt_()
+            for part in chunks(self.classes, max(1, _GATHERED // (width * count))):
+                x = block.x[columns[part, :, None], rows[part, None]].mul_(root[part, None])
                 hessian[part] += x @ x.mT
         return hessian

@@ -8,16 +8,19 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from mcbm.errors import McbmError
+from mcbm.maths import sample_rows
 from mcbm.sparse.measures import ncc, nec
 from mcbm.sparse.problem import Problem
 from mcbm.sparse.solver import Head, beside_input, solve_from
 
 _CLOSE = 0.985  # of the target: near enough to stop refining
-_REACHED = 0.9
+_AIM, _REACHED = (1 + _CLOSE) / 2, 0.9
 _SURE_HALVINGS, _MOST_HALVINGS = 8, 14  # of the largest useful penalty
 _REFINEMENTS = 12
 _SAMPLE, _SAMPLE_A_CLASS = 8000, 30  # rows
-_FIRST_STEP, _MOST_STEPS = 1.08, 6  # of the penalty, from a similar problem's
+_MEASURED, _FAR = 2000, 0.04  # rows that are enough to tell an NCC this far from the target
+_STIFFNESS = 3  # To add 1% to the size, the penalty falls by about 3%.
+_LONGEST_STEP, _MOST_STEPS = 4, 6  # of the penalty, from a similar problem's
 
 
 class _Point(NamedTuple):
@@ -75,12 +78,12 @@ def fit_path(
     """
     if not target > 0 or not 0 < alpha <= 1:
         raise McbmError("The search needs a target above 0, and alpha above 0 and at most 1.")
-    search = _Search(problem, tau, alpha, max_rounds)
+    search = _Search(problem, target, tau, alpha, max_rounds)
     each = max(_SAMPLE_A_CLASS, _SAMPLE // problem.classes)
-    if len(problem.y) <= 3 * each * problem.classes:
-        return search.along_path(target, sparser)
+    if sparser or len(problem.y) <= 3 * each * problem.classes:
+        return search.along_path(sparser)
     on_sample = search._replace(problem=problem.sample(each))  # It shows where to look.
-    return fit_near(problem, target, on_sample.along_path(target, sparser), tau, alpha, max_rounds)
+    return fit_near(problem, target, on_sample.along_path(None), tau, alpha, max_rounds)
 
 
 def fit_near(
@@ -92,35 +95,43 @@ def fit_near(
     max_rounds: int = 200,
 ) -> Head:
     """Like `fit_path`, from the head for the same target in a similar problem."""
-    search = _Search(problem, tau, alpha, max_rounds)
+    search = _Search(problem, target, tau, alpha, max_rounds)
     point, under, over = search.visit(start.lam, start), list[_Point](), None
     # Where the other problem's path ended short of the target, this one's would too.
     enough = _CLOSE * target if start.reached else 0
     for step in range(_MOST_STEPS):
         under, over = (under, point) if point.size > target else ([*under, point], over)
-        if under and (over or under[-1].size >= enough):
+        if under and (over or under[-1].size >= enough or point.head.lam <= problem.precision):
             break
-        factor = _FIRST_STEP ** (2**step * (1 if over else -1))
-        point = search.visit(point.head.lam * factor, point.head)
+        factor = (point.size / (_AIM * target)) ** (_STIFFNESS * 1.5**step)
+        lam = point.head.lam * min(max(factor, 1 / _LONGEST_STEP), _LONGEST_STEP)
+        point = search.visit(max(lam, problem.precision), point.head)
     if not under:
-        return search.along_path(target, None)
-    return search.closest(under, over, target)
+        return search.along_path(None)
+    return search.closest(under, over)
 
 
 class _Search(NamedTuple):
     problem: Problem
+    target: float
     tau: float | None
     alpha: float
     max_rounds: int
 
     def visit(self, lam: float, start: Head | None) -> _Point:
         head = solve_from(self.problem, start, lam, self.alpha, 1e-3, self.max_rounds)
-        size = nec(head.weight) if self.tau is None else ncc(self.problem.x, head.weight, self.tau)
+        if self.tau is None:
+            return _Point(head, nec(head.weight))
+        x = self.problem.x
+        rows = sample_rows(len(x), _MEASURED).to(x.device)
+        size = ncc(x[rows], head.weight, self.tau)
+        if len(rows) < len(x) and abs(size / self.target - 1) < _FAR:
+            size = ncc(x, head.weight, self.tau)
         return _Point(head, size)
 
-    def along_path(self, target: float, sparser: Head | None) -> Head:
+    def along_path(self, sparser: Head | None) -> Head:
         """Halve the penalty until the target is passed, and then refine."""
-        problem = self.problem
+        problem, target = self.problem, self.target
         slope, costs = problem.evaluate(problem.start()).gradient[:, :-1], problem.costs[..., :-1]
         steepest = max(float((-slope / costs[0]).max()), float((slope / costs[1]).max()), 1e-9)
         largest = 1.001 * steepest / self.alpha
@@ -128,17 +139,20 @@ class _Search(NamedTuple):
         if not path or path[0].size > target:
             path = [self.visit(largest, None)]
         while path[-1].size <= target and _worth_going_on(path, largest, target):
-            path.append(self.visit(path[-1].head.lam * 0.5, path[-1].head))
+            if (last := path[-1].head).lam <= problem.precision:
+                break
+            path.append(self.visit(max(last.lam / 2, problem.precision), last))
         over = path.pop() if path[-1].size > target else None
-        return self.closest(path, over, target)
+        return self.closest(path, over)
 
-    def closest(self, seen: list[_Point], over: _Point | None, target: float) -> Head:
+    def closest(self, seen: list[_Point], over: _Point | None) -> Head:
         """`seen` are not above the target. Refine between the last of them and one that is."""
+        target = self.target
         for _ in range(_REFINEMENTS):
             under = seen[-1]
             if over is None or under.size >= _CLOSE * target:
                 break
-            share = ((1 + _CLOSE) / 2 * target - under.size) / (over.size - under.size)
+            share = (_AIM * target - under.size) / (over.size - under.size)
             share = min(max(share, 0.15), 0.85)
             lam = under.head.lam * math.pow(over.head.lam / under.head.lam, share)
             point = self.visit(lam, (under if share < 0.5 else over).head)

@@ -75,7 +75,7 @@ def solve_from(
             torch.where(point > 0, problem.costs[0], problem.costs[1]).isinf(), 0
         )
     at, damping, by_blocks = problem.evaluate(point), FIRST_DAMPING, 0
-    enough = max(tol * lam, 2e-6 if problem.dtype == torch.float32 else 1e-9)
+    enough = max(tol * lam, problem.precision)
     stage = lam if start else float(at.gradient.abs().max())
     for done in range(max_rounds + 1):
         stage = lam if done == max_rounds or stage * _STAGE < max(lam, enough) else stage * _STAGE

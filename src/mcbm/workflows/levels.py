@@ -37,9 +37,8 @@ def with_every_level(folder: Folder, saved: Saved) -> Saved:
     try:
         heads = records.load(kept, list[LevelHead])
     except records.DamagedError:
-        heads, fitter = [], replace(waiting.fitter, device="cpu")
-        for level in progress.track(LEVELS, FITTING_HEADS, len(LEVELS)):
-            heads.append(fitter.fit(float(level), heads[-1] if heads else None))
+        levels = progress.track(LEVELS, FITTING_HEADS, len(LEVELS))
+        heads = replace(waiting.fitter, device="cpu").fit_each(levels)
         with suppress(OSError):  # The run may be read-only.
             records.save(kept, heads)
     by_level = {head.level: head for head in [*heads, *saved.parts.heads]}
