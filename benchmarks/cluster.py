@@ -23,11 +23,11 @@ PHOTOS = 3000
 
 def workers():
     """Return the embedding actors that this process's own cluster has started."""
-    found = []
+    workers = []
     for process in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
-            found += [process] * any("MapWorker" in word for word in process.cmdline()[:1])
-    return found
+            workers += [process] * any("MapWorker" in word for word in process.cmdline()[:1])
+    return workers
 
 
 def kill_one(cache, killed):
@@ -51,13 +51,13 @@ def run(cub, work):
 
 
 def compare(work):
-    photos, own = dots.draw_set(work / f"dots-{PHOTOS}", PHOTOS), work.absolute() / "cluster"
+    photos, folder = dots.draw_set(work / f"dots-{PHOTOS}", PHOTOS), work.absolute() / "cluster"
     settings, killed = dots.settings(work.absolute() / "dots-models") | {"controls": False}, []
-    shutil.rmtree(own, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
 
     def fit(name, **more):
-        os.environ["MCBM_CACHE"] = str(own / name / "cache")
-        return timed(mcbm.fit, photos.absolute(), out=own / name / "run", **settings, **more)
+        os.environ["MCBM_CACHE"] = str(folder / name / "cache")
+        return timed(mcbm.fit, photos.absolute(), out=folder / name / "run", **settings, **more)
 
     earlier, local = os.environ["MCBM_CACHE"], fit("local")
     node = {"num_cpus": 2, "object_store_memory": 2**29}
@@ -66,7 +66,9 @@ def compare(work):
         try:
             cluster.add_node(**node)
             ray.init(cluster.address, log_to_driver=False)
-            threading.Thread(target=kill_one, args=(own / "ray/cache", killed), daemon=True).start()
+            threading.Thread(
+                target=kill_one, args=(folder / "ray/cache", killed), daemon=True
+            ).start()
             remote, nodes = fit("ray", ray=cluster.address), len(ray.nodes())
         finally:
             ray.shutdown()

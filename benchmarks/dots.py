@@ -19,7 +19,7 @@ def picture(colours, random):
     photo = Image.new("RGB", (SIDE, SIDE), (60, 200, 200))
     for colour, corner in zip(colours, random.sample(range(4), 3), strict=True):
         colour = random.choice(list(COLOURS)) if random.random() < 0.05 else colour
-        centre = [SIDE // 2 * own + random.randint(7, 9) for own in divmod(corner, 2)]
+        centre = [SIDE // 2 * half + random.randint(7, 9) for half in divmod(corner, 2)]
         shade = tuple(value + random.randint(-12, 12) for value in COLOURS[colour][0])
         ImageDraw.Draw(photo).circle(centre, random.uniform(5.5, 7.5), shade)
     return photo
@@ -28,9 +28,9 @@ def picture(colours, random):
 def draw_set(folder, count, classes=200):
     random = Random(0)
     for label, colours in enumerate([] if folder.exists() else CLASSES[:classes]):
-        (own := folder / f"class {label}").mkdir(parents=True)
+        (class_folder := folder / f"class {label}").mkdir(parents=True)
         for number in range(count // classes):
-            picture(colours, random).save(own / f"{number}.png", compress_level=1)
+            picture(colours, random).save(class_folder / f"{number}.png", compress_level=1)
     return folder
 
 
@@ -43,8 +43,10 @@ def save_backbone(folder):
     )
     processor = transformers.ViTImageProcessor(size={"height": SIDE, "width": SIDE})
     random, labels = Random(1), CLASSES * 20
-    pixels = processor([picture(own, random) for own in labels], return_tensors="pt").pixel_values
-    has = torch.tensor([[float(colour in own) for colour in COLOURS] for own in labels])
+    pixels = processor(
+        [picture(colours, random) for colours in labels], return_tensors="pt"
+    ).pixel_values
+    has = torch.tensor([[float(colour in colours) for colour in COLOURS] for colours in labels])
     head = torch.nn.Linear(64, len(COLOURS))
     optimiser = torch.optim.Adam([*net.parameters(), *head.parameters()], 3e-3)
     for rows in torch.randint(len(labels), (1000, 32)):

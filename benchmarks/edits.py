@@ -32,7 +32,10 @@ def drops(cub, work, folder):
 
 def start_up(work, folder):
     photos = dots.draw_set(work / "dots-3000", 3000)
-    few = [shutil.copytree(own, folder / "few" / own.name) for own in sorted(photos.iterdir())[:4]]
+    few = [
+        shutil.copytree(source, folder / "few" / source.name)
+        for source in sorted(photos.iterdir())[:4]
+    ]
     model = mcbm.fit(folder / "few", out=folder / "run", **dots.settings(work / "dots-models"))
     names, ratios = [model.concepts[0], *(f"name {n}" for n in range(ROUNDS))], {}
     for n in range(ROUNDS):
@@ -43,7 +46,7 @@ def start_up(work, folder):
             "list": ["concepts", "list", folder / "run"],
         }.items():
             ratios.setdefault(name, []).append(python("-m", "mcbm", *arguments) / torch)
-    return {f"{name}_over_import_torch": median(own) for name, own in ratios.items()}
+    return {f"{name}_over_import_torch": median(measured) for name, measured in ratios.items()}
 
 
 def run(cub, work):

@@ -20,8 +20,8 @@ def enlarged_run(run, out, photos, classes=None, concepts=None):
     old = fitted.dataset
     every = torch.arange(len(old.labels))
     train, val, test = (
-        own[torch.arange(round(len(own) * photos / len(every))) % len(own)]
-        for own in (every[old.train], every[old.val], every[old.test])
+        split_rows[torch.arange(round(len(split_rows) * photos / len(every))) % len(split_rows)]
+        for split_rows in (every[old.train], every[old.val], every[old.test])
     )
     rows, seen = torch.cat([train, val, test]), len(train) + len(val)
     sizes = {"n_train": len(train), "n_val": len(val)}

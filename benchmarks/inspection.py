@@ -38,7 +38,9 @@ def swaps_found(features, seed):
     shifts = torch.randint(1, classes, rows.shape, generator=maths.generator(seed))
     labels[rows] = (labels[rows] + shifts) % classes
     listed = doubtful_labels(features.pooled, labels, torch.arange(len(labels)))
-    return len({own.row for own in listed[: int(1.5 * len(rows))]} & {*rows.tolist()}) / len(rows)
+    return len({doubt.row for doubt in listed[: int(1.5 * len(rows))]} & {*rows.tolist()}) / len(
+        rows
+    )
 
 
 def copies_found(features):
@@ -50,9 +52,9 @@ def copies_found(features):
         photo.resize((int(0.8 * width), int(0.8 * height)), box=box).save(file, "jpeg", quality=70)
         copies.append(Image.open(file))
     both = torch.cat([miniatures(features.dataset.photos), torch.stack([*map(miniature, copies)])])
-    found = {own.rows for own in near_duplicates(both, *[torch.arange(len(both))] * 2)}
+    pairs = {pair.rows for pair in near_duplicates(both, *[torch.arange(len(both))] * 2)}
     true = {(row, len(features.pooled) + k) for k, row in enumerate(rows)}
-    return {"found": len(found & true) / COPIES, "other_pairs": len(found - true)}
+    return {"found": len(pairs & true) / COPIES, "other_pairs": len(pairs - true)}
 
 
 def flagged(features, others, classes=None):
@@ -62,7 +64,7 @@ def flagged(features, others, classes=None):
     known = data.labels[rows] < (classes or len(data.classes))
     test, validation, train = rows[known].tensor_split([int(s * known.sum()) for s in (0.2, 0.28)])
     familiarity = learn_familiarity(features, train, validation)
-    shown = {"own": features.pooled[test], **{name: own.pooled for name, own in others.items()}}
+    shown = {"own": features.pooled[test], **{name: other.pooled for name, other in others.items()}}
     shown |= {"other_classes": features.pooled[rows[~known]]} if classes else {}
     return {name: unfamiliar_share(familiarity, pooled) for name, pooled in shown.items()}
 
@@ -73,11 +75,13 @@ def run(cub, _work):
     for short, backbone in BACKBONES.items():
         sets = {name: training_features(source, backbone) for name, source in sources.items()}
         skin = {"skin": training_features(cub.parent / "isic2018", backbone, SKIN)}
-        for name, own in sets.items():
+        for name, features in sets.items():
             others = {k: other for k, other in sets.items() if k != name} | skin
             results[f"{short} {name}"] = {
-                "swaps_found": sum(swaps_found(own, seed) for seed in range(SEEDS)) / SEEDS,
-                "unfamiliar": flagged(own, others),
+                "swaps_found": sum(swaps_found(features, seed) for seed in range(SEEDS)) / SEEDS,
+                "unfamiliar": flagged(features, others),
             }
         results[f"{short} half of the bird species"] = flagged(sets["birds"], {}, 25)
-    return results | {f"copies of {name}": copies_found(own) for name, own in sets.items()}
+    return results | {
+        f"copies of {name}": copies_found(features) for name, features in sets.items()
+    }

@@ -46,7 +46,7 @@ def draw_defects(folder):
     random, rows = np.random.default_rng(0), [HEADER]
     for split, count in COUNTS.items():
         for defect, change in DEFECTS.items():
-            (own := folder / split / defect.__name__).mkdir(parents=True, exist_ok=True)
+            (class_folder := folder / split / defect.__name__).mkdir(parents=True, exist_ok=True)
             for number in range(count):
                 mask = Image.new("L", (SIDE, SIDE))
                 defect(ImageDraw.Draw(mask), random.uniform(45, SIDE - 45, 2), random)
@@ -57,8 +57,10 @@ def draw_defects(folder):
                 )
                 surface = random.uniform(100, 160) + 50 * grain + 600 * clouds
                 surface += change / 255 * np.asarray(mask.filter(ImageFilter.GaussianBlur(0.6)))
-                Image.fromarray(surface.clip(0, 255).astype("uint8")).save(own / f"{number}.png")
-                rows.append([own / f"{number}.png", *box])
+                Image.fromarray(surface.clip(0, 255).astype("uint8")).save(
+                    class_folder / f"{number}.png"
+                )
+                rows.append([class_folder / f"{number}.png", *box])
     return written(folder / "boxes.csv", rows)
 
 
@@ -69,7 +71,7 @@ def bird_boxes(cub, file):
         for row in csv.DictReader(table):
             parts[row["image"]].append((float(row["x"]), float(row["y"])))
     photos = sorted(parts)[:: len(parts) // (2 * BIRDS)]  # About half are test photos.
-    corners = ([*np.min(parts[own], 0), *np.max(parts[own], 0)] for own in photos)
+    corners = ([*np.min(parts[photo], 0), *np.max(parts[photo], 0)] for photo in photos)
     return written(
         file, [HEADER, *([a, *np.clip(b, 0, 1)] for a, b in zip(photos, corners, strict=True))]
     )
@@ -82,8 +84,8 @@ def written(file, rows):
 
 
 def rates(out, boxes):
-    found = mcbm.Run(out, device="cpu").evaluate(boxes=boxes)["boxes"]
-    return {name: own for name, own in found.items() if not name.startswith("by_")}
+    figures = mcbm.Run(out, device="cpu").evaluate(boxes=boxes)["boxes"]
+    return {name: figure for name, figure in figures.items() if not name.startswith("by_")}
 
 
 def run(cub, work):

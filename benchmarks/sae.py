@@ -21,8 +21,8 @@ def scores(x, codes, rebuilt):
     return float((rebuilt - x).square().sum(1).mean()), int(codes.count_nonzero()) / len(x)
 
 
-def meets(found, goal):
-    return all(a <= SLACK * b for a, b in zip(found, goal, strict=True))
+def meets(reached, goal):
+    return all(a <= SLACK * b for a, b in zip(reached, goal, strict=True))
 
 
 def peer_time(train, held, width, penalty, rate, goal, limit):
@@ -43,10 +43,10 @@ def peer_time(train, held, width, penalty, rate, goal, limit):
             batches = train[part].tensor_split(math.ceil(len(part) / 256))
             total += timed(train_sae, model, batches, loss, optimiser, nb_epochs=1, monitoring=0)[0]
             with torch.no_grad():
-                found = scores(held, *model.eval()(held)[1:])
-            met = meets(found, goal)
+                reached = scores(held, *model.eval()(held)[1:])
+            met = meets(reached, goal)
             if met or total > limit:
-                return {"rate": rate, "seconds": total, "met": met, "error_and_l0": found}
+                return {"rate": rate, "seconds": total, "met": met, "error_and_l0": reached}
 
 
 def race(train, held, recipe, shorter, rates, patience):
@@ -57,8 +57,8 @@ def race(train, held, recipe, shorter, rates, patience):
 
     def own(epochs):
         seconds, sae = timed(ours.train_sae, train, held, replace(recipe, epochs=epochs), CPU)
-        found = scores(held, sae.encode(held), sae.decode(sae.encode(held)))
-        return {"epochs": epochs, "seconds": seconds, "error_and_l0": found}
+        reached = scores(held, sae.encode(held), sae.decode(sae.encode(held)))
+        return {"epochs": epochs, "seconds": seconds, "error_and_l0": reached}
 
     torch.optim.Adam([torch.zeros(1)])  # Its first call imports much.
     default = own(recipe.epochs)
@@ -69,7 +69,7 @@ def race(train, held, recipe, shorter, rates, patience):
     for rate in rates:
         tries.append(peer_time(train, held, recipe.width, recipe.penalty, rate, goal, limit))
         limit = min(limit, tries[-1]["seconds"])
-    peer = min(found["seconds"] for found in tries)
+    peer = min(attempt["seconds"] for attempt in tries)
     ratios = {"to_goal": peer / first["seconds"], "default": peer / default["seconds"]}
     return {"default": default, "to_goal": first, "overcomplete": tries, "ratios": ratios}
 

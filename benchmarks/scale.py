@@ -35,13 +35,13 @@ def watched(process, done):
 
 
 def measure(count, work):
-    photos, own = dots.draw_set(work / f"dots-{count}", count), work / f"scale-{count}"
-    shutil.rmtree(own, ignore_errors=True)
+    photos, folder = dots.draw_set(work / f"dots-{count}", count), work / f"scale-{count}"
+    shutil.rmtree(folder, ignore_errors=True)
     flags = [f"--{name}={value}" for name, value in dots.settings(work / "dots-models").items()]
-    run, figures = own / "run", {"photos": count}
+    run, figures = folder / "run", {"photos": count}
 
     def start(*arguments, **options):
-        environment = os.environ | {"MCBM_CACHE": str(own / "cache")}
+        environment = os.environ | {"MCBM_CACHE": str(folder / "cache")}
         return psutil.Popen([sys.executable, "-m", "mcbm", *arguments], env=environment, **options)
 
     for step in (["fit", photos, "--out", run, *flags], ["inspect", run], ["report", run]):
@@ -61,7 +61,7 @@ def measure(count, work):
         server.kill()
     metrics = json.loads((run / "metrics.json").read_text())
     figures["accuracy"] = metrics["accuracy"], metrics["black_box"]["accuracy"]
-    figures["disk_gb"] = sum(file.stat().st_size for file in own.rglob("*")) / 1e9
+    figures["disk_gb"] = sum(file.stat().st_size for file in folder.rglob("*")) / 1e9
     return figures
 
 

@@ -73,8 +73,8 @@ def on_the_mark(shortcut, boxes):
 
     def hit(box, mark):
         sides = [min(box[i + 2], mark[i + 2]) - max(box[i], mark[i]) for i in (0, 1)]
-        own, its = ((b[2] - b[0]) * (b[3] - b[1]) for b in (box, mark))
-        return min(sides) > 0 and sides[0] * sides[1] >= its / 2 and own <= 3 * its + 0.08
+        area, its = ((b[2] - b[0]) * (b[3] - b[1]) for b in (box, mark))
+        return min(sides) > 0 and sides[0] * sides[1] >= its / 2 and area <= 3 * its + 0.08
 
     shown = shortcut["photos"]
     return sum(hit(p["box"], boxes.get(p["image"], [0] * 4)) for p in shown) >= 0.7 * len(shown)
@@ -98,9 +98,9 @@ def measure(case, sets, work):
     settings = {"backbone": BACKBONES[case.backbone], "controls": False, "device": "cpu"}
     mcbm.fit(folder / "data", out=folder / "run", **settings)
     run = mcbm.Run(folder / "run")
-    seconds, found = timed(run.inspect)
+    seconds, findings = timed(run.inspect)
     figures = {"case": case, "inspect_seconds": seconds, "before": scores(run, folder, victim)}
-    for rank, shortcut in enumerate(found["shortcuts"], 1):
+    for rank, shortcut in enumerate(findings["shortcuts"], 1):
         if on_the_mark(shortcut, boxes):
             (effects,) = run.remove_shortcuts(shortcut["id"])["shortcuts"]
             return figures | {"rank": rank, **effects, "after": scores(run, folder, victim)}

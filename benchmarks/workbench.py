@@ -64,7 +64,9 @@ def session(client, taught, refitting):
             time.sleep(PACE)
         asked = call("next page of questions", "questions", name=taught)
         call("quality and maps", "lesson", name=taught)
-    return {step: [round(1000 * f(own)) for f in (median, max)] for step, own in seconds.items()}
+    return {
+        step: [round(1000 * f(times)) for f in (median, max)] for step, times in seconds.items()
+    }
 
 
 def measure(run):

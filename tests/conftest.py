@@ -172,5 +172,5 @@ def browser():
 
 @pytest.fixture
 def page(browser):
-    with watched_page(browser) as own:
-        yield own
+    with watched_page(browser) as watched:
+        yield watched

@@ -24,7 +24,9 @@ def predictor(x):
 def test_labels_that_no_feature_explains_are_refused(photos, graded):
     random = maths.generator(photos)
     x, noise = (torch.randn(photos, width, generator=random) for width in (6, TRIALS))
-    wrong, right = ((3 * own).sigmoid() if graded else (own > 0).float() for own in (noise, x))
+    wrong, right = (
+        (3 * score).sigmoid() if graded else (score > 0).float() for score in (noise, x)
+    )
     assert admit.beats_shuffled(predictor(x), wrong).float().mean() < 0.05
     assert admit.beats_shuffled(predictor(x), right).all()
 
@@ -48,9 +50,9 @@ def test_a_word_that_scores_like_its_decoys_is_refused():
 
 
 def test_a_decoy_has_the_form_of_its_phrase():
-    assert {own.text.split()[1] for own in decoys(Phrase("a long neck"))} == {"neck"}
-    assert all(" " not in own.text for own in decoys(Phrase("a crest")))
-    assert "knitted hat" not in [own.text for own in decoys(Phrase("knitted", "hat"))]
+    assert {decoy.text.split()[1] for decoy in decoys(Phrase("a long neck"))} == {"neck"}
+    assert all(" " not in decoy.text for decoy in decoys(Phrase("a crest")))
+    assert "knitted hat" not in [decoy.text for decoy in decoys(Phrase("knitted", "hat"))]
 
 
 def test_answers_by_coin_do_not_bear_a_name_out(grounded):
@@ -72,7 +74,9 @@ def test_a_tables_columns_are_all_concepts_but_only_true_ones_are_named(
 ):
     paths, coins = sorted(pair_photos.rglob("*.png")), [f"coin {k}" for k in range(60)]
     flips = torch.randint(2, (len(paths), len(coins)), generator=maths.generator(0)).tolist()
-    rows = [[path, int("blue" in path.name), *own] for path, own in zip(paths, flips, strict=True)]
+    rows = [
+        [path, int("blue" in path.name), *coins] for path, coins in zip(paths, flips, strict=True)
+    ]
     lines = (",".join(map(str, row)) for row in [["image", "blue", *coins], *rows])
     (tmp_path / "people.csv").write_text("\n".join(lines))
     settings = by_default | {"annotator": f"table:{tmp_path / 'people.csv'}", "controls": False}

@@ -78,10 +78,10 @@ def load(module=None, photos=PHOTOS, earlier=None, **settings):
     """Return the backbone and the warnings about it."""
     purpose = Purpose(photos, 3, earlier=earlier)
     with progress.collect_warnings() as warnings:
-        found = load_backbone(
+        backbone = load_backbone(
             BackboneSettings(**settings), torch.device("cpu"), module, (), purpose
         )
-    return found, warnings
+    return backbone, warnings
 
 
 def settled(net, pixels):
@@ -114,16 +114,16 @@ def encoded(backbone, photos=PHOTOS):
     return backbone.encode_crops(backbone.spec.preprocess.stack(photos))
 
 
-def assert_agrees(found, expected):
+def assert_agrees(actual, expected):
     """The error is small beside what tells the photos apart."""
-    assert (found - expected).norm() < 0.06 * (expected - expected.mean(0)).norm()
+    assert (actual - expected).norm() < 0.06 * (expected - expected.mean(0)).norm()
 
 
 def assert_is_the_model(backbone, expected, tmp_path):
     save_backbone(backbone, tmp_path / "saved")
-    for own in (backbone, open_backbone(tmp_path / "saved")):
-        values = encoded(own)
-        logits = nn.functional.linear(values["features"], *own.head) if own.head else None
+    for loaded in (backbone, open_backbone(tmp_path / "saved")):
+        values = encoded(loaded)
+        logits = nn.functional.linear(values["features"], *loaded.head) if loaded.head else None
         assert_agrees(values["outputs"] if logits is None else logits, expected)
         assert "maps" in values
 

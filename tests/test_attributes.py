@@ -11,11 +11,13 @@ def read(tmp_path, *cells, name="x"):
     """Return each attribute's label for each of the cells, which are repeated down one column."""
     lines = [f"image;{name}", *(f"{n}.png;{cell}" for n, cell in enumerate(cells * 5))]
     (tmp_path / "t.csv").write_text("\n".join(lines))
-    found = {}
+    weights = {}
     with progress.collect_warnings() as warnings:
         for photo, attribute, present in read_attributes(tmp_path / "t.csv", ["cat", "dog"]):
-            found.setdefault(attribute, [None] * len(cells))[int(photo[:-4]) % len(cells)] = present
-    return found or warnings[0]
+            weights.setdefault(attribute, [None] * len(cells))[int(photo[:-4]) % len(cells)] = (
+                present
+            )
+    return weights or warnings[0]
 
 
 @pytest.mark.parametrize(

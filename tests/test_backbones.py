@@ -31,11 +31,11 @@ def check(backbone, reference, tmp_path):
     """Features and head give the network's own logits, also after saving; and there is a map."""
     pixels = torch.randn(2, 3, *backbone.spec.preprocess.size)
     save_backbone(backbone, tmp_path / "saved")
-    for found in (backbone, open_backbone(tmp_path / "saved")):
-        logits = nn.functional.linear(found(pixels), *found.head)
+    for loaded in (backbone, open_backbone(tmp_path / "saved")):
+        logits = nn.functional.linear(loaded(pixels), *loaded.head)
         torch.testing.assert_close(logits, reference(pixels), atol=1e-3, rtol=1e-3)
-        assert found.shapes["maps"][0] == found.shapes["maps"][1] > 1
-        assert found.fingerprint == backbone.fingerprint
+        assert loaded.shapes["maps"][0] == loaded.shapes["maps"][1] > 1
+        assert loaded.fingerprint == backbone.fingerprint
 
 
 @pytest.mark.parametrize(

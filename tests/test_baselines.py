@@ -37,11 +37,11 @@ def test_every_method_gives_the_same_kind_of_model(method, photos, quick, tmp_pa
     )
     assert any("leak" in warning for warning in metrics["warnings"]) == (method == "vlg")
     model = mcbm.load(out)
-    found = model.predict(photos / "test")
-    assert np.mean([p.label in p.image for p in found]) == metrics["accuracy"]
+    predictions = model.predict(photos / "test")
+    assert np.mean([p.label in p.image for p in predictions]) == metrics["accuracy"]
     values = np.array([list(p.concepts.values()) for p in model.predict(photos / "train")])
     assert abs(values.mean(0)).max() < 0.3  # centred, or NCC would not compare
-    shown = model.explain(found[0].image)
+    shown = model.explain(predictions[0].image)
     assert shown.bias + shown.rest + sum(
         c.contribution for c in shown.contributions
     ) == pytest.approx(shown.logit)
@@ -114,11 +114,11 @@ def detector(tmp_path_factory):
 
 
 def test_prompts_fit_the_token_limit_and_keep_every_concept(detector):
-    found = Detector(detector, torch.device("cpu"))
-    prompts = list(found.prompts(tiny.PHRASES, "alfa"))
+    boxer = Detector(detector, torch.device("cpu"))
+    prompts = list(boxer.prompts(tiny.PHRASES, "alfa"))
     assert len(prompts) == 2 and all(len(prompt.tokens) <= 16 for prompt in prompts)
     assert [
-        found.tokenizer.decode(p.tokens[span]) for p in prompts for span in p.spans
+        boxer.tokenizer.decode(p.tokens[span]) for p in prompts for span in p.spans
     ] == tiny.PHRASES
 
 

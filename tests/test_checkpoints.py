@@ -122,9 +122,9 @@ def test_a_lightning_checkpoint_of_a_transformers_model(name, tmp_path):
 def check_logits(backbone, net, pixels, tmp_path):
     save_backbone(backbone, tmp_path / "saved")
     opened = open_backbone(tmp_path / "saved")
-    found = nn.functional.linear(opened(pixels), *opened.head)
+    logits = nn.functional.linear(opened(pixels), *opened.head)
     expected = net.eval()(opened.spec.preprocess.for_network(pixels))
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -139,9 +139,9 @@ def test_edits_keep_the_ncc_survive_a_fit_and_can_be_undone(run, fitted, photos,
     assert all(1.4 < change["after"]["ncc"] <= 2 for change in changes)
     model = mcbm.fit(photos, out=run, **quick | {"ncc": 2.5})
     assert model.concepts == [*names[3:], "both", names[2], "greenish"]
-    found = model.predict(photos / "test")
-    assert max(found, key=lambda p: p.concepts["greenish"]).label == "bravo"
-    assert tiny.CLASSES[max(found, key=lambda p: p.concepts[names[2]]).label] in names[2]
+    predictions = model.predict(photos / "test")
+    assert max(predictions, key=lambda p: p.concepts["greenish"]).label == "bravo"
+    assert tiny.CLASSES[max(predictions, key=lambda p: p.concepts[names[2]]).label] in names[2]
     mcbm.fit(photos, out=run, **quick)
     for _ in changes:
         edited.undo()

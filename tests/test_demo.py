@@ -30,24 +30,26 @@ def made(tmp_path_factory):
 
 
 def test_it_is_grounded_and_finds_what_was_planted(made):
-    _, metrics, found = made
+    _, metrics, recovered = made
     assert metrics["grounded"] and metrics["accuracy"] > 0.9 and metrics["named_share"] > 0.8
-    assert [word for word, name in found.items() if not name] in ([], ["square"])
+    assert [word for word, name in recovered.items() if not name] in ([], ["square"])
 
 
 @pytest.mark.parametrize(("changed", "seed"), list(product(range(3), range(3))))
 def test_a_changed_attribute_moves_only_its_concepts_and_the_decision_follows(made, changed, seed):
     model, random = mcbm.load(made[0]), Random(10 * changed + seed)
     names = {word: name for word, name in made[2].items() if name}
-    before = [random.choice(own) for own in ATTRIBUTES]
+    before = [random.choice(choices) for choices in ATTRIBUTES]
     after = [*before]
-    after[changed] = random.choice([own for own in ATTRIBUTES[changed] if own != before[changed]])
+    after[changed] = random.choice(
+        [choice for choice in ATTRIBUTES[changed] if choice != before[changed]]
+    )
     values = []
     for look in (before, after):
         picture = drawn.draw(*look, Random(seed))
-        (found,), why = model.predict(picture), model.explain(picture)
-        values.append({word: found.concepts[name] for word, name in names.items()})
-        assert found.label == drawn.class_of(*look)
+        (prediction,), why = model.predict(picture), model.explain(picture)
+        values.append({word: prediction.concepts[name] for word, name in names.items()})
+        assert prediction.label == drawn.class_of(*look)
         assert {word for word in names if values[-1][word] > 0} == {*look} & names.keys()
         filled = np.asarray(drawn.draw(*look[:2], "plain", Random(seed)))
         on_shape = np.argwhere(np.ptp(filled, axis=2) > 60)[:, ::-1] / len(filled)
@@ -80,11 +82,14 @@ def test_an_added_phrase_gets_a_detector_and_a_wrong_one_is_no_word(made, tmp_pa
         ("polka dots", True),
         ("fur", False),
     ]
-    found = mcbm.load(tmp_path / "run").predict(made[0] / "drawings" / "test")
-    assert np.mean([(p.concepts["polka dots"] > 0) == ("dotted" in p.image) for p in found]) > 0.9
+    predictions = mcbm.load(tmp_path / "run").predict(made[0] / "drawings" / "test")
+    assert (
+        np.mean([(p.concepts["polka dots"] > 0) == ("dotted" in p.image) for p in predictions])
+        > 0.9
+    )
 
 
 def test_a_synonym_of_a_class_is_told_from_its_parts():
     texts = ["couch", "an airplane", "cushion", "fuselage", "wing"]
-    found = synonyms(Clip(SIGLIP, Compute(device="cpu")), texts, ["01_sofa", "Aeroplane"])
-    assert found.tolist() == [True, True, False, False, False]
+    matches = synonyms(Clip(SIGLIP, Compute(device="cpu")), texts, ["01_sofa", "Aeroplane"])
+    assert matches.tolist() == [True, True, False, False, False]

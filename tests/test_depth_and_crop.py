@@ -81,8 +81,8 @@ def test_a_deep_photo_is_the_same_picture_as_its_8_bit_copy(name, bits, tmp_path
 def deep(photos, tmp_path_factory):
     root = tmp_path_factory.mktemp("deep")
     for path in photos.rglob("*.png"):
-        (own := root / path.relative_to(photos)).parent.mkdir(parents=True, exist_ok=True)
-        colour_png(widened(Image.open(path), 12), own)
+        (copy := root / path.relative_to(photos)).parent.mkdir(parents=True, exist_ok=True)
+        colour_png(widened(Image.open(path), 12), copy)
     return root
 
 
@@ -90,11 +90,11 @@ def test_a_dark_photo_gets_the_scale_of_its_data_set(deep, tmp_path):
     root = shutil.copytree(deep, tmp_path / "photos")
     colour_png(np.full((8, 8, 3), 240), root / "train/alfa/dark.png")
     colour_png(np.full((8, 8, 3), 9000), root / "test/alfa/bright.png")
-    found = load_dataset(root, DataSettings(), 0).photos
-    dark = found.open(found.paths.index(str(root / "train/alfa/dark.png")))
-    assert found.bits == 12 and dark.getpixel((0, 0)) == (15, 15, 15)
+    loaded = load_dataset(root, DataSettings(), 0).photos
+    dark = loaded.open(loaded.paths.index(str(root / "train/alfa/dark.png")))
+    assert loaded.bits == 12 and dark.getpixel((0, 0)) == (15, 15, 15)
     with progress.collect_warnings() as warnings:
-        announce(found)
+        announce(loaded)
         announce(load_dataset(root, DataSettings(bit_depth=16), 0).photos)
     assert "1 photos have values above 4,095" in warnings[0] and "--bit-depth 12" in warnings[1]
 
@@ -135,12 +135,12 @@ def test_a_run_without_a_depth_gets_one_unless_it_has_paid_answers(deep, run, qu
 
 def test_long_photos_are_kept_whole_also_in_onnx(photos, quick, tmp_path, monkeypatch):
     for path in photos.rglob("*.png"):
-        (own := tmp_path / "wide" / path.relative_to(photos)).parent.mkdir(
+        (copy := tmp_path / "wide" / path.relative_to(photos)).parent.mkdir(
             parents=True, exist_ok=True
         )
         wide = Image.new("RGB", (192, 48), "grey")
         wide.paste(Image.open(path))
-        wide.save(own)
+        wide.save(copy)
     settings = quick | {"preprocess": {"size": 32}, "controls": False}
     del settings["backbone"]
 

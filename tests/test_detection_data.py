@@ -55,7 +55,7 @@ def voc(root):
     draw(root / "JPEGImages"), draw(root / "SegmentationClass", [0])
     corners = "<xmin>{}</xmin><ymin>{}</ymin><xmax>{}</xmax><ymax>{}</ymax>".format
     things = (f"<name>{name}</name><bndbox>{corners(*box)}</bndbox>" for name, box in BOXES.items())
-    text = f"<annotation>{''.join(f'<object>{own}</object>' for own in things)}</annotation>"
+    text = f"<annotation>{''.join(f'<object>{thing}</object>' for thing in things)}</annotation>"
     for number in range(COUNT):
         write(root / f"Annotations/p{number}.xml", text)
     write(root / "ImageSets/Main/test.txt", "p0\np1\np2\np3\n")
@@ -112,7 +112,12 @@ def test_each_box_is_an_example_with_a_margin_and_a_photo_is_in_one_split(form, 
         splits[Path(path).name.split("-")[0]].add(data.splits[data.photos.digests[row]])
     assert Counter(map(len, splits.values())) == {1: COUNT}
     if form in ("voc", "yolo"):
-        assert {name for name, own in splits.items() if own == {"test"}} == {"p0", "p1", "p2", "p3"}
+        assert {name for name, held_in in splits.items() if held_in == {"test"}} == {
+            "p0",
+            "p1",
+            "p2",
+            "p3",
+        }
 
 
 def test_a_run_keeps_its_boxes(quick, tmp_path):
@@ -182,6 +187,6 @@ def test_label_studios_export(column, tmp_path):
     write(tmp_path / "export.csv", "\n".join([header, *rows]))
     with progress.collect_warnings() as warnings:
         entries = read_layout(tmp_path / "export.csv", Columns()).entries
-    found = [(entry.path.stem, entry.label) for entry in entries if entry.path.exists()]
-    assert found == [("p0", "rust"), ("p1", "no"), ("p2", "rust"), ("p 3", "no")]
+    examples = [(entry.path.stem, entry.label) for entry in entries if entry.path.exists()]
+    assert examples == [("p0", "rust"), ("p1", "no"), ("p2", "rust"), ("p 3", "no")]
     assert warnings == ["1 tasks have no class, and are left out."]

@@ -69,7 +69,7 @@ def test_every_listed_concept_has_a_map_on_every_photo(size, page, grounded, tmp
         len(data["run"]["concepts"])
     }
     for split in ("train", "test"):
-        for photo in [own for own in data["photos"] if own["split"] == split][:3]:
+        for photo in [shown for shown in data["photos"] if shown["split"] == split][:3]:
             visit(page, "photo", id=photo["id"])
             expect(page.locator("h1")).to_have_text(photo["name"])
             expect(page.locator(".thumb .outline")).to_have_count(page.locator(".thumb").count())
@@ -86,7 +86,7 @@ def test_a_new_photo_has_every_map_also_after_a_reload(page, grounded, pair_phot
             page.reload()
             page.locator("input[type=file]").set_input_files(photo)
             expect(page.locator("h1")).to_have_text(photo.name)
-        cited = {own.concept for own in model.explain(photos[1]).contributions}
+        cited = {reason.concept for reason in model.explain(photos[1]).contributions}
         type_into(page, "Another concept", next(n for n in model.concepts if n not in cited))
         expect(page.locator(".stage .outline")).to_be_visible()
 
@@ -121,7 +121,7 @@ def test_a_class_has_its_concepts_with_weights_and_its_own_photos(page, grounded
 def test_regions_come_by_use_and_are_skipped_joined_and_cleared(page, grounded_run):
     run = mcbm.Run(grounded_run)
     use = {region["id"]: 0 for region in run.regions()}
-    for concept in filter(lambda own: own["region"], run.concepts()):
+    for concept in filter(lambda entry: entry["region"], run.concepts()):
         use[concept["region"]] += sum(map(abs, concept["classes"].values()))
     first, second, third, *_ = sorted(use, key=use.get, reverse=True)
     with serving(grounded_run) as client:
@@ -178,7 +178,9 @@ def test_next_photo_goes_past_the_page_and_back_keeps_the_focus(page, grounded):
 def test_search_keeps_the_chosen_order_with_2_before_10(page, fitted, tmp_path):
     content, names = content_of(fitted), ["spot 10", "spot", "a spot 2", "spot 2"]
     concepts = list(content.parts.concepts)
-    concepts[:4] = [replace(own, name=name) for own, name in zip(concepts, names, strict=False)]
+    concepts[:4] = [
+        replace(concept, name=name) for concept, name in zip(concepts, names, strict=False)
+    ]
     open_content(page, replace(content, parts=replace(content.parts, concepts=concepts)), tmp_path)
     visit(page, "concepts", sort="name", q="spot")
     expect(page.locator(".concept h2 a")).to_have_text(["a spot 2", "spot", "spot 2", "spot 10"])

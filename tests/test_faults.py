@@ -179,12 +179,12 @@ def test_a_format_1_run_still_opens_whole_and_predicts_the_same(tmp_path):
     run = shutil.copytree(FIXTURE / "format-1", tmp_path / "run")
     model = mcbm.load(run)
     for expected in json.loads((FIXTURE / "format-1.json").read_text()):
-        (found,) = model.predict(FIXTURE / expected["image"])
-        assert (found.label, found.probability) == (
+        (prediction,) = model.predict(FIXTURE / expected["image"])
+        assert (prediction.label, prediction.probability) == (
             expected["label"],
             pytest.approx(expected["probability"], abs=1e-4),
         )
-        assert found.concepts == pytest.approx(expected["concepts"], abs=1e-3)
+        assert prediction.concepts == pytest.approx(expected["concepts"], abs=1e-3)
     assert mcbm.Run(run).evaluate()["edits"] and mcbm.Run(run).concepts()[0]["classes"]
     assert records.load(run / read_saved(Folder(run)).fitted, Fitted).draft.discovery.curve
 

@@ -27,7 +27,9 @@ def test_forward_selection_equals_trying_every_column(seed):
             options = [[*chosen, k] for k in range(12) if k not in chosen]
             chosen = max(
                 options,
-                key=lambda own: LinearRegression().fit(x[:, own], target).score(x[:, own], target),
+                key=lambda columns: (
+                    LinearRegression().fit(x[:, columns], target).score(x[:, columns], target)
+                ),
             )
         assert picks.tolist() == chosen
         assert weights == pytest.approx(
@@ -79,13 +81,13 @@ def write_boxes(kind, boxes, folder):
             for n, p in enumerate(boxes)
         ]
         corners = 2 * np.array(list(boxes.values()))
-        found = [
-            {"image_id": n, "bbox": [*map(int, own[:2]), *map(int, own[2:] - own[:2])]}
-            for n, own in enumerate(corners)
+        pointed = [
+            {"image_id": n, "bbox": [*map(int, corner[:2]), *map(int, corner[2:] - corner[:2])]}
+            for n, corner in enumerate(corners)
         ]
-        (folder / "boxes.json").write_text(json.dumps({"images": images, "annotations": found}))
+        (folder / "boxes.json").write_text(json.dumps({"images": images, "annotations": pointed}))
     elif kind == "table":
-        lines = [f"{p};{';'.join(map(str, own))}" for p, own in boxes.items()]
+        lines = [f"{p};{';'.join(map(str, box))}" for p, box in boxes.items()]
         (folder / "boxes.csv").write_text("\n".join(["File Name;XMin;YMin;XMax;YMax", *lines]))
         return folder / "boxes.csv"
     for path, (left, top, right, bottom) in boxes.items() if kind != "coco" else ():
@@ -109,18 +111,20 @@ def write_boxes(kind, boxes, folder):
 def test_boxes_of_any_format_score_the_top_reasons_peak(kind, grounded, pair_photos, tmp_path, cli):
     paths, model = sorted(pair_photos.glob("test/*/*"))[::3], mcbm.load(grounded)
     boxes = write_boxes(kind, dict.fromkeys(paths, (0, 0, 18, 48)), tmp_path)
-    found = json.loads(cli("evaluate", grounded, "--json", boxes=boxes)[1])["boxes"]
+    pointing = json.loads(cli("evaluate", grounded, "--json", boxes=boxes)[1])["boxes"]
     tops = [
         next(c for c in model.explain(p).contributions if min(c.value, c.contribution) > 0)
         for p in paths
     ]
-    assert 0 < found["reason"] == pytest.approx(np.mean([top.peak[0] <= 18 / 48 for top in tops]))
-    assert (found["photos"], found["chance"], found["centre"]) == (len(paths), 18 / 48, 0)
-    assert {name: own["photos"] for name, own in found["by_concept"].items()} == {
+    assert (
+        0 < pointing["reason"] == pytest.approx(np.mean([top.peak[0] <= 18 / 48 for top in tops]))
+    )
+    assert (pointing["photos"], pointing["chance"], pointing["centre"]) == (len(paths), 18 / 48, 0)
+    assert {name: figures["photos"] for name, figures in pointing["by_concept"].items()} == {
         top.concept: sum(top.concept == other.concept for other in tops) for top in tops
     }
-    assert sum(own["photos"] for own in found["by_class"].values()) == len(paths)
-    assert 0 < found["activation_map"] < 1
+    assert sum(figures["photos"] for figures in pointing["by_class"].values()) == len(paths)
+    assert 0 < pointing["activation_map"] < 1
     assert "Black box's map" in cli("evaluate", grounded, boxes=boxes)[1]
 
 
@@ -141,7 +145,7 @@ def test_boxes_that_cannot_be_used_say_why(grounded, tmp_path, cli):
 
 def test_a_model_is_unsure_without_a_present_reason(grounded, pair_photos, cli, tmp_path):
     model, paths = mcbm.load(grounded), sorted(pair_photos.glob("test/*/*"))
-    sure = [found.image for found in model.predict(paths) if not found.unsure]
+    sure = [prediction.image for prediction in model.predict(paths) if not prediction.unsure]
     assert len(sure) > 0.85 * len(paths)
     why = model.explain(sure[0], set=dict.fromkeys(model.concepts, "absent"))
     assert why.unsure and not why.unfamiliar and why.label in model.classes

@@ -38,11 +38,11 @@ def test_swapped_labels_come_first_with_their_true_class():
     x, labels = torch.randn(5, 30)[truth] + torch.randn(400, 30), truth.clone()
     labels[:20] = (labels[:20] + 2) % 5
     first = doubtful_labels(x, labels, torch.arange(400))[:20]
-    assert sum(own.row < 20 and own.suggested == truth[own.row] for own in first) >= 19
+    assert sum(doubt.row < 20 and doubt.suggested == truth[doubt.row] for doubt in first) >= 19
 
 
 def conditions(flags):
-    return [Condition(Term(f"c{k}", f"c{k}"), own) for k, own in enumerate(flags)]
+    return [Condition(Term(f"c{k}", f"c{k}"), flag) for k, flag in enumerate(flags)]
 
 
 def test_a_failing_pair_is_found_with_fishers_p_value():
@@ -50,12 +50,14 @@ def test_a_failing_pair_is_found_with_fishers_p_value():
     flags = torch.rand(12, 900) < 0.4
     inside = flags[2] & flags[7]
     right = torch.rand(900) < torch.where(inside, 0.45, 0.92)
-    (found,) = failing_slices(conditions(flags), right)
+    (failing,) = failing_slices(conditions(flags), right)
     table = [[int((part & side).sum()) for side in (right, ~right)] for part in (inside, ~inside)]
-    assert (found.description, found.count) == ("c2 and c7", inside.sum())
-    assert found.p_value == pytest.approx(2 * 66 * fisher_exact(table, "less").pvalue, 1e-6, 0)
-    half = 1.96 * (found.accuracy * (1 - found.accuracy) / found.count) ** 0.5
-    assert found.interval == pytest.approx([found.accuracy - half, found.accuracy + half], abs=0.01)
+    assert (failing.description, failing.count) == ("c2 and c7", inside.sum())
+    assert failing.p_value == pytest.approx(2 * 66 * fisher_exact(table, "less").pvalue, 1e-6, 0)
+    half = 1.96 * (failing.accuracy * (1 - failing.accuracy) / failing.count) ** 0.5
+    assert failing.interval == pytest.approx(
+        [failing.accuracy - half, failing.accuracy + half], abs=0.01
+    )
 
 
 def test_where_mistakes_are_random_at_most_one_set_in_twenty_gets_a_slice():
@@ -76,19 +78,25 @@ def test_copies_are_found_only_across_groups(all_pairs, monkeypatch):
     x, groups = torch.randn(600, 48) + 20 * torch.randn(48), torch.arange(600) // 300
     x[300:320] = x[:20] + 0.05 * torch.randn(20, 48)
     x[100] = x[101]
-    found = duplicates.near_duplicates(x, groups, torch.arange(1, 600))
-    assert {own.rows for own in found} == {(row, row + 300) for row in range(1, 20)}
+    pairs = duplicates.near_duplicates(x, groups, torch.arange(1, 600))
+    assert {pair.rows for pair in pairs} == {(row, row + 300) for row in range(1, 20)}
 
 
 @pytest.mark.parametrize("fixed", [True, False])
 def test_a_pattern_is_grown_to_its_whole_extent(fixed):
     torch.manual_seed(0)
-    own, others, bar = torch.randn(20, 10, 10, 64), torch.randn(30, 10, 10, 64), torch.randn(5, 64)
+    marked, others, bar = (
+        torch.randn(20, 10, 10, 64),
+        torch.randn(30, 10, 10, 64),
+        torch.randn(5, 64),
+    )
     wanted = torch.zeros(20, 10, 10, dtype=torch.bool)
     for k in range(16):
         y, x = (7, 2) if fixed else (k % 10, k % 6)
-        own[k, y, x : x + 5], wanted[k, y, x : x + 5] = bar + 0.3 * torch.randn(5, 64), True
-    first = find_patterns(*(torch.nn.functional.normalize(t, dim=3) for t in (own, others)), 3)[0]
+        marked[k, y, x : x + 5], wanted[k, y, x : x + 5] = bar + 0.3 * torch.randn(5, 64), True
+    first = find_patterns(*(torch.nn.functional.normalize(t, dim=3) for t in (marked, others)), 3)[
+        0
+    ]
     assert sorted(first.photos.tolist()) == list(range(16)) and first.fixed == fixed
     assert torch.equal(first.masks, wanted[first.photos])
 

@@ -34,8 +34,10 @@ def same_fit(server):
 
 
 def assert_predicts_as_recorded(tolerance):
-    found = mcbm.load("run").predict([expected["image"] for expected in RECORDED["predictions"]])
-    for prediction, expected in zip(found, RECORDED["predictions"], strict=True):
+    predictions = mcbm.load("run").predict(
+        [expected["image"] for expected in RECORDED["predictions"]]
+    )
+    for prediction, expected in zip(predictions, RECORDED["predictions"], strict=True):
         assert prediction.label == expected["label"]
         assert prediction.probability == pytest.approx(expected["probability"], abs=tolerance)
         assert prediction.concepts == pytest.approx(expected["concepts"], abs=tolerance)

@@ -30,9 +30,9 @@ def test_it_opens_whole_and_explains_the_same(stored, tmp_path):
     model, run = mcbm.load(stored), mcbm.Run(stored)
     for expected in json.loads((FIXTURE / "recorded.json").read_text()):
         photo = FIXTURE / "photos" / expected["image"]
-        (found,) = model.predict(photo)
-        assert found.label == expected["label"]
-        assert found.concepts == pytest.approx(expected["concepts"], abs=2e-3)
+        (prediction,) = model.predict(photo)
+        assert prediction.label == expected["label"]
+        assert prediction.concepts == pytest.approx(expected["concepts"], abs=2e-3)
         peak = model.explain(photo).contributions[0].peak
         assert peak == pytest.approx(expected["peaks"][0], abs=0.02)
     taught = run.concepts()[-1]
@@ -42,7 +42,10 @@ def test_it_opens_whole_and_explains_the_same(stored, tmp_path):
 
 
 def values(run, name):
-    return [found.concepts[name] for found in mcbm.load(run).predict(FIXTURE / "photos" / "test")]
+    return [
+        prediction.concepts[name]
+        for prediction in mcbm.load(run).predict(FIXTURE / "photos" / "test")
+    ]
 
 
 def test_its_variants_are_not_named_and_an_edit_leaves_their_values(stored):
@@ -70,7 +73,7 @@ def test_a_refit_keeps_a_renamed_and_a_ruled_variant_as_they_are(stored, by_defa
         model = mcbm.fit(FIXTURE / "photos", out=stored, **settings, seed=seed)
         now = {concept["name"]: concept for concept in run.concepts()}
         assert len(now) == len(model.concepts) and now[ruled]["rules"] == {"alfa": "never"}
-        assert [name for name, own in now.items() if own["kind"] == "variant"] == [*before]
+        assert [name for name, concept in now.items() if concept["kind"] == "variant"] == [*before]
         assert now[renamed]["kind"] == "named"
         for name, expected in before.items():
             assert values(stored, name) == pytest.approx(expected, abs=2e-3)
@@ -89,9 +92,12 @@ def test_an_inspected_run_opens_whole_and_a_refit_keeps_its_edits(by_default, tm
     stored = shutil.copytree(fixture / "run", tmp_path / "run")
     model = mcbm.load(stored)
     for expected in json.loads((fixture / "recorded.json").read_text()):
-        (found,) = model.predict(fixture / "photos" / expected["image"])
-        assert (found.label, found.unfamiliar) == (expected["label"], expected["unfamiliar"])
-        assert found.probability == pytest.approx(expected["probability"], abs=2e-3)
+        (prediction,) = model.predict(fixture / "photos" / expected["image"])
+        assert (prediction.label, prediction.unfamiliar) == (
+            expected["label"],
+            expected["unfamiliar"],
+        )
+        assert prediction.probability == pytest.approx(expected["probability"], abs=2e-3)
     first = mcbm.Run(stored).findings(pictures=True)["shortcuts"][0]
     assert (first["label"], first["removed"]) == ("alfa", True)
     settings = by_default | {"preprocess": {"size": 96}, "controls": False}

@@ -24,9 +24,9 @@ def stored(tmp_path):
 def test_it_opens_whole_and_explains_the_same(stored):
     model, recorded = mcbm.load(stored), json.loads((FIXTURE / "recorded.json").read_text())
     for expected in recorded["photos"]:
-        (found,) = model.predict(photo := FIXTURE / "photos" / expected["image"])
-        assert found.label == expected["label"]
-        assert found.concepts == pytest.approx(expected["concepts"], abs=2e-3)
+        (prediction,) = model.predict(photo := FIXTURE / "photos" / expected["image"])
+        assert prediction.label == expected["label"]
+        assert prediction.concepts == pytest.approx(expected["concepts"], abs=2e-3)
         assert model.explain(photo).named_share == pytest.approx(expected["named_share"], abs=2e-3)
     for now, then in zip(mcbm.Run(stored).concepts(), recorded["concepts"], strict=True):
         assert {name: now[name] for name in then} == then

@@ -56,10 +56,10 @@ def test_reasons_are_true_and_point_at_their_colour(grounded, pair_photos):
 
 
 def test_each_name_has_one_concept_and_the_metrics_are_the_models(grounded, pair_photos):
-    model, found = mcbm.load(grounded), mcbm.load(grounded).predict(pair_photos / "test")
+    model, predictions = mcbm.load(grounded), mcbm.load(grounded).predict(pair_photos / "test")
     assert {name for name in model.concepts if "pattern" not in name} == set(tiny.PHRASES)
     assert len(set(model.concepts)) == len(model.concepts)
-    assert model.metrics["accuracy"] == np.mean([p.label in p.image for p in found])
+    assert model.metrics["accuracy"] == np.mean([p.label in p.image for p in predictions])
     assert set(model.metrics["controls"]) == {"random_words", "shuffled_names", "random_projection"}
     again = mcbm.Run(grounded).evaluate(pair_photos / "test")
     for name in ("accuracy", "black_box"):
@@ -128,13 +128,13 @@ def test_edits_work_and_can_be_undone(grounded_run, grounded, pair_photos, empty
     run.add("greenish", green)
     run.drop("greenish", erase=True)
     run.undo()
-    found = mcbm.load(grounded_run).predict(pair_photos / "test")
-    assert with_red["concepts"] == len(names) + 1 == len(found[0].concepts)
+    predictions = mcbm.load(grounded_run).predict(pair_photos / "test")
+    assert with_red["concepts"] == len(names) + 1 == len(predictions[0].concepts)
     for name, colour in (("red", "red"), ("greenish", "green")):
-        top = sorted(found, key=lambda p: -p.concepts[name])[:8]
+        top = sorted(predictions, key=lambda p: -p.concepts[name])[:8]
         assert all(colour in varied.colours_of(p.image) for p in top)
     assert {c["name"]: c["checked"] for c in run.concepts()}["red"] is False
-    assert len({concept["id"] for concept in run.concepts()}) == len(found[0].concepts)
+    assert len({concept["id"] for concept in run.concepts()}) == len(predictions[0].concepts)
 
 
 def test_onnx_has_maps_only_with_the_flag(grounded, fitted, pair_photos, cli, tmp_path):
@@ -211,8 +211,10 @@ def test_several_names_are_tried_and_a_latent_without_one_stays_a_pattern(
 
     def script(call):
         if '{"names"' in call.text:
-            own = json.loads(call.truthful()[1]["choices"][0]["message"]["content"])["names"]
-            names = [] if own == ["red paint"] else ["alfa paint", "purple paint", *own]
+            true_names = json.loads(call.truthful()[1]["choices"][0]["message"]["content"])["names"]
+            names = (
+                [] if true_names == ["red paint"] else ["alfa paint", "purple paint", *true_names]
+            )
             given.update(names)
             return completion(json.dumps({"names": names}))
 
@@ -243,7 +245,7 @@ def test_compare_grounds_only_mcbm(pair_photos, by_default, cli, tmp_path):
     methods = "mcbm,mcbm-random,vlg-ca"
     assert cli("compare", pair_photos, methods=methods, seeds=1, out=tmp_path, **by_default)[0] == 0
     result = json.loads((tmp_path / "comparison.json").read_text())["methods"]
-    assert [own["grounded"] for own in result.values()] == [True, True, False]
+    assert [metrics["grounded"] for metrics in result.values()] == [True, True, False]
     assert result["mcbm"]["accuracy"] > 0.8
 
 
@@ -255,9 +257,9 @@ def test_a_phrase_is_added_to_a_run_that_has_no_windows(
     settings = by_default | {"vocabulary": tmp_path / "own.txt", "controls": False}
     mcbm.fit(pair_photos, out=tmp_path / "run", **settings)
     mcbm.Run(tmp_path / "run").add("blue paint")
-    found = mcbm.load(tmp_path / "run").predict(pair_photos / "test")
-    blue = ["blue" in varied.colours_of(p.image) for p in found]
-    assert roc_auc_score(blue, [p.concepts["blue paint"] for p in found]) > 0.9
+    predictions = mcbm.load(tmp_path / "run").predict(pair_photos / "test")
+    blue = ["blue" in varied.colours_of(p.image) for p in predictions]
+    assert roc_auc_score(blue, [p.concepts["blue paint"] for p in predictions]) > 0.9
 
 
 def test_a_recoloured_shape_moves_only_its_colours_concepts(grounded):
@@ -267,5 +269,7 @@ def test_a_recoloured_shape_moves_only_its_colours_concepts(grounded):
         for side, colour in enumerate(pair):
             shape = drawn.draw(colour, "round", "plain", random)
             photo.paste(shape.resize((24, 48), box=(32, 0, 192, 224)), (24 * side, 0))
-        (found,) = model.predict(photo)
-        assert {colour for colour in colours if found.concepts[f"{colour} paint"] > 0} == {*pair}
+        (prediction,) = model.predict(photo)
+        assert {colour for colour in colours if prediction.concepts[f"{colour} paint"] > 0} == {
+            *pair
+        }

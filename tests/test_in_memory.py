@@ -40,7 +40,7 @@ def hugging_face(folder, photo=lambda path: path):
 FORMS = {
     "folder": ImageFolder,
     "subset": lambda folder: Subset(
-        Subset(own := ImageFolder(folder), range(len(own))[::-1]), range(len(own))
+        Subset(whole := ImageFolder(folder), range(len(whole))[::-1]), range(len(whole))
     ),
     "images": lambda folder: ImageFolder(folder, transform=lambda image: image.copy()),
     "bytes": lambda folder: ImageFolder(folder, transform=transforms.PILToTensor()),
@@ -58,17 +58,17 @@ def test_every_form_is_the_same_data_as_the_folder(form, photos):
     train, test = (FORMS[form](photos / split) for split in ("train", "test"))
     expected = contents(load_dataset(photos, DataSettings(), 0))
     if "hugging" in form:
-        found = load_dataset(datasets.DatasetDict(train=train, eval=test), DataSettings(), 0)
-        assert found.classes == list(CLASSES)[::-1]
+        dataset = load_dataset(datasets.DatasetDict(train=train, eval=test), DataSettings(), 0)
+        assert dataset.classes == list(CLASSES)[::-1]
     else:
-        found = load_dataset(train, DataSettings(), 0, test)
-    assert contents(found) == expected
+        dataset = load_dataset(train, DataSettings(), 0, test)
+    assert contents(dataset) == expected
 
 
 def test_class_numbers_keep_their_order_for_the_users_own_head():
     pixels = torch.randint(256, (60, 3, 8, 8), generator=torch.Generator().manual_seed(0))
-    found = load_dataset(TensorDataset(pixels.byte(), torch.arange(60) % 12), DataSettings(), 0)
-    assert found.classes == [str(number) for number in range(12)]
+    dataset = load_dataset(TensorDataset(pixels.byte(), torch.arange(60) % 12), DataSettings(), 0)
+    assert dataset.classes == [str(number) for number in range(12)]
 
 
 def test_a_fit_on_torch_data_sets_is_the_fit_on_their_folder(fitted, photos, quick, tmp_path):

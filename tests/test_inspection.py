@@ -39,14 +39,16 @@ def inspected(stamped, settings, tmp_path_factory):
 
 
 @pytest.fixture
-def own(inspected, tmp_path):
+def run_copy(inspected, tmp_path):
     return shutil.copytree(inspected, tmp_path / "run")
 
 
 def accuracy(run, photos, change=lambda photo: photo, classes=("bravo", "charlie")):
     paths = [path for name in classes for path in sorted((photos / "test" / name).iterdir())]
-    found = mcbm.load(run).predict([change(Image.open(path)) for path in paths])
-    return np.mean([one.label == path.parent.name for one, path in zip(found, paths, strict=True)])
+    predictions = mcbm.load(run).predict([change(Image.open(path)) for path in paths])
+    return np.mean(
+        [one.label == path.parent.name for one, path in zip(predictions, paths, strict=True)]
+    )
 
 
 def test_a_mark_on_every_photo_of_a_class_is_the_first_shortcut(inspected, stamped):
@@ -63,21 +65,23 @@ def test_a_mark_on_every_photo_of_a_class_is_the_first_shortcut(inspected, stamp
 
 
 @pytest.mark.slow
-def test_removal_holds_in_onnx_and_after_a_refit_and_can_be_undone(own, stamped, settings, cli):
-    clean, before = accuracy(own, stamped), accuracy(own, stamped, varied.with_stamp)
-    status, out, _ = cli("inspect", own, "--remove", "s1", "--json")
+def test_removal_holds_in_onnx_and_after_a_refit_and_can_be_undone(
+    run_copy, stamped, settings, cli
+):
+    clean, before = accuracy(run_copy, stamped), accuracy(run_copy, stamped, varied.with_stamp)
+    status, out, _ = cli("inspect", run_copy, "--remove", "s1", "--json")
     (effects,) = json.loads(out)["shortcuts"]
     assert status == 0 and effects["effect_before"] > 0.3 and abs(effects["effect"]) < 0.1
-    run = mcbm.Run(own)
+    run = mcbm.Run(run_copy)
     shown = next(s for s in run.findings()["shortcuts"] if s["id"] == "s1")
     assert shown["removed"] and shown["effect"] == effects["effect"]
-    assert accuracy(own, stamped, varied.with_stamp) >= clean - 0.05
-    assert accuracy(own, stamped, classes=[VICTIM]) >= 0.9
+    assert accuracy(run_copy, stamped, varied.with_stamp) >= clean - 0.05
+    assert accuracy(run_copy, stamped, classes=[VICTIM]) >= 0.9
 
-    run.export_onnx(own / "model.onnx")
+    run.export_onnx(run_copy / "model.onnx")
     photo = varied.with_stamp(Image.open(next((stamped / "test" / "bravo").iterdir())))
-    pixels = mcbm.load(own).preprocess(photo)[None].numpy()
-    chances, _ = onnxruntime.InferenceSession(own / "model.onnx").run(None, {"image": pixels})
+    pixels = mcbm.load(run_copy).preprocess(photo)[None].numpy()
+    chances, _ = onnxruntime.InferenceSession(run_copy / "model.onnx").run(None, {"image": pixels})
     assert chances.argmax() == 1
 
     with pytest.raises(mcbm.McbmError, match="removed already"):
@@ -85,23 +89,23 @@ def test_removal_holds_in_onnx_and_after_a_refit_and_can_be_undone(own, stamped,
     again = {s["id"]: s for s in run.inspect()["shortcuts"]}
     assert again["s1"]["removed"] and again["s1"]["effect_before"] == effects["effect_before"]
     run.undo()
-    assert accuracy(own, stamped, varied.with_stamp) == before
+    assert accuracy(run_copy, stamped, varied.with_stamp) == before
     assert not any(s["removed"] for s in run.findings()["shortcuts"])
 
     run.remove_shortcuts("s1")
-    mcbm.fit(stamped, out=own, **settings, grounding="off", seed=1)
-    assert accuracy(own, stamped, varied.with_stamp) >= clean - 0.05
+    mcbm.fit(stamped, out=run_copy, **settings, grounding="off", seed=1)
+    assert accuracy(run_copy, stamped, varied.with_stamp) >= clean - 0.05
 
 
-def test_a_concept_taught_after_a_removal_does_not_bring_the_mark_back(own, stamped):
-    run = mcbm.Run(own)
+def test_a_concept_taught_after_a_removal_does_not_bring_the_mark_back(run_copy, stamped):
+    run = mcbm.Run(run_copy)
     run.remove_shortcuts("s1")
     asked = run.ask("warm", 24)
     present = [path for path in asked if path.parent.name == VICTIM]
     run.teach("warm", present, [path for path in asked if path not in present])
     photos = [Image.open(path) for path in (stamped / "test" / "bravo").iterdir()]
     plain, marked = (
-        np.mean([one.concepts["warm"] for one in mcbm.load(own).predict(shown)])
+        np.mean([one.concepts["warm"] for one in mcbm.load(run_copy).predict(shown)])
         for shown in (photos, map(varied.with_stamp, photos))
     )
     assert abs(marked - plain) < 0.3
@@ -116,10 +120,10 @@ def test_a_swapped_label_and_a_copy_are_found_and_settled(photos, quick, tmp_pat
     before = mcbm.fit(data, out=out, **quick, controls=False).metrics
     files = {path: digest_of(path) for path in data.rglob("*.*")}
 
-    found = json.loads(cli("inspect", out, "--json")[1])
-    doubts = [(d["image"], d["label"], d["suggested"]) for d in found["doubtful_labels"]]
+    findings = json.loads(cli("inspect", out, "--json")[1])
+    doubts = [(d["image"], d["label"], d["suggested"]) for d in findings["doubtful_labels"]]
     assert (str(wrong), second.name, first.name) in doubts[:3]
-    assert found["duplicates"][0]["images"] == [str(source), str(copy)]
+    assert findings["duplicates"][0]["images"] == [str(source), str(copy)]
 
     status, _, err = cli("inspect", out, "--relabel", f"{wrong}={first.name}", "--exclude", copy)
     run = mcbm.Run(out)
@@ -130,7 +134,7 @@ def test_a_swapped_label_and_a_copy_are_found_and_settled(photos, quick, tmp_pat
     assert all(str(copy) not in pair["images"] for pair in after["duplicates"])
     run.undo(), run.undo()
     assert run.evaluate()["calibration_error"] == before["calibration_error"]
-    assert run.findings() == found
+    assert run.findings() == findings
     run.redo(), run.redo()
     assert mcbm.fit(data, out=out, **quick).metrics["photos"] == before["photos"] - 1
     assert files == {path: digest_of(path) for path in data.rglob("*.*")}
@@ -145,7 +149,7 @@ def test_the_heads_learn_from_corrected_labels(run, photos):
     }
 
 
-def test_bad_requests_name_their_cause_and_change_nothing(own, stamped, cli, photos):
+def test_bad_requests_name_their_cause_and_change_nothing(run_copy, stamped, cli, photos):
     photo = next((stamped / "train" / VICTIM).iterdir())
     for arguments, message in [
         (["--remove", "s99"], "no shortcut 's99'"),
@@ -155,9 +159,9 @@ def test_bad_requests_name_their_cause_and_change_nothing(own, stamped, cli, pho
         (["--exclude", stamped / "train" / VICTIM], "no training photo left"),
         (["--metadata", "nowhere.csv"], "does not exist"),
     ]:
-        status, _, err = cli("inspect", own, *arguments)
+        status, _, err = cli("inspect", run_copy, *arguments)
         assert status == 1 and message in err
-    assert mcbm.Run(own).evaluate()["edits"] == []
+    assert mcbm.Run(run_copy).evaluate()["edits"] == []
 
 
 def test_metadata_gives_slices_and_warns_of_a_column_that_tells_the_class(run, photos, cli):
@@ -174,11 +178,11 @@ def test_metadata_gives_slices_and_warns_of_a_column_that_tells_the_class(run, p
             for k, p in enumerate(photos.rglob("*.png"))
         )
         csv.writer(file).writerows([["image", "device", "site", "age"], *rows])
-    found = mcbm.Run(run).inspect(table)
-    worst = found["slices"][0]
+    findings = mcbm.Run(run).inspect(table)
+    worst = findings["slices"][0]
     assert (worst["description"], worst["accuracy"]) == ("device is B", 0)
     assert set(worst["photos"]) == set(map(str, first.iterdir())) and worst["interval"][1] < 0.4
-    assert any("'site' predicts the class" in warning for warning in found["warnings"])
+    assert any("'site' predicts the class" in warning for warning in findings["warnings"])
     assert "device is B" in cli("inspect", run, "--metadata", table)[1]
 
 
@@ -192,8 +196,8 @@ def test_unfamiliar_photos_are_flagged_everywhere_and_still_labelled(run, photos
         == model.metrics["unfamiliar"]
         < 0.1
     )
-    (found,) = model.predict(odd)
-    assert found.unfamiliar is True and found.label in model.classes
+    (prediction,) = model.predict(odd)
+    assert prediction.unfamiliar is True and prediction.label in model.classes
     assert json.loads(cli("explain", run, odd, "--json")[1])["unfamiliar"] is True
     assert (
         "unfamiliar" in cli("explain", run, odd)[1] and "unfamiliar" in cli("predict", run, odd)[2]
@@ -233,18 +237,18 @@ def test_a_removal_holds_without_stages_and_photos(stamped, settings, tmp_path):
     assert accuracy(out, stamped, varied.with_stamp) == cured
 
 
-def test_after_undoing_removals_the_findings_have_the_models_effects(own):
-    run = mcbm.Run(own)
-    before = {found["id"]: found["effect"] for found in run.findings()["shortcuts"]}
+def test_after_undoing_removals_the_findings_have_the_models_effects(run_copy):
+    run = mcbm.Run(run_copy)
+    before = {shortcut["id"]: shortcut["effect"] for shortcut in run.findings()["shortcuts"]}
     run.remove_shortcuts("s1"), run.remove_shortcuts("s2"), run.undo(), run.undo()
-    after = {found["id"]: found["effect"] for found in run.findings()["shortcuts"]}
+    after = {shortcut["id"]: shortcut["effect"] for shortcut in run.findings()["shortcuts"]}
     assert after == pytest.approx(before)
 
 
-def test_a_removal_and_the_inspection_follow_renamed_classes(own, stamped, settings, tmp_path):
-    mcbm.Run(own).remove_shortcuts("s1")
+def test_a_removal_and_the_inspection_follow_renamed_classes(run_copy, stamped, settings, tmp_path):
+    mcbm.Run(run_copy).remove_shortcuts("s1")
     for folder in shutil.copytree(stamped, tmp_path / "photos").glob(f"*/{VICTIM}"):
         folder.rename(folder.with_name("able"))
-    assert not mcbm.fit(tmp_path / "photos", out=own).metrics["changes"]["set_aside"]
-    assert accuracy(own, stamped, varied.with_stamp) >= accuracy(own, stamped) - 0.05
-    assert "able" in {found["label"] for found in mcbm.Run(own).inspect()["shortcuts"]}
+    assert not mcbm.fit(tmp_path / "photos", out=run_copy).metrics["changes"]["set_aside"]
+    assert accuracy(run_copy, stamped, varied.with_stamp) >= accuracy(run_copy, stamped) - 0.05
+    assert "able" in {shortcut["label"] for shortcut in mcbm.Run(run_copy).inspect()["shortcuts"]}

@@ -68,11 +68,11 @@ def test_the_shipped_embeddings_cover_the_vocabularies():
 @pytest.mark.slow
 def test_the_shipped_embeddings_are_siglips(empty_cache):
     texts, auto = prompts(), Clip(SIGLIP, Compute(device="cpu"))
-    found = auto.texts(texts)[::150]
+    embeddings = auto.texts(texts)[::150]
     assert not list(empty_cache.glob("vectors/*/text/*.safetensors"))
     exact = Clip(SIGLIP, Compute(device="cpu", precision="float32")).texts(texts[::150])
-    assert not torch.equal(found, exact)
-    assert torch.cosine_similarity(found - exact.mean(0), exact - exact.mean(0)).min() > 0.999
+    assert not torch.equal(embeddings, exact)
+    assert torch.cosine_similarity(embeddings - exact.mean(0), exact - exact.mean(0)).min() > 0.999
 
 
 def test_the_time_left_follows_the_measured_speed(monkeypatch):

@@ -36,7 +36,7 @@ def test_with_no_spread_within_equal_classes_both_intervals_are_wilsons(hits, to
 )
 def test_the_balanced_interval_covers_the_truth_and_is_not_needlessly_wide(totals, recalls):
     draws = np.random.default_rng(0).binomial(totals, recalls, (600, len(totals)))
-    low, high = np.array([figures(own, totals)["balanced_accuracy_interval"] for own in draws]).T
+    low, high = np.array([figures(draw, totals)["balanced_accuracy_interval"] for draw in draws]).T
     recalls = np.array(recalls)
     spread = np.sqrt((recalls * (1 - recalls) / totals).sum()) / len(totals)
     assert ((low <= recalls.mean()) & (recalls.mean() <= high)).mean() > 0.925

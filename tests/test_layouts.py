@@ -47,9 +47,11 @@ def test_a_separate_test_set_is_matched_by_class_name(photos, own_photos):
     shutil.rmtree(own_photos / "test" / "alfa")
     (own_photos / "test" / "bravo").rename(own_photos / "test" / "Bravo")
     with progress.collect_warnings() as warnings:
-        found = load(photos / "train", test=own_photos / "test")
+        dataset = load(photos / "train", test=own_photos / "test")
     clean = load(photos)
-    assert members(found, found.test) == {m for m in members(clean, clean.test) if m[1] != "alfa"}
+    assert members(dataset, dataset.test) == {
+        m for m in members(clean, clean.test) if m[1] != "alfa"
+    }
     assert "no test photos" in warnings[0]
 
 
@@ -84,18 +86,18 @@ def test_a_class_of_one_photo_trains_and_a_copy_of_a_training_photo_is_not_score
     next((own_photos / "train" / "alfa").iterdir()).rename(own_photos / "train" / "solo" / "a.png")
     shutil.copy(next((own_photos / "train" / "bravo").iterdir()), own_photos / "test" / "bravo")
     with progress.collect_warnings() as warnings:
-        found = load(own_photos)
-    assert "solo" in {name for _, name in members(found, found.train)}
-    assert len(found.labels[found.test]) == 32
-    assert {*found.photos.digests[found.test]}.isdisjoint(found.photos.digests[found.seen])
+        dataset = load(own_photos)
+    assert "solo" in {name for _, name in members(dataset, dataset.train)}
+    assert len(dataset.labels[dataset.test]) == 32
+    assert {*dataset.photos.digests[dataset.test]}.isdisjoint(dataset.photos.digests[dataset.seen])
     assert "1 test photos" in warnings[0] and "solo" in warnings[1]
 
 
 def test_train_and_test_folders_inside_the_classes_are_the_splits(photos, tmp_path):
     for folder in photos.glob("*/*"):
         shutil.copytree(folder, tmp_path / folder.name / folder.parent.name)
-    found, usual = load(tmp_path), load(photos)
-    assert found.splits == usual.splits and found.classes == usual.classes
+    dataset, usual = load(tmp_path), load(photos)
+    assert dataset.splits == usual.splits and dataset.classes == usual.classes
 
 
 def test_mistakes_are_named(own_photos, tmp_path):
@@ -207,10 +209,10 @@ def test_ham10000_keeps_each_lesion_in_one_split(photos, tmp_path):
         rows.append(f"{lesion[path.stem]},{path.stem},{label},histo,")
     (tmp_path / "HAM10000_metadata.csv").write_text("\n".join(rows))
     for seed in range(4):
-        found = load(tmp_path, seed)
+        dataset = load(tmp_path, seed)
         splits = [
-            {lesion[Path(p).stem] for p in found.photos.paths[s]}
-            for s in (found.train, found.val, found.test)
+            {lesion[Path(p).stem] for p in dataset.photos.paths[s]}
+            for s in (dataset.train, dataset.val, dataset.test)
         ]
         assert all(splits) and sum(map(len, splits)) == 40
 
@@ -218,8 +220,8 @@ def test_ham10000_keeps_each_lesion_in_one_split(photos, tmp_path):
 @pytest.mark.slow
 def test_real_sets_are_recognised(real_photos):
     for name, classes, tests in (("cub50", 50, 1389), ("isic2018", 7, 1512), ("flowers", 5, 120)):
-        found = load(real_photos / name)
-        assert (len(found.classes), len(found.labels[found.test])) == (classes, tests)
+        dataset = load(real_photos / name)
+        assert (len(dataset.classes), len(dataset.labels[dataset.test])) == (classes, tests)
 
 
 def test_kaggles_ham10000_has_each_folder_twice_and_no_extension(photos, tmp_path):
@@ -258,15 +260,15 @@ def test_only_a_hugging_face_sets_training_split_is_trained_on(
     unwanted = dict.fromkeys(others, photos / "test")
     write_parquet(tmp_path, {train: photos / "train", test: photos / "test"} | unwanted)
     with progress.collect_warnings() as warnings:
-        found = load(tmp_path)
-    assert_same(found, load(photos))
-    assert len(found.labels) == 152 and len(warnings) == bool(others)
+        dataset = load(tmp_path)
+    assert_same(dataset, load(photos))
+    assert len(dataset.labels) == 152 and len(warnings) == bool(others)
 
 
 @pytest.mark.parametrize("pattern", ["{}/{}-00000-of-00001", "{}/{}/0000"])
 def test_of_several_configs_one_must_be_chosen(pattern, photos, tmp_path, monkeypatch):
     names = [(config, split) for config in ("full", "crops") for split in ("train", "test")]
-    write_parquet(tmp_path, {pattern.format(*own): photos / own[1] for own in names})
+    write_parquet(tmp_path, {pattern.format(*parts): photos / parts[1] for parts in names})
     with pytest.raises(McbmError, match="several configs: crops, full"):
         load(tmp_path)
     hub = {("someone/shapes", "full/*.parquet"): str(tmp_path)}
@@ -277,7 +279,7 @@ def test_of_several_configs_one_must_be_chosen(pattern, photos, tmp_path, monkey
 
 
 def table_with(label, photos, tmp_path):
-    rows = [f"{path},{own},{split}" for path, own, split in listed(photos)]
+    rows = [f"{path},{label},{split}" for path, label, split in listed(photos)]
     rows[-1] = f'{rows[-1].split(",")[0]},"{label}",train'
     (tmp_path / "labels.csv").write_text("\n".join(["image,label,split", *rows]))
     return tmp_path / "labels.csv"

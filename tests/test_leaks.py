@@ -37,7 +37,7 @@ def test_a_report_has_no_excluded_photo(grounded_run, pair_photos):
     )
     page = (grounded_run / "report.html").read_text("utf-8")
     assert ids.isdisjoint(photo["id"] for photo in report_data(grounded_run)["photos"])
-    covered = next(own for own in shortcut["examples"] if own["kind"] == "covered")
+    covered = next(example for example in shortcut["examples"] if example["kind"] == "covered")
     assert covered["before"] not in page and not any(shown[i]["picture"] in page for i in ids)
 
 

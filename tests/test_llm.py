@@ -24,8 +24,8 @@ PRICES = {"input_price": 2, "output_price": 8}
 
 @pytest.fixture
 def paid(quick, server, tmp_path):
-    own = {"annotator": "openai:scripted", "base_url": server.url, "controls": False}
-    return quick | own | {"out": tmp_path / "run"}
+    scripted = {"annotator": "openai:scripted", "base_url": server.url, "controls": False}
+    return quick | scripted | {"out": tmp_path / "run"}
 
 
 @pytest.fixture
@@ -43,8 +43,9 @@ def test_a_fit_by_5x5_grids_learns_true_concepts_and_never_asks_twice(photos, pa
     model = mcbm.fit(photos, **paid, llm={"concurrency": 2})
     assert sorted(model.concepts) == sorted(f"{colour} paint" for colour in tiny.CLASSES.values())
     right = [
-        tiny.CLASSES[found.image.split("/")[-2]] in max(found.concepts, key=found.concepts.get)
-        for found in model.predict(photos / "test")
+        tiny.CLASSES[prediction.image.split("/")[-2]]
+        in max(prediction.concepts, key=prediction.concepts.get)
+        for prediction in model.predict(photos / "test")
     ]
     assert sum(right) > 0.85 * len(right)  # fails if cells and answers are out of order
     grids = [call for call in server.calls if call.cells == 25]

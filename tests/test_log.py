@@ -65,11 +65,11 @@ class Plain:
     def check(self, run):
         concepts, edits = state(run)
         assert len(edits) == len(self.states) - 1
-        for id, own in self.states[-1].items():
-            assert (id not in concepts) == own.get("dropped", False)
+        for id, concept in self.states[-1].items():
+            assert (id not in concepts) == concept.get("dropped", False)
             if id in concepts:
                 name, rules = concepts[id]
-                assert (name, rules) == (own.get("name", name), own.get("rules", {}))
+                assert (name, rules) == (concept.get("name", name), concept.get("rules", {}))
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -121,12 +121,12 @@ def test_a_command_killed_at_any_write_counts_once_when_repeated(command, run, p
     lesson = ["warm", *(sorted(photos.glob(f"train/{name}/*"))[:3] for name in ("alfa", "bravo"))]
     arguments, expected = ([], 1) if command == "undo" else (lesson, 3)
     for step in itertools.count():
-        own = shutil.copytree(run, tmp_path / str(step))
+        copy = shutil.copytree(run, tmp_path / str(step))
         with suppress(Killed), killed_at(step):
-            getattr(mcbm.Run(own), command)(*arguments)
+            getattr(mcbm.Run(copy), command)(*arguments)
             break
-        getattr(mcbm.Run(own), command)(*arguments)
-        assert len(state(own)[1]) == expected
+        getattr(mcbm.Run(copy), command)(*arguments)
+        assert len(state(copy)[1]) == expected
     assert step > 5
 
 

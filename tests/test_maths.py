@@ -101,10 +101,10 @@ def planted():
 
 
 def test_discovery_finds_planted_directions_by_itself(planted):
-    atoms, *_, found = planted
-    assert (atoms @ functional.normalize(found.sae.decoder).T).amax(1).median() > 0.95
-    assert found.chosen.width <= 4 * 32
-    assert found.pruned.recovered_loss >= found.chosen.quality.recovered_loss - 0.01 - 1e-4
+    atoms, *_, discovery = planted
+    assert (atoms @ functional.normalize(discovery.sae.decoder).T).amax(1).median() > 0.95
+    assert discovery.chosen.width <= 4 * 32
+    assert discovery.pruned.recovered_loss >= discovery.chosen.quality.recovered_loss - 0.01 - 1e-4
 
 
 def test_discovery_turns_to_what_the_head_reads_when_that_has_little_variance():
@@ -117,14 +117,14 @@ def test_discovery_turns_to_what_the_head_reads_when_that_has_little_variance():
     along = stretch(features)[:, :2] @ torch.tensor([1.0, -1.0]) / 2**0.5
     assert float(along.var() / variances.sum()) == pytest.approx(0.6, abs=1e-3)
     settings = SaeSettings(width=16, penalty=0.1, epochs=60)
-    found = discover(features, box.predict(features), 800, box, settings, 0, CPU)
-    plain, focused = (trial.quality.recovered_loss for trial in found.trials)
-    assert found.chosen.focus == 0.7 and plain < 0.5 and focused > 0.9
+    discovery = discover(features, box.predict(features), 800, box, settings, 0, CPU)
+    plain, focused = (trial.quality.recovered_loss for trial in discovery.trials)
+    assert discovery.chosen.focus == 0.7 and plain < 0.5 and focused > 0.9
 
 
 def test_recovered_loss_and_the_pruning_curve_follow_the_paper(planted):
-    _, features, labels, box, found = planted
-    sae, scorer = found.sae, ReconstructionScorer(features, labels, box, False)
+    _, features, labels, box, discovery = planted
+    sae, scorer = discovery.sae, ReconstructionScorer(features, labels, box, False)
     inputs = (sae.decode(sae.encode(features)), features, 0 * features)
     rebuilt, original, zero = (
         float(functional.cross_entropy(box.logits(a), labels)) for a in inputs
@@ -138,9 +138,9 @@ def test_recovered_loss_and_the_pruning_curve_follow_the_paper(planted):
 
 
 def test_merged_latents_are_normalised_and_then_one_unit(planted):
-    _, features, *_, found = planted
-    dense = found.sae.encode(features)
-    units = Codes.of(found.sae, features, CPU).grouped([[0, 2], [], [1]], slice(0, 1300))
+    _, features, *_, discovery = planted
+    dense = discovery.sae.encode(features)
+    units = Codes.of(discovery.sae, features, CPU).grouped([[0, 2], [], [1]], slice(0, 1300))
     scaled = dense / dense[:1300].amax(0)
     expected = torch.stack([scaled[:, [0, 2]].amax(1), 0 * scaled[:, 0], scaled[:, 1]], 1)
     torch.testing.assert_close(units.dense(slice(0, 1500)), expected)

@@ -46,31 +46,34 @@ def test_a_name_passes_on_peoples_answers_only_beyond_chance(photos):
     def verdicts(shift):
         answers = [(torch.rand(photos) < 0.5).float() for _ in range(200)]
         classes = torch.arange(photos) % 4
-        return [by_people(torch.randn(photos) + shift * own, own, classes, True) for own in answers]
+        return [
+            by_people(torch.randn(photos) + shift * present, present, classes, True)
+            for present in answers
+        ]
 
     noise = verdicts(0)
-    assert sum(own.passed for own in noise) <= 10
+    assert sum(verdict.passed for verdict in noise) <= 10
     if photos == 8:
-        assert sum(own.too_few for own in noise) > 100
+        assert sum(verdict.too_few for verdict in noise) > 100
     if photos > 8:
-        assert sum(own.passed for own in verdicts(3)) > 180
+        assert sum(verdict.passed for verdict in verdicts(3)) > 180
     if photos == 200:
-        assert sum(own.weak for own in noise) > 180
+        assert sum(verdict.weak for verdict in noise) > 180
 
 
 def test_a_class_detector_is_scored_within_classes():
     classes = torch.arange(400) % 4
     present = (torch.rand(400) < torch.where(classes == 0, 0.9, 0.1)).float()
-    found = by_people((classes == 0) + 0.1 * torch.randn(400), present, classes, False)
-    assert found.within_class and found.weak and found.score < 0.1
+    evidence = by_people((classes == 0) + 0.1 * torch.randn(400), present, classes, False)
+    assert evidence.within_class and evidence.weak and evidence.score < 0.1
 
 
 def test_a_name_score_beats_chance_only_if_the_judge_follows_the_concept():
     classes, values = torch.arange(60) % 5, torch.randn(60, 200)
     for share, counts in ((0, range(11)), (1.5, range(190, 201))):
         said = share * values + torch.randn(60, 200) + 3 * classes[:, None].sqrt()
-        found = against_random_words(values, said, torch.randn(60, 200), classes, False)
-        assert sum(own.passed for own in found) in counts
+        verdicts = against_random_words(values, said, torch.randn(60, 200), classes, False)
+        assert sum(verdict.passed for verdict in verdicts) in counts
 
 
 @pytest.fixture(scope="module")
@@ -103,13 +106,13 @@ def test_coin_flips_teach_nothing_and_true_answers_are_soon_enough(learner):
 def test_a_table_of_coin_flips_gives_no_names(grounding, pair_photos, by_default, tmp_path):
     paths, names = sorted(pair_photos.rglob("*.png")), [f"coin {n}" for n in range(40)]
     flips = (torch.rand(len(paths), 40) < 0.5).tolist()
-    rows = [[path, "red" in path.name, *own] for path, own in zip(paths, flips, strict=True)]
+    rows = [[path, "red" in path.name, *coins] for path, coins in zip(paths, flips, strict=True)]
     lines = [",".join(map(str, row)) for row in (["image", "ruddy", *names], *rows)]
     (tmp_path / "table.csv").write_text("\n".join(lines))
     table = {"annotator": f"table:{tmp_path / 'table.csv'}", "grounding": grounding}
     mcbm.fit(pair_photos, out=tmp_path / "run", **by_default | table, controls=False)
-    found = mcbm.Run(tmp_path / "run").concepts()
-    passed = {c["name"] for c in found if c["named"] or (c["checked"] and not c["weak"])}
+    concepts = mcbm.Run(tmp_path / "run").concepts()
+    passed = {c["name"] for c in concepts if c["named"] or (c["checked"] and not c["weak"])}
     assert "ruddy" in passed and len(passed) - 1 <= 0.05 * len(names)
 
 

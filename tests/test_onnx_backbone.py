@@ -56,13 +56,13 @@ def test_its_features_maps_and_outputs_are_the_networks_own(form, tmp_path):
     net, pixels = Net(form), torch.randn(3, 3, 32, 32)
     backbone, _ = load(backbone=export(net, tmp_path / "m.onnx", dynamic=form == "tokens"))
     given = pixels.permute(0, 2, 3, 1) if form == "channels last" else pixels
-    found, maps = backbone.encode(pixels, backbone.finer), net.maps(given).permute(0, 2, 3, 1)
-    torch.testing.assert_close(found["maps"], maps)
-    torch.testing.assert_close(found["features"], maps.mean((1, 2)))
-    assert found["finer"].shape == (3, 16, 16, 8)
+    encoded, maps = backbone.encode(pixels, backbone.finer), net.maps(given).permute(0, 2, 3, 1)
+    torch.testing.assert_close(encoded["maps"], maps)
+    torch.testing.assert_close(encoded["features"], maps.mean((1, 2)))
+    assert encoded["finer"].shape == (3, 16, 16, 8)
     if form in ("convolution", "headless"):
         assert backbone.head is None
-        torch.testing.assert_close(found["outputs"], net(given))
+        torch.testing.assert_close(encoded["outputs"], net(given))
     else:
         torch.testing.assert_close(backbone.head, (net.head.weight, net.head.bias))
 
@@ -90,10 +90,11 @@ def test_a_fit_explains_it_without_the_file_and_exports(photos, by_default, tmp_
     mcbm.Run(run).export_onnx(tmp_path / "out.onnx")
     photo = photos / "test/bravo/bravo-test0.png"
     ours, shipped = (
-        own.explain(photo) for own in (mcbm.load(run), mcbm_runtime.load(tmp_path / "out.onnx"))
+        loaded.explain(photo)
+        for loaded in (mcbm.load(run), mcbm_runtime.load(tmp_path / "out.onnx"))
     )
     assert ours.label == shipped.label == "bravo"
-    sizes = ([c.contribution for c in own.contributions] for own in (ours, shipped))
+    sizes = ([c.contribution for c in why.contributions] for why in (ours, shipped))
     assert next(sizes) == pytest.approx(next(sizes), abs=0.02)
 
 

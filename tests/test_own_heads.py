@@ -164,8 +164,8 @@ def test_a_fit_explains_the_head_of_a_model_that_also_returns_features(photos, q
     settings = quick | {"backbone": net, "controls": False, "preprocess": {"size": 64}}
     model = mcbm.fit(photos, out=tmp_path / "run", **settings)
     files = sorted((photos / "test").rglob("*.png"))
-    own = net(torch.stack([model.preprocess(file) for file in files]))["pred"].argmax(1)
-    right = [model.classes[k] == file.parent.name for k, file in zip(own, files, strict=True)]
+    decided = net(torch.stack([model.preprocess(file) for file in files]))["pred"].argmax(1)
+    right = [model.classes[k] == file.parent.name for k, file in zip(decided, files, strict=True)]
     assert model.metrics["black_box_kind"] == "own head"
     assert model.metrics["black_box"]["accuracy"] == sum(right) / len(right)
     assert mcbm.load(tmp_path / "run", backbone=net).predict(files) == model.predict(files)

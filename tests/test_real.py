@@ -60,8 +60,8 @@ def test_features_equal_those_of_the_models_own_library(name):
         pixels = transformers.AutoImageProcessor.from_pretrained(name)(photo, return_tensors="pt")
         expected = getattr(net, "vision_model", net)(**pixels).pooler_output
     backbone = load_backbone(BackboneSettings(backbone=name), torch.device("cpu"))
-    found = backbone.encode_crops(backbone.spec.preprocess.stack([photo]))
-    assert torch.cosine_similarity(found["features"], expected) > 0.998 and "maps" in found
+    encoded = backbone.encode_crops(backbone.spec.preprocess.stack([photo]))
+    assert torch.cosine_similarity(encoded["features"], expected) > 0.998 and "maps" in encoded
 
 
 @pytest.mark.slow

@@ -23,7 +23,9 @@ OTHER_BACKBONE = {"preprocess": {"size": 48}, "controls": False}
 
 
 def values(run, photos, name):
-    return np.array([found.concepts[name] for found in mcbm.load(run).predict(photos / "test")])
+    return np.array(
+        [prediction.concepts[name] for prediction in mcbm.load(run).predict(photos / "test")]
+    )
 
 
 def of_colour(run, colour):
@@ -87,7 +89,7 @@ def test_with_another_backbone_an_edit_goes_by_behaviour_and_never_by_name(
     other = {"backbone": tiny.network(), "annotator": f"table:{table}", "lean": None}
     model = mcbm.fit(photos, out=run, **by_default | OTHER_BACKBONE | other)
     assert sorted(model.concepts) == ["blue paint", "red paint", "ruddy"]
-    after = [found.concepts["ruddy"] for found in model.predict(photos / "test")]
+    after = [prediction.concepts["ruddy"] for prediction in model.predict(photos / "test")]
     assert np.corrcoef(after, before)[0, 1] > 0.75
     assert model.metrics["changes"]["set_aside"] == ["rename 'blue paint' as 'azure'"]
     assert {"ruddy", "azure"} < set(mcbm.fit(photos, out=run, **by_default).concepts)
@@ -111,11 +113,11 @@ def test_keep_holds_after_a_fit_that_finds_more(grounded_run, pair_photos, cli):
 
 
 def test_a_name_that_follows_its_region_loses_the_old_names_evidence(grounded):
-    found = read_fitted(Folder(grounded), read_saved(Folder(grounded))).draft
-    own = replace(found.concepts[0], region=0, look="red", admitted=True)
-    found = replace(found, concepts=[replace(own, evidence=Evidence(0.9, 0.5, False))])
-    (after,) = NameRegion.of(found.regions, 1, "wing").apply(found, None).concepts
-    assert found.concepts[0].named and (after.name, after.named, after.evidence) == (
+    draft = read_fitted(Folder(grounded), read_saved(Folder(grounded))).draft
+    concept = replace(draft.concepts[0], region=0, look="red", admitted=True)
+    draft = replace(draft, concepts=[replace(concept, evidence=Evidence(0.9, 0.5, False))])
+    (after,) = NameRegion.of(draft.regions, 1, "wing").apply(draft, None).concepts
+    assert draft.concepts[0].named and (after.name, after.named, after.evidence) == (
         "red wing",
         False,
         None,
@@ -152,10 +154,10 @@ def test_a_bare_fit_keeps_the_settings_and_the_backbone(photos, quick, tmp_path,
 def test_a_bare_fit_runs_no_code_and_sends_no_photo_on_a_files_word(
     own_photos, quick, server, tmp_path, cli
 ):
-    own = quick | {"backbone": "tests.support.tiny:network", "preprocess": {"size": 32}}
-    mcbm.fit(own_photos, out=tmp_path / "a", **own)
+    factory = quick | {"backbone": "tests.support.tiny:network", "preprocess": {"size": 32}}
+    mcbm.fit(own_photos, out=tmp_path / "a", **factory)
     assert "never run unasked" in cli("fit", own_photos, out=tmp_path / "a")[2]
-    assert cli("fit", own_photos, out=tmp_path / "a", code=own["backbone"])[0] == 0
+    assert cli("fit", own_photos, out=tmp_path / "a", code=factory["backbone"])[0] == 0
 
     remote = {"annotator": "openai:model", "base_url": server.url}
     mcbm.fit(own_photos, out=tmp_path / "b", **quick | remote)
@@ -173,5 +175,5 @@ def test_photos_given_in_memory_outlast_the_cache_and_a_move(photos, quick, tmp_
     run = mcbm.Run(shutil.move(tmp_path / "run", tmp_path / "moved"))
     assert all(path.is_file() for path in run.ask("warm"))
     assert not any(
-        "moved" in own for own in run.drop(run.concepts()[0]["name"])["after"]["warnings"]
+        "moved" in warning for warning in run.drop(run.concepts()[0]["name"])["after"]["warnings"]
     )

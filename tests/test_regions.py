@@ -83,9 +83,9 @@ def test_regions_are_the_planted_parts_and_pool_their_cells(parts):
 def random_layer(regions, seed):
     random, one = maths.generator(seed), torch.ones(3)
     weight = torch.randn(4, regions.shape[1], generator=random)
-    own = torch.tensor([[0, 0, 1, 2], [0, 0, 1, 2]])
-    found = Probes(*own, weight, torch.tensor([False, True, False, True]), torch.rand(4) + 0.5)
-    return Layer(torch.zeros(3, 5), -one, one, -one, one, probes=found)
+    places = torch.tensor([[0, 0, 1, 2], [0, 0, 1, 2]])
+    probes = Probes(*places, weight, torch.tensor([False, True, False, True]), torch.rand(4) + 0.5)
+    return Layer(torch.zeros(3, 5), -one, one, -one, one, probes=probes)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -121,16 +121,18 @@ def test_a_detector_of_windows_finds_a_patch_anywhere_and_maps_it_there(parts):
     pool, one = RegionPool(replace(regions, windows=WINDOWS)), torch.ones(1)
     weight = torch.zeros(1, regions.shape[1])
     weight[0, 0], weight[0, 1 + 5] = -20, 30
-    found = Probes(torch.tensor([0]), torch.tensor([-WINDOWS]), weight, one < 0, one)
-    layer = ConceptLayer(Layer(torch.zeros(1, 5), 0 * one, one, -one, one, probes=found))
+    probes = Probes(torch.tensor([0]), torch.tensor([-WINDOWS]), weight, one < 0, one)
+    layer = ConceptLayer(Layer(torch.zeros(1, 5), 0 * one, one, -one, one, probes=probes))
     marked, corners = cells[:4].clone(), [(0, 0), (5, 1), (2, 5)]
     for photo, (y, x) in zip(marked, corners, strict=False):
         photo[y : y + 3, x : x + 3, 5] = 100
     values, maps = layer(torch.zeros(4, 5), pool(marked))[:, 0], region_maps(layer, pool, marked)
     assert values[:3].min() > 0.99 and values[3] < 0.01
     torch.testing.assert_close(maps.sum((1, 2, 3)), values)
-    for own, (y, x) in zip(maps[:, 0], corners, strict=False):
-        assert peak(own.numpy()) == pytest.approx(((x + 1.5) / 8, (y + 1.5) / 8), abs=1.5 / 8)
+    for concept_map, (y, x) in zip(maps[:, 0], corners, strict=False):
+        assert peak(concept_map.numpy()) == pytest.approx(
+            ((x + 1.5) / 8, (y + 1.5) / 8), abs=1.5 / 8
+        )
 
 
 def test_the_map_of_a_bent_concept_sums_to_its_value(parts):
@@ -192,12 +194,15 @@ def test_saliency_lights_a_quarter_at_most():
 
 def test_a_class_detector_gets_no_evidence_and_is_all_class():
     random, labels = maths.generator(0), torch.arange(3000) % 3
-    own, noise, other = torch.randn(3, 3000, generator=random)
-    score, values = 5 * labels + own, torch.stack([5 * labels + noise / 9, own + other], dim=1)
+    signal, noise, other = torch.randn(3, 3000, generator=random)
+    score, values = (
+        5 * labels + signal,
+        torch.stack([5 * labels + noise / 9, signal + other], dim=1),
+    )
     detector, concept = evidence.concordance(values, score[:, None], labels)[:, 0]
-    oracle = np.mean([kendalltau(values[labels == c, 1], own[labels == c])[0] for c in range(3)])
+    oracle = np.mean([kendalltau(values[labels == c, 1], signal[labels == c])[0] for c in range(3)])
     assert abs(detector - 0.5) < 0.02 and concept == pytest.approx((1 + oracle) / 2, abs=0.01)
     assert evidence.class_shares(values, labels).tolist() == pytest.approx([1, 0], abs=0.01)
-    present = (own > 0).float()
+    present = (signal > 0).float()
     aucs = [roc_auc_score(present[labels == c], values[labels == c, 1]) for c in range(3)]
     assert maths.auc_within(values[:, 1], present, labels) == pytest.approx(np.mean(aucs), abs=1e-3)

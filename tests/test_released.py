@@ -120,11 +120,11 @@ CONTRIBUTION = "concept value contribution probability weak"
 CONCEPT = "name weak name_score name_auc random_word_auc evidence auc latents edited classes"
 
 
-def missing(keys, found):
+def missing(keys, present):
     def has(value, path):
         return not path or (path[0] in (value or {}) and has(value[path[0]], path[1:]))
 
-    return [key for key in keys.split() if not has(found, key.split("."))]
+    return [key for key in keys.split() if not has(present, key.split("."))]
 
 
 @pytest.fixture
@@ -454,9 +454,9 @@ def test_demo_finds_the_colours_that_the_tiny_models_know(ok, quick, tmp_path, m
         options, "resolve", lambda kind, given, *more: real(kind, {**quick, **given}, *more)
     )
     out = ok("demo", out=tmp_path / "demo", device="cpu")
-    found = dict(re.findall(r"(?m)^  (\w+) +(.+)$", out.partition("planted concepts:")[2]))
-    named = {word: name for word, name in found.items() if name != "not found"}
-    assert len(found) == 10 and f"Found {len(named)} of 10" in out
+    planted_as = dict(re.findall(r"(?m)^  (\w+) +(.+)$", out.partition("planted concepts:")[2]))
+    named = {word: name for word, name in planted_as.items() if name != "not found"}
+    assert len(planted_as) == 10 and f"Found {len(named)} of 10" in out
     assert len(named) >= 3 and set(named) <= set(tiny.CLASSES.values())
     assert all(word in name for word, name in named.items())
     assert out.endswith(f" workbench {tmp_path / 'demo'}\n")

@@ -139,14 +139,14 @@ def test_the_name_score_is_the_difference_shown_and_every_loser_is_marked(page, 
         "loses across classes": (Evidence(0.85, 0.99, False), "−0.14", True),
     }
     concepts = list(content.parts.concepts)
-    for k, (name, (own, _, _)) in enumerate(evidence.items()):
-        concepts[k] = replace(concepts[k], name=name, evidence=own)
+    for k, (name, (value, _, _)) in enumerate(evidence.items()):
+        concepts[k] = replace(concepts[k], name=name, evidence=value)
     open_content(page, replace(content, parts=replace(content.parts, concepts=concepts)), tmp_path)
     for name, (_, score, marked) in evidence.items():
         visit(page, "concept", name=name)
         text = page.get_by_text("Name score").inner_text()
-        own, baseline = map(float, re.findall(r"\d\.\d+", text)[1:])
-        assert score in text and f"{own - baseline:+.2f}".replace("-", "−") == score
+        value, baseline = map(float, re.findall(r"\d\.\d+", text)[1:])
+        assert score in text and f"{value - baseline:+.2f}".replace("-", "−") == score
         assert page.locator("h1 .badge.weak").count() == marked
 
 
@@ -209,7 +209,7 @@ def test_a_test_photos_maps_are_those_of_explain(grounded, pair_photos):
         why = model.explain(pair_photos / "test" / photo["name"])
         for reason, heat in list(zip(why.contributions, why.maps, strict=True))[:5]:
             shown = photo["maps"][str(model.concepts.index(reason.concept))]
-            pairs = zip(*(own.replace("/", "") for own in (shown, as_text(heat))), strict=True)
+            pairs = zip(*(text.replace("/", "") for text in (shown, as_text(heat))), strict=True)
             assert max(abs(int(a, 16) - int(b, 16)) for a, b in pairs) <= 1
             compared.add(reason.value > 0)
     assert compared == {True, False}

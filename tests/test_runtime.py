@@ -30,12 +30,16 @@ def installed(tmp_path_factory):
     return folder
 
 
-def assert_alike(found, expected):
-    for own, theirs in zip(found.pop("contributions"), expected.pop("contributions"), strict=True):
-        assert own.pop("peak") == pytest.approx(theirs.pop("peak"), abs=0.02)
-        assert own.pop("seen_in") == theirs.pop("seen_in")
-        assert own == pytest.approx(theirs, abs=0.02)
-    assert found.pop("flip") == expected.pop("flip") and found == pytest.approx(expected, abs=0.02)
+def assert_alike(actual, expected):
+    for ours, theirs in zip(
+        actual.pop("contributions"), expected.pop("contributions"), strict=True
+    ):
+        assert ours.pop("peak") == pytest.approx(theirs.pop("peak"), abs=0.02)
+        assert ours.pop("seen_in") == theirs.pop("seen_in")
+        assert ours == pytest.approx(theirs, abs=0.02)
+    assert actual.pop("flip") == expected.pop("flip") and actual == pytest.approx(
+        expected, abs=0.02
+    )
 
 
 @pytest.mark.slow
@@ -55,8 +59,8 @@ def test_it_installs_small_without_torch_and_explains_as_the_model_does(
     for line, expected in zip(done.stdout.splitlines(), model.predict(paths), strict=True):
         assert json.loads(line) == pytest.approx(expected.to_dict(), abs=1e-3)
     top = model.explain(paths[0]).contributions[0].concept
-    found = json.loads(call("explain", exported, paths[0], "--set", f"{top}=absent").stdout)
-    assert_alike(found, model.explain(paths[0], set={top: "absent"}).to_dict())
+    explained = json.loads(call("explain", exported, paths[0], "--set", f"{top}=absent").stdout)
+    assert_alike(explained, model.explain(paths[0], set={top: "absent"}).to_dict())
     assert "There is no concept" in call("explain", exported, paths[0], "--set", "x=1").stderr
 
 
@@ -68,15 +72,15 @@ def test_its_reasons_and_maps_are_the_models(kind, request, pair_photos, tmp_pat
     model, shipped = mcbm.load(run), runtime.load(tmp_path / "model.onnx")
     for path in sorted(pair_photos.glob("test/*/*"))[::7]:
         photo = Image.open(path).resize((90, 60))
-        found, expected = shipped.explain(photo), model.explain(photo)
-        for own, theirs in zip(found.maps, expected.maps, strict=True):
-            np.testing.assert_allclose(own, theirs, atol=0.02)
-        assert_alike(found.to_dict(), expected.to_dict())
+        actual, expected = shipped.explain(photo), model.explain(photo)
+        for ours, theirs in zip(actual.maps, expected.maps, strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=0.02)
+        assert_alike(actual.to_dict(), expected.to_dict())
 
 
 def test_other_users_of_the_file_see_only_its_documented_outputs(exported, tmp_path):
     session, graph = onnxruntime.InferenceSession(exported), onnx.load(exported)
-    assert [own.name for own in session.get_outputs()] == ["probabilities", "concepts"]
+    assert [output.name for output in session.get_outputs()] == ["probabilities", "concepts"]
     onnx.checker.check_model(graph)
     onnx.save(graph, tmp_path / "large.onnx", save_as_external_data=True, location="weights")
     assert runtime.load(tmp_path / "large.onnx").explain(Image.new("RGB", (9, 9))).unsure

@@ -228,7 +228,9 @@ def test_a_local_model_finds_a_concept_as_often_as_it_is_there(lean, wanted, pho
     money = Budget(AnswerStore(tmp_path / "answers.sqlite"), None)
     client, rows = Client(Leaning(), money, Price(0, 0), LlmSettings()), torch.arange(0, 108, 4)
     annotator = LogitAnnotator(client, dataset.photos, Preprocess(), None)
-    answer, none = annotator.answer([Question(wanted, own, rows[:0]) for own in (rows, rows[:0])])
+    answer, none = annotator.answer(
+        [Question(wanted, asked, rows[:0]) for asked in (rows, rows[:0])]
+    )
     assert torch.equal(answer > 0.5, (dataset.labels[rows] == 0) & (wanted == "red"))
     assert not len(none)
 

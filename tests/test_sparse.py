@@ -160,12 +160,14 @@ def test_the_hessian_is_autograds(sure, tolerance, monkeypatch):
     chosen = (point > -0.5).index_fill(1, torch.tensor(5), True)
 
     def loss(values):
-        own = point.masked_scatter(chosen, values)
-        return torch.nn.functional.cross_entropy(x @ own[:, :-1].T + own[:, -1], y)
+        coefficients = point.masked_scatter(chosen, values)
+        return torch.nn.functional.cross_entropy(
+            x @ coefficients[:, :-1].T + coefficients[:, -1], y
+        )
 
     expected = torch.autograd.functional.hessian(loss, point[chosen])
-    found = problem.Problem(x, y).hessian(point, chosen)
-    torch.testing.assert_close(found, expected, atol=tolerance, rtol=1e-5)
+    hessian = problem.Problem(x, y).hessian(point, chosen)
+    torch.testing.assert_close(hessian, expected, atol=tolerance, rtol=1e-5)
 
 
 @pytest.mark.parametrize("seed", range(4))

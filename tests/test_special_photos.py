@@ -154,8 +154,8 @@ def test_a_reader_that_is_missing_is_named(tmp_path, monkeypatch):
 
 def converted(photos, root, write):
     for number, path in enumerate(sorted(photos.rglob("*.png"))):
-        (own := root / path.relative_to(photos)).parent.mkdir(parents=True, exist_ok=True)
-        write(own, np.asarray(Image.open(path)), number)
+        (copy := root / path.relative_to(photos)).parent.mkdir(parents=True, exist_ok=True)
+        write(copy, np.asarray(Image.open(path)), number)
     return root
 
 

@@ -51,8 +51,10 @@ def test_changed_code_gets_new_features_and_is_refused_on_loading(
         model = mcbm.fit(photos, out=tmp_path / out, **settings | {"backbone": net})
         values = torch.tensor([[*p.concepts.values()] for p in model.predict(photos / "train")])
         assert values.mean(0).abs().max() < 0.2  # They are standardised on these features.
-        found = mcbm.load(tmp_path / out, backbone=net).predict(photos / "test")
-        assert model.metrics["accuracy"] == sum(p.label in p.image for p in found) / len(found)
+        predictions = mcbm.load(tmp_path / out, backbone=net).predict(photos / "test")
+        assert model.metrics["accuracy"] == sum(p.label in p.image for p in predictions) / len(
+            predictions
+        )
 
 
 def test_another_machines_rounding_is_no_change(photos, quick, tmp_path, monkeypatch, empty_cache):

@@ -182,9 +182,18 @@ def test_keywords_outrank_the_file_and_the_file_the_preset(tmp_path):
     content = 'NCC = 7\r\nskip-unreadable = true\r\npreset = "paper-cub"\r\n'
     content += "[sae]\r\nwidth = 64\r\nepochs = 9\r\n"
     (tmp_path / "c.toml").write_bytes(content.encode("utf-8-sig"))
-    found = resolve(Settings, {"sae": {"epochs": 3}}, tmp_path / "c.toml")
-    assert (found.ncc, found.skip_unreadable, found.backbone) == (7, True, "pytorchcv:resnet18_cub")
-    assert (found.sae.width, found.sae.epochs, found.sae.penalty, found.sae.normalise) == (
+    resolved = resolve(Settings, {"sae": {"epochs": 3}}, tmp_path / "c.toml")
+    assert (resolved.ncc, resolved.skip_unreadable, resolved.backbone) == (
+        7,
+        True,
+        "pytorchcv:resnet18_cub",
+    )
+    assert (
+        resolved.sae.width,
+        resolved.sae.epochs,
+        resolved.sae.penalty,
+        resolved.sae.normalise,
+    ) == (
         64,
         3,
         2e-3,

@@ -55,12 +55,12 @@ def test_taught_concepts_follow_their_colour_within_classes_and_decide_alone(
         run.drop(*others)
         assert (grounded_run / "model.safetensors").read_bytes() == model_file
     model = mcbm.load(grounded_run)
-    found = model.predict(pair_photos / "test")
+    predictions = model.predict(pair_photos / "test")
     for colour in tiny.CLASSES.values():
-        values = np.array([p.concepts[f"some {colour}"] for p in found])
-        assert within_class_auc(has(colour, found), values, classes_of(found)) > 0.9
+        values = np.array([p.concepts[f"some {colour}"] for p in predictions])
+        assert within_class_auc(has(colour, predictions), values, classes_of(predictions)) > 0.9
     assert len(model.concepts) == 4 and model.metrics["accuracy"] > 0.85
-    reasons = model.explain(found[0].image).contributions
+    reasons = model.explain(predictions[0].image).contributions
     assert all(reason.checked and not reason.weak for reason in reasons)
     assert {bool(reason.peak) for reason in reasons if reason.value > 0} == {True}
 
@@ -82,12 +82,12 @@ def test_the_posterior_is_scikit_learns_gaussian_process(fitted):
         mean = float(present.mean())
         return process.fit(x[rows[used]], present[used] - mean).predict(x[at]) + mean
 
-    found = learner.posterior(rows, present, None, None)
+    posterior = learner.posterior(rows, present, None, None)
     np.testing.assert_allclose(
-        learner.on_pool(found, None), oracle(slice(None), learner.pool), atol=1e-3
+        learner.on_pool(posterior, None), oracle(slice(None), learner.pool), atol=1e-3
     )
     np.testing.assert_allclose(
-        found.left_out[:1], oracle(slice(1, None), rows[:1].numpy()), atol=1e-3
+        posterior.left_out[:1], oracle(slice(1, None), rows[:1].numpy()), atol=1e-3
     )
 
 
@@ -103,25 +103,26 @@ def test_a_rare_concept_finds_its_positives_and_says_when_it_is_learned(
             page = run.ask("a bar")
             marked = [path for path in page if "marked" in path.name]
             results.append(run.teach("a bar", marked, set(page) - set(marked)))
-    found = [result["present"] for result in results]
-    assert found[1] >= 2 or found[2] >= 3  # Random photos would give 1.1 and 1.6.
+    counts = [result["present"] for result in results]
+    assert counts[1] >= 2 or counts[2] >= 3  # Random photos would give 1.1 and 1.6.
     assert not results[0]["enough"] and results[-1]["enough"]
 
 
 def test_answers_correct_a_discovered_concept(grounded_run, pair_photos):
     before = mcbm.load(grounded_run)
-    found = before.predict(pair_photos / "test")
+    predictions = before.predict(pair_photos / "test")
     poor = {
-        n: roc_auc_score(has("red", found), [p.concepts[n] for p in found]) for n in before.concepts
+        n: roc_auc_score(has("red", predictions), [p.concepts[n] for p in predictions])
+        for n in before.concepts
     }
-    name = min(poor, key=lambda own: abs(poor[own] - 0.7))
+    name = min(poor, key=lambda key: abs(poor[key] - 0.7))
     run = mcbm.Run(grounded_run)
     with run.batch():
         answer(run, name, "red", pages=4)
     after, aucs = mcbm.load(grounded_run), []
     for model in (before, after):
-        found = model.predict(pair_photos / "test")
-        aucs.append(roc_auc_score(has("red", found), [p.concepts[name] for p in found]))
+        predictions = model.predict(pair_photos / "test")
+        aucs.append(roc_auc_score(has("red", predictions), [p.concepts[name] for p in predictions]))
     assert after.concepts == before.concepts and aucs[1] > aucs[0]
 
 
@@ -169,10 +170,13 @@ def test_answers_survive_an_error_a_kill_another_backbone_and_moved_photos(
     assert {name for name, *_ in stored} == {"some red", "some green"}
     moved = shutil.copytree(pair_photos, tmp_path / "moved")
     other = {"backbone": tiny.network(), "preprocess": {"size": 48}, "controls": False}
-    found = mcbm.fit(moved, out=grounded_run, **by_default | other).predict(moved / "test")
+    predictions = mcbm.fit(moved, out=grounded_run, **by_default | other).predict(moved / "test")
     for colour in ("red", "green"):
         assert (
-            roc_auc_score(has(colour, found), [p.concepts[f"some {colour}"] for p in found]) > 0.9
+            roc_auc_score(
+                has(colour, predictions), [p.concepts[f"some {colour}"] for p in predictions]
+            )
+            > 0.9
         )
     assert (
         exported(run, tmp_path / "a.csv") == stored
@@ -220,16 +224,16 @@ def test_naming_a_region_renames_its_concepts_and_holds_for_that_backbone(
     before, photo = mcbm.load(grounded_run), min(pair_photos.glob("test/bravo/*"))
     top = next(c for c in before.explain(photo).contributions if c.kind == "pattern")
     regions = json.loads(cli("concepts", "regions", grounded_run, "--json")[1])
-    own = next(region for region in regions if top.concept in region["concepts"])
-    assert cli("concepts", "name-region", grounded_run, own["id"], "the core")[0] == 0
+    home = next(region for region in regions if top.concept in region["concepts"])
+    assert cli("concepts", "name-region", grounded_run, home["id"], "the core")[0] == 0
     after = mcbm.load(grounded_run)
     renamed = [name for name in after.concepts if "in the core" in name]
-    assert len(renamed) == len(own["concepts"]) and len({*after.concepts}) == len(before.concepts)
+    assert len(renamed) == len(home["concepts"]) and len({*after.concepts}) == len(before.concepts)
     again = next(c for c in after.explain(photo).contributions if c.kind == "pattern")
     assert (again.region, again.contribution) == ("the core", top.contribution)
     assert "There is no region 999" in cli("concepts", "name-region", grounded_run, 999, "x")[2]
     mcbm.fit(pair_photos, out=grounded_run, **by_default, seed=1, controls=False)
-    assert mcbm.Run(grounded_run).regions()[own["id"] - 1]["name"] == "the core"
+    assert mcbm.Run(grounded_run).regions()[home["id"] - 1]["name"] == "the core"
     backbone = {"backbone": tiny.network(), "preprocess": {"size": 48}}
     other = mcbm.fit(pair_photos, out=grounded_run, **by_default | backbone)
     assert any("another fit's regions" in warning for warning in other.metrics["warnings"])
@@ -255,16 +259,16 @@ def people(photos, names, tmp_path):
 
 def test_check_matches_by_name_or_data_and_becomes_the_evidence(run, photos, people, names, cli):
     result = json.loads(cli("concepts", "check", run, people, "--json")[1])
-    found = {c["name"]: c for c in result["concepts"]}
-    assert (found[names["red"]]["attribute"], found[names["red"]]["matched_by"]) == (
+    checked = {c["name"]: c for c in result["concepts"]}
+    assert (checked[names["red"]]["attribute"], checked[names["red"]]["matched_by"]) == (
         names["red"].title().replace(" ", "_"),
         "name",
     )
-    assert (found[names["blue"]]["attribute"], found[names["blue"]]["matched_by"]) == (
+    assert (checked[names["blue"]]["attribute"], checked[names["blue"]]["matched_by"]) == (
         "hue: cold",
         "data",
     )
-    assert found[names["red"]]["auc"] > 0.95 and found[names["green"]]["auc"] < 0.6
+    assert checked[names["red"]]["auc"] > 0.95 and checked[names["green"]]["auc"] < 0.6
     assert result["missing"] == ["coin"] and (result["matched_on"], result["scored_on"]) == (
         108,
         44,
@@ -273,7 +277,7 @@ def test_check_matches_by_name_or_data_and_becomes_the_evidence(run, photos, peo
     listed = {c["name"]: c for c in mcbm.Run(run).concepts()}
     assert (
         listed[names["green"]]["weak"]
-        and listed[names["red"]]["name_auc"] == found[names["red"]]["auc"]
+        and listed[names["red"]]["name_auc"] == checked[names["red"]]["auc"]
     )
     assert "No concept tracks: coin." in cli("concepts", "check", run, people)[1]
 

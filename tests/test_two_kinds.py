@@ -45,7 +45,7 @@ def test_centring_keeps_the_order_and_the_probability_of_the_means(seed):
     )
     assert torch.equal(after.probability(values) > 0.5, before.probability(x) > 0.5)
     for name in ("present", "absent"):
-        chances = (own.probability(getattr(own, name)) for own in (before, after))
+        chances = (model.probability(getattr(model, name)) for model in (before, after))
         torch.testing.assert_close(*chances)
 
 
@@ -86,10 +86,10 @@ def test_a_weight_needs_evidence_whichever_way_it_counts(grounded):
 
 def test_the_share_in_words_is_that_of_present_named_concepts(grounded, explained, cli):
     concepts, model, shares = mcbm.Run(grounded).concepts(), mcbm.load(grounded), []
-    for found in model.predict(list(explained)):
-        values = [found.concepts[c["name"]] for c in concepts]
+    for prediction in model.predict(list(explained)):
+        values = [prediction.concepts[c["name"]] for c in concepts]
         parts = [
-            max(x * c["classes"].get(found.label, 0), 0)
+            max(x * c["classes"].get(prediction.label, 0), 0)
             for x, c in zip(values, concepts, strict=True)
         ]
         named = (p for p, x, c in zip(parts, values, concepts, strict=True) if c["named"] and x > 0)
@@ -108,7 +108,7 @@ def test_lean_trades_words_against_accuracy(grounded_run, pair_photos, by_defaul
     settings = by_default | {"out": grounded_run, "controls": False}
     words = mcbm.fit(pair_photos, lean=0, **settings).metrics
     assert not patterns_of(grounded_run)
-    leaning, chosen = (mcbm.fit(pair_photos, lean=own, **settings).metrics for own in (1, None))
+    leaning, chosen = (mcbm.fit(pair_photos, lean=lean, **settings).metrics for lean in (1, None))
     assert words["lean"] == 0 <= chosen["lean"] < leaning["lean"] == 1
     assert min(words["named_share"], chosen["named_share"]) > leaning["named_share"] + 0.2
 
@@ -117,8 +117,8 @@ def test_patterns_take_over_where_words_run_out(pair_photos, by_default, tmp_pat
     (tmp_path / "one.txt").write_text("blue paint")
     settings = by_default | {"vocabulary": tmp_path / "one.txt", "controls": False}
     words, chosen = (
-        mcbm.fit(pair_photos, out=tmp_path / "run", lean=own, **settings).metrics
-        for own in (0, None)
+        mcbm.fit(pair_photos, out=tmp_path / "run", lean=lean, **settings).metrics
+        for lean in (0, None)
     )
     assert chosen["lean"] > 0 and chosen["accuracy"] > words["accuracy"] + 0.1
 
@@ -143,14 +143,14 @@ def test_a_pattern_is_drawn_beside_patches_but_not_of_excluded_photos(grounded_r
     assert len(why._patches[at]) == 4 and item.seen_in[0] == why.label
     plain = [[]] * len(why.contributions)
     drawn = [
-        sum(len(axes.images) for axes in own._figure().axes)
-        for own in (why, replace(why, _patches=plain))
+        sum(len(axes.images) for axes in explanation._figure().axes)
+        for explanation in (why, replace(why, _patches=plain))
     ]
     assert drawn[0] > drawn[1]
     run = mcbm.Run(grounded_run)
     fitted = run._features(read_saved(Folder(grounded_run)))[0]
-    own = next(c for c in fitted.draft.concepts if c.name == item.concept)
-    run.exclude(fitted.dataset.photos.paths[fitted.draft.exemplars[own.column].rows[0]])
+    concept = next(c for c in fitted.draft.concepts if c.name == item.concept)
+    run.exclude(fitted.dataset.photos.paths[fitted.draft.exemplars[concept.column].rows[0]])
     after = mcbm.load(grounded_run).explain(path)
     at = [c.concept for c in after.contributions].index(item.concept)
     assert len(after._patches[at]) == 3
@@ -163,8 +163,8 @@ def test_a_renamed_pattern_counts_only_once_answers_bear_the_name_out(grounded_r
     )
 
     def standing():
-        (own,) = (concept for concept in run.concepts() if concept["id"] == pattern["id"])
-        return own["name"], own["named"], own["checked"]
+        (named,) = (concept for concept in run.concepts() if concept["id"] == pattern["id"])
+        return named["name"], named["named"], named["checked"]
 
     change = run.rename(pattern["name"], "some red")
     assert standing() == ("some red", False, False)
@@ -173,8 +173,8 @@ def test_a_renamed_pattern_counts_only_once_answers_bear_the_name_out(grounded_r
         assert answer(run, "some red", "red", pages=4)[1]["named"]
     assert standing() == ("some red", True, True)
     share = sum(c["support"] for c in run.concepts() if c["named"])
-    (own,) = (concept for concept in run.concepts() if concept["id"] == pattern["id"])
-    assert own["support"] > 0 and run.evaluate()["named_share"] == pytest.approx(share)
+    (named,) = (concept for concept in run.concepts() if concept["id"] == pattern["id"])
+    assert named["support"] > 0 and run.evaluate()["named_share"] == pytest.approx(share)
 
 
 def test_a_refit_keeps_a_renamed_pattern_and_drops_all_others_again(
@@ -208,16 +208,17 @@ def test_a_check_scores_the_reasons_and_the_corrections(
     )
     model, total = mcbm.load(grounded_run), dict.fromkeys(["scored", "true", "false", "right"], 0)
     weights = {c["name"]: c["classes"] for c in mcbm.Run(grounded_run).concepts()}
-    for path, found in zip(explained, model.predict(list(explained)), strict=True):
+    for path, prediction in zip(explained, model.predict(list(explained)), strict=True):
         parts = {
-            n: max(x, 0) * max(weights[n].get(found.label, 0), 0) for n, x in found.concepts.items()
+            n: max(x, 0) * max(weights[n].get(prediction.label, 0), 0)
+            for n, x in prediction.concepts.items()
         }
         for name, present in says(path).items():
             share, pairs = parts[name] / (sum(parts.values()) or 1), varied.PAIRS[path.parent.name]
             never = not any(says(path.with_stem("-".join(pair)))[name] for pair in pairs)
             for figure, counts in (("scored", 1), ("true", present), ("false", never)):
                 total[figure] += share * counts
-        truth = {name: "present" if own else "absent" for name, own in says(path).items()}
+        truth = {name: "present" if has else "absent" for name, has in says(path).items()}
         total["right"] += model.explain(path, set=truth).label == path.parent.name
     reasons = result["reasons"]
     assert reasons["scored"] == pytest.approx(total["scored"] / len(explained), abs=1e-3)
@@ -240,5 +241,5 @@ def test_carried_is_what_another_class_with_the_attribute_gets(elsewhere, ground
         1, torch.tensor([0]), (classes < 2).float()[:, None]
     )
     rates = class_rates(labels, classes, 3)
-    found = check_reasons(replace(parts, heads=[head]), values, labels, classes, rates)
-    assert found["reasons"]["carried"] == pytest.approx(2.8 * elsewhere / 3)
+    checked = check_reasons(replace(parts, heads=[head]), values, labels, classes, rates)
+    assert checked["reasons"]["carried"] == pytest.approx(2.8 * elsewhere / 3)

@@ -100,7 +100,9 @@ def test_erasing_takes_a_mark_out_of_the_other_concepts_and_dropping_does_not(qu
         model = mcbm.load(run)
         assert "a bar" not in model.concepts and model.metrics["accuracy"] > 0.8
         both = model.predict(clean), model.predict(map(varied.with_mark, clean))
-        before, after = (np.array([[*p.concepts.values()] for p in found]) for found in both)
+        before, after = (
+            np.array([[*p.concepts.values()] for p in predictions]) for predictions in both
+        )
         changed = sum(a.label != b.label for a, b in zip(*both, strict=True))
         return np.abs((after - before).mean(0)).mean(), changed
 

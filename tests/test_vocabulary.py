@@ -25,7 +25,7 @@ def test_the_general_vocabulary_is_large_and_says_colours_only_of_its_parts():
     known = general()
     assert len(known.words) > 2000 and load_vocabulary(None).grounded == known.phrases
     assert {phrase.field for phrase in known.phrases} <= {"", *known.fields}
-    for phrase in filter(lambda own: own.colour, known.phrases):
+    for phrase in filter(lambda entry: entry.colour, known.phrases):
         if phrase.field != "drawings":  # A drawn figure is all that its picture shows.
             assert phrase.thing in known.families and phrase.thing not in ANYTHING
 
@@ -50,7 +50,7 @@ def test_a_field_is_that_of_the_classes_that_show_its_subjects():
     photos = clip.texts([f"a photo of {subject}." for subject in shown])
     fields = fields_of_classes(clip, photos, torch.arange(3))
     flags = {name: fields[name].tolist() for name in ("hoofed", "everyday", "plants", "")}
-    assert [sum(own) for own in flags.values()] == [1, 2, 0, 3] and flags["hoofed"][0]
+    assert [sum(flag) for flag in flags.values()] == [1, 2, 0, 3] and flags["hoofed"][0]
 
 
 @pytest.mark.parametrize(

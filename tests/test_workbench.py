@@ -32,8 +32,8 @@ def reader(grounded, tmp_path_factory):
 
 @pytest.fixture
 def client(run):
-    with serving(run) as own:
-        yield own
+    with serving(run) as served:
+        yield served
 
 
 def status_of(url, method="GET", **options):
@@ -50,8 +50,10 @@ def answer(client, photo, present, concept="warm", page="1", **more):
 
 
 def taught(run):
-    lessons = (own.edit for own in open_log(Folder(run)).read().steps if own.edit.action == "teach")
-    return {digest: answer for own in lessons for digest, answer in own.answers.items()}
+    lessons = (
+        step.edit for step in open_log(Folder(run)).read().steps if step.edit.action == "teach"
+    )
+    return {digest: answer for lesson in lessons for digest, answer in lesson.answers.items()}
 
 
 def test_only_the_token_or_its_cookie_gets_in(reader):
@@ -126,8 +128,8 @@ def test_an_upload_is_explained_as_by_the_model_unless_it_is_bad(reader, grounde
         return reader.post("/api/explain", content=content, headers=kind)
 
     photo = next((pair_photos / "test" / "bravo").iterdir())
-    found, (expected,) = upload(photo.read_bytes()).json(), mcbm.load(grounded).predict(photo)
-    assert dict(found["values"]) == pytest.approx(expected.concepts, abs=1e-4) and found["maps"]
+    answer, (expected,) = upload(photo.read_bytes()).json(), mcbm.load(grounded).predict(photo)
+    assert dict(answer["values"]) == pytest.approx(expected.concepts, abs=1e-4) and answer["maps"]
     assert upload(b"words").json()["error"].endswith("not an image in a known format.")
     assert "empty" in upload(b"").json()["error"]
     assert upload(bytes(32 * 2**20 + 1)).status_code == 413
@@ -136,16 +138,23 @@ def test_an_upload_is_explained_as_by_the_model_unless_it_is_bad(reader, grounde
 
 def test_pages_hold_every_photo_once_in_the_concepts_order(reader, grounded, pair_photos):
     model = mcbm.load(grounded)
-    name, found = model.concepts[0], model.predict(pair_photos / "test")
+    name, predictions = model.concepts[0], model.predict(pair_photos / "test")
     pages = [
         reader.call("photos", concept=name, split="test", start=start, count=25)
         for start in (0, 25, 50)
     ]
-    values = {"/".join(Path(own.image).parts[-2:]): own.concepts[name] for own in found}
+    values = {
+        "/".join(Path(prediction.image).parts[-2:]): prediction.concepts[name]
+        for prediction in predictions
+    }
     shown = [photo["name"] for page in pages for photo in page["photos"]]
     assert sorted(shown) == sorted(values) and pages[0]["total"] == len(values)
-    assert [values[own] for own in shown] == pytest.approx(sorted(values.values())[::-1], abs=1e-3)
-    wrong = sum(own.label != Path(own.image).parent.name for own in found)
+    assert [values[path] for path in shown] == pytest.approx(
+        sorted(values.values())[::-1], abs=1e-3
+    )
+    wrong = sum(
+        prediction.label != Path(prediction.image).parent.name for prediction in predictions
+    )
     assert reader.call("photos", split="test", show="mistakes")["total"] == wrong
     named = reader.call("photos", split="test", text="ALFA/1-", count=1)["photos"]
     assert named[0]["name"].startswith("alfa/1-")

@@ -46,8 +46,8 @@ def edits(run):
 
 
 def test_the_report_shows_what_inspect_found_also_without_the_photos(page, inspected, flawed):
-    found = mcbm.Run(flawed).findings()
-    chances = [own["probability"] for own in found["doubtful_labels"]]
+    findings = mcbm.Run(flawed).findings()
+    chances = [doubt["probability"] for doubt in findings["doubtful_labels"]]
     assert len(chances) >= 4 and chances == sorted(chances, reverse=True)
     away = (inspected / "photos").rename(inspected / "away")
     try:
@@ -159,7 +159,7 @@ def test_keys_never_overwrite_and_always_lead_on(page, grounded_run):
         until(lambda: len(taught(grounded_run)) == 30)
 
         reviews = page.locator(".quality .chip")
-        before = [own.get_attribute("href") for own in reviews.all()]
+        before = [link.get_attribute("href") for link in reviews.all()]
         reviews.first.click()
         expect(page.locator(".question[data-answer=Yes]")).to_have_count(15)
         with page.context.new_page() as other:
@@ -168,7 +168,7 @@ def test_keys_never_overwrite_and_always_lead_on(page, grounded_run):
             expect(page.locator(".question").first).to_have_attribute("data-answer", "No")
         page.reload()
         expect(reviews).to_have_count(2)
-        assert [own.get_attribute("href") for own in reviews.all()] == before
+        assert [link.get_attribute("href") for link in reviews.all()] == before
 
 
 def test_a_dropped_concept_stays_dropped_until_it_is_taught_again(page, grounded_run):

@@ -34,9 +34,9 @@ def chromium():
     expect.set_options(timeout=1000 * PATIENCE)
     with (
         sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=program) as own,
+        playwright.chromium.launch(executable_path=program) as launched,
     ):
-        yield own
+        yield launched
 
 
 @contextmanager
@@ -99,10 +99,10 @@ def assert_fits(page):
 
 def until(condition):
     deadline = time.monotonic() + PATIENCE
-    while not (found := condition()):
+    while not (result := condition()):
         assert time.monotonic() < deadline, "It did not happen."
         time.sleep(0.03)
-    return found
+    return result
 
 
 class Client(httpx.Client):
@@ -121,7 +121,11 @@ class Client(httpx.Client):
     def result(self, job):
         def finished():
             jobs = self.call("status")["jobs"]
-            return [own["result"] for own in jobs if own["id"] == job and own["result"] is not None]
+            return [
+                entry["result"]
+                for entry in jobs
+                if entry["id"] == job and entry["result"] is not None
+            ]
 
         return until(finished)[0]
 

@@ -88,8 +88,8 @@ class _Handler(BaseHTTPRequestHandler):
         if self.path.endswith("/embeddings"):
             vectors = [[float(colour in text) for colour in COLOURS] for text in body["input"]]
             data = [{"index": i, "embedding": vector} for i, vector in enumerate(vectors)]
-            found = 200, {"data": data, "usage": {"prompt_tokens": 10}}
-            status, reply = found if server.has_embeddings else failure(404, "Not found")
+            embedded = 200, {"data": data, "usage": {"prompt_tokens": 10}}
+            status, reply = embedded if server.has_embeddings else failure(404, "Not found")
         else:
             call = Call(body, self.headers)
             with server.lock:
