@@ -1,11 +1,13 @@
 """What differs between devices, as far as a CPU can stand in for them."""
 
 import pytest
+import timm
 import torch
 from torch import nn
 
 import mcbm
 from mcbm import maths, sparse
+from mcbm.backbones import devices
 from mcbm.backbones.batches import decode_batch
 from mcbm.backbones.loading import load_backbone
 from mcbm.config import BackboneSettings, Compute, DataSettings, PreprocessOverrides
@@ -129,3 +131,19 @@ def test_a_ray_client_address_is_refused_before_any_connection(photos):
     extract = Extractor(small(tiny.network(), Offset(7)), Compute(ray="ray://127.0.0.1:1"), "it")
     with pytest.raises(mcbm.McbmError, match="--ray auto"):
         extract(load_dataset(photos, DataSettings(), 0).photos)
+
+
+@pytest.mark.skipif(not devices.has_fast_linear(torch.device("cpu")), reason="needs x86 and oneDNN")
+@pytest.mark.parametrize("name", ["test_vit", "test_convnext", "test_vit3"])
+def test_linear_layers_on_onednn_give_pytorchs_own_features(name, monkeypatch):
+    monkeypatch.setattr("mcbm.backbones.backbone._WORTH_ROUNDING", 0)
+    torch.manual_seed(0)
+    named, net = BackboneSettings(backbone=name), timm.create_model(name)
+    backbone = load_backbone(named, torch.device("cpu"), net)
+    pixels = torch.randn(3, 3, *backbone.spec.preprocess.size)
+    with torch.no_grad():
+        expected = backbone.encode(pixels)
+    with torch.inference_mode(), torch.profiler.profile() as profile:
+        actual = backbone.encode(pixels)
+    assert "mkldnn::_linear_pointwise" in {event.name for event in profile.events()}
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy.linalg import eigh
 from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
 from sklearn.linear_model import LogisticRegression
@@ -193,3 +194,25 @@ def test_a_search_that_starts_on_a_sample_ends_at_the_optimum_of_all_rows(monkey
     assert 0.95 * 4 <= mcbm.sparse.ncc(x, head.weight) <= 4
     whole = mcbm.sparse.solve(x, y, head.lam)
     torch.testing.assert_close(head.weight, whole.weight, atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_sampled_curvature_is_near_each_classes_block_of_the_hessian(seed):
+    x, y = sample(seed, n=4000, k=20, classes=100, rank=12)
+    whole = problem.Problem(x, y)
+    head = solve_from(whole, None, 1e-4, 0.99, 1e-2, 20)
+    point = torch.cat([head.weight.T, head.bias[:, None]], dim=1)
+    estimates = whole.curvature(torch.arange(21).expand(100, -1), point).numpy()
+    rows = np.c_[x, np.ones(len(x))]
+    chances = softmax(rows @ point.numpy().T, 1)
+    for estimate, chance in zip(estimates, chances.T, strict=True):
+        exact = (rows.T * chance * (1 - chance)) @ rows / len(x)
+        ratios = eigh(estimate, exact, eigvals_only=True)
+        assert ratios.min() > 0.5 and ratios.max() < 2
+
+
+def test_the_search_takes_no_penalty_that_float32_cannot_tell_from_none():
+    x, y = sample(0, n=2000)
+    scaled = torch.tensor(x / 100).float()  # Fourteen halvings of its penalty are far below that.
+    head = mcbm.sparse.fit_to_ncc(scaled, y, 30)
+    assert head.converged and not head.reached and head.lam >= 2e-6

@@ -3,7 +3,7 @@
 import copy
 import inspect
 import timeit
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mcbm.backbones.calling import pool
-from mcbm.backbones.devices import has_fast_bfloat16
+from mcbm.backbones.devices import FastLinear, has_fast_bfloat16, has_fast_linear
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.backbones.taps import Taps, as_map, call, find_finer, listening
 from mcbm.fields import added
@@ -174,7 +174,12 @@ class Backbone(nn.Module):
         roles = {"layer": taps.layer, "maps": taps.spatial, "finer": finer, **heads}
         modules = {role: self.net.get_submodule(name) for role, name in roles.items() if name}
         pixels = self.spec.preprocess.for_network(pixels).to(next(self.parameters(), pixels).dtype)
-        with listening(modules, hear):
+        # Exports and training are not in inference mode, and need PyTorch's own operators.
+        fast = torch.is_inference_mode_enabled() and has_fast_linear(pixels.device)
+        with (
+            listening(modules, hear),
+            FastLinear() if fast and self.worth_rounding else nullcontext(),
+        ):
             output = call(self.net, pixels if self._channels_last else pixels.contiguous(), taps)
         parts = [heard[role] for role in heads] or [heard.get("layer", output)]
         pooled = [pool(part, taps.channels_last and part.shape[1] > 1) for part in parts]

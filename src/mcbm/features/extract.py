@@ -18,7 +18,7 @@ from mcbm.data.scale import as_the_run_reads
 from mcbm.errors import McbmError
 from mcbm.features.cells import cell_features
 from mcbm.features.regions import RegionPool, Regions
-from mcbm.maths import chunks
+from mcbm.maths import CHUNK, chunks
 from mcbm.store.cache import VectorCache, scratch
 from mcbm.store.records import key
 
@@ -197,7 +197,9 @@ class Extractor:
     ) -> list[int]:
         """Pool the cells that are cached, and return the other rows."""
         pool, left = RegionPool(regions), []
-        for part in chunks(len(rows), 256):
+        parts = list(chunks(len(rows), 256))
+        shown = len(parts) * (len(rows) > CHUNK)
+        for part in progress.track(parts, "Pooling cells in regions", shown):
             part_rows, cells = rows[part], torch.empty(len(rows[part]), *self._cell_shape)
             missing = VectorCache(backbone.identity, "cells").read(
                 photos.take(part_rows).ids, cells

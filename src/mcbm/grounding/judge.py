@@ -14,7 +14,7 @@ from mcbm.store.stages import stage
 _FEWEST_PAIRS = 10
 
 
-@stage("evidence", version=3)
+@stage("evidence", version=4)
 def judge_phrases(
     judge: PhraseScorer, layer: Layer, names: list[Scored], independent: bool
 ) -> list[Evidence]:

@@ -49,7 +49,7 @@ def region_quality(latents: Latents, seen: FeatureSet) -> Tensor:
     return torch.stack([probes.explained(probes.inputs(seen, rows, r), codes) for r in everywhere])
 
 
-@stage("names", version=3)
+@stage("names", version=4)
 def propose_phrases(
     latents: Latents, quality: Tensor, scorer: PhraseScorer, class_names: ClassNames
 ) -> list[Candidate]:

@@ -66,7 +66,7 @@ def in_windows(names: Sequence[Scored]) -> list[int]:
     return [k for k, name in enumerate(names) if name.in_windows is not None]
 
 
-@stage("scores", version=1)
+@stage("scores", version=2)
 def score_phrases(scorer: PhraseScorer, candidates: list[Candidate]) -> list[Scored]:
     phrases, rows = [candidate.phrase for candidate in candidates], scorer.rows
     scored = [
@@ -87,7 +87,7 @@ def score_phrases(scorer: PhraseScorer, candidates: list[Candidate]) -> list[Sco
     return scored
 
 
-@stage("test-labels", version=4)
+@stage("test-labels", version=5)
 def label_test_photos(
     features: FeatureSet, scorer: PhraseScorer, candidates: list[Candidate]
 ) -> Labels:

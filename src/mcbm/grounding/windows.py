@@ -92,14 +92,19 @@ class WindowScorer:
         return can_tell(self.embedder.clip, self.squares.embeddings)
 
     @cached_property
+    def _field_words(self) -> list[str]:
+        """The words that the run's vocabulary adds to the general one."""
+        known = set(general().phrases)
+        added = (phrase for phrase in self.embedder.vocabulary.grounded if phrase not in known)
+        return list(chain.from_iterable(map(family, added)))
+
+    @cached_property
     def _rivals(self) -> list[str]:
         """Return the words that a phrase competes with.
 
         They include the field's own phrases, or "red wing patch" would win on any red bird.
         """
-        known = set(general().phrases)
-        families = (family(p) for p in self.embedder.vocabulary.grounded if p not in known)
-        return list(dict.fromkeys(chain(general().words, *families)))
+        return list(dict.fromkeys([*general().words, *self._field_words]))
 
     def _looked_for(self, phrase: Phrase) -> tuple[str, ...]:
         """Return the words to find in windows: for "red petals", those of the petals."""
@@ -110,17 +115,9 @@ class WindowScorer:
         )
 
     def _kinds_of(self, phrase: Phrase) -> list[str]:
-        """Return the user's phrases, such as "ruffled petals", that count for "red petals" too."""
-        return [
-            text
-            for text in self._users_words
-            if phrase.colour and text.endswith(f" {phrase.thing}")
-        ]
-
-    @cached_property
-    def _users_words(self) -> list[str]:
-        known, given = set(general().phrases), self.embedder.vocabulary.grounded
-        return [word for p in given if p not in known and not p.field for word in family(p)]
+        """Return the field's phrases, such as "ruffled petals", that count for "red petals" too."""
+        ending = f" {phrase.thing}"
+        return [text for text in self._field_words if phrase.colour and text.endswith(ending)]
 
     def _contest(self, phrases: Sequence[Phrase]) -> Callable[[Tensor, Tensor], Tensor]:
         """Return the function from embeddings (N, D) and their features to chances (N, phrases)."""

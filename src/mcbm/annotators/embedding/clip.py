@@ -27,7 +27,7 @@ from mcbm.maths import chunks
 from mcbm.store.cache import VectorCache
 from mcbm.store.records import key
 
-_BATCH = 8
+_BATCH, _QUICK = 8, 64  # phrases at once, and the most that need no progress bar
 _TOKENISER = ("tokenizer*", "*.model", "vocab.*", "merges.txt")
 
 
@@ -112,7 +112,7 @@ class Clip:
             if text in known:
                 out[row] = known[text]
         missing = [row for row in missing if unique[row] not in known]
-        with progress.bar("Reading phrases", len(missing)) as advance:
+        with progress.bar("Reading phrases", len(missing) * (len(missing) > _QUICK)) as advance:
             for shard in chunks(len(missing), 32 * _BATCH):
                 rows = missing[shard]
                 for part in chunks(len(rows), _BATCH):
