@@ -1,6 +1,5 @@
 """A drop against a fit with cached features, and the start of a command against `import torch`."""
 
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -8,7 +7,6 @@ from pathlib import Path
 from statistics import median
 
 import mcbm
-from benchmarks import dots
 from benchmarks.birds import grounded_run
 from benchmarks.timing import timed
 
@@ -30,20 +28,15 @@ def drops(cub, work, folder):
     return {"cached_fit_s": fit, "drop_s": drop, "fit_over_drop": fit / drop}
 
 
-def start_up(work, folder):
-    photos = dots.draw_set(work / "dots-3000", 3000)
-    few = [
-        shutil.copytree(source, folder / "few" / source.name)
-        for source in sorted(photos.iterdir())[:4]
-    ]
-    model = mcbm.fit(folder / "few", out=folder / "run", **dots.settings(work / "dots-models"))
-    names, ratios = [model.concepts[0], *(f"name {n}" for n in range(ROUNDS))], {}
+def start_up(photo, run):
+    """The commands on a default run of the birds. `rename` is an edit, and writes the report."""
+    names, ratios = [mcbm.Run(run).concepts()[0]["name"], *(f"name {n}" for n in range(ROUNDS))], {}
     for n in range(ROUNDS):
         torch = python("-c", "import torch")
         for name, arguments in {
-            "predict": ["predict", folder / "run", few[0] / "0.png"],
-            "rename": ["concepts", "rename", folder / "run", *names[n : n + 2]],
-            "list": ["concepts", "list", folder / "run"],
+            "predict": ["predict", run, photo],
+            "rename": ["concepts", "rename", run, *names[n : n + 2]],
+            "list": ["concepts", "list", run],
         }.items():
             ratios.setdefault(name, []).append(python("-m", "mcbm", *arguments) / torch)
     return {f"{name}_over_import_torch": median(measured) for name, measured in ratios.items()}
@@ -51,4 +44,5 @@ def start_up(work, folder):
 
 def run(cub, work):
     with tempfile.TemporaryDirectory() as folder:
-        return drops(cub, work, Path(folder, "birds")) | start_up(work, Path(folder))
+        birds = Path(folder, "birds")
+        return drops(cub, work, birds) | start_up(next(cub.rglob("*.jpg")), birds)

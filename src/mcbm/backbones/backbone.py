@@ -203,8 +203,12 @@ class Backbone(nn.Module):
     def worth_rounding(self) -> bool:
         return sum(p.numel() for p in self.parameters()) > _WORTH_ROUNDING
 
+    @torch.inference_mode()
     def seconds_a_photo(self) -> float:
-        return timeit.timeit(self._trial, number=1)
+        """Time a photo a thread, twice, since the first pass of a new size is slow."""
+        count = min(torch.get_num_threads(), 8)
+        pixels = trial_batch(self.spec.preprocess)[[0] * count].to(self.device)
+        return min(timeit.repeat(lambda: self.encode(pixels), repeat=2, number=1)) / count
 
     def at_precision(self, precision: str) -> "Backbone":
         """Return this backbone, or a bfloat16 copy if asked for or if that is faster and runs.

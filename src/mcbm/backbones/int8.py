@@ -7,9 +7,6 @@ calibration uses fixed noise pictures, so the result does not depend on any data
 """
 
 import copy
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -17,12 +14,11 @@ from torch.nn import functional
 
 from mcbm import maths, progress
 from mcbm.backbones.backbone import Backbone
+from mcbm.backbones.graph import Graph, GraphBackbone
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.backbones.taps import listening
-from mcbm.backbones.tracing import to_onnx
-from mcbm.errors import McbmError, brief
 from mcbm.store import records
-from mcbm.store.files import cache_folder, caching_in
+from mcbm.store.files import cache_folder
 
 _NOISE = {3: 0.3, 6: 0.3, 13: 0.15, 30: 0.12, 70: 0.06, 224: 0.04}  # cells a side, and strength
 _FEWEST_TOKENS = 16  # A layer that sees fewer costs little, and cannot be calibrated.
@@ -77,13 +73,7 @@ def quantised(weight: Tensor) -> tuple[Tensor, Tensor]:
     return (weight.T / steps).round().to(torch.int8).contiguous(), steps
 
 
-@dataclass(frozen=True)
-class _Converted:
-    graph: Tensor
-    """The bytes of an ONNX file."""
-
-
-class Int8Backbone(Backbone):
+class Int8Backbone(GraphBackbone):
     """An int8 copy of the backbone `exact`. It is converted once, and kept in the cache."""
 
     precision = "int8"
@@ -91,53 +81,21 @@ class Int8Backbone(Backbone):
     def __init__(self, exact: Backbone) -> None:
         import onnxruntime
 
-        super().__init__(exact.net, exact.spec)
-        self.identity = f"{exact.identity}-int8-{_VERSION}"
-        self.shapes, self.finer = exact.shapes, exact.finer
-        folder = cache_folder("int8")
-        file = folder / f"{records.key(self.identity, onnxruntime.__version__)}.safetensors"
-        with suppress(records.DamagedError):
-            self._open(records.load(file, _Converted).graph)
-            return
-        progress.say("Converting the annotator to int8. This is done once.")
-        self._open(graph := _graph(exact))
-        with caching_in(folder):
-            records.save(file, _Converted(graph))
-
-    def _open(self, graph: Tensor) -> None:
-        import onnxruntime
-
-        onnxruntime.disable_telemetry_events()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # A photo a thread scales better, and none spins idle.
+        identity = f"{exact.identity}-int8-{_VERSION}"
+        file = (
+            cache_folder("int8") / f"{records.key(identity, onnxruntime.__version__)}.safetensors"
+        )
         try:
-            self._session = onnxruntime.InferenceSession(
-                graph.numpy().tobytes(), options, ["CPUExecutionProvider"]
-            )
-        except Exception as error:  # ONNX Runtime's errors have no common base.
-            raise McbmError(f"ONNX Runtime cannot run this model: {brief(error)}") from error
-
-    def encode(self, pixels: Tensor, finer: str | None = None) -> dict[str, Tensor]:
-        def one(photo: Tensor) -> list[Tensor]:
-            return list(map(torch.from_numpy, self._session.run(None, {"image": photo.numpy()})))
-
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            results = zip(*pool.map(one, pixels.contiguous().split(1)), strict=True)
-        names = (output.name for output in self._session.get_outputs())
-        return dict(zip(names, map(torch.cat, results), strict=True))
-
-
-class _Outputs(nn.Module):
-    def __init__(self, backbone: Backbone, finer: str | None) -> None:
-        super().__init__()
-        self.backbone, self.finer = backbone, finer
-
-    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
-        return tuple(self.backbone.encode(pixels, self.finer).values())
+            graph = records.load(file, Graph)
+        except records.DamagedError:
+            progress.say("Converting the annotator to int8. This is done once.")
+            (graph := _graph(exact)).save(file)
+        super().__init__(graph, exact.spec, exact.net)
+        self.identity, self.shapes = identity, exact.shapes
 
 
 @torch.no_grad()
-def _graph(exact: Backbone) -> Tensor:
+def _graph(exact: Backbone) -> Graph:
     shared = {id(weight): weight for weight in exact.parameters()}
     net, pixels = copy.deepcopy(exact.net, shared), _noise(exact.spec.preprocess, _PICTURES)
     layers = {name: module for name, module in net.named_modules() if isinstance(module, nn.Linear)}
@@ -148,11 +106,10 @@ def _graph(exact: Backbone) -> Tensor:
             converted[name] = Int8Linear(layers[name], given.flatten(0, 1))
 
     with listening(dict(layers), calibrate):
-        names = list(backbone.encode(pixels, exact.finer))
+        backbone.encode(pixels)
     for name, layer in converted.items():
         net.set_submodule(name, layer)
-    program = to_onnx(_Outputs(backbone, exact.finer), pixels[:1], names, optimize=False)
-    return torch.frombuffer(bytearray(program.model_proto.SerializeToString()), dtype=torch.uint8)
+    return Graph.of(backbone, like=exact)
 
 
 def _noise(steps: Preprocess, count: int) -> Tensor:

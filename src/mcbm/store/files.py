@@ -62,7 +62,7 @@ def caching_in(folder: Path) -> Iterator[None]:
 
 def sweep_cache() -> None:
     """Remove the unfinished files that killed processes left."""
-    folders = ("vectors/*/*", "references/*")
+    folders = ("vectors/*/*", "references/*", "graphs", "int8")
     for partial in [p for folder in folders for p in _cache_root().glob(f"{folder}/{PARTIAL}*")]:
         with suppress(OSError), filelock.FileLock(partial.parent / _WRITER, blocking=False):
             remove(partial)

@@ -9,6 +9,7 @@ from typing import Any
 
 from mcbm import options, progress
 from mcbm.annotators.registry import parse
+from mcbm.backbones.quick_start import prepare_quick_start
 from mcbm.config import Settings
 from mcbm.errors import McbmError
 from mcbm.evaluation.record import Facts
@@ -89,6 +90,7 @@ def fit(
     page = None if replicate else render_page(content, backbone.spec.preprocess, run.path)
     stored.publish(run, saved, fitted, page, beside=earlier.remembered)
     close_edits(earlier.log, history)
+    prepare_quick_start(backbone, run.path / saved.backbone)
     changes = {"changes": differences} if (differences := earlier.changes(saved)) else {}
     return Model(backbone, saved.parts, saved.metrics.plain() | changes)
 

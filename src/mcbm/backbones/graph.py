@@ -1,0 +1,71 @@
+"""A backbone as an ONNX graph, which ONNX Runtime runs, and which is kept in the cache."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from mcbm.backbones.backbone import Backbone, Spec, trial_batch
+from mcbm.backbones.tracing import to_onnx
+from mcbm.errors import McbmError, brief
+from mcbm.store import records
+from mcbm.store.files import caching_in
+
+
+@dataclass(frozen=True)
+class Graph:
+    graph: Tensor
+    """The bytes of an ONNX file, which gives all that `Backbone.encode` does, for one photo."""
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, backbone: Backbone, like: Backbone) -> "Graph":
+        """Export `backbone`, with the outputs of `like`, which can be run."""
+        pixels = trial_batch(like.spec.preprocess)[:1]
+        names = list(like.encode(pixels, like.finer))
+        program = to_onnx(_Outputs(backbone, like.finer), pixels, names, optimize=False)
+        serialised = bytearray(program.model_proto.SerializeToString())
+        return cls(torch.frombuffer(serialised, dtype=torch.uint8))
+
+    def save(self, file: Path) -> None:
+        with caching_in(file.parent):
+            records.save(file, self)
+
+
+class _Outputs(nn.Module):
+    def __init__(self, backbone: Backbone, finer: str | None) -> None:
+        super().__init__()
+        self.backbone, self.finer = backbone, finer
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.backbone.encode(pixels, self.finer).values())
+
+
+class GraphBackbone(Backbone):
+    finer = None  # The graph gives that map unasked.
+
+    def __init__(self, graph: Graph, spec: Spec, net: nn.Module | None = None) -> None:
+        import onnxruntime
+
+        super().__init__(net or nn.Identity(), spec)
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1  # A photo a thread scales better, and none spins idle.
+        options.log_severity_level = 3  # errors
+        try:
+            self._session = onnxruntime.InferenceSession(
+                graph.graph.numpy().tobytes(), options, ["CPUExecutionProvider"]
+            )
+        except Exception as error:  # ONNX Runtime's errors have no common base.
+            raise McbmError(f"ONNX Runtime cannot run this model: {brief(error)}") from error
+
+    def encode(self, pixels: Tensor, finer: str | None = None) -> dict[str, Tensor]:
+        def one(photo: Tensor) -> list[Tensor]:
+            return list(map(torch.from_numpy, self._session.run(None, {"image": photo.numpy()})))
+
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            results = zip(*pool.map(one, pixels.contiguous().split(1)), strict=True)
+        names = (output.name for output in self._session.get_outputs())
+        return dict(zip(names, map(torch.cat, results), strict=True))
