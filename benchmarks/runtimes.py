@@ -1,8 +1,8 @@
 """Ways to run the two encoders on a CPU: their time, and how far they move the embeddings."""
 
 import os
-import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import onnxruntime
@@ -20,7 +20,12 @@ from mcbm.config import SIGLIP, BackboneSettings, DataSettings
 from mcbm.data.dataset import load_dataset
 from mcbm.features.precision import centred_cosine
 
-PHOTOS, BATCH, CPU = 24, 8, torch.device("cpu")
+PHOTOS, BATCH, ROUNDS = 16, 8, 3
+CPU, PLAIN = torch.device("cpu"), "PyTorch, float32"
+
+
+class OnOneDnn(Backbone):
+    forward = torch.inference_mode()(Backbone.forward)
 
 
 def on_onnx_runtime(file):
@@ -43,7 +48,8 @@ def ways(exact, example, folder):
     os.environ["CI"] = "true"  # or OpenVINO sends usage statistics
     import openvino
 
-    yield "PyTorch, float32", exact
+    yield PLAIN, exact
+    yield "PyTorch with oneDNN's linear layers", OnOneDnn(exact.net, exact.spec)
     if has_fast_bfloat16(exact.device):
         yield "PyTorch, bfloat16", exact.at_precision("bfloat16")
     yield "mcbm's int8", Int8Backbone(exact)
@@ -54,19 +60,24 @@ def ways(exact, example, folder):
 
 @torch.no_grad()
 def compare(model, dataset):
-    exact, figures, first = load_backbone(BackboneSettings(backbone=model), CPU), {}, None
+    exact = load_backbone(BackboneSettings(backbone=model), CPU)
     photos = dataset.photos.take(maths.sample_rows(dataset.n_train, PHOTOS).tolist())
     pixels = exact.spec.preprocess.normalise(decode_batch(exact, photos)).contiguous()
+    seconds, embeddings = defaultdict(list), {}
     with tempfile.TemporaryDirectory() as folder:
-        for name, encode in ways(exact, pixels[:1], Path(folder)):
+        # They take turns, and the best time counts, since a shared machine's speed drifts.
+        for name, encode in list(ways(exact, pixels[:1], Path(folder))) * ROUNDS:
             batches = pixels.split(BATCH if isinstance(encode, Backbone) else 1)
-            encode(batches[0])
-            seconds, parts = timed(list, map(encode, batches))
-            first = first or (seconds, torch.cat(parts))
-            cosine = centred_cosine(first[1], torch.cat(parts).float())
-            figures[name] = {"time": seconds / first[0], "centred_cosine": cosine}
-            print(name, seconds / PHOTOS, figures[name], file=sys.stderr, flush=True)
-    return figures
+            took, parts = timed(list, map(encode, batches))
+            seconds[name].append(took)
+            embeddings[name] = torch.cat(parts).float()
+    return {
+        name: {
+            "time": min(seconds[name]) / min(seconds[PLAIN]),
+            "centred_cosine": centred_cosine(embeddings[PLAIN], embeddings[name]),
+        }
+        for name in seconds
+    }
 
 
 def run(cub, _work):
