@@ -147,3 +147,13 @@ def test_linear_layers_on_onednn_give_pytorchs_own_features(name, monkeypatch):
         actual = backbone.encode(pixels)
     assert "mkldnn::_linear_pointwise" in {event.name for event in profile.events()}
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.skipif(not devices.has_fast_linear(torch.device("cpu")), reason="needs x86 and oneDNN")
+@pytest.mark.parametrize("bias", [None, torch.arange(12.0)[::2]])
+def test_linear_layers_on_onednn_take_any_layout(bias):
+    torch.manual_seed(0)
+    x, weight = torch.randn(2, 5, 3, 4).permute(0, 2, 3, 1), torch.randn(10, 12)[::2, 1::2].T
+    expected = torch.nn.functional.linear(x, weight, bias)
+    with torch.inference_mode(), devices.FastLinear():
+        torch.testing.assert_close(torch.nn.functional.linear(x, weight, bias), expected)

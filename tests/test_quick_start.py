@@ -1,4 +1,4 @@
-"""`predict` and `explain` of a few photos, from the backbone's cached graph."""
+"""`predict` and `explain` from the backbone's cached graph."""
 
 import json
 import subprocess

@@ -9,7 +9,7 @@ from torch import nn
 from mcbm import options, progress
 from mcbm.backbones.devices import pick_device
 from mcbm.backbones.loading import open_backbone
-from mcbm.backbones.quick_start import FEW_PHOTOS, open_quickly
+from mcbm.backbones.quick_start import open_quickly
 from mcbm.config import Settings
 from mcbm.data.layouts import Data
 from mcbm.model.model import Model
@@ -93,16 +93,16 @@ def open_model(
     device: str,
     precision: str = "float32",
     every_level: bool = False,
-    photos: int | None = None,
+    quick: bool = False,
 ) -> Model:
     """Like `load`, but without `every_level` it does not wait for heads that are not in use.
 
-    A model that is opened for a number of `photos` may be good for nothing else.
+    A `quick` model may run its backbone's cached graph, and then can only predict and explain.
     """
     saved = read_saved(run)
     saved = with_every_level(run, saved) if every_level else saved
     folder, picked = run.path / saved.backbone, pick_device(device)
-    quick = photos and photos <= FEW_PHOTOS and (picked.type, precision) == ("cpu", "float32")
+    quick = quick and (picked.type, precision) == ("cpu", "float32")
     opened = (quick and open_quickly(folder)) or open_backbone(folder, backbone).to(picked)
     return Model(opened.at_precision(precision), saved.parts, saved.metrics.plain())
 

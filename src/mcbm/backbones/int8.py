@@ -82,9 +82,8 @@ class Int8Backbone(GraphBackbone):
         import onnxruntime
 
         identity = f"{exact.identity}-int8-{_VERSION}"
-        file = (
-            cache_folder("int8") / f"{records.key(identity, onnxruntime.__version__)}.safetensors"
-        )
+        name = records.key(identity, onnxruntime.__version__)
+        file = cache_folder("int8") / f"{name}.safetensors"
         try:
             graph = records.load(file, Graph)
         except records.DamagedError:

@@ -1,4 +1,4 @@
-"""Opening a run's backbone without its library, whose import outlasts a few photos' passes."""
+"""Opening a run's backbone without its library, which takes seconds to import."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -13,8 +13,6 @@ from mcbm.errors import McbmError
 from mcbm.store import records
 from mcbm.store.files import cache_folder
 
-FEW_PHOTOS = 16
-"""For more, PyTorch's faster passes make up for the import."""
 _MOST_PARAMETERS = 100_000_000  # The export holds several copies of them.
 
 

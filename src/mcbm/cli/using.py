@@ -43,7 +43,7 @@ def predict(
     from mcbm.model.model import gather
 
     photos = gather(paths)
-    model = open_model(Folder(run), backbone, device, precision, ncc is not None, len(photos))
+    model = open_model(Folder(run), backbone, device, precision, ncc is not None, quick=True)
     results, status = model._stream(photos, ncc), 0
     show = printing.predictions(
         "json" if json else "csv" if csv else "text", model.concepts * concepts
@@ -83,7 +83,7 @@ def explain(
     from mcbm.api import open_model
 
     changes = {name: value for name, _, value in (item.rpartition("=") for item in set or [])}
-    model = open_model(Folder(run), backbone, device, every_level=ncc is not None, photos=1)
+    model = open_model(Folder(run), backbone, device, every_level=ncc is not None, quick=True)
     explanation = model.explain(image, set=changes, ncc=ncc)
     if figure:
         explanation.save(figure)
