@@ -62,7 +62,8 @@ def export_onnx(model: Model, path: Path, maps: bool = False, unfamiliar: bool =
     with torch.no_grad():
         computed = wrapped.all_of(pixels)
     whole = _Outputs(model, [*names, *(name for name in EXTRAS if name in computed)])
-    net, batch = model._backbone.net, {0: torch.export.Dim("batch")}
+    # Tracing assumes a batch of two or more, and torch 2.9 must be told. The file takes any.
+    net, batch = model._backbone.net, {0: torch.export.Dim("batch", min=2)}
     opset = max(_OPSET, opset_of(net.model())) if isinstance(net, OnnxNet) else _OPSET
     program = to_onnx(whole, pixels, whole.names, dynamic_shapes=(batch,), opset_version=opset)
     if isinstance(net, OnnxNet):
