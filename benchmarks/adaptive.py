@@ -27,8 +27,8 @@ def run(cub, work, split="test"):
         seen, rows = features.seen, getattr(features.dataset, split)
         people, sae = annotators(settings.annotator), discover(seen, box, settings.sae, 0).sae
         classes = ClassNames(seen.dataset.classes)
-        groups = name_latents(Latents(sae, seen, None, 0), people, None, classes).groups
-        latents = Latents(sae, features, None, 0)
+        groups = name_latents(Latents(seen, 0, sae, None), people, None, classes).groups
+        latents = Latents(features, 0, sae, None)
         planned, tests = learning.plan_questions(latents, groups, people, settings.questions)
         human = people.labels[rows][:, [people.concepts.index(name) for name in groups]] == 1
 

@@ -9,7 +9,7 @@ from scipy.stats import fisher_exact
 from sklearn.linear_model import Ridge
 
 from mcbm import progress
-from mcbm.concepts.pattern import Place
+from mcbm.concepts.pattern import Spot
 from mcbm.data import duplicates
 from mcbm.data.dataset import Dataset
 from mcbm.data.photos import Photos
@@ -104,7 +104,7 @@ def test_a_pattern_is_grown_to_its_whole_extent(fixed):
 def test_a_place_stays_on_the_same_pixels_in_another_crop():
     mask = torch.zeros(4, 4, dtype=torch.bool)
     mask[1, 2:] = True
-    place = Place.of("", (0.25, 0.0, 0.75, 1.0), mask)
+    place = Spot.of("", (0.25, 0.0, 0.75, 1.0), mask)
     assert place.box == (0.5, 0.25, 0.75, 0.5)
     assert patches.box_of(place.mask((0, 0, 1, 1), (40, 80))) == place.box
 

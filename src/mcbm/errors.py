@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from mcbm.runtime.errors import McbmError, brief, nearest
 
 __all__ = [
+    "ESTIMATED",
     "MULTI_LABEL",
     "NO_FIT",
     "McbmError",
@@ -20,6 +21,7 @@ NO_FIT = (
     "annotator cannot see them. Teach your own concepts (`mcbm concepts ask` and `teach`), or give "
     "a table of labels (--annotator table:FILE), a language model (--namer) or a fitting --domain."
 )
+ESTIMATED = "Every concept reads the whole photo, so any map or place is only an estimate."
 MULTI_LABEL = (
     "looks multi-label, which mcbm does not do: a photo has one class. Keep one label a photo, "
     "fit each label as a yes-or-no task, or make a combination a class, named as 'a and b'."

@@ -287,7 +287,9 @@ class Run:
             return evaluated.metrics.plain()
         model = open_model(self._folder, self._user_net, self._device)
         by_row = boxes_by_row(drawn, evaluated.dataset, evaluated.used)
-        figures = pointing(model, fitted.black_box, evaluated.dataset, by_row)
+        figures = pointing(
+            model, fitted.black_box, fitted.draft.saliency, evaluated.dataset, by_row
+        )
         return evaluated.metrics.plain() | {"boxes": figures}
 
     def report(self) -> Path:
@@ -320,8 +322,7 @@ class Run:
         elif (discovery := fitted.draft.discovery) is None:
             raise McbmError("A sheet is chosen by SAE latents, so it needs a run of --method mcbm.")
         else:
-            concepts = [concept for concept in saved.parts.concepts if concept.latents]
-            asked = sheets.by_latents(concepts, discovery.sae, features, samples)
+            asked = sheets.as_for_a_model(saved.parts, discovery.sae, features, samples)
         return sheets.write_sheet(Path(out), asked, fitted.dataset.photos)
 
     def export_onnx(

@@ -24,11 +24,12 @@ class Examples:
     """Returns the saliency maps of `top`."""
     rejected: list[str] = field(default_factory=list)
     """Names that were tried and did not fit."""
-    region: int | None = None
-    """If given, `heat` shows this region."""
+    patches: Tensor | None = None
+    """Of a pattern: where it is in each of `top`, as boxes (N, 4) in fractions of the crop.
+    Several short names are then wanted, or none, and not the paper's one description."""
     region_name: str | None = None
-    classes: list[str] | None = None
-    """If given, several short names are wanted, or none, and not the paper's one description."""
+    """Of the region that the pattern lies in."""
+    classes: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any
 from rich.cells import cell_len
 
 from mcbm.data.tables import write_row
-from mcbm.errors import NO_FIT, some
+from mcbm.errors import ESTIMATED, NO_FIT, some
 
 if TYPE_CHECKING:
-    from mcbm.runtime.explanation import Contribution, Explanation, Prediction
+    from mcbm.model.explanation import Explanation
+    from mcbm.runtime.explanation import Contribution, Prediction
 
 Figures = dict[str, Any]
 
@@ -85,6 +86,10 @@ def _headline(m: Figures, extra: Sequence[tuple[str, Figures]] = ()) -> None:
     print()
     if (share := m["named_share"]) is not None:
         print(f"In words: {share:.0%} of what speaks for a decision comes from named concepts.")
+    if m["grounded"] and (share := m["located_share"]) is not None:
+        print(f"Located: {share:.0%} comes from concepts that show where they are in the photo.")
+    elif not m["grounded"]:
+        print(ESTIMATED)
     if m["agreement"] is not None:
         mistakes, share = m["black_box_mistakes"], m["mistakes_repeated"] or 0
         repeated = f", and repeats {round(share * (mistakes or 0))} of its {mistakes} mistakes"
@@ -104,7 +109,8 @@ def summary(metrics: Figures, out: Path) -> None:
     _headline(metrics)
     if refused := metrics["refused_phrases"]:
         print(
-            f"Refused, since they name a class or were not clearly seen in these photos: "
+            f"Refused, since they name a class, repeat another, or were not clearly seen in what "
+            f"matters to the black box: "
             f"{some(map(repr, refused), 40)}.\nTo have such a concept, teach it: `mcbm workbench`."
         )
     if learned := metrics.get("learned_by_black_box"):
@@ -251,6 +257,8 @@ def explanation(shown: "Explanation") -> None:
         ]
     )
     print(f"\nIn words: {shown.named_share:.0%} of what speaks for this class.")
+    if shown._estimated:
+        print(ESTIMATED)
     for c in shown.contributions:
         if c.kind == "pattern" and c.value > 0 and c.seen_in:
             print(f"{c.concept} is mostly seen in: {', '.join(c.seen_in)}.")

@@ -9,11 +9,11 @@ from mcbm.annotators.embedding.annotator import Scorer
 from mcbm.concepts.corrections import Correction
 from mcbm.concepts.labels import Labels
 from mcbm.concepts.pattern import Pattern
-from mcbm.discovery.saliency import Saliency
+from mcbm.discovery.saliency import Estimates, Saliency
 from mcbm.discovery.tuning import Discovery
 from mcbm.features.regions import Regions
 from mcbm.model.concept import Concept
-from mcbm.model.layer import Layer
+from mcbm.model.layer import Layer, directions_of
 from mcbm.store.records import key
 
 Answers = dict[str, bool | None]
@@ -112,6 +112,10 @@ class ConceptSet:
     """How far the head may lean on patterns."""
     patches: dict[str, dict[str, str]] = field(default_factory=dict)
     """By a pattern's id and a training photo's digest: a patch that has it, as a data URL."""
+    window_patterns: Layer | None = None
+    """All that were found, before any was chosen. Paid questions follow from them."""
+    subject_clusters: int = 0
+    """How many of the regions' first clusters lie on the photos' subject."""
 
     @property
     def ids(self) -> set[str]:
@@ -127,3 +131,9 @@ class ConceptSet:
         count, layer = len(self.concepts), Layer.joined([self.layer, layer])
         both = replace(self, concepts=[*self.concepts, concept], layer=layer)
         return both if k is None else both.take([count if i == k else i for i in range(count)])
+
+
+def estimates_for(concept_set: ConceptSet, train: Tensor) -> Estimates | None:
+    """Only concepts that are not grounded get estimated maps."""
+    saliency = None if concept_set.regions else concept_set.saliency
+    return saliency and saliency.estimates(directions_of(concept_set.layer, train))

@@ -1,7 +1,6 @@
 """Choosing the photos that stand for a latent, and those that stand against it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -51,13 +50,7 @@ def shuffled(rows: Tensor, random: torch.Generator) -> Tensor:
     return rows[torch.randperm(len(rows), generator=random)]
 
 
-def naming_examples(
-    codes: Codes,
-    features: Tensor,
-    train: slice,
-    seed: int,
-    heat: Callable[[Tensor, int], Tensor | None],
-) -> list[Examples]:
+def naming_examples(codes: Codes, features: Tensor, train: slice, seed: int) -> list[Examples]:
     """Return the paper's ten activating and ten non-activating photos for every latent."""
     actives = [codes.active(latent, train)[0] for latent in range(codes.units)]
     tops = [active[:NAMING_PHOTOS] for active in actives]
@@ -65,6 +58,5 @@ def naming_examples(
     examples = []
     for latent, inactive in enumerate(Neighbours(features, train, seed).outside(tops, actives)):
         drawn, nearest = shuffled(inactive[half:], random)[:half].clone(), inactive[:half].clone()
-        top = tops[latent]
-        examples.append(Examples(top, drawn, nearest, actives[latent], partial(heat, top, latent)))
+        examples.append(Examples(tops[latent], drawn, nearest, actives[latent]))
     return examples

@@ -1,5 +1,6 @@
 """An SAE's latents on a data set: where they fire, and the photos that stand for them."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -11,20 +12,17 @@ from mcbm import maths, progress
 from mcbm.annotators.roles import Examples
 from mcbm.backbones.black_box import BlackBox
 from mcbm.concepts.concept_set import Exemplars
-from mcbm.concepts.examples import NAMING_PHOTOS, naming_examples
+from mcbm.concepts.examples import naming_examples
 from mcbm.config import SaeSettings, Settings
 from mcbm.discovery import tuning
 from mcbm.discovery.codes import Codes
-from mcbm.discovery.regions import masks_of
 from mcbm.discovery.sae import Sae
 from mcbm.discovery.saliency import Saliency
 from mcbm.features.feature_set import FeatureSet
-from mcbm.features.regions import Regions
-from mcbm.fields import added
+from mcbm.model.layer import ConceptLayer, Layer
 from mcbm.store.stages import Stages, stage
 
 _EXEMPLARS = 5
-_IN_SIGHT, _FEWEST_SHOWN = 0.9, 4
 _SALIENCY_PHOTOS = 1024
 
 Groups = dict[str, list[int]]
@@ -53,56 +51,44 @@ def fit_saliency(seen: FeatureSet) -> Saliency | None:
 
 
 @dataclass(frozen=True)
-class Places:
-    regions: Regions
-    names: list[str | None]
-    of_latents: list[int]
+class Units(ABC):
+    """What is named, and what chooses the photos that a labeller is asked about."""
 
-
-@dataclass(frozen=True)
-class Latents:
-    sae: Sae
     features: FeatureSet
-    saliency: Saliency | None
     seed: int
-    places: Places | None = None
-    """If given, each latent is shown in its region, in place of its saliency."""
-    several_names: bool = added(False)
-    """Whether a language model is asked for a few candidates, in place of one name."""
 
     @cached_property
-    def codes(self) -> Codes:
-        return Codes.of(self.sae, self.features.pooled, self.features.device)
+    @abstractmethod
+    def codes(self) -> Codes: ...
+
+    @cached_property
+    @abstractmethod
+    def examples(self) -> list[Examples]: ...
 
     def units(self, groups: Groups) -> Codes:
         """Return one activation per concept."""
         return self.codes.grouped(list(groups.values()), self.features.dataset.train)
 
+
+@dataclass(frozen=True)
+class Latents(Units):
+    sae: Sae
+    saliency: Saliency | None
+
+    @cached_property
+    def codes(self) -> Codes:
+        return Codes.of(self.sae, self.features.pooled, self.features.device)
+
     @cached_property
     def examples(self) -> list[Examples]:
-        lit = cache(lambda: self.heat_of([latent.top for latent in examples]))
         vectors, train = self.features.pooled, self.features.dataset.train
-        examples = naming_examples(
-            self.codes, vectors, train, self.seed, lambda rows, latent: lit()(rows, [latent])
-        )
-        if self.several_names:
-            examples = [
-                replace(example, classes=self.features.dataset.classes) for example in examples
-            ]
-        if (places := self.places) is None:
-            return examples
+        plain = naming_examples(self.codes, vectors, train, self.seed)
+        lit = cache(lambda: self.heat_of([shown.top for shown in plain]))
 
-        def mask(rows: Tensor, region: int) -> Tensor:
-            return masks_of(places.regions, self.features.cells(rows))[:, region]
+        def heat(latent: int) -> Tensor | None:
+            return lit()(plain[latent].top, [latent])
 
-        def placed(example: Examples, r: int) -> Examples:
-            top = example.active[self.features.visibility(example.active, [r])[:, 0] > _IN_SIGHT]
-            if len(top := top[:NAMING_PHOTOS]) < min(_FEWEST_SHOWN, len(example.top)):
-                return example  # Its saliency is in sight on any photo.
-            heat = partial(mask, top, r)
-            return replace(example, top=top, heat=heat, region=r, region_name=places.names[r])
-
-        return list(map(placed, examples, places.of_latents))
+        return [replace(shown, heat=partial(heat, j)) for j, shown in enumerate(plain)]
 
     def heat_of(self, sets: list[Tensor]) -> Callable[[Tensor, Sequence[int]], Tensor | None]:
         """Fetch the maps of many sets of rows at once; return `heat(rows, latents)` for them."""
@@ -115,12 +101,18 @@ class Latents:
         )
 
 
+def presence_codes(layer: Layer, vectors: Tensor) -> Codes:
+    """Treat concepts as latents, which fire where they are present."""
+    border, blocks = ConceptLayer(layer).border, maths.chunks(len(vectors))
+    return Codes.of_blocks((layer(vectors[rows]) - border).relu() for rows in blocks)
+
+
 def find_latents(
     seen: FeatureSet, black_box: BlackBox, settings: Settings, cached: Stages
 ) -> tuple[tuning.Discovery, Latents]:
     discovery = cached(discover)(seen, black_box, settings.sae, settings.seed)
     discovery = discovery.first(settings.max_concepts)
-    return discovery, Latents(discovery.sae, seen, cached(fit_saliency)(seen), settings.seed)
+    return discovery, Latents(seen, settings.seed, discovery.sae, cached(fit_saliency)(seen))
 
 
 @stage("exemplars", version=1)

@@ -13,7 +13,7 @@ from mcbm.annotators.roles import Labeller, Question
 from mcbm.concepts import adaptive, labels, sampling
 from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.labels import Labels
-from mcbm.concepts.latents import Groups, Latents
+from mcbm.concepts.latents import Groups, Latents, Units
 from mcbm.config import QuestionSettings, Settings
 from mcbm.errors import McbmError, some
 from mcbm.features.feature_set import FeatureSet
@@ -31,7 +31,7 @@ class Annotated:
 
 
 def plan_questions(
-    latents: Latents, groups: Groups, labeller: Labeller, settings: QuestionSettings
+    latents: Units, groups: Groups, labeller: Labeller, settings: QuestionSettings
 ) -> tuple[list[Question], list[Question]]:
     """Return what a per-call labeller is asked, about training and about test photos."""
     features, settings = latents.features, replace(settings, grid=labeller.side or settings.grid)
@@ -47,7 +47,7 @@ def plan_questions(
 
 @stage("labels", version=1)
 def annotate(
-    latents: Latents, groups: Groups, labeller: Labeller, settings: QuestionSettings, passes: int
+    latents: Units, groups: Groups, labeller: Labeller, settings: QuestionSettings, passes: int
 ) -> Annotated:
     features, answers = latents.features, []
     if labeller.concepts is not None:  # A table has its answers already, so all are taken.
@@ -114,7 +114,7 @@ class Answered:
 
 def ask_labeller(
     features: FeatureSet,
-    latents: Latents,
+    latents: Units,
     groups: Groups,
     annotators: Annotators,
     settings: Settings,
@@ -195,7 +195,7 @@ def derangement(count: int, seed: int) -> Tensor:
     return order.roll(1)[order.argsort()]
 
 
-def latent_aucs(latents: Latents, known: Labels) -> list[float]:
+def latent_aucs(latents: Units, known: Labels) -> list[float]:
     """Say how well the black box knows each concept: the ROC-AUC of its few best latents' sum."""
     aucs = []
     for _, rows, present in known.answers():

@@ -15,7 +15,7 @@ Box = tuple[float, float, float, float]
 
 
 @dataclass(frozen=True)
-class Place:
+class Spot:
     digest: str
     frame: Box
     """The part of the photo that the cells divide."""
@@ -23,7 +23,7 @@ class Place:
     """A line for each row, with "#" where the pattern is."""
 
     @classmethod
-    def of(cls, digest: str, frame: Box, mask: Tensor) -> "Place":
+    def of(cls, digest: str, frame: Box, mask: Tensor) -> "Spot":
         return cls(digest, frame, ["".join(".#"[flag] for flag in row) for row in mask.tolist()])
 
     @property
@@ -50,7 +50,7 @@ class Place:
 class Pattern:
     label: str
     """The class that it goes with."""
-    places: list[Place]
+    places: list[Spot]
     """In training photos of that class, the clearest first."""
 
     def in_terms_of(self, dataset: Dataset) -> "Pattern":

@@ -7,19 +7,12 @@ from torch import Tensor
 
 from mcbm import maths
 from mcbm.features.feature_set import FeatureSet
+from mcbm.features.place import PHOTO, Place
 from mcbm.model.layer import Layer, Probes
 
 _RIDGE = 2.5  # for features of about unit length
 MOST_COMPARED = 2048
 """Rows, on which regions are compared."""
-
-
-def inputs(features: FeatureSet, rows: Tensor, region: int | None) -> Tensor:
-    """Return a region's features. The whole photo's are given the same form, always in sight."""
-    if region is not None:
-        return features.region(rows, region)
-    mean, scale = features.pooled_moments
-    return torch.cat([torch.ones(len(rows), 1), (features.pooled[rows] - mean) / scale], dim=1)
 
 
 def regress(x: Tensor, y: Tensor, strength: float = 1.0, regions: int = 1) -> maths.Ridge:
@@ -35,34 +28,32 @@ def explained(x: Tensor, y: Tensor) -> Tensor:
     return 1 - error / y.var(0, correction=0).clamp_min(1e-12)
 
 
-def layer_of(features: FeatureSet, region: int | None, weight: Tensor) -> Layer:
-    """Return the concepts that are linear in a region's `inputs`, with the weight (K, F)."""
-    count, one = len(weight), torch.ones(len(weight))
-    if region is None:
+def layer_of(features: FeatureSet, place: Place, weight: Tensor) -> Layer:
+    """Return the concepts that are probes of what a place reads, with the weight (K, F)."""
+    one = torch.ones(len(weight))
+    if place == PHOTO:
         mean, scale = features.pooled_moments
         slopes = weight[:, 1:] / scale
         return Layer(slopes, weight[:, 0] - slopes @ mean, one, -one, one)
-    where = torch.full((count,), region)
-    probes = Probes(torch.arange(count), where, weight, one < 0, one)
-    return Layer(torch.zeros(count, features.ids.width), 0 * one, one, -one, one, probes=probes)
+    unused = torch.zeros(len(weight), features.ids.width)
+    return Layer(unused, 0 * one, one, -one, one, probes=[Probes.of(place, weight)])
 
 
-def best_regions(seen: FeatureSet, rows: Tensor, y: Tensor) -> tuple[list[int | None], Tensor]:
-    """Return the region that predicts each column of y best, or None for the whole photo.
+def best_places(seen: FeatureSet, rows: Tensor, y: Tensor) -> tuple[list[Place], Tensor]:
+    """Return the region that predicts each column of y best, or else the whole photo.
 
-    With them comes each row as that region's probe predicts it from the other rows.
+    With them comes each row as that place's probe predicts it from the other rows.
     """
-    assert seen.regions is not None
-    everywhere = [None, *range(seen.regions.shape[0])]
-    left_out = torch.stack([regress(inputs(seen, rows, r), y).left_out for r in everywhere])
+    places = seen.places
+    left_out = torch.stack([regress(seen.read(rows, place), y).left_out for place in places])
     best = (left_out - y).square().sum(1).argmin(0)
-    return [everywhere[k] for k in best.tolist()], left_out.gather(0, best.expand(1, *y.shape))[0]
+    return [places[k] for k in best.tolist()], left_out.gather(0, best.expand(1, *y.shape))[0]
 
 
-def summed(features: FeatureSet, regions: Sequence[int | None], weight: Tensor) -> Layer:
-    """Return the concepts that are linear in several regions' `inputs`, side by side."""
-    blocks = weight.chunk(len(regions), dim=1)
-    layer = layer_of(features, regions[0], blocks[0])
-    for region, block in zip(regions[1:], blocks[1:], strict=True):
-        layer = layer.minus(layer_of(features, region, block), -torch.eye(len(weight)))
+def summed(features: FeatureSet, places: Sequence[Place], weight: Tensor) -> Layer:
+    """Return the concepts that are linear in what several places read, side by side."""
+    blocks = weight.chunk(len(places), dim=1)
+    layer = layer_of(features, places[0], blocks[0])
+    for place, block in zip(places[1:], blocks[1:], strict=True):
+        layer = layer.minus(layer_of(features, place, block), -torch.eye(len(weight)))
     return layer

@@ -1,6 +1,5 @@
 """The photos chosen for each concept, as a sheet for people to fill in."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -8,6 +7,7 @@ import torch
 from mcbm import maths, progress
 from mcbm.annotators.llm import pictures
 from mcbm.concepts.concept_set import Answers
+from mcbm.concepts.latents import presence_codes
 from mcbm.concepts.sampling import plan_questions
 from mcbm.config import QuestionSettings
 from mcbm.data.photos import Photos
@@ -17,22 +17,25 @@ from mcbm.discovery.sae import Sae
 from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.bottleneck import Bottleneck
-from mcbm.model.concept import Concept
 from mcbm.store.files import atomic
 
 _GRID = QuestionSettings.grid
 _FEWEST = 15  # questions a concept
 
 
-def by_latents(
-    concepts: Sequence[Concept], sae: Sae, features: FeatureSet, samples: int
+def as_for_a_model(
+    parts: Bottleneck, sae: Sae, features: FeatureSet, samples: int
 ) -> dict[str, list[int]]:
-    """Choose each concept's photos as for a language model."""
+    """Choose each concept's photos as for a language model: if not grounded, by its latents."""
     if samples < 1:
         raise McbmError("A sheet needs --samples of 1 or more.")
-    dataset, names = features.dataset, [concept.name for concept in concepts]
-    codes = Codes.of(sae, features.pooled, torch.device("cpu"))
-    units = codes.grouped([concept.latents for concept in concepts], dataset.train)
+    chosen = [k for k, concept in enumerate(parts.concepts) if concept.latents]
+    dataset, names = features.dataset, [parts.concepts[k].name for k in chosen]
+    if parts.regions:
+        units = presence_codes(parts.layer.take(chosen), features.vectors)
+    else:
+        codes = Codes.of(sae, features.pooled, torch.device("cpu"))
+        units = codes.grouped([parts.concepts[k].latents for k in chosen], dataset.train)
     settings = QuestionSettings(samples=samples)
     plans = zip(*plan_questions(names, units, features.pooled, dataset, settings, 0), strict=True)
     return {train.concept: [*train.rows.tolist(), *test.rows.tolist()] for train, test in plans}

@@ -58,7 +58,7 @@ def with_map(
     """Frame the crop `box`, given as fractions, on the whole photo, and outline any map in it."""
     left, top, right, bottom = (round(f * n) for f, n in zip(box, photo.size * 2, strict=True))
     corners, shown = (left, top, max(right, left + 1), max(bottom, top + 1)), photo.copy()
-    if heat is not None:
+    if heat is not None and heat.any():
         size, place = photo.crop(corners).size, Image.new("L", photo.size)
         smooth = Image.fromarray(heat.astype(np.float32)).resize(size, Image.Resampling.BILINEAR)
         place.paste(Image.fromarray(np.asarray(smooth) >= _OUTLINED), corners)

@@ -1,6 +1,6 @@
 """SAE activations for a whole data set, held sparse."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import scipy
@@ -24,9 +24,12 @@ class Codes:
     @classmethod
     def of(cls, sae: Sae, features: Tensor, device: torch.device) -> "Codes":
         sae = sae.to(device)
+        return cls.of_blocks(sae.encode(features[rows]) for rows in chunks(len(features), 1024))
+
+    @classmethod
+    def of_blocks(cls, dense: Iterable[Tensor]) -> "Codes":
         blocks = []
-        for rows in chunks(len(features), 1024):
-            codes = sae.encode(features[rows])
+        for codes in dense:
             if codes.shape[1] > _MOST_PER_PHOTO:
                 codes *= codes >= codes.topk(_MOST_PER_PHOTO, sorted=False).values.amin(1, True)
             blocks.append(scipy.sparse.csr_array(codes.cpu().numpy()))

@@ -45,8 +45,7 @@ def layout(masks: Tensor) -> Layout:
 
 def masks_of(regions: Regions, cells: Tensor) -> Tensor:
     """Return (N, R, H, W)."""
-    pool = RegionPool(regions)
-    return torch.cat([pool.masks(part) for part in cells.split(64)]).unflatten(2, cells.shape[1:3])
+    return RegionPool(regions).masks_of(cells)
 
 
 def typical_photos(masks: Tensor, count: int) -> Tensor:
@@ -86,6 +85,12 @@ def find_clusters(cells: Tensor, last_channels: int, seed: int) -> tuple[Regions
     inside = tokens[subject[(tokens @ centres.T).argmax(1)]][:_MOST_TOKENS]
     finer = spherical_kmeans(inside, min(_SUBJECT_CLUSTERS, 3 * int(subject.sum())), random)
     return regions(torch.cat([finer, centres[~subject]])), len(finer)
+
+
+def clusters_of(regions: Regions) -> Regions:
+    """Undo `united`."""
+    centres = regions.centres
+    return Regions(regions.mean, regions.projection, centres, torch.eye(len(centres)), 0 * centres)
 
 
 def united(clusters: Regions, groups: list[list[int]], cells: Tensor) -> Regions:

@@ -11,6 +11,16 @@ _SHARED = 0.25  # the mean cosine between a photo's features and its average cel
 
 
 @dataclass(frozen=True)
+class Estimates:
+    """Maps for concepts that read the whole photo. They show what goes with a concept."""
+
+    directions: Tensor
+    """(concepts, channels)"""
+    centre: Tensor
+    """The average cell."""
+
+
+@dataclass(frozen=True)
 class Saliency:
     """Carries feature directions over to the channels of the backbone's feature map.
 
@@ -40,6 +50,9 @@ class Saliency:
             if cosines.mean() > _SHARED:
                 return cls(torch.eye(len(centre)), centre)
         return cls.fit(features, mean_maps)
+
+    def estimates(self, directions: Tensor) -> Estimates:
+        return Estimates(directions @ self.lift, self.centre)
 
     def heat(self, maps: Tensor, direction: Tensor) -> Tensor:
         return heat(maps, self.centre, direction @ self.lift)

@@ -123,11 +123,10 @@ def _same_regions(earlier: ConceptSet, concept_set: ConceptSet) -> bool:
 def _can_run(detector: Layer, earlier: ConceptSet, concept_set: ConceptSet) -> bool:
     if (detector.floor is None) != (concept_set.layer.floor is None):
         return False
-    if detector.probes is None:
-        return True
     windows = bool(concept_set.regions and concept_set.regions.windows)
-    return _same_regions(earlier, concept_set) and (
-        windows or bool((detector.probes.region >= 0).all())
+    return all(
+        _same_regions(earlier, concept_set) and (windows or group.place.kind != "windows")
+        for group in detector.probes
     )
 
 

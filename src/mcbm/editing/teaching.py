@@ -18,9 +18,10 @@ from mcbm.concepts.concept_set import Answers, Aucs, Held, Quality
 from mcbm.concepts.evidence import by_people, class_shares
 from mcbm.concepts.sampling import training_sample
 from mcbm.features.feature_set import FeatureSet
+from mcbm.features.place import PHOTO, Place
 from mcbm.grounding.admit import beats_shuffled
 from mcbm.model.concept import GOOD, Evidence
-from mcbm.model.layer import Layer, Probes, described
+from mcbm.model.layer import Layer, described
 
 NOISE = 0.3
 _POOL = 1500
@@ -79,7 +80,7 @@ class Learner:
 
     def _raw(self, rows: Tensor) -> Tensor:
         if self.seen.regions is None:
-            return probes.inputs(self.seen, rows, None)[None]
+            return self.seen.read(rows, PHOTO)[None]
         return self.seen.by_region(rows).transpose(0, 1)
 
     @cached_property
@@ -226,13 +227,12 @@ class Learner:
         bias = posterior.offset - float((weight * mean[:, 0]).sum())
         if self.seen.regions is None:
             weight[0, 0] += bias
-            return probes.layer_of(self.seen, None, weight)
+            return probes.layer_of(self.seen, PHOTO, weight)
         # With all its regions out of sight, the concept is absent.
         weight[int((posterior.weights * mean[:, 0, 0] ** 8).argmax()), 0] += max(bias - absent, 0)
-        used = posterior.weights.nonzero()[:, 0]
-        by_region = Probes(0 * used, used, weight[used], used < 0, torch.ones(len(used)))
-        layer = probes.layer_of(self.seen, 0, weight[:1])
-        return replace(layer, bias=torch.tensor([min(bias, absent)]), probes=by_region)
+        used = posterior.weights.nonzero()[:, 0].tolist()
+        layer = probes.summed(self.seen, list(map(Place.of, used)), weight[used].view(1, -1))
+        return replace(layer, bias=torch.tensor([min(bias, absent)]))
 
     def _home(self, weights: Tensor) -> int | None:
         """Return the smallest region that holds most of the weight; else the heaviest."""

@@ -127,10 +127,8 @@ def measure(
     known = sorted(auc for auc in aucs if auc is not None)
     added = sum(t.numel() for t in (parts.layer.weight, parts.layer.bias, head.weight, head.bias))
     if probes := parts.layer.probes:  # A grounded concept's pooled weights are zeros.
-        added += (
-            probes.weight.numel()
-            - int((~parts.layer.weight.any(1)).sum()) * parts.layer.weight.shape[1]
-        )
+        added += sum(group.weight.numel() + len(group.place.gate or ()) for group in probes)
+        added -= int((~parts.layer.weight.any(1)).sum()) * parts.layer.weight.shape[1]
     worst = known[: math.ceil(len(known) / 10)]
     repeated = None if black_box is None else (predicted == black_box)[black_box != truth].float()
     return Measured(

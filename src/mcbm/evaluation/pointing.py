@@ -14,6 +14,7 @@ from mcbm.backbones.black_box import BlackBox
 from mcbm.data.boxes import Box, photos_named
 from mcbm.data.dataset import Dataset
 from mcbm.data.lookup import PhotoIndex
+from mcbm.discovery.saliency import Saliency
 from mcbm.errors import McbmError
 from mcbm.evaluation.metrics import wilson
 from mcbm.model.model import Model
@@ -51,9 +52,12 @@ def _inside(points: Any, boxes: np.ndarray) -> float:
 
 
 def _trials(
-    model: Model, black_box: BlackBox | None, dataset: Dataset, boxes: dict[int, np.ndarray]
+    model: Model,
+    black_box: BlackBox | None,
+    saliency: Saliency | None,
+    dataset: Dataset,
+    boxes: dict[int, np.ndarray],
 ) -> Iterator[_Trial]:
-    saliency = model._parts.saliency
     for row, photo_boxes in progress.track(boxes.items(), "Explaining photos", len(boxes)):
         why, trace = model._explained(dataset.photos.open(row))
         reasons = (c for c in why.contributions if c.contribution > 0 and c.value > 0)
@@ -71,9 +75,13 @@ def _trials(
 
 
 def pointing(
-    model: Model, black_box: BlackBox | None, dataset: Dataset, boxes: dict[int, np.ndarray]
+    model: Model,
+    black_box: BlackBox | None,
+    saliency: Saliency | None,
+    dataset: Dataset,
+    boxes: dict[int, np.ndarray],
 ) -> dict[str, Any]:
-    trials = list(_trials(model, black_box, dataset, boxes))
+    trials = list(_trials(model, black_box, saliency, dataset, boxes))
 
     def rates(group: list[_Trial]) -> dict[str, Any]:
         means = {name: fmean(trial.hits[name] for trial in group) for name in group[0].hits}

@@ -11,8 +11,9 @@ from torch import Tensor
 from mcbm import maths
 from mcbm.data.dataset import Dataset
 from mcbm.features.extract import Extractor, FeatureIds, channel_of
+from mcbm.features.place import PHOTO, Place
 from mcbm.features.precision import settle_precision
-from mcbm.features.regions import RegionPool, Regions
+from mcbm.features.regions import PooledCells, RegionPool, Regions, box_weights
 from mcbm.store.cache import scratch
 from mcbm.store.records import key
 
@@ -84,34 +85,57 @@ class FeatureSet:
         mean, spread = maths.moments(self.pooled.__getitem__, self.dataset.n_train)
         return mean, spread.norm().clamp_min(1e-12)
 
-    @property
-    def _by_region(self) -> Tensor:
+    @cached_property
+    def pool(self) -> RegionPool:
+        """What leads from cells to regions and windows. Only a grounded set has it."""
         assert self.regions is not None
-        return self._places[:, : self.regions.shape[0]]
+        return RegionPool(self.regions)
 
     @property
-    def _places(self) -> Tensor:
-        assert self.regions is not None
-        return self.vectors[:, self.ids.width :].unflatten(1, self.regions.stored_shape)
+    def places(self) -> list[Place]:
+        """The whole photo, and then each region."""
+        return [PHOTO, *map(Place.of, range(self.regions.shape[0] if self.regions else 0))]
 
-    def windows(self, rows: Tensor) -> Tensor:
-        """Return (rows, windows, F)."""
-        assert self.regions is not None
-        if self.regions.windows:
-            return self._places[rows, self.regions.shape[0] :]
-        return RegionPool(self.regions).in_windows(self.cells(rows))
+    @property
+    def _located(self) -> Tensor:
+        return self.vectors[:, self.ids.width :].unflatten(1, self.pool.stored_shape)
+
+    def read(self, rows: Tensor, place: Place) -> Tensor:
+        """Return (rows, F), or for the windows (rows, windows, F).
+
+        The whole photo's features are given the form of a region's that is always in sight.
+        """
+        if place == PHOTO:
+            mean, scale = self.pooled_moments
+            return torch.cat([torch.ones(len(rows), 1), (self.pooled[rows] - mean) / scale], dim=1)
+        if place.kind == "windows" and not self.pool.windows:
+            return PooledCells(self.pool, self.cells(rows)).windows
+        return place.read(self._located)[rows]
+
+    def inside(self, rows: Tensor, boxes: Tensor) -> Tensor:
+        """Return the features (rows, F) of one box in each photo, in the form of a window's."""
+        features = []
+        for part in maths.chunks(len(rows), 256):
+            fetched, at = rows[part].unique(return_inverse=True)
+            pooled = PooledCells(self.pool, self.cells(fetched)[at])
+            features.append(pooled.inside(box_weights(boxes[part], pooled.cells)[:, None])[:, 0])
+        return torch.cat(features)
 
     def by_region(self, rows: Tensor) -> Tensor:
         """Return (rows, R, F)."""
-        return self._by_region[rows]
+        return self._located[rows, : len(self.pool.members)]
 
-    def region(self, rows: Tensor, region: int) -> Tensor:
-        return self._by_region[rows, region]
+    def visibility(self, rows: Tensor, places: Sequence[Place]) -> Tensor:
+        """Return (rows, places). Only a region can be out of sight."""
+        columns = (
+            torch.ones(len(rows)) if place.region is None else self._located[rows, place.region, 0]
+            for place in places
+        )
+        return torch.stack(list(columns), dim=1)
 
-    def visibility(self, rows: Tensor, regions: Sequence[int | None]) -> Tensor:
-        """Return (rows, regions). None is the whole photo, which is always in sight."""
-        visible = torch.cat([self._by_region[rows, :, 0], torch.ones(len(rows), 1)], dim=1)
-        return visible[:, [-1 if region is None else region for region in regions]]
+    def masks(self, rows: Tensor) -> Tensor:
+        """Return these photos' regions: (rows, R, H, W)."""
+        return self.pool.masks_of(self.cells(rows))
 
     @cached_property
     def whitener(self) -> maths.Whitener:

@@ -1,8 +1,8 @@
 """Regions and windows: masks over a photo's cells, and the features pooled inside them."""
 
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +11,10 @@ from torch.nn import functional
 from mcbm.features.cells import COLOURS
 from mcbm.fields import added
 
-WINDOWS = 49
-"""Overlapping squares that cover the crop, in which detectors of phrases look."""
+WINDOW_COUNT = 49
+"""Overlapping squares that cover the crop, in which patterns and detectors of phrases look."""
 _WINDOW = 3 / 16  # of the crop's side
+_PATCH = 5 / 16  # a window, and its neighbours up to their middles
 _TEMPERATURE = 0.05
 _FULLY_VISIBLE = 1 / 128  # of the crop
 _COLOUR_WEIGHT = 2.0  # gives the colours about the variance of the unit-length tokens
@@ -63,7 +64,7 @@ class RegionPool(nn.Module):
         super().__init__()
         for name in ("mean", "projection", "centres", "members", "typical"):
             self.register_buffer(name, getattr(regions, name))
-        self.windows = regions.windows
+        self.windows, self.stored_shape = regions.windows, regions.stored_shape
 
     def tokens(self, cells: Tensor) -> Tensor:
         """Return (N, cells, E)."""
@@ -72,45 +73,61 @@ class RegionPool(nn.Module):
 
     def masks(self, cells: Tensor) -> Tensor:
         """Return how far each cell belongs to each region: (N, R, cells)."""
-        return self._masks(self.tokens(cells))
+        return PooledCells(self, cells).masks
 
-    def _masks(self, tokens: Tensor) -> Tensor:
-        cosines = functional.normalize(tokens, dim=2) @ self.centres.float().T
-        return self.members.float() @ (cosines / _TEMPERATURE).softmax(2).mT
-
-    def _pooled(self, cells: Tensor) -> tuple[Tensor, ...]:
-        tokens, colours = self.tokens(cells), cells.flatten(1, 2)[..., -len(COLOURS) :]
-        masks = self._masks(tokens)
-        weights = masks / masks.sum(2, keepdim=True).clamp_min(1e-9)
-        token, colour = weights @ tokens - self.typical.float(), weights @ colours
-        norm = token.square().sum(2, keepdim=True).clamp_min(1e-12).sqrt()
-        root = colour.clamp_min(1e-6).sqrt() / _COLOUR_WEIGHT
-        return visibility(masks)[..., None], weights, token, colour, norm, root
+    def masks_of(self, cells: Tensor) -> Tensor:
+        """Like `masks`, for any number of photos, as (N, R, H, W)."""
+        masks = torch.cat([self.masks(part) for part in cells.split(64)])
+        return masks.unflatten(2, cells.shape[1:3])
 
     def forward(self, cells: Tensor) -> Tensor:
-        visible, _, token, colour, norm, root = self._pooled(cells)
-        scaled = visible * torch.cat([torch.ones_like(visible), token / norm, colour / root], dim=2)
-        return torch.cat([scaled, self.in_windows(cells)], dim=1) if self.windows else scaled
+        pooled = PooledCells(self, cells)
+        return torch.cat([pooled.regions, pooled.windows], 1) if self.windows else pooled.regions
 
-    def in_windows(self, cells: Tensor) -> Tensor:
-        return self.inside(cells, window_weights(cells, self.windows or WINDOWS))
 
-    def inside(self, cells: Tensor, weights: Tensor) -> Tensor:
+class PooledCells:
+    """A batch of cells (N, H, W, channels), and what is pooled from them, each computed once."""
+
+    def __init__(self, pool: RegionPool, cells: Tensor) -> None:
+        self.pool, self.cells = pool, cells
+        self.tokens, self.colours = pool.tokens(cells), cells.flatten(1, 2)[..., -len(COLOURS) :]
+
+    @cached_property
+    def masks(self) -> Tensor:
+        cosines = functional.normalize(self.tokens, dim=2) @ self.pool.centres.float().T
+        return self.pool.members.float() @ (cosines / _TEMPERATURE).softmax(2).mT
+
+    @cached_property
+    def _means(self) -> tuple[Tensor, ...]:
+        weights = self.masks / self.masks.sum(2, keepdim=True).clamp_min(1e-9)
+        token, colour = weights @ self.tokens - self.pool.typical.float(), weights @ self.colours
+        norm = token.square().sum(2, keepdim=True).clamp_min(1e-12).sqrt()
+        root = colour.clamp_min(1e-6).sqrt() / _COLOUR_WEIGHT
+        return visibility(self.masks)[..., None], weights, token, colour, norm, root
+
+    @property
+    def regions(self) -> Tensor:
+        """(N, R, F)"""
+        visible, _, token, colour, norm, root = self._means
+        return visible * torch.cat([torch.ones_like(visible), token / norm, colour / root], dim=2)
+
+    @cached_property
+    def windows(self) -> Tensor:
+        """(N, windows, F)"""
+        return self.inside(window_weights(self.cells))
+
+    def inside(self, weights: Tensor) -> Tensor:
         """Return features (N, B, F) in the form of a region's, for weights (B or N x B, cells)."""
-        token = functional.normalize(weights @ self.tokens(cells), dim=2)
-        colour = (weights @ cells.flatten(1, 2)[..., -len(COLOURS) :]).clamp_min(1e-6)
-        return torch.cat(
-            [torch.ones_like(token[..., :1]), token, _COLOUR_WEIGHT * colour.sqrt()], 2
-        )
+        token = functional.normalize(weights @ self.tokens, dim=2)
+        colour = _COLOUR_WEIGHT * (weights @ self.colours).clamp_min(1e-6).sqrt()
+        return torch.cat([torch.ones_like(token[..., :1]), token, colour], 2)
 
-    def by_cell(self, cells: Tensor, regions: Sequence[int]) -> Iterator[Tensor]:
-        """Yield each cell's part of each region's features: (N, cells, F), which sum to them."""
-        tokens, colours = self.tokens(cells), cells.flatten(1, 2)[..., -len(COLOURS) :]
-        pooled, ones = self._pooled(cells), torch.ones_like(tokens[..., :1])
-        for region in regions:
-            visible, weights, _, _, norm, root = (x[:, region, None] for x in pooled)
-            columns = [ones, (tokens - self.typical[region].float()) / norm, colours / root]
-            yield visible * weights.mT * torch.cat(columns, dim=2)
+    def by_cell(self, region: int) -> Tensor:
+        """Return each cell's part of a region's features: (N, cells, F), which sum to them."""
+        visible, weights, _, _, norm, root = (x[:, region, None] for x in self._means)
+        centred = (self.tokens - self.pool.typical[region].float()) / norm
+        columns = [torch.ones_like(centred[..., :1]), centred, self.colours / root]
+        return visible * weights.mT * torch.cat(columns, dim=2)
 
 
 def box_weights(boxes: Tensor, cells: Tensor) -> Tensor:
@@ -126,11 +143,25 @@ def box_weights(boxes: Tensor, cells: Tensor) -> Tensor:
     return (rows[:, :, None] * columns[:, None]).flatten(1).to(cells.device)
 
 
-def window_weights(cells: Tensor, count: int) -> Tensor:
-    side = math.isqrt(count)
+def _window_boxes() -> Tensor:
+    side = math.isqrt(WINDOW_COUNT)
     starts = [(1 - _WINDOW) * step / (side - 1) for step in range(side)]
-    boxes = [[x, y, x + _WINDOW, y + _WINDOW] for y in starts for x in starts]
-    return box_weights(torch.tensor(boxes), cells)
+    return torch.tensor([[x, y, x + _WINDOW, y + _WINDOW] for y in starts for x in starts])
+
+
+def window_centres() -> Tensor:
+    """Return (windows, 2): x and y, as fractions of the crop."""
+    return _window_boxes()[:, :2] + _WINDOW / 2
+
+
+def patch_around(points: Tensor) -> Tensor:
+    """Return the boxes (N, 4) that show the windows at these points (N, 2), inside the crop."""
+    starts = (points - _PATCH / 2).clamp(0, 1 - _PATCH)
+    return torch.cat([starts, starts + _PATCH], dim=1)
+
+
+def window_weights(cells: Tensor) -> Tensor:
+    return box_weights(_window_boxes(), cells)
 
 
 def visibility(masks: Tensor) -> Tensor:

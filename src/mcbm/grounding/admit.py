@@ -10,6 +10,7 @@ from torch import Tensor
 from mcbm import maths
 from mcbm.concepts import probes
 from mcbm.features.feature_set import FeatureSet
+from mcbm.features.place import PHOTO
 from mcbm.grounding.score import CLEARLY, Scored, in_windows, sharing_inputs
 from mcbm.grounding.scorer import PhraseScorer
 from mcbm.store.stages import stage
@@ -69,12 +70,12 @@ def learnable(seen: FeatureSet, names: list[Scored]) -> list[bool]:
         return probes.regress(x, y, first.ridge, len(first.reads)).left_out
 
     def anywhere(rows: Tensor, y: Tensor) -> Tensor:
-        return probes.best_regions(seen, rows, y)[1]
+        return probes.best_places(seen, rows, y)[1]
 
     passed = torch.zeros(len(names), dtype=torch.bool)
-    alike = [name if name.candidate.regions else replace(name, reads=[None]) for name in names]
+    alike = [name if name.candidate.places else replace(name, reads=[PHOTO]) for name in names]
     for members, first, x, y in sharing_inputs(seen, alike):
-        if all(names[k].candidate.regions for k in members):
+        if all(names[k].candidate.places for k in members):
             passed[members] = beats_shuffled(partial(left_out, x, first), y)
         else:
             some = maths.sample_rows(len(y), probes.MOST_COMPARED)

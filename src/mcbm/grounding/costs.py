@@ -52,7 +52,7 @@ def costs_after_relabelling(
     return replace(layer, costs=torch.where(patterns | (old == new), layer.costs, moved))
 
 
-def pattern_costs(patterns: int, classes: int, lean: float) -> Tensor:
+def pattern_costs(patterns: int, classes: int, cost: float) -> Tensor:
     """Return patterns' costs in the head. None counts against a class, as that explains nothing."""
-    by_sign = torch.tensor([lean**-4 if lean else torch.inf, torch.inf])
+    by_sign = torch.tensor([cost, torch.inf])
     return by_sign[None, :, None].repeat(patterns, 1, classes)

@@ -5,7 +5,7 @@ from torch import Tensor
 from mcbm.annotators.embedding.vocabulary import RANDOM_WORDS
 from mcbm.concepts.evidence import against_random_words
 from mcbm.grounding.score import Scored, in_windows
-from mcbm.grounding.scorer import IN_WINDOWS, PhraseScorer
+from mcbm.grounding.scorer import PhraseScorer
 from mcbm.model.concept import Evidence
 from mcbm.model.heads import concept_values
 from mcbm.model.layer import Layer
@@ -30,14 +30,14 @@ def judge_phrases(
             checks = against_random_words(values, said.logit(0.03), random, labels, independent)
             evidence.update(zip(group, checks, strict=True))
 
-    if loose and (probes := layer.take(loose).probes):
+    for probes in layer.take(loose).probes:
         values = (windows.squares.features @ probes.weight[probes.concept.argsort()].T).sigmoid()
         said = windows.on_squares([phrases[k] for k in loose])
         compare(loose, windows.squares.rows, values, said, windows.random(RANDOM_WORDS, 0))
     others = [k for k in range(len(names)) if k not in loose]
     for place in dict.fromkeys(judge.place(phrases[k]) for k in others):
         at_place = [k for k in others if judge.place(phrases[k]) == place]
-        shown = seen.visibility(judge.rows, [None if place == IN_WINDOWS else place])[:, 0] > 0.5
+        shown = seen.visibility(judge.rows, [place])[:, 0] > 0.5
         random = judge.random(RANDOM_WORDS, 0, place)
         rows, said = judge.rows[shown], judge.chances([phrases[k] for k in at_place])[shown]
         compare(

@@ -1,18 +1,22 @@
-"""How far the head leans on patterns, and which of them it needs."""
+"""How far the head leans on patterns of either kind, and which of them it needs."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cache
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
 from mcbm import maths, progress
 from mcbm.backbones.black_box import fit_probe
-from mcbm.concepts.sampling import training_sample
 from mcbm.config import LEVELS, HeadSettings, SaeSettings
 from mcbm.discovery.tuning import discover
 from mcbm.features.feature_set import FeatureSet
+from mcbm.features.place import Place
 from mcbm.grounding.costs import pattern_costs
-from mcbm.grounding.learn import pattern_layer
+from mcbm.grounding.patterns import learning_rows, overall_looks, window_patterns
+from mcbm.grounding.survey import Survey
+from mcbm.grounding.twins import distinct
 from mcbm.model.heads import HeadFitter, LevelHead, concept_values
 from mcbm.model.layer import Layer
 from mcbm.model.presence import centred_on_presence
@@ -21,36 +25,68 @@ from mcbm.store.stages import stage
 WITHOUT_WORDS = 0.6
 """The lean of a model that has only patterns, so that it prefers what it is taught later."""
 _LEANS = (1.0, 0.7, 0.56, 0.49, 0.44, 0.4, 0.36, 0.0)
+_OVERALL = (0.9, 0.6, 0.35, 0.0)
 _MOST_LOST, _MORE_MISTAKES = 0.03, 0.5
 _FOLDS, _PROBE_PASSES = 5, 25
 _ROUGH_ROUNDS = 4  # of the solver; more of them hardly change an accuracy
-_PHOTOS, _PHOTOS_PER_CLASS = 2500, 25
 _KEPT_AT_NCC, _MOST_INFLUENTIAL = [5.0, 7.0], 48
 
 
-def both_kinds(words: Layer | None, patterns: Layer, classes: int, lean: float) -> Layer:
-    patterns = replace(patterns, costs=pattern_costs(len(patterns.bias), classes, lean))
-    return Layer.joined([words, patterns]) if words else patterns
+@dataclass(frozen=True)
+class Leaning:
+    lean: float
+    """A pattern with a place costs the head 1 / lean to the fourth power."""
+    overall: float
+    """A whole-photo pattern costs that much divided by this. At 0, none is used."""
 
 
-def _sample(seen: FeatureSet) -> Tensor:
-    count = max(_PHOTOS, _PHOTOS_PER_CLASS * len(seen.dataset.classes))
-    return training_sample(seen.dataset, count)
+@dataclass(frozen=True)
+class Learning:
+    """How the fit learned its patterns, so that each fold can do the same."""
+
+    gated: Place
+    sae: SaeSettings
+    width: int | None
+    """Of the windows' autoencoder, if it was given."""
+    seed: int
+
+
+@dataclass(frozen=True)
+class Kinds:
+    """The concepts that a head may choose from, in the order in which it prefers them."""
+
+    words: Layer | None
+    placed: Layer | None
+    overall: Layer
+
+    @property
+    def counts(self) -> list[int]:
+        return [len(layer.bias) if layer else 0 for layer in vars(self).values()]
+
+    def layer(self, leaning: Leaning, classes: int) -> Layer:
+        cheapness = leaning.lean**4
+        priced = [
+            replace(layer, costs=pattern_costs(len(layer.bias), classes, 1 / x if x else torch.inf))
+            for layer, x in ((self.placed, cheapness), (self.overall, cheapness * leaning.overall))
+            if layer
+        ]
+        return Layer.joined([self.words, *priced] if self.words else priced)
+
+    def distinct(self, seen: FeatureSet, rows: Tensor, gated: Place) -> list[int]:
+        """Return all but the patterns that repeat a concept which comes before them."""
+        layer = self.layer(Leaning(1, 1), len(seen.dataset.classes))
+        features = seen.vectors[rows]
+        values = concept_values(centred_on_presence(layer, features), features)
+        return distinct(values, Survey.of(seen, layer, gated), self.counts[0])
 
 
 class _Fold:
     """Has a black box and patterns of its own, since the fit's have learned from every photo."""
 
     def __init__(
-        self,
-        seen: FeatureSet,
-        rows: Tensor,
-        held: Tensor,
-        words: Layer,
-        sae: SaeSettings,
-        seed: int,
+        self, seen: FeatureSet, rows: Tensor, held: Tensor, words: Layer | None, how: Learning
     ) -> None:
-        self.seen, self.words = seen, words
+        self.seen = seen
         self.last: LevelHead | None = None
         rows, self.fitted = rows[held.argsort(stable=True)], int((~held).sum())
         pooled, self.labels = seen.pooled[rows], seen.dataset.labels[rows]
@@ -58,52 +94,74 @@ class _Fold:
         whitener = maths.Whitener(pooled[: self.fitted], seen.device)
         balance = maths.is_imbalanced(self.labels)
         black_box = fit_probe(*inputs, whitener, self.fitted, balance, _PROBE_PASSES)
-        discovery = discover(*inputs, self.fitted, black_box, sae, seed, seen.device)
-        self.patterns = pattern_layer(discovery.sae, pooled[: self.fitted])
-        features = seen.vectors[rows]
-        self.values = concept_values(centred_on_presence(self._layer(1), features), features)
+        right = (black_box.predict(pooled) == self.labels)[self.fitted :].float()
+        self.black_box_accuracy = float(
+            (right * maths.class_weights(self.labels[self.fitted :]) if balance else right).mean()
+        )
+        discovery = discover(*inputs, self.fitted, black_box, how.sae, how.seed, seen.device)
+        placed = window_patterns(seen, rows[: self.fitted], how.gated, how.width, how.seed)
+        self.kinds = Kinds(words, placed, overall_looks(discovery.sae, pooled[: self.fitted]))
+        self.kept = self.kinds.distinct(seen, rows[: self.fitted], how.gated)
+        features, layer = seen.vectors[rows], self._layer(Leaning(1, 1))
+        self.values = concept_values(centred_on_presence(layer, features[: self.fitted]), features)
 
-    def _layer(self, lean: float) -> Layer:
-        return both_kinds(self.words, self.patterns, len(self.seen.dataset.classes), lean)
+    def _layer(self, leaning: Leaning) -> Layer:
+        return self.kinds.layer(leaning, len(self.seen.dataset.classes)).take(self.kept)
 
-    def accuracy(self, lean: float, head: HeadSettings) -> float:
+    def accuracy(self, leaning: Leaning, head: HeadSettings) -> float:
         problem = self.values, self.labels, self.fitted, head, str(self.seen.device)
-        fitter = HeadFitter(*problem, None, self._layer(lean).costs, _ROUGH_ROUNDS)
+        fitter = HeadFitter(*problem, None, self._layer(leaning).costs, _ROUGH_ROUNDS)
         self.last = fitter.refit(self.last) if self.last else fitter.fit(LEVELS[0])
         return self.last.validation_accuracy
 
 
-@stage("lean", version=8)
-def choose_lean(
-    seen: FeatureSet, words: Layer, sae: SaeSettings, seed: int, balance: bool | None
-) -> float:
-    """Return the least lean whose cross-validated accuracy is good enough."""
-    rows = _sample(seen)
+@stage("lean", version=9)
+def choose_leaning(
+    seen: FeatureSet, words: Layer | None, how: Learning, lean: float | None, balance: bool | None
+) -> Leaning:
+    """Make whole-photo patterns as dear, and then any `lean` as low, as cross-validation allows."""
+    rows = learning_rows(seen)
     labels, classes = seen.dataset.labels[rows], len(seen.dataset.classes)
     if len(rows) < classes + _FOLDS:
-        return WITHOUT_WORDS
+        return Leaning(lean or WITHOUT_WORDS, _OVERALL[0])
     numbers = torch.full_like(labels, -1)  # The first photo of each class is never held out.
     numbers[classes + labels[classes:].argsort(stable=True)] = (
         torch.arange(len(rows) - classes) % _FOLDS
     )
     head = HeadSettings(balance=maths.is_imbalanced(labels) if balance is None else balance)
+    counted = progress.track(range(_FOLDS), "Trading words and places against accuracy", _FOLDS)
+    folds = [_Fold(seen, rows, numbers == fold, words, how) for fold in counted]
+
+    @cache
+    def accuracy(lean: float, overall: float) -> float:
+        return fmean(fold.accuracy(Leaning(lean, overall), head) for fold in folds)
+
+    black_box = fmean(fold.black_box_accuracy for fold in folds)
+    overall = least_overall({x: accuracy(lean or 1.0, x) for x in _OVERALL}, black_box, len(rows))
     curve: list[tuple[float, float]] = []
-    with progress.bar("Trading words against accuracy", len(_LEANS)) as advance:
-        folds = [_Fold(seen, rows, numbers == fold, words, sae, seed) for fold in range(_FOLDS)]
-        for lean in _LEANS:
-            curve.append((lean, sum(fold.accuracy(lean, head) for fold in folds) / _FOLDS))
-            done = curve[-1][1] < good_enough(max(score for _, score in curve), len(rows))
-            advance(len(_LEANS) + 1 - len(curve) if done else 1)
-            if done:
-                break
-    return least_lean(curve, len(rows))
+    for tried in [lean] if lean else _LEANS:
+        curve.append((tried, accuracy(tried, overall)))
+        if curve[-1][1] < good_enough(max(score for _, score in curve), len(rows)):
+            break
+    return Leaning(least_lean(curve, len(rows)), overall)
+
+
+def _standard_error(accuracy: float, photos: int) -> float:
+    share = (accuracy * photos + 2) / (photos + 4)  # Keeps it above zero at 100% accuracy.
+    return (share * (1 - share) / photos) ** 0.5
+
+
+def least_overall(accuracies: dict[float, float], black_box: float, photos: int) -> float:
+    """Whole-photo patterns are only for accuracy that the black box has, and places lack."""
+    wanted = min(max(accuracies.values()), black_box)
+    enough = wanted - _standard_error(wanted, photos)
+    return min(overall for overall, accuracy in accuracies.items() if accuracy >= enough)
 
 
 def good_enough(best: float, photos: int) -> float:
     """Words may cost a little accuracy if they add few mistakes, and always a standard error."""
-    share = (best * photos + 2) / (photos + 4)  # Agresti and Coull: no mistakes is not no doubt.
-    error = (share * (1 - share) / photos) ** 0.5
-    return best - max(error, min(_MOST_LOST * best, _MORE_MISTAKES * (1 - best)))
+    allowed = min(_MOST_LOST * best, _MORE_MISTAKES * (1 - best))
+    return best - max(_standard_error(best, photos), allowed)
 
 
 def least_lean(curve: list[tuple[float, float]], photos: int) -> float:
@@ -117,15 +175,18 @@ def least_lean(curve: list[tuple[float, float]], photos: int) -> float:
     return round(high - (high - low) * (accuracy - enough) / (accuracy - reached), 3)
 
 
-@stage("chosen", version=5)
-def useful_patterns(seen: FeatureSet, layer: Layer, words: int, balance: bool | None) -> list[int]:
-    """Return the patterns that a sparse head uses, and those of the most influential latents."""
-    rows = _sample(seen)
+@stage("chosen", version=6)
+def useful_patterns(
+    seen: FeatureSet, kinds: Kinds, gated: Place, leaning: Leaning, balance: bool | None
+) -> list[int]:
+    """Return the words, the patterns that a sparse head uses, and the most telling placed ones."""
+    rows, (words, placed, _) = learning_rows(seen), kinds.counts
+    kept = torch.tensor(kinds.distinct(seen, rows, gated))
+    layer = kinds.layer(leaning, len(seen.dataset.classes)).take(kept)
     features, labels = seen.vectors[rows], seen.dataset.labels[rows]
     values = concept_values(centred_on_presence(layer, features), features)
     twice = values.repeat(2, 1), labels.repeat(2), len(labels)  # They stand in for validation too.
     fitter = HeadFitter(*twice, HeadSettings(balance=balance), str(seen.device), None, layer.costs)
     sparser, denser = fitter.fit_each(_KEPT_AT_NCC)
-    used = sparser.weight[words:].any(1) | denser.weight[words:].any(1)
-    used[:_MOST_INFLUENTIAL] = True
-    return used.nonzero()[:, 0].tolist()
+    used = sparser.weight.any(1) | denser.weight.any(1)
+    return kept[used | (kept < words + min(placed, _MOST_INFLUENTIAL))].tolist()

@@ -1,4 +1,4 @@
-"""The two kinds of concept: a detector for each name, and a pattern for each latent."""
+"""A detector for each name."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,22 +10,16 @@ from torch.nn import functional
 from mcbm import maths, progress
 from mcbm.concepts import probes
 from mcbm.concepts.labels import Labels
-from mcbm.concepts.latents import Latents
-from mcbm.discovery.codes import Codes
-from mcbm.discovery.sae import Sae
 from mcbm.features.feature_set import FeatureSet
+from mcbm.features.place import WINDOWS
 from mcbm.grounding.costs import costs_of, word_costs
 from mcbm.grounding.looks import part_of
 from mcbm.grounding.score import PRESENT, Scored, in_windows, sharing_inputs
-from mcbm.grounding.scorer import IN_WINDOWS
-from mcbm.model.concept import Concept, region_title
+from mcbm.model.concept import Concept
 from mcbm.model.layer import WORD_SOFTNESS, Layer, described
-from mcbm.store.records import key
 from mcbm.store.stages import stage
 
 _WINDOW_RIDGE, _PASSES = 2e-6, 60
-_PATTERN_SOFTNESS = 0.25
-_TYPICAL_ODDS = 3.0  # the log-odds that a latent is there, where it fires as it usually does
 
 
 @stage("layer", version=3)
@@ -58,38 +52,23 @@ def _window_detectors(seen: FeatureSet, names: list[Scored], keep: Tensor | None
     y = torch.stack([name.in_windows for name in names if name.in_windows is not None], dim=2)
     rows = names[0].rows[: len(y)]
     kept = slice(None) if keep is None else keep[rows]
-    x, y = seen.windows(rows[kept])[..., 1:].flatten(0, 1), y[kept].flatten(0, 1).to(seen.device)
+    x, y = (
+        seen.read(rows[kept], WINDOWS)[..., 1:].flatten(0, 1),
+        y[kept].flatten(0, 1).to(seen.device),
+    )
 
     def loss(part: slice, logits: Tensor) -> tuple[Tensor, Tensor]:
         return (functional.softplus(logits) - y[part] * logits).sum(), logits.sigmoid() - y[part]
 
     whitener = maths.Whitener(x, seen.device)
     weight, bias = whitener.fit(x, len(names), loss, _WINDOW_RIDGE, _PASSES, curvature=0.02)
-    return probes.layer_of(seen, IN_WINDOWS, torch.cat([bias[:, None], weight], dim=1))
+    return probes.layer_of(seen, WINDOWS, torch.cat([bias[:, None], weight], dim=1))
 
 
 def named_concept(scored: Scored, admitted: bool, region_names: Sequence[str | None]) -> Concept:
-    phrase, (region, *others) = scored.candidate.phrase, scored.reads
+    phrase, (place, *others) = scored.candidate.phrase, scored.reads
     concept = Concept(phrase.text, scored.candidate.latents, admitted=admitted)
-    if region in (None, IN_WINDOWS) or others:
+    if (region := place.region) is None or others:
         return concept
     follows = part_of(phrase, region_names) == region and not scored.candidate.given
     return replace(concept, region=region, look=phrase.word if follows else None)
-
-
-def pattern_layer(sae: Sae, train: Tensor) -> Layer:
-    """Return the latents before their ReLU, so that a pattern is present where its latent fires."""
-    counts, sums = Codes.of(sae, train, train.device).totals(slice(0, len(train)))
-    typical = (sums / counts.clamp_min(1)).float().clamp_min(1e-6)
-    softness = torch.full_like(typical, _PATTERN_SOFTNESS)
-    linear = sae.encoder, sae.bias - sae.encoder @ sae.centre
-    layer = Layer(*linear, typical, -typical, _TYPICAL_ODDS / typical, softness=softness)
-    return layer.standardised(train)
-
-
-def pattern_concept(
-    latents: Latents, latent: int, region: int, region_names: Sequence[str | None]
-) -> Concept:
-    look, fingerprint = f"pattern {latent + 1} in", key(latents.sae.encoder[latent])
-    name = f"{look} {region_title(region_names, region)}"
-    return Concept(name, [latent], region=region, look=look, kind="pattern", id=fingerprint)

@@ -14,7 +14,6 @@ from mcbm.annotators.embedding.dense import region_embeddings
 from mcbm.annotators.embedding.vocabulary import Phrase, random_words
 from mcbm.concepts.sampling import training_sample
 from mcbm.data.dataset import Dataset
-from mcbm.discovery.regions import masks_of
 from mcbm.features.cells import COLOURS
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import colours_in
@@ -67,9 +66,8 @@ class RegionScorer:
         return self._view(self.seen, scored_rows(self.seen.dataset))
 
     def _view(self, features: FeatureSet, rows: Tensor) -> _View:
-        assert features.regions is not None
         photos, clip = features.dataset.photos.take(rows.tolist()), self.embedder.clip
-        parts = [masks_of(features.regions, features.cells(part)) for part in rows.split(512)]
+        parts = [features.masks(part) for part in rows.split(512)]
         steps = features.extractor().backbone.spec.preprocess
         training = self.seen.dataset.photos.take(scored_rows(self.seen.dataset).tolist())
         inside = region_embeddings(clip, photos, torch.cat(parts), steps, training)

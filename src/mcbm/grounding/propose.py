@@ -12,10 +12,10 @@ from mcbm.annotators.embedding.vocabulary import Phrase
 from mcbm.annotators.roles import Namer
 from mcbm.concepts import probes
 from mcbm.concepts.class_names import ClassNames
-from mcbm.concepts.latents import Latents
+from mcbm.concepts.latents import Units
 from mcbm.concepts.naming import first_alike
 from mcbm.concepts.sampling import training_sample
-from mcbm.features.feature_set import FeatureSet
+from mcbm.features.place import Place
 from mcbm.grounding.scorer import PhraseScorer
 from mcbm.runtime.names import fold
 from mcbm.store.stages import stage
@@ -30,8 +30,8 @@ _NAMED_FROM = 0.25  # the phrase's chance on the latent's top photos
 @dataclass(frozen=True)
 class Candidate:
     phrase: Phrase
-    regions: list[int | None]
-    """Those that it lies in. None is the whole photo; an empty list leaves it to its labels."""
+    places: list[Place]
+    """Those that it is read in. An empty list leaves that to its labels."""
     latents: list[int] = field(default_factory=list)
     """Those that proposed it."""
     leads: list[int] = field(default_factory=list)
@@ -40,18 +40,18 @@ class Candidate:
     """A person asked for it, so it becomes a concept even if its name is not admitted."""
 
 
-@stage("places", version=1)
-def region_quality(latents: Latents, seen: FeatureSet) -> Tensor:
-    """Return how well each region, and last the whole photo, predicts each latent: (R + 1, J)."""
-    assert seen.regions is not None
+@stage("places", version=2)
+def place_quality(latents: Units) -> Tensor:
+    """Return how well each of the features' `places` predicts each latent: (places, J)."""
+    seen = latents.features
     rows = training_sample(seen.dataset, _LATENT_PHOTOS)
-    codes, everywhere = latents.codes.of_rows(rows), [*range(seen.regions.shape[0]), None]
-    return torch.stack([probes.explained(probes.inputs(seen, rows, r), codes) for r in everywhere])
+    codes = latents.codes.of_rows(rows)
+    return torch.stack([probes.explained(seen.read(rows, place), codes) for place in seen.places])
 
 
-@stage("names", version=4)
+@stage("names", version=5)
 def propose_phrases(
-    latents: Latents, quality: Tensor, scorer: PhraseScorer, class_names: ClassNames
+    latents: Units, quality: Tensor, scorer: PhraseScorer, class_names: ClassNames
 ) -> list[Candidate]:
     """Let each latent propose the phrases that are both usual and raised on its top photos.
 
@@ -62,7 +62,7 @@ def propose_phrases(
     phrases = scorer.possible(vocabulary, class_names)
     places, chances = list(map(scorer.place, phrases)), scorer.chances(phrases)
     candidates = [Candidate(p, [place]) for p, place in zip(phrases, places, strict=True)]
-    usual, where = chances.mean(0), torch.tensor(places, dtype=torch.long).clamp_min(-1)
+    usual, where = chances.mean(0), [scorer.seen.places.index(Place.of(p.region)) for p in places]
     strengths, tops = latents.codes.of_rows(rows).topk(min(_TOP_PHOTOS, len(rows)), dim=0)
     for j, (strength, top) in enumerate(zip(strengths.T, tops.T, strict=True)):
         chance = strength @ chances[top] / strength.sum().clamp_min(1e-9)
@@ -85,7 +85,7 @@ class Proposed:
 
 
 @stage("names", version=1)
-def ask_names(latents: Latents, namer: Namer, class_names: ClassNames) -> Proposed:
+def ask_names(latents: Units, namer: Namer, class_names: ClassNames) -> Proposed:
     """Names that mean the same get the spelling of the first."""
     progress.say(f"Naming {latents.codes.units} latents.")
     # People's own names are refused only if they are a class's.

@@ -64,9 +64,8 @@ def name_regions(seen: FeatureSet, clusters: Clusters, namer: Namer | None) -> N
 
 @stage("exemplars", version=1)
 def typical_of_regions(seen: FeatureSet) -> list[Exemplars]:
-    assert seen.regions is not None
     rows, examples = training_sample(seen.dataset, _REGION_PHOTOS), []
-    for masks in masks_of(seen.regions, seen.cells(rows)).unbind(1):
+    for masks in seen.masks(rows).unbind(1):
         picks = typical_photos(masks, _EXAMPLES)
         examples.append(Exemplars(rows[picks].tolist(), masks[picks]))
     return examples

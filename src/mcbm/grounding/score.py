@@ -11,8 +11,9 @@ from mcbm.annotators.embedding.vocabulary import RANDOM_WORDS, Phrase, random_wo
 from mcbm.concepts import probes
 from mcbm.concepts.labels import Labels, labelled_test_rows
 from mcbm.features.feature_set import FeatureSet
+from mcbm.features.place import WINDOWS, Place
 from mcbm.grounding.propose import Candidate
-from mcbm.grounding.scorer import IN_WINDOWS, PhraseScorer
+from mcbm.grounding.scorer import PhraseScorer
 from mcbm.store.stages import stage
 
 PRESENT = 1 / 3
@@ -25,8 +26,7 @@ _GRADED_RIDGE, _HARD_RIDGE = 3.0, 0.5
 @dataclass(frozen=True)
 class Scored:
     candidate: Candidate
-    reads: list[int | None]
-    """The regions that its detector reads."""
+    reads: list[Place]
     rows: Tensor
     chances: Tensor
     ridge: float
@@ -58,7 +58,7 @@ def sharing_inputs(
             groups.setdefault((*name.reads, name.ridge, name.rows.numpy().tobytes()), []).append(k)
     for members in groups.values():
         first = names[members[0]]
-        x = torch.cat([probes.inputs(seen, first.rows, region) for region in first.reads], dim=1)
+        x = torch.cat([seen.read(first.rows, place) for place in first.reads], dim=1)
         yield members, first, x, torch.stack([names[k].chances for k in members], dim=1)
 
 
@@ -66,7 +66,7 @@ def in_windows(names: Sequence[Scored]) -> list[int]:
     return [k for k, name in enumerate(names) if name.in_windows is not None]
 
 
-@stage("scores", version=2)
+@stage("scores", version=3)
 def score_phrases(scorer: PhraseScorer, candidates: list[Candidate]) -> list[Scored]:
     phrases, rows = [candidate.phrase for candidate in candidates], scorer.rows
     scored = [
@@ -77,7 +77,7 @@ def score_phrases(scorer: PhraseScorer, candidates: list[Candidate]) -> list[Sco
             candidates, phrases, scorer.chances(phrases).T, strict=True
         )
     ]
-    if loose := [k for k, name in enumerate(scored) if name.reads == [IN_WINDOWS]]:
+    if loose := [k for k, name in enumerate(scored) if name.reads == [WINDOWS]]:
         wanted = [phrases[k] for k in loose]
         batches = scorer.windows.in_windows(wanted, scorer.seen, rows[:_MOST_IN_WINDOWS])
         for k, by_window in zip(
@@ -98,15 +98,15 @@ def label_test_photos(
 
 
 @stage("scores", version=2)
-def score_random_words(scorer: PhraseScorer, regions: list[int | None], seed: int) -> list[Scored]:
-    """The paper's control: a random word in each of these regions."""
-    seen, rows, count = scorer.seen, scorer.rows, min(len(regions), RANDOM_WORDS)
-    scores = {region: scorer.random(count, seed, region) for region in dict.fromkeys(regions)}
-    visible, scored = seen.visibility(rows, regions), []
-    for k, (word, region) in enumerate(zip(random_words(len(regions), seed), regions, strict=True)):
-        chances = visible[:, k] * (scores[region][:, k % count] - 1).sigmoid()
-        candidate = Candidate(Phrase(word), [region], given=True)
-        scored.append(Scored(candidate, [region], rows, chances, _GRADED_RIDGE, False))
+def score_random_words(scorer: PhraseScorer, places: list[Place], seed: int) -> list[Scored]:
+    """The paper's control: a random word in each of these places."""
+    seen, rows, count = scorer.seen, scorer.rows, min(len(places), RANDOM_WORDS)
+    scores = {place: scorer.random(count, seed, place) for place in dict.fromkeys(places)}
+    visible, scored = seen.visibility(rows, places), []
+    for k, (word, place) in enumerate(zip(random_words(len(places), seed), places, strict=True)):
+        chances = visible[:, k] * (scores[place][:, k % count] - 1).sigmoid()
+        candidate = Candidate(Phrase(word), [place], given=True)
+        scored.append(Scored(candidate, [place], rows, chances, _GRADED_RIDGE, False))
     return scored
 
 
@@ -114,16 +114,16 @@ def score_random_words(scorer: PhraseScorer, regions: list[int | None], seed: in
 def score_answers(seen: FeatureSet, candidates: list[Candidate], known: Labels) -> list[Scored]:
     """Turn answers into scores. A name without a region reads the one that predicts them best."""
     answers = [(rows, present) for _, rows, present in known.answers()]
-    region_of: dict[int, int | None] = {}
+    place_of: dict[int, Place] = {}
     scored = []
     for k, (candidate, (rows, present)) in enumerate(zip(candidates, answers, strict=True)):
-        if not candidate.regions and k not in region_of:
+        if not candidate.places and k not in place_of:
             # A table labels many concepts on the same photos, and they share the work.
             alike = [j for j in range(k, len(answers)) if torch.equal(answers[j][0], rows)]
             y = torch.stack([answers[j][1] for j in alike], dim=1)
             some = maths.sample_rows(len(rows), probes.MOST_COMPARED)
-            best, _ = probes.best_regions(seen, rows[some], y[some])
-            region_of |= dict(zip(alike, best, strict=True))
-        some, reads = maths.sample_rows(len(rows), _MOST_ROWS), candidate.regions or [region_of[k]]
+            best, _ = probes.best_places(seen, rows[some], y[some])
+            place_of |= dict(zip(alike, best, strict=True))
+        some, reads = maths.sample_rows(len(rows), _MOST_ROWS), candidate.places or [place_of[k]]
         scored.append(Scored(candidate, reads, rows[some], present[some], _HARD_RIDGE, False))
     return scored

@@ -9,17 +9,15 @@ import torch
 from torch import Tensor
 
 from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
-from mcbm.annotators.embedding.subjects import fields_of_classes, synonyms
+from mcbm.annotators.embedding.subjects import fields_of_classes, often, synonyms
 from mcbm.annotators.embedding.vocabulary import Phrase, family
 from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.sampling import glimpse
 from mcbm.features.feature_set import FeatureSet
-from mcbm.features.regions import WINDOWS
+from mcbm.features.place import WINDOWS, Place
 from mcbm.grounding.looks import RegionScorer, scored_rows
 from mcbm.grounding.windows import WindowScorer
 
-IN_WINDOWS = -WINDOWS
-"""In place of a region: a detector that reads the windows."""
 _GREY = 8  # of 255: the most by which a grey pixel's channels differ
 _GREY_PHOTOS = 32
 
@@ -44,9 +42,9 @@ class PhraseScorer:
     def windows(self) -> WindowScorer:
         return WindowScorer(self.embedder, self.seen)
 
-    def place(self, phrase: Phrase) -> int:
+    def place(self, phrase: Phrase) -> Place:
         region = self.regions.region_of(phrase)
-        return IN_WINDOWS if region is None else region
+        return WINDOWS if region is None else Place.of(region)
 
     def chances(
         self, phrases: Sequence[Phrase], test: tuple[FeatureSet, Tensor] | None = None
@@ -55,29 +53,43 @@ class PhraseScorer:
         chances = torch.zeros(len(test[1] if test else self.rows), len(phrases))
         for scorer in (self.regions, self.windows):
             loose = scorer is self.windows
-            if indices := [
-                k for k, p in enumerate(phrases) if (self.place(p) == IN_WINDOWS) == loose
-            ]:
+            if indices := [k for k, p in enumerate(phrases) if (self.place(p) == WINDOWS) == loose]:
                 chances[:, indices] = scorer.chances([phrases[k] for k in indices], test)
         return chances
 
-    def random(self, count: int, seed: int, region: int | None) -> Tensor:
+    def random(self, count: int, seed: int, place: Place) -> Tensor:
         """Return random words' standardised scores (rows, count), in a region if it has a name."""
-        if region is not None and region >= 0 and self.region_names[region]:
-            return self.regions.random(count, seed, region)
+        if place.region is not None and self.region_names[place.region]:
+            return self.regions.random(count, seed, place.region)
         return self.windows.random(count, seed, self.windows.averages)
 
     def classes_for(self, phrase: Phrase) -> Tensor | None:
-        """Flag the classes that show a subject of the phrase's field, if it has one."""
-        return self._fields[phrase.field] if phrase.field else None
+        """Flag the classes that show a subject of the phrase's field, if it has one.
+
+        A setting must also be seen in their whole photos: a window is too small to show a workshop.
+        """
+        if not phrase.field:
+            return None
+        return self._fields[phrase.field] & self._settings.get(phrase.text, True)
+
+    @cached_property
+    def _glimpse(self) -> tuple[Tensor, Tensor]:
+        """The embeddings and the classes of some whole photos."""
+        data, rows = self.seen.dataset, glimpse(self.seen.dataset)
+        return self.embedder.clip.photos(data.photos.take(rows.tolist())), data.labels[rows]
 
     @cached_property
     def _fields(self) -> dict[str, Tensor]:
-        data, clip = self.seen.dataset, self.embedder.clip
-        rows = glimpse(data)
-        return fields_of_classes(
-            clip, clip.photos(data.photos.take(rows.tolist())), data.labels[rows]
-        )
+        return fields_of_classes(self.embedder.clip, *self._glimpse)
+
+    @cached_property
+    def _settings(self) -> dict[str, Tensor]:
+        settings = [p for p in self.embedder.vocabulary.grounded if p.kind == "scene" and p.field]
+        if not (settings and self.windows.can_tell):
+            return {}
+        embeddings, labels = self._glimpse
+        shown = self.windows.on_photos(settings, embeddings).T > 0.5
+        return {p.text: often(flags, labels) for p, flags in zip(settings, shown, strict=True)}
 
     @cached_property
     def sees_a_field(self) -> bool:
@@ -94,10 +106,10 @@ class PhraseScorer:
         sketched = self.embedder.vocabulary.has_sketch and any(self.region_names)
 
         def fits(phrase: Phrase) -> bool:
-            if phrase.field and not self._fields[phrase.field].any():
+            if (classes := self.classes_for(phrase)) is not None and not classes.any():
                 return False
             # Where a sketch was followed, a part that was not found is not guessed at.
-            lost = sketched and self.place(phrase) == IN_WINDOWS
+            lost = sketched and self.place(phrase) == WINDOWS
             if phrase.colour and (self._grey or lost):
                 return False
             return not (class_names(phrase.text) or any(map(class_names.is_class, family(phrase))))

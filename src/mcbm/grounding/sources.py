@@ -3,7 +3,7 @@
 An image-text model scores any phrase on any photo for free. All other annotators are asked.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from itertools import chain
 
@@ -16,15 +16,16 @@ from mcbm.concepts import learning
 from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.evidence import ask_judge
 from mcbm.concepts.labels import Labels
-from mcbm.concepts.latents import Latents, Places
+from mcbm.concepts.latents import Units
 from mcbm.config import Settings
 from mcbm.features.feature_set import FeatureSet
+from mcbm.features.place import Place
 from mcbm.grounding import admit, score
 from mcbm.grounding.judge import judge_phrases
 from mcbm.grounding.looks import part_of
-from mcbm.grounding.propose import Candidate, ask_names, best_names, propose_phrases, region_quality
+from mcbm.grounding.propose import Candidate, ask_names, best_names, place_quality, propose_phrases
 from mcbm.grounding.score import Scored, Scores
-from mcbm.grounding.scorer import IN_WINDOWS, PhraseScorer
+from mcbm.grounding.scorer import PhraseScorer
 from mcbm.model.concept import Evidence
 from mcbm.model.layer import Layer
 from mcbm.store.stages import Stages
@@ -36,7 +37,7 @@ class Study:
 
     features: FeatureSet
     region_names: list[str | None]
-    latents: Latents
+    latents: Units
     annotators: Annotators
     settings: Settings
     cached: Stages
@@ -52,7 +53,7 @@ class Study:
 
     @property
     def quality(self) -> Tensor:
-        return self.cached(region_quality)(self.latents, self.features.seen)
+        return self.cached(place_quality)(self.latents)
 
     def sources(self) -> tuple["Source", "Source", "Source | None"]:
         """Return the namer, the labeller and any judge."""
@@ -92,7 +93,7 @@ class Scoring:
         candidates = [candidate for candidate in candidates if candidate.phrase in possible]
         if not candidates or study.settings.random_words:
             places = (self.scorer.place(candidate.phrase) for candidate in candidates)
-            names = self.random_words([None if place == IN_WINDOWS else place for place in places])
+            names = self.random_words([Place.of(place.region) for place in places])
             return Scores(names, Labels.of([], len(names)))
         held_out = cached(score.label_test_photos)(study.features, self.scorer, candidates)
         return Scores(cached(score.score_phrases)(self.scorer, candidates), held_out)
@@ -100,9 +101,9 @@ class Scoring:
     def admit(self, names: list[Scored]) -> list[bool]:
         return self.study.cached(admit.admit_phrases)(self.scorer, names)
 
-    def random_words(self, regions: list[int | None]) -> list[Scored]:
+    def random_words(self, places: list[Place]) -> list[Scored]:
         learn = self.study.cached(score.score_random_words)
-        return learn(self.scorer, regions, self.study.settings.seed) if regions else []
+        return learn(self.scorer, places, self.study.settings.seed) if places else []
 
     def judge(self, layer: Layer, names: list[Scored]) -> list[Evidence]:
         study = self.study
@@ -114,14 +115,9 @@ class Asking:
     study: Study
 
     def propose(self) -> tuple[list[Candidate], dict[str, int]]:
-        """Ask the namer for names, showing each latent in the region that predicts it best."""
-        study, roles, places = self.study, self.study.roles, self._places()
-        assert study.features.regions is not None
-        shown = Places(study.features.regions, study.region_names, places)
-        latents = replace(
-            study.latents, features=study.features.seen, places=shown, several_names=True
-        )
-        named = study.cached(ask_names)(latents, roles.namer, study.class_names)
+        """Ask the namer for names, showing it each pattern's patches."""
+        study, places = self.study, self._places()
+        named = study.cached(ask_names)(study.latents, study.roles.namer, study.class_names)
         candidates = []
         for name in dict.fromkeys(chain(*named.names)):
             proposers = [j for j, region_name in enumerate(named.names) if name in region_name]
@@ -161,7 +157,7 @@ class Asking:
         """Labels for decoys would have to be paid for."""
         return self.study.cached(admit.learnable)(self.study.features.seen, names)
 
-    def random_words(self, regions: list[int | None]) -> list[Scored]:
+    def random_words(self, places: list[Place]) -> list[Scored]:
         return []
 
     def judge(self, layer: Layer, names: list[Scored]) -> list[Evidence]:
@@ -171,13 +167,14 @@ class Asking:
             study.features.seen, layer, texts, roles.judge, roles.independent
         )
 
-    def _places(self) -> list[int]:
-        return self.study.quality[:-1].argmax(0).tolist()
+    def _places(self) -> list[Place]:
+        """Return the region that predicts each latent best."""
+        return list(map(Place.of, self.study.quality[1:].argmax(0).tolist()))
 
-    def _regions(self, phrase: Phrase, places: list[int]) -> list[int | None]:
+    def _regions(self, phrase: Phrase, places: list[Place]) -> list[Place]:
         """Return the regions that a name may read: the part that it names, or else its latents'."""
         part = part_of(phrase, self.study.region_names)
-        return [*dict.fromkeys(places)] if part is None else [part]
+        return [*dict.fromkeys(places)] if part is None else [Place.of(part)]
 
 
 Source = Scoring | Asking

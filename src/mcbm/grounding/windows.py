@@ -30,9 +30,8 @@ from mcbm.annotators.embedding.vocabulary import (
 from mcbm.data.dataset import Dataset
 from mcbm.features.cells import COLOURS
 from mcbm.features.feature_set import FeatureSet
-from mcbm.features.regions import RegionPool, box_weights
+from mcbm.features.place import WINDOWS, best_windows
 from mcbm.grounding.looks import colour_chances, colour_directions, scored_rows
-from mcbm.model.layer import best_windows
 
 _SQUARES, _PER_PHOTO = 1200, 3
 _SIDES = (4, 7)  # in sixteenths of the crop, the last not included
@@ -63,19 +62,16 @@ class WindowScorer:
     @cached_property
     def squares(self) -> Squares:
         seen, count, random = self.seen, square_count(self.seen.dataset), maths.generator(0)
-        assert seen.regions is not None
-        sample, pool = scored_rows(seen.dataset), RegionPool(seen.regions)
+        sample = scored_rows(seen.dataset)
         rows = sample[torch.arange(count) % len(sample)].sort().values
         sides = torch.randint(*_SIDES, (count, 1), generator=random)
         starts = (torch.rand(count, 2, generator=random) * (17 - sides)).floor()
-        boxes, features = torch.cat([starts, starts + sides], dim=1) / 16, []
-        for part in maths.chunks(count, 256):
-            fetched, at = rows[part].unique(return_inverse=True)
-            cells = seen.cells(fetched)[at]
-            features.append(pool.inside(cells, box_weights(boxes[part], cells)[:, None])[:, 0])
+        boxes = torch.cat([starts, starts + sides], dim=1) / 16
         photos = seen.dataset.photos.take(rows.tolist())
         view = seen.extractor().backbone.spec.preprocess
-        return Squares(rows, torch.cat(features), self.embedder.clip.squares(photos, boxes, view))
+        return Squares(
+            rows, seen.inside(rows, boxes), self.embedder.clip.squares(photos, boxes, view)
+        )
 
     def regress(self, y: Tensor) -> maths.Ridge:
         """Regress columns on the squares' features, the first of which is an intercept."""
@@ -156,13 +152,17 @@ class WindowScorer:
         """Return (squares, phrases), by the image-text model itself."""
         return self._contest(phrases)(self.squares.embeddings, self.squares.features)
 
+    def on_photos(self, phrases: Sequence[Phrase], embeddings: Tensor) -> Tensor:
+        """Like `on_squares`, for whole photos and for phrases that name no colour."""
+        return self._contest(phrases)(embeddings, self.squares.features[:1])
+
     def in_windows(
         self, phrases: Sequence[Phrase], features: FeatureSet, rows: Tensor
     ) -> Iterator[Tensor]:
         """Yield (rows, windows, phrases), a few rows at a time."""
         contest = self._contest(phrases)
         for part in rows.split(1 + _AT_ONCE // (len(phrases) + len(self._rivals))):
-            x = (windows := features.windows(part)).flatten(0, 1)
+            x = (windows := features.read(part, WINDOWS)).flatten(0, 1)
             yield contest(x @ self._lift, x).unflatten(0, windows.shape[:2])
 
     def chances(self, phrases: Sequence[Phrase], test: tuple[FeatureSet, Tensor] | None) -> Tensor:
@@ -192,4 +192,4 @@ class WindowScorer:
     def averages(self) -> Tensor:
         """Each scored photo's mean window: (photos, F)."""
         rows = scored_rows(self.seen.dataset)
-        return torch.cat([self.seen.windows(part).mean(1) for part in rows.split(256)])
+        return torch.cat([self.seen.read(part, WINDOWS).mean(1) for part in rows.split(256)])

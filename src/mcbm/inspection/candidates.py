@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mcbm import maths, progress
-from mcbm.concepts.pattern import Pattern, Place
+from mcbm.concepts.pattern import Pattern, Spot
 from mcbm.concepts.sampling import stratified
 from mcbm.features.feature_set import FeatureSet
 from mcbm.inspection import foreign
@@ -69,7 +69,7 @@ def find_candidates(
     ]
 
 
-def _places(seen: FeatureSet, rows: Tensor, matches: Matches) -> Iterator[Place]:
+def _places(seen: FeatureSet, rows: Tensor, matches: Matches) -> Iterator[Spot]:
     photos, steps = seen.dataset.photos, seen.extractor().backbone.spec.preprocess
     for row, mask in zip(rows[matches.photos].tolist(), matches.masks, strict=True):
-        yield Place.of(photos.digests[row], steps.box(photos.open(row).size), mask)
+        yield Spot.of(photos.digests[row], steps.box(photos.open(row).size), mask)

@@ -14,6 +14,7 @@ from mcbm.concepts.concept_set import ConceptSet
 from mcbm.concepts.pattern import Pattern
 from mcbm.concepts.sampling import stratified
 from mcbm.features.feature_set import FeatureSet
+from mcbm.features.place import PHOTO, Place
 from mcbm.inspection import patches
 from mcbm.inspection.experiment import HELD_OUT
 from mcbm.model.concept import Concept, region_title
@@ -74,15 +75,14 @@ class Indifference:
         """Training photos, with the pattern covered where it is known."""
         self.original = torch.cat([seen.vectors[rows], before[pairs.covered]])
 
-    def _inputs(self, vectors: Tensor, region: int | None) -> Tensor:
-        rows = torch.arange(len(vectors))
+    def _inputs(self, vectors: Tensor, place: Place) -> Tensor:
         copies = replace(self.seen, vectors=vectors)
         vars(copies)["pooled_moments"] = self.seen.pooled_moments
-        return probes.inputs(copies, rows, region)
+        return copies.read(torch.arange(len(vectors)), place)
 
-    def _regress(self, region: int | None, x: Tensor, y: Tensor, start: Tensor) -> Tensor:
+    def _regress(self, place: Place, x: Tensor, y: Tensor, start: Tensor) -> Tensor:
         """Return a weight (F, K) that adds y to the outputs of `start`, and ignores the pairs."""
-        moves = self._inputs(self.marked, region) - self._inputs(self.unmarked, region)
+        moves = self._inputs(self.marked, place) - self._inputs(self.unmarked, place)
         moves *= math.sqrt(_STIFFNESS * len(x) / len(moves))
         penalty = _RIDGE * float(x[:, 1:].square().sum(0).mean()) + 1e-9 * len(x)
         rows, targets = torch.cat([x, moves]), torch.cat([y, -moves @ start])
@@ -91,9 +91,11 @@ class Indifference:
     def corrected(self, layer: Layer) -> Layer:
         """Return concepts that are as they were without the pattern, and the same with it."""
 
-        def solve(region: int | None, weight: Tensor) -> Tensor:
-            x = self._inputs(self.clean, region)
-            return self._regress(region, x, torch.zeros(len(x), len(weight)), weight.T).T
+        def solve(place: Place, weight: Tensor) -> Tensor:
+            if place.kind == "windows":  # One that the pattern covers does show something else.
+                return weight
+            x = self._inputs(self.clean, place)
+            return self._regress(place, x, torch.zeros(len(x), len(weight)), weight.T).T
 
         if layer.weight.any():
             mean, scale = self.seen.pooled_moments
@@ -101,31 +103,23 @@ class Indifference:
                 [(layer.bias + layer.weight @ mean)[:, None], layer.weight * scale], 1
             )
             pooled, reads = (
-                probes.layer_of(self.seen, None, solve(None, start)),
+                probes.layer_of(self.seen, PHOTO, solve(PHOTO, start)),
                 layer.weight.any(1),
             )
             bias = pooled.bias.where(reads, layer.bias)
             layer = replace(layer, weight=pooled.weight * reads[:, None], bias=bias)
-        if layer_probes := layer.probes:
-            weight = layer_probes.weight.clone()
-            # A window that the pattern covers does show something else, so its probes stay.
-            for region in layer_probes.region[layer_probes.region >= 0].unique().tolist():
-                weight[layer_probes.region == region] = solve(
-                    region, weight[layer_probes.region == region]
-                )
-            layer = replace(layer, probes=replace(layer_probes, weight=weight))
-        return layer
+        moved = [replace(group, weight=solve(group.place, group.weight)) for group in layer.probes]
+        return replace(layer, probes=moved)
 
-    def relearned(self, layer: Layer) -> tuple[Layer, list[int | None]]:
+    def relearned(self, layer: Layer) -> tuple[Layer, list[Place]]:
         """Predict each concept from the rest of the photo, in the region where that works best."""
-        regions = self.seen.regions
-        places, values = [None, *range(regions.shape[0] if regions else 0)], layer(self.original)
+        places, values = self.seen.places, layer(self.original)
         floor = values.quantile(0.25, dim=0)  # A region that is out of sight gives this.
         y, weights, losses = values - floor, [], []
-        for region in places:
-            x = self._inputs(self.clean, region)
+        for place in places:
+            x = self._inputs(self.clean, place)
             weights.append(
-                weight := self._regress(region, x, y, torch.zeros(x.shape[1], y.shape[1]))
+                weight := self._regress(place, x, y, torch.zeros(x.shape[1], y.shape[1]))
             )
             losses.append(-(weight * (x.T @ y)).sum(0))
         best = torch.stack(losses).argmin(0).tolist()
@@ -154,15 +148,15 @@ def without_pattern(
     layer = solver.corrected(concept_set.layer)
     taken = (rise > _TAKEN_OVER).nonzero()[:, 0].tolist()
     if taken := [k for k in taken if concepts[k].id not in concept_set.taught]:
-        new, regions = solver.relearned(concept_set.layer.take(taken))
+        new, places = solver.relearned(concept_set.layer.take(taken))
         layer, names = layer.replaced(taken, new), {fold(c.name) for c in concepts}
-        for k, region in zip(taken, regions, strict=True):
-            place = (
+        for k, region in zip(taken, (place.region for place in places), strict=True):
+            title = (
                 "the photo" if region is None else region_title(concept_set.region_names, region)
             )
             looks = (f"relearned pattern {n} in" for n in itertools.count(1))
             look = next(look for look in looks if not any(n.startswith(look) for n in names))
-            names.add(fold(name := f"{look} {place}"))
+            names.add(fold(name := f"{look} {title}"))
             relearned = Concept(name, edited=True, region=region, look=look, kind="pattern")
             concepts[k] = replace(relearned, id=concepts[k].id, rules=concepts[k].rules)
     shown = {c.id for k, c in enumerate(concepts) if k not in taken}

@@ -11,7 +11,7 @@ from mcbm.annotators.roles import Cost, Labeller, Question
 from mcbm.backbones.black_box import BlackBox
 from mcbm.concepts import adaptive, evidence, learning
 from mcbm.concepts.concept_set import ConceptSet
-from mcbm.concepts.latents import Groups, Latents, find_latents
+from mcbm.concepts.latents import Groups, Units
 from mcbm.concepts.naming import name_latents
 from mcbm.config import QuestionSettings, Settings
 from mcbm.features.feature_set import FeatureSet
@@ -29,18 +29,24 @@ class _Unasked(Exception):
 
     cost: Cost
     """That of this step, unless it is the judge's."""
-    concepts: int | None = None
-    """None while the latents have no names."""
+    concepts: int
+    unnamed: Units | None = None
+    """The latents, while they have no names. Each then counts as a concept."""
 
 
 class _DryRun(Stages):
     def __init__(self, real: Stages) -> None:
         self.folder, self.given = real.folder, real.given
+        self.passed_over = Cost()
+        """What the regions' names cost. It goes on without them."""
 
     def __call__(self, function: Any) -> Any:
         run = super().__call__(function)
 
         def call(*args: Any) -> Any:
+            if function is name_regions and args[2] and self.stored(function, *args) is None:
+                self.passed_over = args[2].region_naming_cost(region_examples(*args[:2]))
+                args = (*args[:2], None) if self.passed_over.calls else args
             if unasked := self._unasked(function, args):
                 raise unasked
             return run(*args)
@@ -51,7 +57,6 @@ class _DryRun(Stages):
         if function is learning.annotate and args[2].side:  # Even if stored, it may have gaps.
             return _Unasked(_labelling_cost(*args[:4]), len(args[1]))
         asking = (
-            name_regions,
             name_latents,
             ask_names,
             evidence.ask_judge,
@@ -59,11 +64,9 @@ class _DryRun(Stages):
         )
         if function not in asking or self.stored(function, *args) is not None:
             return None
-        if function is name_regions:
-            cost = args[2].region_naming_cost(region_examples(*args[:2])) if args[2] else Cost()
-            return _Unasked(cost) if cost.calls else None
         if function in (name_latents, ask_names):
-            return _Unasked(Cost()) if args[1].generative else None
+            latents, namer = args[:2]
+            return _Unasked(Cost(), latents.codes.units, latents) if namer.generative else None
         names, judge = args[-3:-1]
         return _Unasked(Cost(), len(names)) if judge.side else None
 
@@ -75,30 +78,26 @@ def dry_run(
     annotators: Annotators,
     settings: Settings,
     cached: Stages,
-    several_names: bool = False,
 ) -> tuple[int, Cost]:
-    """Return the concepts and the cost. Until latents are named, each counts as a concept."""
-    roles = annotators.roles(settings)
+    """Return the concepts and the cost."""
+    roles, dry = annotators.roles(settings), _DryRun(cached)
     try:
-        concept_set = learn(features, black_box, annotators, settings, _DryRun(cached), None)[1]
-        return len(concept_set.concepts), Cost()
+        concept_set = learn(features, black_box, annotators, settings, dry, None)[1]
+        return len(concept_set.concepts), dry.passed_over
     except _Unasked as unasked:
-        count, cost = unasked.concepts, unasked.cost
-    if count is None:
-        latents = find_latents(features.seen, black_box, settings, cached)[1]
-        latents = replace(latents, several_names=several_names)
-        groups = {f"{UNNAMED} {j}": [j] for j in range(len(latents.sae.bias))}
-        count, cost = len(groups), cost + roles.namer.naming_cost(latents.examples)
+        count, cost, latents = unasked.concepts, unasked.cost + dry.passed_over, unasked.unnamed
+    if latents:
+        cost += roles.namer.naming_cost(latents.examples)
         if roles.labeller.side:
+            groups = {f"{UNNAMED} {j}": [j] for j in range(count)}
             asked, asking = learning.as_asked(groups, annotators, settings)
-            cost += _labelling_cost(
-                replace(latents, features=features), asked, roles.labeller, asking
-            )
+            everywhere = replace(latents, features=features.with_regions(latents.features.regions))
+            cost += _labelling_cost(everywhere, asked, roles.labeller, asking)
     return count, cost + _judging_cost(count, roles, features.seen)
 
 
 def _labelling_cost(
-    latents: Latents, groups: Groups, labeller: Labeller, asking: QuestionSettings
+    latents: Units, groups: Groups, labeller: Labeller, asking: QuestionSettings
 ) -> Cost:
     train, test = learning.plan_questions(latents, groups, labeller, asking)
     if asking.adaptive:  # Which photos is not known yet, only how many at most.

@@ -16,9 +16,12 @@ from mcbm.concepts.naming import has_words
 from mcbm.config import Settings
 from mcbm.discovery.tuning import Trial
 from mcbm.features.feature_set import FeatureSet, kept_rows
-from mcbm.features.regions import WINDOWS
-from mcbm.grounding import exemplars, lean, regions
-from mcbm.grounding.learn import learn_detectors, named_concept, pattern_concept, pattern_layer
+from mcbm.features.place import Place
+from mcbm.features.regions import WINDOW_COUNT
+from mcbm.grounding import exemplars, lean, patterns, regions
+from mcbm.grounding.gate import learn_gate
+from mcbm.grounding.learn import learn_detectors, named_concept
+from mcbm.grounding.sifting import sift_names
 from mcbm.grounding.sources import Source, Study
 from mcbm.methods.estimating import dry_run
 from mcbm.model.concept import Concept
@@ -38,14 +41,17 @@ def learn(
 ) -> tuple[FeatureSet, ConceptSet]:
     roles, keep = annotators.roles(settings), kept_rows(features.dataset.n_train, replicate)
 
-    # 1. The black box's latents, and the photos' regions
-    discovery, latents = find_latents(features.seen, black_box, _focused(settings), cached)
+    # 1. Latents of the whole photo, the photos' regions, and patterns in the windows that matter
+    discovery, overall = find_latents(features.seen, black_box, _focused(settings), cached)
     places = find_regions(features.seen, roles, settings, cached)
     features = features.with_regions(places.regions)
-    seen, study = (
-        features.seen,
-        Study(features, places.names, latents, annotators, settings, cached),
-    )
+    seen = features.seen
+    gated = cached(learn_gate)(seen, black_box)
+    found = cached(patterns.learn_patterns)(seen, gated, settings.sae.width, settings.seed)
+    placed = found.take(slice(settings.max_concepts))
+    homes = cached(patterns.find_homes)(seen, placed, places.names)
+    latents = patterns.WindowLatents(seen, settings.seed, placed, homes, places.names)
+    study = Study(features, places.names, latents, annotators, settings, cached)
     namer, labeller, judge = study.sources()
 
     # 2. Propose names, 3. score them, and 4. admit those that earn it
@@ -55,8 +61,11 @@ def learn(
     kept = [k for k, name in enumerate(scores.names) if passed[k] or name.candidate.given]
     names = [scores.names[k] for k in kept]
 
-    # 5. Learn a detector for each name, and have it judged
+    # 5. Learn a detector for each name, keep one for each look that matters, and have it judged
     words = cached(learn_detectors)(seen, names, keep) if names else None
+    if words:
+        stay, words = cached(sift_names)(seen, words, names, gated)
+        kept, names = [kept[k] for k in stay], [names[k] for k in stay]
     real = not settings.random_words
     concepts = [named_concept(scores.names[k], passed[k] and real, places.names) for k in kept]
     if words and judge and real:
@@ -66,13 +75,13 @@ def learn(
     # 6. Patterns, where words run out. A table's names, or random ones, stand alone.
     prescribed = any(name.candidate.given for name in names)
     wanted = 0 if prescribed and (settings.lean is None or not real) else settings.lean
-    layer, leaning, used = _with_patterns(study, words, discovery.chosen, wanted)
-    shown = cached(exemplars.top_photos)(seen, layer, latents.saliency)
-    examples = shown[len(names) :]
-    homes = zip(used, cached(exemplars.place_patterns)(seen, examples), strict=True)
-    patterns = [pattern_concept(latents, latent, home, places.names) for latent, home in homes]
-    patches = zip(patterns, cached(exemplars.cut_patches)(seen, examples), strict=True)
-    concepts = [replace(concept, column=k) for k, concept in enumerate([*concepts, *patterns])]
+    kinds = lean.Kinds(words, placed, patterns.overall_looks(discovery.sae, overall.features.train))
+    layer, leaning, used = _with_patterns(study, kinds, gated, discovery.chosen, wanted)
+    concepts += map(latents.concept, range(len(placed.bias)))
+    concepts += [patterns.overall_concept(discovery.sae, j) for j in range(len(discovery.sae.bias))]
+    concepts = [replace(concepts[k], column=column) for column, k in enumerate(used)]
+    shown, unnamed_ones = cached(exemplars.top_photos)(seen, layer), slice(len(names), None)
+    pictures = cached(exemplars.cut_patches)(seen, layer.take(unnamed_ones), shown[unnamed_ones])
 
     lost = Counter(places.unanswered) + Counter(unnamed) + Counter(scores.unanswered)
     return features, ConceptSet(
@@ -82,7 +91,7 @@ def learn(
         scores.held_out.take(kept),
         exemplars=shown,
         discovery=discovery,
-        saliency=latents.saliency,
+        saliency=overall.saliency,
         controls=_controls(study, labeller, concepts, layer, keep) if settings.controls else {},
         unanswered=dict(lost),
         regions=features.regions,
@@ -92,7 +101,9 @@ def learn(
         vocabulary_fits=bool(names) and namer.knows_the_field(),
         refused=_refused(study, concepts) if settings.vocabulary else [],
         lean=leaning,
-        patches={pattern.id: urls for pattern, urls in patches},
+        patches={c.id: urls for c, urls in zip(concepts[unnamed_ones], pictures, strict=True)},
+        window_patterns=found,
+        subject_clusters=cached(regions.cluster_cells)(overall.features, settings.seed).on_subject,
     )
 
 
@@ -104,7 +115,7 @@ def find_regions(
     fits = cached(has_words)(seen, roles.namer)
     clusters = cached(regions.cluster_cells)(seen, settings.seed)
     places = cached(regions.name_regions)(seen, clusters, roles.namer if fits else None)
-    return replace(places, regions=replace(places.regions, windows=WINDOWS * bool(roles.checker)))
+    return replace(places, regions=replace(places.regions, windows=WINDOW_COUNT))
 
 
 def estimate(
@@ -114,7 +125,7 @@ def estimate(
     settings: Settings,
     cached: Stages,
 ) -> tuple[int, Cost]:
-    return dry_run(learn, features, black_box, annotators, _focused(settings), cached, True)
+    return dry_run(learn, features, black_box, annotators, settings, cached)
 
 
 def _refused(study: Study, concepts: list[Concept]) -> list[str]:
@@ -133,25 +144,24 @@ def _focused(settings: Settings) -> Settings:
 
 
 def _with_patterns(
-    study: Study, words: Layer | None, chosen: Trial, leaning: float | None
+    study: Study, kinds: lean.Kinds, gated: Place, chosen: Trial, wanted: float | None
 ) -> tuple[Layer, float, list[int]]:
-    """Return the layer of both kinds, the lean, and the latents of its patterns."""
+    """Return the layer of all kinds, the lean, and which of the kinds' concepts it has."""
     seen, settings, cached = study.features.seen, study.settings, study.cached
-    balance = settings.head.balance
-    if words is None:
-        if leaning == 0:
+    if kinds.words is None:
+        if wanted == 0:
             progress.warn("--lean 0 asks for words only, but there are none, so patterns decide.")
-        leaning = leaning or lean.WITHOUT_WORDS
-    elif leaning is None:
+        wanted = wanted or lean.WITHOUT_WORDS
+    if wanted != 0:
         sae = replace(settings.sae, width=chosen.width, penalty=chosen.penalty, focus=chosen.focus)
-        leaning = cached(lean.choose_lean)(seen, words, sae, settings.seed, balance)
-    if words and not leaning:
-        return words, 0, []
-    patterns = pattern_layer(study.latents.sae, study.latents.features.train)
-    layer = lean.both_kinds(words, patterns, len(seen.dataset.classes), leaning)
-    count = len(layer.bias) - len(patterns.bias)
-    used = cached(lean.useful_patterns)(seen, layer, count, balance)
-    return layer.take([*range(count), *(count + latent for latent in used)]), leaning, used
+        learner = lean.Learning(gated, sae, settings.sae.width, settings.seed)
+        leaning = cached(lean.choose_leaning)(
+            seen, kinds.words, learner, wanted, settings.head.balance
+        )
+    if kinds.words and (wanted == 0 or not leaning.lean):
+        return kinds.words, 0, list(range(len(kinds.words.bias)))
+    used = cached(lean.useful_patterns)(seen, kinds, gated, leaning, settings.head.balance)
+    return kinds.layer(leaning, len(seen.dataset.classes)).take(used), leaning.lean, used
 
 
 def _controls(
@@ -160,7 +170,9 @@ def _controls(
     seen, seed, controls = study.features.seen, study.settings.seed, {}
     words = sum(not concept.is_pattern for concept in concepts)
     wanted = words and not study.settings.random_words
-    if random := labeller.random_words([concept.region for concept in concepts] * bool(wanted)):
+    if random := labeller.random_words(
+        [Place.of(concept.region) for concept in concepts] * bool(wanted)
+    ):
         detectors = study.cached(learn_detectors)(seen, random, keep)
         controls["random_words"] = replace(detectors, costs=None, softness=None)
         # A name decides which classes may cite its detector.

@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from torch import Tensor
-
-from mcbm.discovery.saliency import Saliency
+from mcbm.discovery.saliency import Estimates
 from mcbm.features.regions import Regions
 from mcbm.model.concept import Concept, Outline
 from mcbm.model.familiarity import Familiarity
@@ -20,9 +18,8 @@ class Bottleneck:
     heads: list[LevelHead]
     level: float
     """The level of the head that is used unless another is asked for."""
-    saliency: Saliency | None
-    directions: Tensor
-    """Each concept's direction in feature space, for saliency."""
+    estimates: Estimates | None = None
+    """What a model that is not grounded estimates its maps with."""
     regions: Regions | None = None
     region_names: list[str | None] = field(default_factory=list)
     familiarity: Familiarity | None = None
@@ -31,6 +28,9 @@ class Bottleneck:
 
     def head(self) -> LevelHead:
         return next(head for head in self.heads if head.level == self.level)
+
+    def has_map(self, concept: Concept) -> bool:
+        return concept.located or bool(self.estimates and not concept.is_pattern)
 
     def outline(self) -> Outline:
         return Outline(self.classes, self.concepts, self.region_names, self.head().weight.numpy())

@@ -1,6 +1,6 @@
 """What is said about a concept, as opposed to how it is computed. None of it needs torch."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -68,7 +68,7 @@ class Concept:
     """Its place in the run's labels, and in its examples."""
     edited: bool = False
     region: int | None = None
-    """The region that it reads; None for the whole photo, or for several regions."""
+    """The region that it reads, or that a pattern lies in, if there is just one."""
     look: str | None = None
     """What stands before the region's name in its own, if naming the region renames it."""
     kind: Kind = "named"
@@ -82,6 +82,8 @@ class Concept:
     """The classes of most of the training photos that have it."""
     support: float | None = None
     """Its mean share, where it is present, of all that speaks for a test photo's decision."""
+    located: bool = False
+    """Whether its value is a sum over cells, which then is its map."""
     id: str = ""
     """It stays through edits, and through fits once an edit has it. By default, from the name."""
 
@@ -163,11 +165,14 @@ class Outline:
     weight: np.ndarray
 
     def name_figures(self) -> dict[str, Any]:
-        measured = all(concept.support is not None for concept in self.concepts)
-        in_words = sum(concept.support or 0.0 for concept in self.concepts if concept.named)
+        def share(concepts: Iterable[Concept]) -> float | None:
+            measured = all(concept.support is not None for concept in self.concepts)
+            return min(sum((c.support or 0.0 for c in concepts), 0.0), 1.0) if measured else None
+
         used = [c for c, weights in zip(self.concepts, self.weight, strict=True) if weights.any()]
         return {
-            "named_share": min(float(in_words), 1.0) if measured else None,
+            "named_share": share(concept for concept in self.concepts if concept.named),
+            "located_share": share(concept for concept in self.concepts if concept.located),
             "concepts": len(self.concepts),
             "concepts_used": len(used),
             "named_used": sum(concept.named for concept in used),

@@ -17,7 +17,7 @@ from matplotlib.text import Text
 
 from mcbm import progress
 from mcbm.data.pictures import fitted_in, from_data_url, mosaic, with_map
-from mcbm.errors import McbmError, some
+from mcbm.errors import ESTIMATED, McbmError, some
 from mcbm.model.explanation import Explanation
 from mcbm.store.files import atomic
 
@@ -121,6 +121,8 @@ def explanation(title: str, why: Explanation) -> Figure:
         for axes, (name, _), heat in zip(_panels(rows[1]), bars, why.maps, strict=False):
             axes.imshow(with_map(photo, why.box, heat))
             axes.set_title(wrap(name, 22), fontsize=9)
+        if why._estimated:
+            rows[1].supxlabel(ESTIMATED, fontsize=9)
     if by_example:
         panels = zip(_panels(rows[-1]), why.contributions, why._patches, strict=False)
         for axes, item, patches in panels:

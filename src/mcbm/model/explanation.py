@@ -18,6 +18,8 @@ class Explanation(explanation.Explanation):
     _photo: Image.Image = field(repr=False, compare=False)
     _patches: list[list[str]] = field(repr=False, compare=False)
     """For each contribution that is shown by example: like patches, as data URLs."""
+    _estimated: bool = field(repr=False, compare=False)
+    """Whether its maps are estimates, as those of a model that is not grounded are."""
 
     def save(self, path: str | Path) -> None:
         """Write the figure as PNG, SVG or PDF, by the file's extension."""
@@ -40,7 +42,6 @@ class Explanation(explanation.Explanation):
 
 def explainer_of(parts: Bottleneck, layer: ConceptLayer, head: Head) -> Explainer:
     """Build an explainer from the modules' numbers, which `load_state_dict` may have changed."""
-    in_cells = set(layer.probes.concept.tolist()) if layer.probes and parts.regions else set()
     figures = (
         figure.tolist() for figure in (layer.present, layer.absent, layer.border, layer.sharpness)
     )
@@ -54,10 +55,10 @@ def explainer_of(parts: Bottleneck, layer: ConceptLayer, head: Head) -> Explaine
             concept.seen_in,
             concept.region,
             None if concept.region is None else parts.region_names[concept.region],
-            k in in_cells,
+            concept.located,
             *values,
         )
-        for k, (concept, *values) in enumerate(zip(parts.concepts, *figures, strict=True))
+        for concept, *values in zip(parts.concepts, *figures, strict=True)
     ]
     temperature = float(head.temperature)
     weight, bias = (

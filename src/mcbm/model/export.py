@@ -17,7 +17,7 @@ from mcbm.backbones.onnx_net import OnnxNet
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.backbones.tracing import to_onnx
 from mcbm.errors import McbmError
-from mcbm.model.maps import region_maps, with_whole_photo
+from mcbm.model.maps import with_whole_photo
 from mcbm.model.model import Model
 from mcbm.runtime.explainer import EXTRAS
 from mcbm.runtime.shipped import FORMAT
@@ -38,12 +38,8 @@ class _Outputs(nn.Module):
         model, trace = self.model, dict[str, Tensor]()
         trace["probabilities"] = model(image, _trace=trace).softmax(1)
         trace |= model._located(trace)
-        if "maps" in self.names and model._regions is not None:
-            trace["maps"] = region_maps(model._layer, model._regions, trace["cells"])
-            if (salient := trace.get("mcbm.saliency")) is not None:
-                trace["maps"] = with_whole_photo(
-                    trace["maps"], salient, model._layer, trace["concepts"]
-                )
+        if "maps" in self.names:
+            trace["maps"] = with_whole_photo(trace["mcbm.cells"], model._layer, trace["concepts"])
         if "mcbm.unfamiliar" in trace:
             trace["unfamiliar"] = trace["mcbm.unfamiliar"]
             trace["mcbm.unfamiliar"] = trace["unfamiliar"].float()

@@ -1,52 +1,61 @@
 """The concept layer: from features to standardised concept logits (paper, equation 3)."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from mcbm import maths
+from mcbm.features.place import Place
 
 Targets = Callable[[slice], Tensor]
 """Gives some rows' labels, (rows, K): from 0 for absent to 1 for present, NaN if not known."""
 
 WORD_SOFTNESS = 4.0
-BEST_WINDOWS = 3
+_AT_ONCE = 512  # photos
 _RESIDENT_BELOW = 2**26  # labels; more are computed again on every pass
 
 
 @dataclass(frozen=True)
 class Probes:
-    """Linear probes that each read one region and add to one concept, sorted by region."""
+    """Linear probes that read one place. Each adds to one concept."""
 
+    place: Place
     concept: Tensor
-    region: Tensor
-    """Below zero, it reads that many windows, and gives the mean chance of the best few."""
     weight: Tensor
-    """(probes, region features)"""
+    """(probes, the place's features)"""
     rectified: Tensor
     """Flags those whose output is cut off at zero."""
     scale: Tensor
     """Multiplies the output."""
 
-    def _take(self, probes: Tensor) -> "Probes":
-        probes = probes[self.region[probes].argsort(stable=True)]
-        return Probes(*(rows[probes] for rows in vars(self).values()))
+    @classmethod
+    def of(cls, place: Place, weight: Tensor) -> "Probes":
+        """Make each probe a concept of its own."""
+        one = torch.ones(len(weight))
+        return cls(place, torch.arange(len(weight)), weight, one < 0, one)
 
-    def beside(self, other: "Probes", shift: int) -> "Probes":
-        """Add the probes of concepts whose numbers are `shift` higher."""
-        theirs = vars(replace(other, concept=other.concept + shift))
-        both = Probes(*(torch.cat([rows, theirs[name]]) for name, rows in vars(self).items()))
-        return both._take(torch.arange(len(both.region)))
+    @property
+    def rows(self) -> tuple[Tensor, ...]:
+        return self.concept, self.weight, self.rectified, self.scale
 
-    def mixed(self, new: Tensor, old: Tensor, factor: Tensor) -> "Probes | None":
+    def mixed(self, new: Tensor, old: Tensor, factor: Tensor) -> "Probes":
         """Make each `new` concept the sum of its `old` ones, times their factors."""
         probes, pairs = (self.concept[:, None] == old).nonzero().T
-        selected = Probes(*(rows[probes] for rows in vars(self).values()))
-        selected = replace(selected, concept=new[pairs], scale=selected.scale * factor[pairs])
-        return selected if len(probes) else None
+        selected = Probes(self.place, *(rows[probes] for rows in self.rows))
+        return replace(selected, concept=new[pairs], scale=selected.scale * factor[pairs])
+
+
+def by_place(groups: Iterable[Probes]) -> list[Probes]:
+    """Return one group for each place that has any probes, in the places' order."""
+    same: dict[Place, list[tuple[Tensor, ...]]] = {}
+    for group in sorted(groups, key=lambda group: group.place.order):
+        if len(group.concept):
+            same.setdefault(group.place, []).append(group.rows)
+    return [Probes(place, *map(torch.cat, zip(*rows, strict=True))) for place, rows in same.items()]
 
 
 @dataclass(frozen=True)
@@ -54,7 +63,7 @@ class Layer:
     """Every tensor has one row per concept."""
 
     weight: Tensor
-    """On the pooled features. It is zero for a concept that reads a region."""
+    """On the pooled features. It is zero for a concept that has only probes."""
     bias: Tensor
     present: Tensor
     """The mean value on photos that have the concept."""
@@ -63,7 +72,7 @@ class Layer:
     """The log-odds of "present" per unit of value, from the point between those means."""
     floor: Tensor | None = None
     """If values are an SAE's codes instead of logits: the value of a silent latent."""
-    probes: Probes | None = None
+    probes: list[Probes] = field(default_factory=list)
     costs: Tensor | None = None
     """(K, 2, C): the head's penalty for counting a concept for, and against, each class."""
     softness: Tensor | None = None
@@ -74,27 +83,34 @@ class Layer:
     """The value between absent and present, if that is not half-way between their means."""
 
     def __call__(self, features: Tensor) -> Tensor:
-        return ConceptLayer(self)(features)
+        module = ConceptLayer(self)  # Windows' chances take 49 times the room of the values.
+        return torch.cat([module(part) for part in features.split(_AT_ONCE)])
 
     def _rows(self) -> dict[str, Tensor]:
         return {name: rows for name, rows in vars(self).items() if isinstance(rows, Tensor)}
 
-    def take(self, concepts: Tensor | list[int]) -> "Layer":
+    @property
+    def probed(self) -> set[int]:
+        """The concepts that have probes, and so a map of their own."""
+        return {k for group in self.probes for k in group.concept.tolist()}
+
+    def _mixed(self, new: Tensor, old: Tensor, factor: Tensor) -> list[Probes]:
+        return by_place(group.mixed(new, old, factor) for group in self.probes)
+
+    def take(self, concepts: Tensor | list[int] | slice) -> "Layer":
         old = torch.arange(len(self.bias))[concepts]
-        probes = self.probes and self.probes.mixed(
-            torch.arange(len(old)), old, torch.ones(len(old))
-        )
+        probes = self._mixed(torch.arange(len(old)), old, torch.ones(len(old)))
         return Layer(**{name: rows[old] for name, rows in self._rows().items()}, probes=probes)
 
     @staticmethod
     def joined(layers: Sequence["Layer"]) -> "Layer":
         """Return the concepts of all, in order."""
-        probes, shift = None, 0
-        for layer in layers:
-            if layer_probes := layer.probes:
-                moved = replace(layer_probes, concept=layer_probes.concept + shift)
-                probes = probes.beside(moved, 0) if probes else moved
-            shift += len(layer.bias)
+        shifts = accumulate((len(layer.bias) for layer in layers), initial=0)
+        probes = by_place(
+            replace(group, concept=group.concept + shift)
+            for layer, shift in zip(layers, shifts, strict=False)
+            for group in layer.probes
+        )
         if shapes := [layer.costs.shape[1:] for layer in layers if layer.costs is not None]:
             layers = [layer.with_costs(shapes[0][-1]) for layer in layers]
         if any(layer.softness is not None for layer in layers):
@@ -119,7 +135,7 @@ class Layer:
     def averaged(self) -> "Layer":
         """Return one concept that is the mean of all."""
         old = torch.arange(count := len(self.bias))
-        probes = self.probes and self.probes.mixed(0 * old, old, torch.ones(count) / count)
+        probes = self._mixed(0 * old, old, torch.ones(count) / count)
         rows = {name: rows.mean(0, keepdim=True) for name, rows in self._rows().items()}
         if self.costs is not None:  # It speaks for a class if any did, and against it if all did.
             rows["costs"] = torch.stack([self.costs[:, 0].amin(0), self.costs[:, 1].amax(0)])[None]
@@ -128,9 +144,7 @@ class Layer:
     def minus(self, other: "Layer", factors: Tensor) -> "Layer":
         """Subtract from each concept the other layer's, times the factors (K, other's K)."""
         new, old = factors.nonzero().T
-        probes = self.probes
-        if taken := other.probes and other.probes.mixed(new, old, -factors[new, old]):
-            probes = probes.beside(taken, 0) if probes else taken
+        probes = by_place([*self.probes, *other._mixed(new, old, -factors[new, old])])
         weight, bias = self.weight - factors @ other.weight, self.bias - factors @ other.bias
         return replace(self, weight=weight, bias=bias, probes=probes)
 
@@ -141,7 +155,7 @@ class Layer:
         head would pass for one of NCC below 1.
         """
         mean, std = maths.moments(lambda rows: self(features[rows]), len(features))
-        std, probes = torch.where(std > 1e-9, std, 1), self.probes
+        std = torch.where(std > 1e-9, std, 1)
         return replace(
             self,
             weight=self.weight / std[:, None],
@@ -150,40 +164,35 @@ class Layer:
             absent=(self.absent - mean) / std,
             sharpness=self.sharpness * std,
             floor=None if self.floor is None else (self.floor - mean) / std,
-            probes=probes and replace(probes, scale=probes.scale / std[probes.concept]),
+            probes=[replace(p, scale=p.scale / std[p.concept]) for p in self.probes],
         )
 
 
-def best_windows(chances: Tensor) -> Tensor:
-    """From chances (N, windows, K), return each photo's (N, K)."""
-    return chances.topk(BEST_WINDOWS, dim=1).values.mean(1)
-
-
-def _probed(features: Tensor, region: int, weight: Tensor) -> Tensor:
-    if region >= 0:
-        return features[:, region].to(weight.dtype) @ weight.T
-    return best_windows((features[:, region:].to(weight.dtype) @ weight.T).sigmoid())
-
-
-class RegionProbes(nn.Module):
-    """`Probes` as a module: from region features (N, R, F) to each probe's output."""
+class ProbeModule(nn.Module):
+    """A layer's `Probes` as a module: from what `RegionPool` gives to each probe's output."""
 
     concept: Tensor
-    region: Tensor
     rectified: Tensor
     scale: Tensor
 
-    def __init__(self, probes: Probes) -> None:
+    def __init__(self, groups: Sequence[Probes]) -> None:
         super().__init__()
-        self.weight = nn.Parameter(probes.weight, False)
-        for name in ("concept", "region", "rectified", "scale"):
-            self.register_buffer(name, getattr(probes, name))
-        regions, counts = probes.region.unique_consecutive(return_counts=True)
-        self.regions, self.counts = regions.tolist(), counts.tolist()
+        concept, weight, *rest = map(torch.cat, zip(*(group.rows for group in groups), strict=True))
+        self.weight = nn.Parameter(weight, False)
+        for name, rows in zip(("concept", "rectified", "scale"), (concept, *rest), strict=True):
+            self.register_buffer(name, rows)
+        self._places = [group.place for group in groups]
+        self._counts = [len(group.concept) for group in groups]
 
-    def forward(self, regions: Tensor) -> Tensor:
-        blocks = zip(self.regions, self.weight.split(self.counts), strict=True)
-        outputs = torch.cat([_probed(regions, r, w) for r, w in blocks], dim=1)
+    def by_place(self) -> Iterator[tuple[Place, Tensor]]:
+        return zip(self._places, self.weight.split(self._counts), strict=True)
+
+    def forward(self, located: Tensor) -> Tensor:
+        parts = [
+            place.outputs(place.read(located).to(weight.dtype), weight)
+            for place, weight in self.by_place()
+        ]
+        outputs = torch.cat(parts, dim=1)
         return torch.where(self.rectified, outputs.relu(), outputs) * self.scale
 
 
@@ -202,7 +211,7 @@ class ConceptLayer(nn.Module):
         self.weight, self.bias = nn.Parameter(layer.weight, False), nn.Parameter(layer.bias, False)
         for name in ("present", "absent", "sharpness", "floor", "bend", "threshold"):
             self.register_buffer(name, getattr(layer, name))
-        self.probes = RegionProbes(layer.probes) if layer.probes else None
+        self.probes = ProbeModule(layer.probes) if layer.probes else None
 
     def forward(self, pooled: Tensor, regions: Tensor | None = None) -> Tensor:
         """Map features (N, D), and any region features (N, R, F), to concept values (N, K).

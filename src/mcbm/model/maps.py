@@ -2,26 +2,22 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from mcbm.features.regions import RegionPool, window_weights
-from mcbm.model.layer import BEST_WINDOWS, ConceptLayer
+from mcbm.features.regions import PooledCells
+from mcbm.model.layer import ConceptLayer
+from mcbm.runtime.maps import nearness
 
 _NIL = 1e-4
 
 
-def region_maps(layer: ConceptLayer, pool: RegionPool, cells: Tensor) -> Tensor:
+def cell_maps(layer: ConceptLayer, pooled: PooledCells) -> Tensor:
     """Return what each cell adds to each concept's value: (N, K, H, W).
 
     A map sums to the value, less what the concept is when nothing of it is in sight.
     """
-    maps = torch.zeros_like(cells.flatten(1, 2)[..., :1]).repeat(1, 1, len(layer.bias))
+    maps = torch.zeros_like(pooled.tokens[..., :1]).repeat(1, 1, len(layer.bias))
     if (probes := layer.probes) is not None:
-        by_cell = pool.by_cell(cells, [region for region in probes.regions if region >= 0])
-        blocks = zip(probes.regions, probes.weight.float().split(probes.counts), strict=True)
-        parts = torch.cat(
-            [next(by_cell) @ w.T if r >= 0 else _in_windows(pool, cells, w) for r, w in blocks], 2
-        )
+        parts = torch.cat([place.maps(pooled, w.float()) for place, w in probes.by_place()], 2)
         active = ~probes.rectified | (parts.sum(1, keepdim=True) > 0)
         parts = parts * active * probes.scale.float()
         maps = maps.scatter_add(2, probes.concept.expand_as(parts), parts)
@@ -29,25 +25,23 @@ def region_maps(layer: ConceptLayer, pool: RegionPool, cells: Tensor) -> Tensor:
         total, bias = maps.sum(1, keepdim=True), layer.bias.float()
         total = total.where(total.abs() > _NIL, _NIL)
         maps = maps * (layer.bent(bias + total) - layer.bent(bias)) / total
-    return maps.mT.unflatten(2, cells.shape[1:3])
+    return maps.mT.unflatten(2, pooled.cells.shape[1:3])
 
 
-def _in_windows(pool: RegionPool, cells: Tensor, weight: Tensor) -> Tensor:
-    """Share the best windows' chances among their cells: (N, cells, probes)."""
-    chances = (pool.in_windows(cells) @ weight.T).sigmoid()
-    best, where = chances.topk(BEST_WINDOWS, dim=1)
-    counted = torch.zeros_like(chances).scatter(1, where, best / BEST_WINDOWS)
-    return window_weights(cells, pool.windows).T @ counted
-
-
-def with_whole_photo(maps: Tensor, salient: Tensor, layer: ConceptLayer, values: Tensor) -> Tensor:
-    """Share what concepts read from the whole photo among the cells, by saliency (N, K, h, w)."""
-    weights = functional.interpolate(salient, maps.shape[2:], mode="bilinear")
-    weights = weights.relu() + _NIL
+def with_whole_photo(maps: Tensor, layer: ConceptLayer, values: Tensor) -> Tensor:
+    """Share what concepts read from the whole photo evenly among the cells."""
     rest = (values - layer.absent - maps.sum((2, 3))) * (layer.weight.abs().sum(1) > 0)
-    return maps + rest[..., None, None] * weights / weights.sum((2, 3), keepdim=True)
+    return maps + rest[..., None, None] / (maps.shape[2] * maps.shape[3])
 
 
 def lit(maps: Tensor) -> Tensor:
     """Scale the positive part of maps (N, H, W) to a top of 1."""
     return maps.relu() / maps.amax((1, 2), keepdim=True).clamp_min(1e-12)
+
+
+def peaks(maps: Tensor) -> Tensor:
+    """Like the runtime's `peak`, for many maps (..., H, W) that are nowhere below zero."""
+    points, near = (torch.from_numpy(x).float() for x in nearness(maps.shape[-2:]))
+    weights = maps.flatten(-2)
+    weights = weights * near[(weights @ near).argmax(-1)]
+    return (weights @ points / weights.sum(-1, keepdim=True)).flip(-1)

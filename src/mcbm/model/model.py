@@ -13,14 +13,14 @@ from mcbm.data.arrays import Array, to_image
 from mcbm.data.scale import warn_of_other_depth
 from mcbm.errors import McbmError, some
 from mcbm.features.cells import cell_features
-from mcbm.features.regions import RegionPool, visibility
+from mcbm.features.regions import PooledCells, RegionPool
 from mcbm.maths import chunks
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.explanation import Explanation, explainer_of
 from mcbm.model.familiarity import Unfamiliar
 from mcbm.model.heads import Head
 from mcbm.model.layer import ConceptLayer
-from mcbm.model.maps import region_maps
+from mcbm.model.maps import cell_maps
 from mcbm.runtime.explainer import EXTRAS, Changes, Explainer, Seen, limits
 from mcbm.runtime.explanation import Prediction
 from mcbm.runtime.images import (
@@ -32,8 +32,6 @@ from mcbm.runtime.images import (
     traits,
 )
 from mcbm.store import migrate
-
-_IN_SIGHT = 0.05
 
 Images = Photo | Array | Iterable[Photo | Array]
 
@@ -59,9 +57,9 @@ class Model(nn.Module):
         others = [head for head in parts.heads if head.level != parts.level]
         self._levels = [head.level for head in others]
         self._heads = nn.ModuleList(map(Head, others))
-        saliency = parts.saliency
-        self.register_buffer("_directions", parts.directions @ saliency.lift if saliency else None)
-        self.register_buffer("_centre", saliency.centre if saliency else None)
+        estimates = parts.estimates
+        self.register_buffer("_directions", estimates and estimates.directions)
+        self.register_buffer("_centre", estimates and estimates.centre)
         self.register_load_state_dict_pre_hook(migrate.state_dict)
         self.to(backbone.device).eval()
 
@@ -95,7 +93,7 @@ class Model(nn.Module):
             regions = self._regions(trace["cells"])
         if self._unfamiliar is not None and _trace is not None:
             trace["mcbm.unfamiliar"] = self._unfamiliar(features)
-        values = self._layer(features, regions)
+        values = trace["unchanged"] = self._layer(features, regions)
         if set:
             values = values.clamp(*values.new_tensor(limits(self._explainer().concepts, set)))
         trace["concepts"] = values
@@ -106,16 +104,14 @@ class Model(nn.Module):
 
     def _located(self, trace: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return what the runtime makes an explanation's maps from."""
-        located = {}
-        if self._regions is not None and self._layer.probes is not None:
-            masks = self._regions.masks(cells := trace["cells"])
-            masks = masks * (visibility(masks) > _IN_SIGHT)[..., None]
-            located["mcbm.cells"] = region_maps(self._layer, self._regions, cells)
-            located["mcbm.regions"] = masks.unflatten(2, cells.shape[1:3])
-        if self._directions is not None and self._centre is not None:
-            salient = (trace["maps"].float() - self._centre.float()) @ self._directions.float().T
-            located["mcbm.saliency"] = salient.permute(0, 3, 1, 2)
-        return located
+        if self._regions is not None:
+            return {
+                "mcbm.cells": cell_maps(self._layer, PooledCells(self._regions, trace["cells"]))
+            }
+        if self._directions is None or self._centre is None:
+            return {}
+        salient = (trace["maps"].float() - self._centre.float()) @ self._directions.float().T
+        return {"mcbm.saliency": salient.permute(0, 3, 1, 2)}
 
     def _head_at(self, level: float | None) -> Any:
         if level in (None, self._level):
@@ -193,10 +189,12 @@ class Model(nn.Module):
         """Return also what was computed on the way."""
         steps, photo = self._backbone.spec.preprocess, self._open(image)
         trace = self._run(steps.stack([photo]), ncc=ncc, set=changes)
-        why = self._explainer(ncc).explain(self._seen(trace), box=steps.box(photo.size))
+        seen = self._seen(trace | {"concepts": trace["unchanged"]})
+        why = self._explainer(ncc).explain(seen, changes, steps.box(photo.size))
         shown = {c.name: self._parts.patches.get(c.id, []) for c in self._parts.concepts}
         patches = [[] if item.named else shown[item.concept] for item in why.contributions]
-        return Explanation(**vars(why), _photo=photo, _patches=patches), trace
+        estimated = self._directions is not None
+        return Explanation(**vars(why), _photo=photo, _patches=patches, _estimated=estimated), trace
 
     @torch.inference_mode()
     def _seen(self, trace: dict[str, Tensor]) -> Seen:

@@ -25,6 +25,7 @@ def describe_concepts(model: Outline, aucs: list[float | None]) -> list[dict[str
                 "name": concept.name,
                 "kind": concept.kind,
                 "named": concept.named,
+                "located": concept.located,
                 "weak": concept.weak,
                 "checked": concept.checked,
                 "region": None if region is None else region + 1,

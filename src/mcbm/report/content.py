@@ -14,6 +14,7 @@ from mcbm.data.dataset import Dataset
 from mcbm.evaluation.metrics import decide
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.bottleneck import Bottleneck
+from mcbm.model.layer import ConceptLayer
 
 
 @dataclass(frozen=True)
@@ -70,10 +71,21 @@ class ReportContent:
         return (kept[rows] + self.dataset.test.start).tolist()
 
     def exemplars(self, concept: int) -> Exemplars:
-        """Return its highest training photos, less those that are excluded."""
+        """Return its highest training photos, less those that are excluded.
+
+        A map is all zeros in a photo that does not have the concept.
+        """
         column, known = self.parts.concepts[concept].column, self.fitted.exemplars
         shown = known[column] if column is not None and column < len(known) else Exemplars([], None)
         shown = self.edited_exemplars.get(concept, shown)
         kept = [k for k, row in enumerate(shown.rows) if row not in self.excluded]
-        heat = None if shown.heat is None else shown.heat[[k for k in kept if k < len(shown.heat)]]
-        return Exemplars([shown.rows[k] for k in kept], heat)
+        rows = [shown.rows[k] for k in kept]
+        if shown.heat is None or not self.parts.has_map(self.parts.concepts[concept]):
+            return Exemplars(rows, None)
+        heat = shown.heat[[k for k in kept if k < len(shown.heat)]]
+        if self.features:
+            layer = ConceptLayer(self.parts.layer.take([concept]))
+            heat = (
+                heat * (layer(self.features.vectors[rows[: len(heat)]]) > layer.border)[..., None]
+            )
+        return Exemplars(rows, heat)

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +13,11 @@ from torch import Tensor
 from mcbm.discovery.saliency import heat
 from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
-from mcbm.features.regions import RegionPool, Regions, visibility
+from mcbm.features.regions import PooledCells
 from mcbm.maths import chunks
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.layer import ConceptLayer
-from mcbm.model.maps import lit, region_maps
+from mcbm.model.maps import cell_maps, lit
 from mcbm.store import records
 from mcbm.store.cache import VectorCache
 
@@ -27,7 +27,6 @@ Found = dict[int, dict[int, str]]
 """By row and concept."""
 
 _DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
-_IN_SIGHT = 0.05
 _AT_ONCE = 64  # photos
 _BACKBONE = threading.Lock()  # Its hooks serve one batch at a time.
 
@@ -39,51 +38,40 @@ def as_text(light: Tensor | np.ndarray) -> str:
     return b"/".join(_DIGITS[levels]).decode()
 
 
-class _PoolOfOnePhoto(RegionPool):
-    """Projects a photo's cells once, and not again for its masks and for each of its maps."""
-
-    def __init__(self, regions: Regions, cells: Tensor) -> None:
-        super().__init__(regions)
-        self._tokens = super().tokens(cells)
-
-    def tokens(self, cells: Tensor) -> Tensor:
-        return self._tokens
-
-
 class Maps:
     """Computes the same maps as `Model.explain`, for photos that are cached or on disk."""
 
     def __init__(self, parts: Bottleneck, features: FeatureSet) -> None:
         self._parts, self._features = parts, features
-        self._pool = RegionPool(parts.regions) if parts.regions else None
-        probes = parts.layer.probes
-        self._grounded = set(probes.concept.tolist()) if probes and self._pool else set()
+        self._module = ConceptLayer(parts.layer)
         self._layer = lru_cache(64)(lambda concepts: ConceptLayer(parts.layer.take(list(concepts))))
 
-    @cached_property
-    def _directions(self) -> Tensor:
-        assert self._parts.saliency is not None
-        return self._parts.directions @ self._parts.saliency.lift
+    @torch.inference_mode()
+    def shown(self, wanted: Wanted) -> Wanted:
+        """Keep the concepts that have a map, and are present in the photo."""
+        mapped = list(map(self._parts.has_map, self._parts.concepts))
+        values = self._parts.layer(self._features.vectors[list(wanted)])
+        present = zip(wanted.items(), (values > self._module.border).tolist(), strict=True)
+        return {row: [k for k in asked if has[k] and mapped[k]] for (row, asked), has in present}
 
     @torch.inference_mode()
     def of_concepts(self, wanted: Wanted) -> Found:
         texts: Found = {row: {} for row in wanted}
-        grounded = {row: [k for k in asked if k in self._grounded] for row, asked in wanted.items()}
-        for row, cells in self._read("cells", [row for row, asked in grounded.items() if asked]):
-            texts[row] |= self._in_regions(row, cells[None], grounded[row])
-        if saliency := self._parts.saliency:
-            others = {row: set(asked) - self._grounded for row, asked in wanted.items()}
-            for row, maps in self._read("maps", [row for row, asked in others.items() if asked]):
-                concepts = sorted(others[row])
-                heats = heat(maps[None], saliency.centre, self._directions[concepts])
-                texts[row] |= zip(concepts, map(as_text, heats.numpy()), strict=True)
+        wanted, estimates = self.shown(wanted), self._parts.estimates
+        rows = [row for row, asked in wanted.items() if asked]
+        for row, cells in self._read("maps" if estimates else "cells", rows):
+            if estimates:
+                maps = heat(cells[None], estimates.centre, estimates.directions[wanted[row]])
+            else:
+                pooled = PooledCells(self._features.pool, cells[None])
+                maps = lit(cell_maps(self._layer(tuple(wanted[row])), pooled)[0])
+            texts[row] |= zip(wanted[row], map(as_text, maps.numpy()), strict=True)
         return texts
 
     @torch.inference_mode()
     def of_region(self, rows: Sequence[int], regions: list[int]) -> dict[int, str]:
-        assert self._pool is not None
         return {
-            row: as_text(self._pool.masks(cells[None])[0, regions].sum(0).view(cells.shape[:2]))
+            row: as_text(self._features.pool.masks_of(cells[None])[0, regions].sum(0))
             for row, cells in self._read("cells", rows)
         }
 
@@ -92,7 +80,7 @@ class Maps:
         file, known = run / "stages" / "maps.safetensors", dict[str, str]()
         with suppress(records.DamagedError):
             known = records.load(file, dict[str, str])
-        keys, ids = self._keys(), self._features.dataset.photos.ids
+        wanted, keys, ids = self.shown(wanted), self._keys(), self._features.dataset.photos.ids
         names = {(row, k): ids[row] + keys[k] for row, asked in wanted.items() for k in asked}
         new = {
             row: [k for k in asked if names[row, k] not in known] for row, asked in wanted.items()
@@ -112,41 +100,18 @@ class Maps:
 
     def _keys(self) -> list[str]:
         """Return, for each concept, a hash of all that its maps depend on."""
-        parts, layer = self._parts, self._parts.layer
-        shared = records.key(parts.regions, parts.saliency, self._features.ids.rest)
-        probes = layer.probes and [tensor.numpy() for tensor in vars(layer.probes).values()]
-        rows = [
-            tensor.numpy()
-            for tensor in (layer.weight, layer.bias, layer.bend)
-            if tensor is not None
-        ]
-
-        def numbers(k: int) -> list[np.ndarray]:
-            assert probes
-            return [*(x[k : k + 1] for x in rows), *(x[probes[0] == k] for x in probes[1:])]
-
-        return [
-            records.key(shared, numbers(k), concept.region)
-            if k in self._grounded
-            else records.key(shared, parts.directions[k])
-            for k, concept in enumerate(parts.concepts)
-        ]
-
-    def _in_regions(self, row: int, cells: Tensor, concepts: list[int]) -> dict[int, str]:
-        """Return one photo's maps. An absent concept shows where it was looked for, if in sight."""
-        assert self._parts.regions is not None
-        pool = _PoolOfOnePhoto(self._parts.regions, cells)
-        layer, masks = self._layer(tuple(concepts)), None
-        values = layer(self._features.vectors[row, None])[0]
-        maps = region_maps(layer, pool, cells)[0]
-        for k, cell_map, value in zip(concepts, maps, values, strict=True):
-            region = self._parts.concepts[k].region
-            if region is not None and not (value > 0 and (cell_map > 0).any()):
-                masks = pool.masks(cells)[0] if masks is None else masks
-                cell_map.copy_(
-                    masks[region].view_as(cell_map) * (visibility(masks[region]) > _IN_SIGHT)
-                )
-        return dict(zip(concepts, map(as_text, lit(maps).numpy()), strict=True))
+        parts, layer, encoder = self._parts, self._parts.layer, self._features.ids.rest
+        if parts.estimates:
+            shared = records.key(parts.estimates.centre, encoder)
+            return [records.key(shared, direction) for direction in parts.estimates.directions]
+        shared, rows = records.key(parts.regions, encoder), [layer.bias, layer.bend]
+        numbers = [[x[k : k + 1] for x in rows if x is not None] for k in range(len(layer.bias))]
+        probes = [list[object]() for _ in numbers]
+        for group in layer.probes:
+            place = records.key(group.place)
+            for k, *probe in zip(*group.rows, strict=True):
+                probes[k] += [place, *probe]
+        return [records.key(shared, *own) for own in zip(numbers, probes, strict=True)]
 
     def _read(self, channel: str, rows: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
         """Yield each row's cells or feature map. The backbone runs only for those not cached."""

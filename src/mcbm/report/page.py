@@ -42,7 +42,8 @@ def render_page(content: ReportContent, view: Preprocess, run: Path) -> str:
     for k, shown_rows in enumerate(examples):
         if (heat := content.exemplars(k).heat) is not None:
             for row, light in zip(shown_rows, heat, strict=False):
-                maps.setdefault(row, {}).setdefault(k, as_text(light))
+                if light.any():
+                    maps.setdefault(row, {}).setdefault(k, as_text(light))
     pictures = thumbnails(content.dataset.photos.take(rows), run)
     for photo, (picture, cropped) in zip(photos, pictures, strict=True):
         shown = dict(sorted(maps.get(photo["id"], {}).items()))

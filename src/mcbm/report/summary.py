@@ -12,7 +12,7 @@ from torch import Tensor
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.data.dataset import Dataset
 from mcbm.discovery.tuning import Discovery
-from mcbm.errors import NO_FIT
+from mcbm.errors import ESTIMATED, NO_FIT
 from mcbm.evaluation.metrics import decide
 from mcbm.model.concept import joined_with
 from mcbm.model.familiarity import Unfamiliar
@@ -39,6 +39,7 @@ def summarise(content: ReportContent, view: Preprocess) -> dict[str, Any]:
         "metrics": content.metrics | plain({n: content.metrics[n] for n in _WITH_PATHS}),
         "settings": plain(content.settings),
         "noVocabulary": None if content.metrics["vocabulary_fits"] else NO_FIT,
+        "estimated": ESTIMATED if parts.estimates else None,
         "classes": parts.classes,
         "concepts": _concepts(content),
         "regions": _regions(content),
@@ -124,6 +125,7 @@ def _concepts(content: ReportContent) -> list[dict[str, Any]]:
             "absent": float(layer.absent[k]),
             "sharpness": float(layer.sharpness[k]),
             "border": float(border[k]),
+            "mapped": content.parts.has_map(content.parts.concepts[k]),
             "patches": content.parts.patches.get(concept["id"], []),
         }
     return concepts

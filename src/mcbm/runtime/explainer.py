@@ -21,9 +21,9 @@ Array = TypeVar("Array", bound=Any)
 Seen = Mapping[str, np.ndarray]
 """What a model gives for one photo: its "concepts" (K,), any of `EXTRAS`, and perhaps its
 calibrated "logits", which then decide."""
-EXTRAS = ("mcbm.unfamiliar", "mcbm.cells", "mcbm.regions", "mcbm.saliency")
-"""A flag; what each cell adds to each concept (K, H, W); the masks of the regions that are in
-sight (R, H, W); and each concept's saliency (K, h, w)."""
+EXTRAS = ("mcbm.unfamiliar", "mcbm.cells", "mcbm.saliency")
+"""A flag; what each cell adds to each concept (K, H, W); or else, if the model is not grounded,
+each concept's estimated saliency (K, h, w)."""
 
 
 @dataclass(frozen=True)
@@ -115,7 +115,7 @@ class Explainer:
         order = np.argsort(-abs(shares), kind="stable")
         needed = int((abs(shares[order]).cumsum() < _COVERED * abs(shares).sum()).sum()) + 1
         shown = order[: min(max(needed, _FEWEST_SHOWN), int(np.count_nonzero(shares)))].tolist()
-        maps = [self.map_of(seen, k, values[k] > 0) for k in shown]
+        maps = [self.map_of(seen, k, values[k]) for k in shown]
         supports = support(values, self.weight[label], self._border)
         return Explanation(
             prediction.label,
@@ -153,14 +153,15 @@ class Explainer:
         )
         return Contribution(facts.name, value, share, facts.probability(value), *standing)
 
-    def map_of(self, seen: Seen, k: int, present: bool) -> np.ndarray | None:
-        """Return a concept's map. If the concept is absent, that is the region that it reads."""
+    def map_of(self, seen: Seen, k: int, value: float) -> np.ndarray | None:
+        """Return a concept's map, if it is present both in the photo and at this value."""
         facts = self.concepts[k]
-        if not (facts.in_cells and "mcbm.cells" in seen):
-            return salient(seen["mcbm.saliency"][k]) if "mcbm.saliency" in seen else None
-        if facts.region is None or (present and (seen["mcbm.cells"][k] > 0).any()):
+        if min(value, seen["concepts"][k]) <= facts.border:
+            return None
+        if facts.in_cells and "mcbm.cells" in seen:
             return lit(seen["mcbm.cells"][k])
-        return lit(seen["mcbm.regions"][facts.region])
+        estimated = "mcbm.saliency" in seen and facts.kind != "pattern"
+        return salient(seen["mcbm.saliency"][k]) if estimated else None
 
     def _smallest_flip(self, values: np.ndarray, label: int) -> Flip | None:
         """Against any one rival the changes add up, so the largest first need the fewest."""

@@ -6,8 +6,9 @@ from typing import Any, Literal
 import numpy as np
 
 Kind = Literal["named", "pattern", "variant"]
-"""A named concept is meant to detect what its name says. A pattern is a latent, with a neutral
-name. A variant mixes a name with a latent: no fit makes one, but a stored run may hold some."""
+"""A named concept is meant to detect what its name says. A pattern detects a look that has no name,
+in a small place or else in the whole photo. A variant mixes a name with a latent: no fit makes one,
+but a stored run may hold some."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,8 @@ class Contribution:
     region: str | None = None
     """The name of the region that it reads, if that has one."""
     peak: tuple[float, float] | None = None
-    """Where its map is highest, as (x, y) fractions of the upright, uncropped photo."""
+    """Where its map is highest, as (x, y) fractions of the upright, uncropped photo. None if it is
+    absent, or has no map."""
     named: bool = False
     """Whether it detects what its name says, and so counts towards the share in words."""
     kind: Kind = "named"
@@ -88,7 +90,7 @@ class Explanation:
     named_share: float
     """How much of what speaks for the class comes from named concepts that are present."""
     maps: list[np.ndarray | None] = field(repr=False, compare=False)
-    """For each contribution: (rows, columns) from 0 to 1, over the `box`."""
+    """For each contribution: (rows, columns) from 0 to 1, over the `box`; or None."""
     box: tuple[float, float, float, float] = field(repr=False, compare=False)
     """The crop that the model saw: left, top, right and bottom, as fractions of the photo."""
 

@@ -15,13 +15,18 @@ def salient(cells: np.ndarray) -> np.ndarray:
     return lit(cells - max(np.sort(cells, axis=None)[(3 * cells.size - 1) // 4], 0))
 
 
+def nearness(shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Return the centres (cells, 2) of a map's cells, and how near each is to each, from 0 to 1."""
+    points = (np.indices(shape).reshape(2, -1).T + 0.5) / shape
+    return points, np.exp(-np.square(points[:, None] - points).sum(2) / (2 * _BLUR**2))
+
+
 def peak(heat: np.ndarray) -> tuple[float, float] | None:
     """Return the centre of a map's strongest patch, as (x, y) fractions; None if it is all zero."""
     weights = heat.clip(0).ravel()
     if not weights.any():
         return None
-    points = (np.indices(heat.shape).reshape(2, -1).T + 0.5) / heat.shape
-    near = np.exp(-np.square(points[:, None] - points).sum(2) / (2 * _BLUR**2))
+    points, near = nearness(heat.shape)
     weights = weights * near[(near @ weights).argmax()]
     y, x = (weights @ points / weights.sum()).tolist()
     return x, y

@@ -17,7 +17,7 @@ from .images import Photo, open_image, path_of, photos_in, traits
 from .preprocess import Steps
 from .reading import Reading, misfit
 
-FORMAT = 1
+FORMAT = 2
 
 
 def _field(number: int, content: bytes) -> bytes:
@@ -51,7 +51,7 @@ class Shipped:
             raise McbmError(f"{path} cannot be opened as an ONNX model: {brief(error)}") from error
         metadata = self._session.get_modelmeta().custom_metadata_map
         stored = json.loads(metadata.get("explainer", "{}"))
-        if stored.get("format") != FORMAT:
+        if stored.get("format") not in range(1, FORMAT + 1):
             cure = "Upgrade mcbm-runtime." if stored else "Write it with a current `mcbm export`."
             raise McbmError(f"{path} holds no explanations that this version can read. {cure}")
         self._explainer, steps = Explainer.from_plain(stored), json.loads(metadata["preprocessing"])

@@ -2,8 +2,9 @@
 
 Format 1 has no regions, taught answers or stored vocabulary. Format 2 has no concept ids, and its
 grounded concepts are variants. Neither has a log: edits go by name and lie in the model, answers in
-taught.sqlite and queued edits in jobs.sqlite. Records are migrated as they are read, and rewritten
-by an edit or a fit.
+taught.sqlite and queued edits in jobs.sqlite. Up to format 3, a probe's place is a number, and a
+grounded model estimates maps too. Records are migrated as they are read, and rewritten by an edit
+or a fit.
 """
 
 import itertools
@@ -18,7 +19,7 @@ from mcbm.store.database import Database
 from mcbm.store.files import atomic
 from mcbm.store.records import DamagedError, key, load_plain
 
-FORMAT = 3
+FORMAT = 4
 Plain = dict[str, Any]
 
 _NO_WORDS = "The vocabulary does not fit these photos"
@@ -29,7 +30,7 @@ _ADVICE = "It holds your answers or edits, so it is left as it is. Restore the f
 def kept_settings(marker: Plain, run: Path) -> Plain:
     """Older markers have at most the grounding, and the fit has the rest."""
     kept = {"grounding": "off"} if marker["format"] == 1 else marker.get("settings", {})
-    if marker["format"] < FORMAT:
+    if marker["format"] < 3:
         with suppress(DamagedError):
             name = load_plain(run / "model.safetensors")["fitted"]
             return fit(load_plain(run / name))["settings"]
@@ -40,6 +41,41 @@ def model(record: Plain, run: Path) -> Plain:
     """Migrate the record of `model.safetensors`."""
     if record.get("format") == FORMAT:
         return record
+    record = layers(record if record.get("format") == 3 else _model_3(record, run))
+    parts = record["parts"]
+    saliency, directions = parts.pop("saliency"), parts.pop("directions")
+    if saliency and not parts.get("regions"):
+        lifted = directions @ saliency["lift"]
+        parts["estimates"] = {"directions": lifted, "centre": saliency["centre"]}
+    probed = {k for group in parts["layer"].get("probes", []) for k in group["concept"].tolist()}
+    for k, concept in enumerate(parts["concepts"]):
+        concept["located"] = k in probed
+    if record["metrics"].get("named_share") is not None:
+        supports = (concept["support"] for concept in parts["concepts"] if concept["located"])
+        record["metrics"]["located_share"] = min(sum(supports, 0.0), 1.0)
+    return record | {"format": FORMAT}
+
+
+def layers(record: Any) -> Any:
+    """Group the probes of every concept layer in a record by their places."""
+    if isinstance(record, list):
+        return list(map(layers, record))
+    if not isinstance(record, dict):
+        return record
+    if "sharpness" in record and not isinstance(record.get("probes", []), list):
+        return record | {"probes": list(_by_place(record["probes"])) if record["probes"] else []}
+    return {name: layers(value) for name, value in record.items()}
+
+
+def _by_place(probes: Plain) -> Iterator[Plain]:
+    """A number is a region's, or below zero it stands for the windows."""
+    numbers = probes.pop("region")
+    for number in sorted(set(numbers.tolist())):
+        place = {"kind": "windows"} if number < 0 else {"kind": "region", "region": number}
+        yield {"place": place} | {name: rows[numbers == number] for name, rows in probes.items()}
+
+
+def _model_3(record: Plain, run: Path) -> Plain:
     parts, metrics = record["parts"], record["metrics"]
     parts["saliency"], parts["directions"] = parts.pop("lens"), parts.pop("patterns")
     parts.setdefault("region_names", [])
@@ -51,13 +87,18 @@ def model(record: Plain, run: Path) -> Plain:
     metrics["patterns_used"] = sum(concept["kind"] == "pattern" for concept in used)
     metrics["vocabulary_fits"] = _has_words(metrics["warnings"])
     record["earlier_scores"] = record.get("earlier_scores") or [None] * len(record["edits"])
-    return record | (_history(record, run) if record["edits"] else {}) | {"format": FORMAT}
+    return record | (_history(record, run) if record["edits"] else {})
 
 
 def fit(record: Plain) -> Plain:
     """Migrate the record of `fitted-HASH.safetensors`."""
     if record.get("format") == FORMAT:
         return record
+    record = record if record.get("format") == 3 else _fit_3(record)
+    return layers(record) | {"format": FORMAT}
+
+
+def _fit_3(record: Plain) -> Plain:
     draft, warnings, settings = record["draft"], record["warnings"], record["settings"]
     draft["saliency"], draft["vocabulary_fits"] = draft.pop("lens", None), _has_words(warnings)
     _concepts(draft["concepts"], bool(draft.get("regions")), draft["labelled_by"])
@@ -68,7 +109,7 @@ def fit(record: Plain) -> Plain:
     for role in ("annotator", "namer", "judge"):
         if (settings.get(role) or "").startswith("clip:"):
             settings[role] = settings[role].replace("clip:", "siglip:", 1)
-    return record | {"format": FORMAT}
+    return record
 
 
 def _has_words(warnings: Iterable[str]) -> bool:
@@ -255,7 +296,13 @@ def is_server_fault(fault: str, text: str, input_tokens: int) -> bool:
 
 
 def state_dict(module: Any, state: Plain, prefix: str, *_: Any) -> None:
-    """A hook for `Model`: a state dict of format 1 has only the backbone, the layer and a head."""
+    """A hook for `Model`: a state dict of format 1 has only the backbone, the layer and a head.
+
+    A grounded one of format 2 or 3 also has its probes' places, and what it estimated maps with.
+    """
+    if f"{prefix}_regions.mean" in state:
+        for name in ("_layer.probes.region", "_directions", "_centre"):
+            state.pop(prefix + name, None)
     if f"{prefix}_head.weight" in state and f"{prefix}_head.temperature" not in state:
         if f"{prefix}_floor" in state:
             state[f"{prefix}_layer.floor"] = state.pop(f"{prefix}_floor")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from mcbm import progress
-from mcbm.store import records
+from mcbm.store import migrate, records
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -72,4 +72,4 @@ class Stages:
 
 def _load(path: Path, function: Callable[..., T]) -> _Stored[T]:
     kind: Any = _Stored
-    return records.load(path, kind[function.__annotations__["return"]])
+    return records.load(path, kind[function.__annotations__["return"]], migrate.layers)

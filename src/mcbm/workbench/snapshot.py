@@ -11,6 +11,7 @@ from mcbm.backbones.preprocess import Preprocess
 from mcbm.config import HeadSettings
 from mcbm.errors import McbmError
 from mcbm.evaluation.metrics import decide
+from mcbm.features.place import Place
 from mcbm.model.concept import find_concept, joined_with
 from mcbm.model.heads import HeadFitter, concept_values
 from mcbm.report.content import ReportContent
@@ -113,7 +114,7 @@ class Snapshot:
 
     def _visibility(self, rows: Tensor, regions: list[int]) -> Tensor:
         assert self.features is not None
-        return self.features.visibility(rows, regions).amax(1)
+        return self.features.visibility(rows, list(map(Place.of, regions))).amax(1)
 
     def _ranked(self, rows: Tensor, query: PhotoQuery) -> Tensor:
         if query.concept is not None:

@@ -9,18 +9,15 @@ from itertools import chain
 from typing import Any
 from uuid import uuid4
 
-import torch
-
 from mcbm import maths, progress
 from mcbm.concepts.class_names import check_name
-from mcbm.concepts.concept_set import ConceptSet, Taught
+from mcbm.concepts.concept_set import ConceptSet, Taught, estimates_for
 from mcbm.editing.edits import Teach, is_dropped
 from mcbm.editing.log import Entry, Log
 from mcbm.editing.taught import lesson_state
 from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.concept import Ref
-from mcbm.model.layer import directions_of
 from mcbm.report.maps import Maps
 from mcbm.runtime.names import fold, tidy
 from mcbm.store.run import Folder
@@ -195,8 +192,9 @@ def _preview(
     passed_over = answered | now.content.excluded
     top = maths.top_rows(lambda rows: layer(train[rows]), len(train), _HIGHEST + len(passed_over))
     highest = [row for row in top[0].tolist() if row not in passed_over][:_HIGHEST]
-    directions = torch.empty(1, 0) if layer.probes else directions_of(layer, train)
-    parts = replace(now.saved.parts, concepts=[concept], layer=layer, directions=directions)
+    estimates = estimates_for(concept_set.take([k]), train)
+    concepts = [replace(concept, located=bool(layer.probes))]
+    parts = replace(now.saved.parts, concepts=concepts, layer=layer, estimates=estimates)
     maps = Maps(parts, features).of_concepts({row: [0] for row in highest + shown if now.has(row)})
     return {
         "highest": now.describe(highest),

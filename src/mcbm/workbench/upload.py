@@ -22,7 +22,7 @@ def explain_upload(model: Model, content: bytes) -> dict[str, Any]:
             raise UnreadableImageError(f"That file cannot be used: {cause}.") from error
     seen, explainer = model._seen(trace), model._explainer()
     values = list(zip(model.concepts, seen["concepts"].tolist(), strict=True))
-    maps = ((name, explainer.map_of(seen, k, value > 0)) for k, (name, value) in enumerate(values))
+    maps = ((name, explainer.map_of(seen, k, value)) for k, (name, value) in enumerate(values))
     return {
         "picture": data_url(explanation._photo, _SIDE, quality=88),
         "values": values,

@@ -108,7 +108,6 @@ def _from_phrase(
 def _grounded_phrase(name: str, scorer: PhraseScorer) -> ConceptSet:
     """Score and admit the phrase as a fit would, but learn it even if it is not admitted."""
     seen, phrase = scorer.seen, scorer.embedder.vocabulary.phrase_for(name)
-    assert seen.regions is not None
     (scored,) = score_phrases(scorer, [Candidate(phrase, [scorer.place(phrase)], given=True)])
     (admitted,) = admit.admit_phrases(scorer, [scored])
     if not admitted:
@@ -116,9 +115,9 @@ def _grounded_phrase(name: str, scorer: PhraseScorer) -> ConceptSet:
             f"{name!r} was not clearly seen in the photos, so it does not count as a word. "
             "Teach it, or undo it."
         )
-    if scored.in_windows is not None and not seen.regions.windows:  # The model has only regions.
-        regions, _ = probes.best_regions(seen, scored.rows, scored.chances[:, None])
-        scored = replace(scored, reads=regions, in_windows=None)
+    if scored.in_windows is not None and not seen.pool.windows:  # The model has only regions.
+        places, _ = probes.best_places(seen, scored.rows, scored.chances[:, None])
+        scored = replace(scored, reads=places, in_windows=None)
     layer = replace(learn_detectors(seen, [scored], None), softness=None)
     concept = replace(named_concept(scored, admitted, scorer.region_names), name=name)
     return ConceptSet([concept], layer, "", Labels.of([], 1))
@@ -137,12 +136,12 @@ def _from_examples(seen: FeatureSet, name: str, photos: Photos, rectify: bool) -
         both = replace(seen, vectors=x, dataset=replace(seen.dataset, n_train=len(x)))
         known = Labels.of([(0, torch.arange(len(x)), flags[:, 0])], 1)
         (scored,) = score_answers(both, [Candidate(Phrase(name), [], given=True)], known)
-        region, y = scored.reads[0], scored.chances[:, None]
-        fit = probes.regress(probes.inputs(both, scored.rows, region), y, scored.ridge)
-        layer = probes.layer_of(both, region, fit.weight.T).standardised(seen.train)
+        place, y = scored.reads[0], scored.chances[:, None]
+        fit = probes.regress(both.read(scored.rows, place), y, scored.ridge)
+        layer = probes.layer_of(both, place, fit.weight.T).standardised(seen.train)
         layer = described(layer, x, known)
         (admitted,) = admit.learnable(both, [scored])
-        concept = Concept(name, region=region, admitted=admitted)
+        concept = Concept(name, region=place.region, admitted=admitted)
         layer = replace(layer, costs=costs_of(layer, seen))
         return ConceptSet([concept], layer, "", Labels.of([], 1))
     ridge = labels.HARD_RIDGE * len(x) / (2 * len(present))  # Fewer examples, a stronger penalty.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mcbm import maths, progress
-from mcbm.concepts.concept_set import ConceptSet, Exemplars
+from mcbm.concepts.concept_set import ConceptSet, Exemplars, estimates_for
 from mcbm.concepts.corrections import corrected
 from mcbm.concepts.evidence import by_people, class_shares
 from mcbm.concepts.sampling import training_sample
@@ -38,7 +38,7 @@ from mcbm.model.heads import (
     learn_heads,
     relearn_head,
 )
-from mcbm.model.layer import ConceptLayer, Layer, directions_of
+from mcbm.model.layer import ConceptLayer, Layer
 from mcbm.model.presence import centred_on_presence
 from mcbm.report.content import ReportContent
 from mcbm.runtime.names import fold
@@ -52,6 +52,7 @@ from mcbm.workflows.saved import Fitted, Saved
 
 _MOSTLY = 0.8
 _ALL_LEVELS_UP_TO = 100_000  # training photos times classes; all heads then take a second or two
+_UNPLACED = 0.45  # of a concept's deviation; merging two kinds gives each at least a half
 _SEEN_IN, _MOST_CLASSES = 0.15, 3
 
 
@@ -124,8 +125,7 @@ def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
             layer,
             heads,
             settings.ncc,
-            concept_set.saliency,
-            directions_of(concept_set.layer, features.train),
+            estimates_for(concept_set, features.train),
             concept_set.regions,
             concept_set.region_names,
             _familiarity(features, used, cached),
@@ -215,7 +215,10 @@ def _sources(concept_set: ConceptSet, unedited: ConceptSet) -> Tensor:
 
 
 def _with_classes(concepts: list[Concept], layer: Layer, features: FeatureSet) -> list[Concept]:
-    """Say of each concept how much the class explains of it, and in which it is mostly seen."""
+    """Say of each concept how much the class explains of it, where it is seen, and if it has a map.
+
+    A map would mislead for a concept that has much of its value from the whole photo.
+    """
     classes = features.dataset.classes
     rows = training_sample(features.dataset, max(maths.CHUNK, 8 * len(classes)))
     values, labels = layer(features.vectors[rows]), features.dataset.labels[rows]
@@ -225,10 +228,12 @@ def _with_classes(concepts: list[Concept], layer: Layer, features: FeatureSet) -
     seen_in = (
         [classes[c] for c in top[part > _SEEN_IN]] for part, top in zip(parts, tops, strict=True)
     )
-    described = zip(concepts, class_shares(values, labels).tolist(), seen_in, strict=True)
+    probed, unplaced = layer.probed, (features.pooled[rows] @ layer.weight.T).std(0) > _UNPLACED
+    located = (k in probed and not unplaced[k] for k in range(len(concepts)))
+    described = zip(concepts, class_shares(values, labels).tolist(), seen_in, located, strict=True)
     return [
-        replace(concept, class_share=share, seen_in=classes_seen)
-        for concept, share, classes_seen in described
+        replace(concept, class_share=share, seen_in=classes_seen, located=has_map)
+        for concept, share, classes_seen, has_map in described
     ]
 
 
@@ -303,11 +308,7 @@ def report_content(
         fitted_as = {(c.column, *c.latents) for c in fitted.draft.concepts if c.column is not None}
         new = [k for k, c in enumerate(parts.concepts) if (c.column, *c.latents) not in fitted_as]
         with suppress(McbmError):  # Maps need the backbone, and the photos or their cached cells.
-            tops = (
-                cached(top_photos)(features.seen, parts.layer.take(new), parts.saliency)
-                if new
-                else []
-            )
+            tops = cached(top_photos)(features.seen, parts.layer.take(new)) if new else []
             shown = dict(zip(new, tops, strict=True))
     dataset, used = corrected(fitted.dataset, saved.corrections)
     return ReportContent(

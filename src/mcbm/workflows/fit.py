@@ -14,7 +14,7 @@ from mcbm.config import Settings
 from mcbm.errors import McbmError
 from mcbm.evaluation.record import Facts
 from mcbm.features.feature_set import FeatureSet
-from mcbm.methods import METHODS, grounded
+from mcbm.methods import METHODS, grounded, unplaced
 from mcbm.model.model import Model
 from mcbm.report.page import render_page
 from mcbm.store.run import Folder
@@ -105,8 +105,7 @@ def estimate(prepared: Prepared, settings: Settings, run: Folder) -> dict[str, A
 
 
 def _method(features: FeatureSet, settings: Settings) -> ModuleType:
-    return (
-        grounded
-        if is_grounded(features.extractor().backbone, settings)
-        else METHODS[settings.method]
-    )
+    if is_grounded(features.extractor().backbone, settings):
+        return grounded
+    lacks_a_map = settings.method == "mcbm" and settings.grounding == "auto"
+    return unplaced if lacks_a_map else METHODS[settings.method]

@@ -13,12 +13,14 @@ from mcbm.concepts.corrections import Correction, corrected
 from mcbm.concepts.latents import discover
 from mcbm.config import Settings
 from mcbm.data.dataset import Dataset
+from mcbm.discovery.regions import clusters_of
 from mcbm.editing.behaviour import Behaviour
 from mcbm.editing.edits import Correct, NameRegion
 from mcbm.editing.refit import with_earlier_detectors, with_known_ids, worked_on
 from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
-from mcbm.grounding.regions import NamedRegions, name_regions
+from mcbm.grounding.patterns import learn_patterns
+from mcbm.grounding.regions import Clusters, NamedRegions, cluster_cells, name_regions
 from mcbm.store import migrate, records
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages
@@ -80,9 +82,9 @@ class Earlier:
     def stages(self, features: FeatureSet, settings: Settings) -> Stages:
         """Return the run's stages, with what a fit of the same backbone takes as it was.
 
-        A run with paid answers keeps its SAE while its inputs stay: the questions follow from it,
-        and it comes out a little differently on another machine. A run keeps its regions if a
-        person has named one, or has worked on the concepts that read them.
+        A run with paid answers keeps its SAE and its patterns while their inputs stay: the
+        questions follow from them, and they come out a little differently on another machine. A run
+        keeps its regions if a person has named one, or has worked on the concepts that read them.
         """
         cached = Stages(self._run.path)
         if not (earlier := self._of_backbone(features)):
@@ -97,6 +99,10 @@ class Earlier:
             and torch.equal(old.labels[old.seen], new.labels)
         ):
             cached.given[discover] = draft.discovery
+            if draft.regions and draft.window_patterns:
+                clusters = clusters_of(draft.regions)
+                cached.given[cluster_cells] = Clusters(clusters, draft.subject_clusters)
+                cached.given[learn_patterns] = draft.window_patterns
         named = any(isinstance(edit, NameRegion) for edit in self._edits)
         if draft.regions and (named or worked_on(self._edits) & draft.ids):
             cached.given[name_regions] = NamedRegions(draft.regions, draft.region_names, {})

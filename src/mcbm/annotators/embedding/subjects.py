@@ -36,17 +36,22 @@ def can_tell(clip: Clip, embeddings: Tensor) -> bool:
     return bool(_random_scores(clip, embeddings).std(1).mean() < _SCATTERED)
 
 
+def often(flags: Tensor, labels: Tensor) -> Tensor:
+    """Flag the classes of which many photos are flagged."""
+    return torch.bincount(labels, flags.float()) >= _OFTEN * torch.bincount(labels)
+
+
 def fields_of_classes(clip: Clip, embeddings: Tensor, labels: Tensor) -> dict[str, Tensor]:
     """Flag, for each field, the classes whose photos often show one of its subjects."""
-    known, sizes = general(), torch.bincount(labels)
+    known = general()
     subjects = list(dict.fromkeys(chain(*known.subjects.values(), known.unknown)))
     shown = (embeddings @ clip.texts([f"a photo of {subject}." for subject in subjects]).T).argmax(
         1
     )
-    by_field, blind = {"": sizes >= 0}, not can_tell(clip, embeddings)
+    by_field, blind = {"": torch.bincount(labels) >= 0}, not can_tell(clip, embeddings)
     for field, field_subjects in known.fields.items():
         inside = torch.tensor([subject in field_subjects for subject in subjects])[shown]
-        by_field[field] = blind | (torch.bincount(labels, inside.float()) >= _OFTEN * sizes)
+        by_field[field] = blind | often(inside, labels)
     return by_field
 
 

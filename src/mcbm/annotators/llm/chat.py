@@ -76,7 +76,7 @@ class ChatAnnotator(Annotator):
         return self.client.cost(r for q in questions for r in self.labelling_requests(q))
 
     def naming_request(self, latent: Examples, refused: Sequence[str] = ()) -> prompts.Request:
-        if latent.classes:
+        if latent.patches is not None:
             return prompts.candidates_request(self.photos, latent, self.view, self.domain)
         tried = [*latent.rejected, *refused]
         return prompts.naming_request(self.photos, latent, self.view, self.domain, tried)

@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from scipy import ndimage
 
+from mcbm.backbones.preprocess import Preprocess
 from mcbm.data.pictures import fitted_in
 
 _CELL = 224
@@ -49,6 +50,21 @@ def outlined(image: Image.Image, heat: np.ndarray) -> Image.Image:
     inside = np.asarray(smooth) > np.asarray(smooth).max() / 2
     for colour, width in (("black", 9), ("white", 5)):
         shown.paste(colour, mask=Image.fromarray(ndimage.maximum_filter(inside, width) & ~inside))
+    return shown
+
+
+def enlarged(photo: Image.Image, box: Sequence[float], view: Preprocess) -> Image.Image:
+    """Return a box of the crop, given as fractions of it, at the size of a grid's cell."""
+    return view.part(photo, box, (_CELL, _CELL))
+
+
+def framed(photo: Image.Image, box: Sequence[float], view: Preprocess) -> Image.Image:
+    """Return the crop with a white frame inside a black one around the box."""
+    shown = fitted_in(view.crop(photo), _CELL)
+    corners = np.multiply(box, shown.size * 2)
+    for colour, width in (("black", 4), ("white", 2)):
+        around = (corners + np.array([-1, -1, 1, 1]) * width).tolist()
+        ImageDraw.Draw(shown).rectangle(around, outline=colour, width=width)
     return shown
 
 

@@ -154,20 +154,25 @@ def naming_request(
 def candidates_request(
     photos: Photos, latent: Examples, view: Preprocess, domain: str | None
 ) -> Request:
-    """Ask for a few names to try. A name need not tell the two pictures apart, only be true."""
-    top = photos.take(latent.top.tolist())
+    """Ask for a few names of a pattern's patches. A name need not tell classes, only be true."""
+    top, boxes = photos.take(latent.top.tolist()), np.asarray(latent.patches).round(3).tolist()
     others = photos.take([*latent.random.tolist(), *latent.nearest.tolist()])
-    classes = (latent.classes or [])[:_MOST_CLASSES]
     hint = f" The place may be {quoted(latent.region_name)}." * bool(latent.region_name)
+
+    def picture(draw: Callable[[Image.Image, list[float], Preprocess], Image.Image]) -> Picture:
+        def grid() -> Image.Image:
+            shown = [draw(top.open(row), box, view) for row, box in enumerate(boxes)]
+            return pictures.grid(shown, numbered=False)
+
+        return Picture((draw.__name__, view, top.ids, boxes), grid, pictures.cells(len(top)))
+
     parts: list[str | Picture] = [
         f"Name the feature that a detector responds to.{_about(domain)} The classes include "
-        f"{quoted(classes)}: never use a class's name or a synonym of it. The detector responds "
-        f"to these photos, in the outlined place.{hint}",
-        Picture(
-            ("outlined", view, top.ids, latent.region),
-            lambda: _marked(top, view, latent.heat(), pictures.outlined),
-            pictures.cells(len(top)),
-        ),
+        f"{quoted(latent.classes[:_MOST_CLASSES])}: never use a class's name or a synonym of it. "
+        f"The detector responds to these small patches, which are enlarged.{hint}",
+        picture(pictures.enlarged),
+        "They come from the framed places of these photos, in the same order:",
+        picture(pictures.framed),
     ]
     if len(others):
         draw = partial(_marked, others, view, None)
@@ -177,7 +182,7 @@ def candidates_request(
         ]
     parts.append(
         "Give 3 to 5 candidate names, best first. Each has one to four words, ends in the part, "
-        "material, marking or setting that is seen, and is true of most photos of the first "
+        "material, marking or setting that is seen, and is true of most patches of the first "
         'picture. Give none if they share nothing. Reply with JSON only: {"names": [...]}.'
     )
     return Request(parts, read_names, _object("names", {"type": "string"}, 0, _MOST_NAMES), 32)

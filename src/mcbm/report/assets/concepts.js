@@ -78,7 +78,7 @@ export function Concepts() {
     html`<div class="stack">${page.map((concept) => html`<${ConceptCard} key=${concept.name} concept=${concept} />`)}</div>`;
   return html`
     <${Heading} title="Concepts">
-      Each concept with its highest test photos, with an outline where it is seen. If the pictures do not fit the name, believe the pictures.
+      Each concept with its highest test photos, with an outline where it is seen. If the pictures do not fit the name, believe the pictures. ${useAround().run.estimated}
       ${" "}A name passes if its score is zero or more. ${judge(concepts)}
     <//>
     <div class="toolbar">
@@ -103,7 +103,8 @@ function Evidence({ concept }) {
         ${" "}A name must beat both a lucky random word and a fixed floor. ${judge([concept])}<//>`
     }
     <ul class="facts">
-      <li>${concept.region == null ? "It reads the whole photo, or several regions." : html`It reads <${RegionLink} id=${concept.region} />.`}</li>
+      <li>${concept.located ? "Its outline is what it reads." : "It reads the whole photo."}
+        ${concept.located && concept.region != null && html` It lies in <${RegionLink} id=${concept.region} />.`}</li>
       ${concept.support != null && html`<li>It gives ${percent(concept.support)} of what speaks for the test photos' decisions.</li>`}
       ${concept.class_share != null && html`<li>The class alone explains ${percent(concept.class_share, 0)} of it.</li>`}
       ${concept.auc != null && html`<li>ROC-AUC ${fixed(concept.auc)} against its annotator's labels of test photos.</li>`}

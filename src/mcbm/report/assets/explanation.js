@@ -57,6 +57,9 @@ function ValueInput({ name, value }) {
 function Reason({ photo, concept, map, value, original, share, scale }) {
   const [{ name }, { complete }] = [concept, useAround().source];
   const [change, lit] = [readChanges().get(name), param("concept") === name];
+  const elsewhere = complete || photo.id < 0 ? "No map" : "Map in the workbench";
+  const unplaced = concept.mapped ? elsewhere : "Whole photo";
+  const whyNoMap = Math.min(value, original) > concept.border ? unplaced : "Not found";
   const presets = [
     ["present", "Present"],
     ["absent", "Absent"],
@@ -68,7 +71,7 @@ function Reason({ photo, concept, map, value, original, share, scale }) {
   return html`
     <div class="reason ${value === original ? "" : "changed"}" data-concept=${name}>
       <button type="button" class="thumb" disabled=${!map} aria-pressed=${lit} aria-label="Show where: ${name}" onClick=${() => replace(here({ concept: lit ? null : name, region: null }))}>
-        ${map ? html`<${Picture} photo=${photo} map=${map} />` : html`<span class="picture gone">${map === null && (complete || photo.id < 0 ? "No map" : "Map in the workbench")}</span>`}
+        ${map ? html`<${Picture} photo=${photo} map=${map} />` : html`<span class="picture gone">${map === null && whyNoMap}</span>`}
       </button>
       <div class="what">
         <span><${ConceptLink} name=${name} /> ${value !== original && html`<${Badge} kind="changed">changed from ${fixed(original)}<//>`}</span>
@@ -156,7 +159,7 @@ function Stage({ photo, map, children }) {
       <${Picture} large photo=${photo} map=${map ?? mask} box=${shortcut?.photos.find(({ id }) => id === photo.id)?.box} />
       ${children}
       <${Note}>
-        ${subject ? html`Outlined: ${subject}. <a href=${here({ concept: null, region: null })}>Show the plain photo</a>` : "The model sees what is inside the thin frame."}
+        ${subject ? html`Outlined: ${subject}. ${map && run.estimated} <a href=${here({ concept: null, region: null })}>Show the plain photo</a>` : "The model sees what is inside the thin frame."}
         ${photo.large && html` · <a href=${photo.large} target="_blank">Full size</a>`}
       <//>
     </div>`;
@@ -197,11 +200,13 @@ export function Explanation({ photo, loadMaps }) {
   const mapped = [
     ...new Set([...shown, ...contrasted(run, values, decision, rival)].map((k) => concepts[k].name)),
   ].sort();
-  const [maps] = useState(() => /** @type {Map<string, Light | null | undefined>} */ (new Map()));
+  const [found] = useState(() => /** @type {Map<string, Light | null | undefined>} */ (new Map()));
   useLoad(
-    () => loadMaps(mapped).then((loaded) => mapped.map((name, i) => maps.set(name, loaded?.[i] ?? null))),
+    () => loadMaps(mapped).then((loaded) => mapped.map((name, i) => found.set(name, loaded?.[i] ?? null))),
     mapped,
   );
+  const maps = new Map(found); // What the reader sets to absent loses its outline too.
+  for (const [k, { name, border }] of concepts.entries()) if (values[k] <= border) maps.set(name, null);
   const rest = sum([...shares].filter(([k]) => !shown.includes(k)).map(([, share]) => share));
   const scale = Math.max(Math.abs(rest), ...[...shares.values()].map(Math.abs));
   const verdict = html`<${Verdict} photo=${photo} decision=${decision} before=${before} inWords=${namedShare(concepts, values, shares)} />`;

@@ -45,6 +45,8 @@ function Names() {
       <strong>${share == null ? "Not measured" : percent(share, 0)}</strong>
       <p>${share != null && "of what speaks for a decision comes from named concepts that are present. "}
         ${metrics.patterns_used > 0 && "Where words run out, it uses patterns, which are shown by example. "}${judge(used)}</p>
+      ${metrics.grounded && metrics.located_share != null && html`<p class="located">${percent(metrics.located_share, 0)} is located: it comes from concepts that show where they are in the photo.</p>`}
+      ${run.estimated && html`<${Note}>${run.estimated}<//>`}
       <div class="shares" aria-hidden="true">${shown.map(({ kind, count }) => html`<span class=${kind} style=${{ flexGrow: count }} />`)}</div>
       <p class="legend">${shown.map(({ kind, label, count }) => html`<a class=${kind} href=${link("concepts", { show: kind, use: "used" })}>${count} ${label}</a>`)}</p>
     <//>`;

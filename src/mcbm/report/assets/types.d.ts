@@ -23,6 +23,8 @@ interface Metrics extends Scores {
   mistakes_repeated: number | null;
   black_box_relies_on: Record<string, { concepts: string[]; weights: number[]; unexplained: number }>;
   named_share: number | null;
+  located_share: number | null;
+  grounded: boolean;
   patterns_used: number;
   ncc: number;
   ncc_predicted_class: number;
@@ -48,6 +50,10 @@ interface Concept {
   checked: boolean;
   /** Whether it is a pattern. */
   unnamed: boolean;
+  /** Whether its map is its computation. */
+  located: boolean;
+  /** Whether it has a map where it is present, if only an estimate. */
+  mapped: boolean;
   edited: boolean;
   region: number | null;
   class_share: number | null;
@@ -148,6 +154,8 @@ interface Run {
   metrics: Metrics;
   settings: { domain: string | null; [name: string]: unknown };
   /** The warning that says so, if the vocabulary did not fit. */
+  /** The sentence that says so, if the maps are estimates. */
+  estimated: string | null;
   noVocabulary: string | null;
   classes: string[];
   concepts: Concept[];

@@ -1,0 +1,130 @@
+"""The two kinds of pattern: detectors of one look in one small place, and whole-photo latents."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from mcbm import progress
+from mcbm.annotators.roles import Examples
+from mcbm.concepts import probes
+from mcbm.concepts.examples import naming_examples
+from mcbm.concepts.latents import Units, presence_codes
+from mcbm.concepts.sampling import training_sample
+from mcbm.discovery.codes import Codes
+from mcbm.discovery.sae import Sae
+from mcbm.discovery.windows import find_patterns
+from mcbm.features.feature_set import FeatureSet
+from mcbm.features.place import WINDOWS, Place
+from mcbm.features.regions import patch_around, window_centres
+from mcbm.grounding.survey import Survey
+from mcbm.grounding.twins import distinct
+from mcbm.model.concept import Concept
+from mcbm.model.layer import Layer, described
+from mcbm.store.records import key
+from mcbm.store.stages import stage
+
+_PHOTOS, _PHOTOS_PER_CLASS, _MOST_PHOTOS = 2500, 25, 6000
+_WIDTHS, _WIDTH_PER_CLASS = (32, 1024), 5
+_FOUND = 0.25  # of the mean chance in the best windows: about one window that surely has the look
+_SOFTNESS, _OVERALL_SOFTNESS = 1.0, 0.25
+_TYPICAL_ODDS = 3.0  # the log-odds that a latent is there, where it fires as it usually does
+_LIES_IN, _SMALL = 0.7, 0.25  # of a pattern's map; of the crop
+
+
+def learning_rows(seen: FeatureSet) -> Tensor:
+    """A sample of training photos, so that the cost of learning does not grow with the data."""
+    wanted = max(_PHOTOS, _PHOTOS_PER_CLASS * len(seen.dataset.classes))
+    return training_sample(
+        seen.dataset, max(min(wanted, _MOST_PHOTOS), 3 * len(seen.dataset.classes))
+    )
+
+
+def window_patterns(
+    seen: FeatureSet, rows: Tensor, gated: Place, width: int | None, seed: int
+) -> Layer:
+    """Learn detectors from these photos. Of those that are one look, the most telling stays."""
+    labels, (fewest, most) = seen.dataset.labels[rows], _WIDTHS
+    width = width or min(max(_WIDTH_PER_CLASS * len(seen.dataset.classes), fewest), most)
+    weight = find_patterns(seen.read(rows, WINDOWS), gated, labels, width, seed, seen.device)
+    layer, x = probes.layer_of(seen, gated, weight), seen.vectors[rows]
+    found = (layer(x) > _FOUND).float()
+    alive = ((found.sum(0) > 1) & (found.mean(0) < 1)).nonzero()[:, 0].tolist() or [0]
+    layer = described(layer.take(alive).standardised(x), x, found[:, alive].__getitem__)
+    layer = layer.take(distinct(layer(x), Survey.of(seen, layer, gated)))
+    return replace(layer, softness=torch.full_like(layer.bias, _SOFTNESS))
+
+
+@stage("patterns", version=1)
+def learn_patterns(seen: FeatureSet, gated: Place, width: int | None, seed: int) -> Layer:
+    progress.say("Finding patterns in the windows that matter.")
+    return window_patterns(seen, learning_rows(seen), gated, width, seed).standardised(seen.train)
+
+
+def overall_looks(sae: Sae, train: Tensor) -> Layer:
+    """Return the latents before their ReLU, so that a pattern is present where its latent fires."""
+    counts, sums = Codes.of(sae, train, train.device).totals(slice(0, len(train)))
+    typical = (sums / counts.clamp_min(1)).float().clamp_min(1e-6)
+    softness = torch.full_like(typical, _OVERALL_SOFTNESS)
+    linear = sae.encoder, sae.bias - sae.encoder @ sae.centre
+    layer = Layer(*linear, typical, -typical, _TYPICAL_ODDS / typical, softness=softness)
+    return layer.standardised(train)
+
+
+def overall_concept(sae: Sae, latent: int) -> Concept:
+    name = f"overall look {latent + 1}"
+    return Concept(name, [latent], kind="pattern", id=key(sae.encoder[latent]))
+
+
+@stage("homes", version=1)
+def find_homes(seen: FeatureSet, patterns: Layer, names: Sequence[str | None]) -> list[int | None]:
+    """Return the region that each pattern lies in, if any: a named one, or else the smallest."""
+    survey = Survey.of(seen, patterns, WINDOWS)
+    holds = (survey.inside > _LIES_IN) & (survey.areas < _SMALL)
+    ranks = (survey.areas + torch.tensor([not name for name in names])).where(holds, torch.inf)
+    return [int(rank.argmin()) if rank.isfinite().any() else None for rank in ranks]
+
+
+@dataclass(frozen=True)
+class WindowLatents(Units):
+    """Patterns as the latents that are named, and by which photos are chosen to ask about."""
+
+    layer: Layer
+    homes: list[int | None]
+    region_names: list[str | None]
+
+    @cached_property
+    def codes(self) -> Codes:
+        return presence_codes(self.layer, self.features.vectors)
+
+    @cached_property
+    def examples(self) -> list[Examples]:
+        data, (detectors,) = self.features.dataset, self.layer.probes
+        plain = naming_examples(self.codes, self.features.pooled, data.train, self.seed)
+
+        def with_patches(j: int, shown: Examples) -> Examples:
+            windows = self.features.read(shown.top, WINDOWS)
+            best = detectors.place.chances(windows, detectors.weight[[j]])[..., 0].argmax(1)
+            patches = patch_around(window_centres()[best])
+            return replace(
+                shown, patches=patches, region_name=self._lies_in(j), classes=data.classes
+            )
+
+        return [with_patches(j, shown) for j, shown in enumerate(plain)]
+
+    def _lies_in(self, j: int) -> str | None:
+        return None if (home := self.homes[j]) is None else self.region_names[home]
+
+    def concept(self, j: int) -> Concept:
+        """Its name has a region's only if it lies there, and that has a name."""
+        name, home, (detectors,) = f"pattern {j + 1}", self.homes[j], self.layer.probes
+        return Concept(
+            f"{name} in {where}" if (where := self._lies_in(j)) else name,
+            [j],
+            region=home,
+            look=None if home is None else f"{name} in",
+            kind="pattern",
+            id=key(detectors.weight[j]),
+        )
