@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import mcbm
 from mcbm.store.run import Folder
@@ -44,3 +45,34 @@ def test_it_can_be_edited_and_a_refit_keeps_its_edits(stored, by_default):
     assert metrics["edits"] == edits and not any("not applied" in w for w in metrics["warnings"])
     taught = next(concept for concept in run.concepts() if concept["name"] == "some red")
     assert taught["rules"] == {"charlie": "against"} and taught["by_people"]
+
+
+def test_its_patterns_lose_only_their_peaks_and_its_state_dict_loads(stored):
+    model, cited = mcbm.load(stored), set()
+    for photo in FIXTURE.glob("photos/test/*/*"):
+        for reason in model.explain(photo).contributions:
+            cited.add(placed := reason.value > 0 and reason.kind != "pattern")
+            assert (reason.peak is not None) == placed
+    listed = mcbm.Run(stored).concepts()
+    share = sum(concept["support"] for concept in listed if concept["kind"] != "pattern")
+    assert cited == {True, False} and model.metrics["located_share"] == pytest.approx(share)
+    then = dict.fromkeys(("_layer.probes.region", "_directions", "_centre"), torch.zeros(1))
+    assert not model.load_state_dict(model.state_dict() | then).unexpected_keys
+
+
+def test_a_refit_keeps_a_renamed_a_ruled_and_a_merged_pattern_as_they_are(stored, by_default):
+    def values():
+        found = mcbm.load(stored).predict(FIXTURE / "photos" / "test")
+        return [one.concepts[name] for one in found for name in ("mine", ruled, "both")]
+
+    run = mcbm.Run(stored)
+    renamed, ruled, *merged = [c["name"] for c in run.concepts() if c["kind"] == "pattern"][:4]
+    locate_photos(Folder(stored), FIXTURE / "photos")
+    with run.batch():
+        run.rename(renamed, "mine"), run.rule(ruled, "alfa", "never")
+        run.merge(*merged, name="both")
+    before, (backbone,) = values(), FIXTURE.glob("run/backbone-*")
+    settings = by_default | {"backbone": str(backbone), "controls": False}
+    model = mcbm.fit(FIXTURE / "photos", out=stored, **settings)
+    assert values() == pytest.approx(before, abs=2e-3) and not model.metrics["changes"]["set_aside"]
+    assert not any(c["located"] for c in run.concepts() if c["name"] in ("mine", ruled, "both"))

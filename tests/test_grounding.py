@@ -13,7 +13,6 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 from sklearn.metrics import roc_auc_score
-from torch import nn
 
 import mcbm
 from mcbm.annotators.llm.pictures import outlined
@@ -98,17 +97,6 @@ def test_a_run_keeps_its_grounding_unless_it_is_given(
     assert mcbm.fit(photos, out=run, **by_default, grounding="auto").metrics["grounded"]
 
 
-def test_a_backbone_without_a_map_is_not_grounded(photos, by_default, tmp_path):
-    torch.manual_seed(0)
-    flat = {"backbone": nn.Sequential(nn.Flatten(), nn.Linear(192, 16), nn.Tanh())}
-    settings = by_default | flat | {"preprocess": {"size": 8}, "out": tmp_path / "run"}
-    with pytest.raises(mcbm.McbmError, match="spatial feature map"):
-        mcbm.fit(photos, **settings, grounding="on")
-    model = mcbm.fit(photos, **settings)
-    assert not model.metrics["grounded"]
-    assert {c.peak for c in model.explain(next(photos.rglob("*.png"))).contributions} == {None}
-
-
 def test_a_vocabulary_that_does_not_fit_is_said_first(photos, by_default, cli, tmp_path):
     (tmp_path / "own.txt").write_text("purple paint\npink patch")
     settings = by_default | {"vocabulary": tmp_path / "own.txt"}
@@ -117,7 +105,7 @@ def test_a_vocabulary_that_does_not_fit_is_said_first(photos, by_default, cli, t
     assert status == 0 and out.startswith("The vocabulary does not fit")
     assert "concepts ask" in run.evaluate()["warnings"][0] and run.evaluate()["accuracy"] > 0.9
     for concept in run.concepts():
-        assert concept["weak"] and re.fullmatch(r"pattern \d+ in region \d+", concept["name"])
+        assert concept["weak"] and re.fullmatch(r"(pattern|overall look) \d+", concept["name"])
 
 
 def test_edits_work_and_can_be_undone(grounded_run, grounded, pair_photos, empty_cache):

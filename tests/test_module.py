@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import mcbm
+from mcbm.features.place import Place
 from mcbm.model.layer import ConceptLayer, Layer, Probes
 
 
@@ -59,7 +60,7 @@ def test_to_converts_every_weight(dtype, slack, kind, request, pair_photos):
 
 def test_the_concept_layer_reads_region_features_after_pooled_ones():
     one, second = torch.ones(2), torch.tensor([1])
-    probes = Probes(second, second, torch.tensor([[1.0, 2]]), second < 0, torch.ones(1))
+    probes = [Probes(Place.of(1), second, torch.tensor([[1.0, 2]]), second < 0, torch.ones(1))]
     weight = torch.tensor([[1.0, 1], [0, 0]])
     layer = ConceptLayer(Layer(weight, 0 * one, one, -one, one, probes=probes))
     pooled, regions = torch.tensor([[1.0, 2]]), torch.tensor([[[9.0, 9], [3, 4]]])

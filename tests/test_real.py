@@ -1,5 +1,6 @@
 """Public pretrained models, which these tests download, and real photos."""
 
+import math
 import os
 import shutil
 import socket
@@ -8,6 +9,7 @@ import sys
 import time
 import urllib.request
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from random import Random
 
@@ -19,7 +21,7 @@ from huggingface_hub import snapshot_download
 from transformers.image_utils import load_image
 
 import mcbm
-from mcbm.annotators.embedding.vocabulary import load_vocabulary
+from mcbm.annotators.embedding.vocabulary import general, load_vocabulary
 from mcbm.annotators.llm import sentences
 from mcbm.annotators.registry import Annotators
 from mcbm.annotators.roles import Question
@@ -29,6 +31,7 @@ from mcbm.config import SIGLIP, BackboneSettings, LlmSettings, Settings
 from mcbm.data import drawn
 from mcbm.data.dataset import load_dataset
 from mcbm.errors import NO_FIT
+from tests.support import clutter
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -85,6 +88,40 @@ def test_the_local_embedder_merges_rewordings_but_not_other_colours():
     assert (vectors[1:] @ vectors[0] > threshold).tolist() == [True, False, False]
 
 
+def test_a_default_fit_gives_true_reasons_in_their_places(tmp_path):
+    """DINOv2-small and SigLIP, with every safeguard. The class is the filling of a shape."""
+    random, fillings = Random(0), {"alfa": "striped", "bravo": "dotted", "charlie": "checked"}
+    for label, number in product(fillings, range(20)):
+        folder = tmp_path / "photos" / ("train" if number < 16 else "test") / label
+        folder.mkdir(parents=True, exist_ok=True)
+        colour, shape = random.choice([*drawn.COLOURS]), random.choice(drawn.SHAPES)
+        drawn.draw(colour, shape, fillings[label], random).save(
+            folder / f"{colour}-{shape}-{number}.png"
+        )
+    model = mcbm.fit(tmp_path / "photos", out=tmp_path / "run")
+    metrics, listed = model.metrics, mcbm.Run(tmp_path / "run").concepts()
+    assert metrics["accuracy"] > 0.9 and metrics["located_share"] > 0.9
+    assert metrics["vocabulary_fits"] and metrics["named_share"] > 0.5
+    words = {concept["name"] for concept in listed if concept["kind"] == "named"}
+    assert words <= {p.text for p in general().phrases if p.field in ("", "drawings")}
+    for label, word in {"alfa": "stripes", "bravo": "dots", "charlie": "checks"}.items():
+        for path in sorted(tmp_path.glob(f"photos/test/{label}/*"))[:2]:
+            reasons = {c.concept: c for c in model.explain(path).contributions}
+            assert all((c.peak is None) == (c.value <= 0) for c in reasons.values())
+            assert reasons[word].contribution > 0
+            assert math.dist(reasons[word].peak, (0.5, 0.5)) < 0.3  # The shape is in the middle.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backbone", ["facebook/dinov2-small", "timm/resnet18.a1_in1k"])
+def test_the_top_reason_is_on_a_small_mark_in_clutter(backbone, tmp_path):
+    photos = clutter.draw_set(tmp_path / "photos")
+    model = mcbm.fit(photos, out=tmp_path / "run", backbone=backbone, controls=False)
+    metrics = model.metrics
+    assert metrics["accuracy"] >= 0.98 * metrics["black_box"]["accuracy"]
+    assert metrics["located_share"] >= 0.9 and clutter.on_the_mark(model, photos) >= 0.9
+
+
 def two_flowers(real_photos, folder, count):
     for name in ("daisy", "sunflowers"):
         (folder / name).mkdir(parents=True)
@@ -94,18 +131,7 @@ def two_flowers(real_photos, folder, count):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("label", "name"),
-    [
-        ("daisy", "white petals"),
-        pytest.param(
-            "sunflowers",
-            "yellow petals",
-            marks=pytest.mark.xfail(strict=True, reason="A pattern outweighs the name."),
-        ),
-    ],
-)
-def test_real_photos_get_names_that_fit(label, name, real_photos, tmp_path):
+def test_real_photos_get_names_that_fit(real_photos, tmp_path):
     """The wrong phrases share a noun with the subject, so they all match it well."""
     words = "woollen plastic concrete leather rusty electric frosted toothed armoured hinged"
     words += " tiled chequered numbered burnt rubber liquid brick glass woven metal"
@@ -116,8 +142,9 @@ def test_real_photos_get_names_that_fit(label, name, real_photos, tmp_path):
     run = mcbm.Run(tmp_path / "run")
     assert run.evaluate()["accuracy"] > 0.7 and NO_FIT not in run.evaluate()["warnings"]
     assert sum(concept["name"] in wrong for concept in run.concepts()) < 0.05 * len(wrong)
-    first = max(run.concepts(), key=lambda concept: concept["classes"].get(label, 0))
-    assert first["name"].startswith(name)
+    for label, name in (("daisy", "white petals"), ("sunflowers", "yellow petals")):
+        first = max(run.concepts(), key=lambda concept: concept["classes"].get(label, 0))
+        assert first["name"].startswith(name)
 
 
 @pytest.mark.slow
@@ -132,9 +159,8 @@ def test_no_word_of_another_field_is_a_reason(data, domain, real_photos, tmp_pat
             photo = dataset.photos.open(row)
             photo.convert("L" if data == "isic2018" else "RGB").save(folder / f"{row}.png")
     model = mcbm.fit(tmp_path / "photos", out=tmp_path / "run", domain=domain, controls=False)
-    of_no_field = {p.text for p in load_vocabulary(domain).grounded if not p.field}
     assert model.metrics["warnings"][0] == NO_FIT
-    assert {name for name in model.concepts if not name.startswith("pattern")} <= of_no_field
+    assert all(name.startswith(("pattern", "overall look")) for name in model.concepts)
 
 
 @pytest.fixture

@@ -16,9 +16,10 @@ from mcbm.concepts import evidence, probes
 from mcbm.discovery.regions import find_clusters, layout, masks_of, united
 from mcbm.discovery.saliency import heat
 from mcbm.features.cells import COLOURS, colour_shares
-from mcbm.features.regions import WINDOWS, RegionPool, box_weights, colours_in
+from mcbm.features.place import WINDOWS, Place
+from mcbm.features.regions import WINDOW_COUNT, PooledCells, RegionPool, box_weights, colours_in
 from mcbm.model.layer import ConceptLayer, Layer, Probes
-from mcbm.model.maps import region_maps
+from mcbm.model.maps import cell_maps
 from mcbm.model.presence import centred_on_presence
 from mcbm.runtime.maps import peak
 
@@ -83,8 +84,8 @@ def test_regions_are_the_planted_parts_and_pool_their_cells(parts):
 def random_layer(regions, seed):
     random, one = maths.generator(seed), torch.ones(3)
     weight = torch.randn(4, regions.shape[1], generator=random)
-    places = torch.tensor([[0, 0, 1, 2], [0, 0, 1, 2]])
-    probes = Probes(*places, weight, torch.tensor([False, True, False, True]), torch.rand(4) + 0.5)
+    rows = torch.tensor([0, 0, 1, 2]), weight, torch.arange(4) % 2 == 1, torch.rand(4) + 0.5
+    probes = [Probes(Place.of(r), *(x[rows[0] == r] for x in rows)) for r in range(3)]
     return Layer(torch.zeros(3, 5), -one, one, -one, one, probes=probes)
 
 
@@ -96,7 +97,7 @@ def test_a_map_sums_to_the_value_and_other_regions_change_nothing(seed, parts):
     def values(of):
         return layer(torch.zeros(len(of), 5), pool(of))
 
-    maps = region_maps(layer, pool, cells)
+    maps = cell_maps(layer, PooledCells(pool, cells))
     torch.testing.assert_close(maps.sum((2, 3)) + layer.bias, values(cells), atol=1e-4, rtol=1e-4)
     assert maps[:, 0][:, kind != 0].abs().max() < 1e-3 * maps[:, 0].abs().max()
     swapped = torch.where((kind == 1)[..., None], cells.roll(1, 0), cells)
@@ -118,15 +119,18 @@ def test_a_box_weighs_cells_as_counting_its_pixels_does(seed):
 
 def test_a_detector_of_windows_finds_a_patch_anywhere_and_maps_it_there(parts):
     cells, _, regions = parts
-    pool, one = RegionPool(replace(regions, windows=WINDOWS)), torch.ones(1)
+    pool, one = RegionPool(replace(regions, windows=WINDOW_COUNT)), torch.ones(1)
     weight = torch.zeros(1, regions.shape[1])
     weight[0, 0], weight[0, 1 + 5] = -20, 30
-    probes = Probes(torch.tensor([0]), torch.tensor([-WINDOWS]), weight, one < 0, one)
+    probes = [Probes.of(WINDOWS, weight)]
     layer = ConceptLayer(Layer(torch.zeros(1, 5), 0 * one, one, -one, one, probes=probes))
     marked, corners = cells[:4].clone(), [(0, 0), (5, 1), (2, 5)]
     for photo, (y, x) in zip(marked, corners, strict=False):
         photo[y : y + 3, x : x + 3, 5] = 100
-    values, maps = layer(torch.zeros(4, 5), pool(marked))[:, 0], region_maps(layer, pool, marked)
+    values, maps = (
+        layer(torch.zeros(4, 5), pool(marked))[:, 0],
+        cell_maps(layer, PooledCells(pool, marked)),
+    )
     assert values[:3].min() > 0.99 and values[3] < 0.01
     torch.testing.assert_close(maps.sum((1, 2, 3)), values)
     for concept_map, (y, x) in zip(maps[:, 0], corners, strict=False):
@@ -141,7 +145,7 @@ def test_the_map_of_a_bent_concept_sums_to_its_value(parts):
     x = torch.cat([torch.zeros(40, 5), pool(cells).flatten(1)], dim=1)
     plain = random_layer(regions, 0).standardised(x).with_softness(3)
     layer = ConceptLayer(centred_on_presence(plain, x))
-    total = region_maps(layer, pool, cells).sum((2, 3)) + layer.bent(layer.bias)
+    total = cell_maps(layer, PooledCells(pool, cells)).sum((2, 3)) + layer.bent(layer.bias)
     torch.testing.assert_close(total, layer(x), atol=1e-3, rtol=1e-3)
 
 

@@ -1,6 +1,5 @@
 """Photos of clutter, whose class is a small drawn mark in a random place."""
 
-from pathlib import Path
 from random import Random
 
 from PIL import Image, ImageDraw
@@ -47,11 +46,11 @@ def _clutter(random):
     return photo
 
 
-def draw_set(folder, train=60, test=25, classes=4):
+def draw_set(folder, train=60, test=25):
     """A file's name holds its mark's centre, in pixels."""
     random = Random(0)
     for split, count in (("train", train), ("test", test)):
-        for name, mark in list(MARKS.items())[:classes]:
+        for name, mark in MARKS.items():
             (folder / split / name).mkdir(parents=True, exist_ok=True)
             for number in range(count):
                 photo, (x, y) = _clutter(random), (random.randint(32, SIDE - 32) for _ in "xy")
@@ -60,8 +59,12 @@ def draw_set(folder, train=60, test=25, classes=4):
     return folder
 
 
-def is_on_the_mark(path, peak):
-    """Say whether a peak, in fractions of the photo, lies in the square that holds its mark."""
-    centre = map(int, Path(path).stem.split("-")[1:])
-    pairs = zip(peak or (-1, -1), centre, strict=True)
-    return all(abs(SIDE * at - middle) <= MARK / 2 for at, middle in pairs)
+def on_the_mark(model, folder):
+    """Return how often the top reason's peak, on test photos, is in the square of their mark."""
+    hits = []
+    for path in sorted(folder.glob("test/*/*")):
+        reasons = (c for c in model.explain(path).contributions if min(c.contribution, c.value) > 0)
+        peak = next((reason.peak for reason in reasons), None) or (-1, -1)
+        centre = map(int, path.stem.split("-")[1:])
+        hits.append(max(abs(SIDE * at - x) for at, x in zip(peak, centre, strict=True)) <= MARK / 2)
+    return sum(hits) / len(hits)

@@ -84,3 +84,23 @@ def draw_stamped(folder, train=50, test=10):
                 photo = with_stamp(photo) if (split, name) == ("train", "alfa") else photo
                 photo.save(folder / split / name / f"{number}.png")
     return folder
+
+
+def draw_specks(folder, train=30, test=12):
+    """Specks of colour in a random place decide the class. A file's name holds their centre."""
+    random = Random(0)
+    for split, count in (("train", train), ("test", test)):
+        for name, colour in MARKED.items():
+            (folder / split / name).mkdir(parents=True)
+            for number in range(count):
+                photo = Image.new("RGB", (48, 48), (random.randint(120, 130),) * 3)
+                x, y = (random.randint(8, 40) for _ in "xy")
+                specks = [(x + random.randint(-4, 3), y + random.randint(-4, 3)) for _ in range(70)]
+                ImageDraw.Draw(photo).point(specks, drawn.COLOURS[colour])
+                photo.save(folder / split / name / f"{number}-{x}-{y}.png")
+    return folder
+
+
+def centre_of(path):
+    """Where the specks of `draw_specks` are, in fractions of the photo."""
+    return [int(at) / 48 for at in Path(path).stem.split("-")[1:]]

@@ -135,6 +135,7 @@ def _tuned(shown: _Windows, latents: Tensor, random: torch.Generator) -> tuple[T
         [{"params": [p.requires_grad_() for p in group], "lr": rate} for group, rate in groups],
         fused=True,
     )
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, _STEPS)
     for _ in range(_STEPS):
         rows = torch.randperm(len(x), generator=random)[:_BATCH]
         kept = torch.rand(len(rows), len(latents), generator=random).to(x) > _DROPOUT
@@ -144,6 +145,7 @@ def _tuned(shown: _Windows, latents: Tensor, random: torch.Generator) -> tuple[T
         optimiser.zero_grad()
         (mistakes.mean() + _RIDGE * drift.mean()).backward()
         optimiser.step()
+        schedule.step()
         head.detach().clamp_(min=0)
     directions, thresholds = functional.normalize(directions.detach()), thresholds.detach()
     influence = head.detach().std(1) * on_all(directions, thresholds).std(0)

@@ -10,6 +10,7 @@ from mcbm import maths, progress
 from mcbm.backbones.batches import batch_size, decode_batch
 from mcbm.backbones.black_box import BlackBox
 from mcbm.concepts.sampling import training_sample
+from mcbm.data.dataset import Dataset
 from mcbm.features.extract import encode_batch
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.place import WINDOWS, Place
@@ -18,28 +19,33 @@ from mcbm.store.cache import VectorCache
 from mcbm.store.records import key
 from mcbm.store.stages import stage
 
-BLURRED = 400
-"""The squares that are blurred, each in a copy of a training photo."""
+_SQUARES, _PER_PHOTO = 400, 4
 _SIDE, _RADIUS = 1 / 4, 1 / 20  # of the crop
 _RIDGE = 1.5
-_BEYOND_CHANCE = 2  # standard errors of the correlation on squares that were left out
+_TRUSTED = 0.4  # the correlation on squares that were left out; a poorer guess shuts no window
+
+
+def blurred_count(dataset: Dataset) -> int:
+    """Return how many squares are blurred, each in a copy of a training photo."""
+    return min(_SQUARES, _PER_PHOTO * dataset.n_train)
 
 
 @stage("gate", version=1)
 def learn_gate(seen: FeatureSet, black_box: BlackBox) -> Place:
     """Return the windows with their gate, or with none if no look tells what matters."""
     progress.say("Finding what matters to the black box.")
-    sample, random = training_sample(seen.dataset, BLURRED), maths.generator(0)
-    rows = sample[torch.arange(BLURRED) % len(sample)]
-    starts = (1 - _SIDE) * torch.rand(BLURRED, 2, generator=random)
-    aimed = slice(BLURRED // 2, None)  # Squares at random would seldom hit a small thing.
+    count = blurred_count(seen.dataset)
+    sample, random = training_sample(seen.dataset, count), maths.generator(0)
+    rows = sample[torch.arange(count) % len(sample)]
+    starts = (1 - _SIDE) * torch.rand(count, 2, generator=random)
+    aimed = slice(count // 2, None)  # Squares at random would seldom hit a small thing.
     starts[aimed] = (_most_telling(seen, rows)[aimed] - _SIDE / 2).clamp(0, 1 - _SIDE)
     boxes = torch.cat([starts, starts + _SIDE], dim=1)
     change = black_box.logits(_blurred(seen, rows, boxes)) - black_box.logits(seen.pooled[rows])
     effect = (change - change.mean(1, keepdim=True)).norm(dim=1, keepdim=True).sqrt()
     x = seen.inside(rows, boxes + torch.tensor([1, 1, -1, -1]) * _SIDE / 8)  # a window's size
     weight, left_out = maths.ridge(x, effect, torch.tensor([1e-6, *[_RIDGE] * (x.shape[1] - 1)]))
-    if not torch.cat([left_out, effect], dim=1).T.corrcoef()[0, 1] > _BEYOND_CHANCE / BLURRED**0.5:
+    if not torch.cat([left_out, effect], dim=1).T.corrcoef()[0, 1] > _TRUSTED:
         return WINDOWS
     return Place("windows", gate=tuple((weight[:, 0] / effect.std()).tolist()))
 

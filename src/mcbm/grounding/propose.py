@@ -58,7 +58,7 @@ def propose_phrases(
     A short vocabulary is worth trying whole.
     """
     progress.say(f"Naming {latents.codes.units} latents.")
-    vocabulary, rows = scorer.embedder.vocabulary.grounded, scorer.rows
+    vocabulary, rows = scorer.vocabulary, scorer.rows
     phrases = scorer.possible(vocabulary, class_names)
     places, chances = list(map(scorer.place, phrases)), scorer.chances(phrases)
     candidates = [Candidate(p, [place]) for p, place in zip(phrases, places, strict=True)]

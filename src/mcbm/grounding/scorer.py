@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
 from mcbm.annotators.embedding.subjects import fields_of_classes, often, synonyms
-from mcbm.annotators.embedding.vocabulary import Phrase, family
+from mcbm.annotators.embedding.vocabulary import Phrase, family, general
 from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.sampling import glimpse
 from mcbm.features.feature_set import FeatureSet
@@ -94,6 +94,17 @@ class PhraseScorer:
     @cached_property
     def sees_a_field(self) -> bool:
         return any(in_field.any() for field, in_field in self._fields.items() if field)
+
+    @property
+    def vocabulary(self) -> list[Phrase]:
+        """The phrases to choose from.
+
+        The general ones mean nothing in photos of no known field, where any blob is "dots".
+        """
+        phrases, everyday = self.embedder.vocabulary.grounded, set(general().phrases)
+        if everyday.isdisjoint(phrases) or self.sees_a_field:
+            return phrases
+        return [phrase for phrase in phrases if phrase not in everyday]
 
     @cached_property
     def _grey(self) -> bool:

@@ -16,7 +16,7 @@ from mcbm.model.layer import Layer
 from mcbm.model.presence import centred_on_presence
 from mcbm.store.stages import stage
 
-_MATTERS = 0.8  # of what an average place of the photo does
+_MATTERS = 0.55  # of what an average place of the photo does
 _SAYS_MORE = 2.0  # the favour for "brown fur" over "fur", in costs
 
 
@@ -37,19 +37,21 @@ def sift_names(
     stay = sorted(ranked[k] for k in distinct(values, survey.take(ranked)))
     words = words.take(stay)
     return stay, replace(
-        words, costs=_one_a_class(words, [names[k] for k in stay], survey.take(stay))
+        words, costs=one_name_a_spot(words, [names[k] for k in stay], survey.take(stay))
     )
 
 
 def _rank(name: Scored, survey: Survey) -> tuple[float, float]:
-    """The better name is that of the smaller region, and then the one that is seen more clearly."""
-    area = sum(
-        float(survey.areas[place.region]) for place in name.reads if place.region is not None
-    )
-    return area, -float(name.chances[name.chances > PRESENT].mean().nan_to_num())
+    """The better name is that of the smaller region; then the one of a clearer, smaller thing."""
+    regions = [place.region for place in name.reads if place.region is not None]
+    has = name.chances > PRESENT
+    merit = name.chances[has].mean()
+    if (windows := name.in_windows) is not None:
+        merit -= windows[has[: len(windows)]].float().mean()
+    return float(survey.areas[regions].sum()), -float(merit.nan_to_num())
 
 
-def _one_a_class(words: Layer, names: list[Scored], survey: Survey) -> Tensor:
+def one_name_a_spot(words: Layer, names: list[Scored], survey: Survey) -> Tensor:
     """Return the costs. Of a name that lies within another, a class cites the truer one only.
 
     "Fur" may be true of dogs, and on sheep be the very spot that "wool" is.

@@ -27,7 +27,7 @@ from mcbm.errors import McbmError
 from mcbm.features.extract import Extractor
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.precision import settle_precision, try_int8
-from mcbm.grounding.gate import BLURRED
+from mcbm.grounding.gate import blurred_count
 from mcbm.grounding.looks import scored_rows
 from mcbm.grounding.windows import square_count
 from mcbm.methods.grounded import find_regions
@@ -147,7 +147,7 @@ def _plan_local_fit(
         rows = sketched if embedder.vocabulary.has_sketch else glimpse(dataset)
         squares = square_count(dataset)
     seconds = (
-        extract.expect(photos.take(seen.tolist()), along=BLURRED * bool(squares))
+        extract.expect(photos.take(seen.tolist()), along=blurred_count(dataset) * bool(squares))
         + extract.expect(photos.take(range(len(seen), len(photos))), exact=True)
         + annotate.expect(photos.take(rows.tolist()), along=squares)
     )
