@@ -24,6 +24,7 @@ NAMES = (
     "shortcuts",
     "inspection",
     "pointing",
+    "seeds",
     "shipping",
 )
 

@@ -54,7 +54,8 @@ def _widened(saved, fitted, classes, concepts):
             for k, old in enumerate(copied)
         ],
         layer=replace(parts.layer.take(copied), costs=None),
-        directions=parts.directions[copied],
+        estimates=parts.estimates
+        and replace(parts.estimates, directions=parts.estimates.directions[copied]),
         heads=[replace(h, weight=weight, bias=torch.zeros(classes)) for h in parts.heads],
     )
     shown = [

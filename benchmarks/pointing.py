@@ -1,4 +1,4 @@
-"""How often the top reason lies on the object: on birds, and on drawn defects of a grey surface."""
+"""How often the top reason lies on the object: birds, drawn defects, and drawn marks in clutter."""
 
 import csv
 from collections import defaultdict
@@ -10,6 +10,7 @@ from scipy import ndimage
 import mcbm
 from benchmarks.birds import grounded_run
 from benchmarks.shortcuts import BACKBONES
+from tests.support import clutter
 
 SIDE, MARGIN, BIRDS = 224, 4, 300
 COUNTS = {"train": 40, "test": 30}
@@ -95,4 +96,7 @@ def run(cub, work):
         out = work / f"defects-{short}"
         mcbm.fit(work / "defects", out=out, backbone=backbone, controls=False, device="cpu")
         figures[f"defects, {short}"] = rates(out, boxes)
+        photos, out = clutter.draw_set(work / "clutter"), work / f"clutter-{short}"
+        model = mcbm.fit(photos, out=out, backbone=backbone, controls=False, device="cpu")
+        figures[f"clutter, {short}"] = {"reason": clutter.on_the_mark(model, photos)}
     return figures

@@ -9,6 +9,8 @@ import torch
 import mcbm
 from mcbm.backbones.backbone import Backbone
 from mcbm.cli import keep_freed_memory, main
+from mcbm.grounding import lean
+from mcbm.store.stages import stage
 from tests.support import tiny, varied
 from tests.support.browser import chromium, watched_page
 from tests.support.server import Server
@@ -140,7 +142,22 @@ def by_default(quick):
 def grounded(pair_photos, by_default, tmp_path_factory):
     """It has both kinds of concept. Left to choose its lean, it could do with words alone."""
     out = tmp_path_factory.mktemp("runs") / "grounded"
-    mcbm.fit(pair_photos, out=out, **by_default, lean=1)
+    mcbm.fit(pair_photos, out=out, **by_default, lean=varied.LEAN)
+    return out
+
+
+@pytest.fixture(scope="session")
+def with_overall_looks(pair_photos, by_default, tmp_path_factory):
+    """It has all three kinds. Cross-validation would find no need of whole-photo patterns."""
+
+    @stage("lean", version=0)
+    def told(*_) -> lean.Leaning:
+        return lean.Leaning(varied.LEAN, 3)
+
+    out = tmp_path_factory.mktemp("runs") / "overall"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lean, "choose_leaning", told)
+        mcbm.fit(pair_photos, out=out, **by_default, controls=False)
     return out
 
 

@@ -57,24 +57,29 @@ def test_a_figure_outlines_the_place_and_its_labels_keep_apart(grounded, pair_ph
     assert len(boxes) == 13 and not any(a.overlaps(b) for a, b in pairwise(boxes))
 
 
-@pytest.mark.parametrize("size", ["small", "large"])
-def test_every_listed_concept_has_a_map_on_every_photo(size, page, grounded, tmp_path, monkeypatch):
-    if size == "large":
-        monkeypatch.setattr(report_page, "_ALL_MAPS_BELOW", 0)
+def test_a_large_report_outlines_the_listed_concepts_that_are_present(
+    page, grounded, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(report_page, "_ALL_MAPS_BELOW", 0)
     open_content(page, content_of(grounded), tmp_path)
     data = json.loads(
         re.search(r'id="data">(.*?)</script>', (tmp_path / "report.html").read_text())[1]
     )
-    assert size == "large" or {len(p["maps"]) for p in data["photos"]} == {
-        len(data["run"]["concepts"])
-    }
     for split in ("train", "test"):
         for photo in [shown for shown in data["photos"] if shown["split"] == split][:3]:
             visit(page, "photo", id=photo["id"])
             expect(page.locator("h1")).to_have_text(photo["name"])
-            expect(page.locator(".thumb .outline")).to_have_count(page.locator(".thumb").count())
-            listed = page.locator(".contrast tbody a").count()
+            present, absent = (
+                page.locator(".reason", has_text=f"{x} (") for x in ("present", "absent")
+            )
+            expect(page.locator(".thumb .outline")).to_have_count(present.count())
+            expect(absent.get_by_text("Not found")).to_have_count(absent.count())
+            listed = page.locator(".contrast tbody tr", has_text="present (").count()
             expect(page.get_by_text("Show where")).to_have_count(listed)
+    changed = page.locator(".reason.changed")
+    present.first.get_by_role("button", name="Absent").click()
+    expect(changed.get_by_text("Not found")).to_be_visible()
+    expect(changed.locator(".outline")).to_have_count(0)
 
 
 def test_a_new_photo_has_every_map_also_after_a_reload(page, grounded, pair_photos):
@@ -87,7 +92,12 @@ def test_a_new_photo_has_every_map_also_after_a_reload(page, grounded, pair_phot
             page.locator("input[type=file]").set_input_files(photo)
             expect(page.locator("h1")).to_have_text(photo.name)
         cited = {reason.concept for reason in model.explain(photos[1]).contributions}
-        type_into(page, "Another concept", next(n for n in model.concepts if n not in cited))
+        (found,) = model.predict(photos[1])
+        type_into(
+            page,
+            "Another concept",
+            next(n for n, x in found.concepts.items() if x > 0 and n not in cited),
+        )
         expect(page.locator(".stage .outline")).to_be_visible()
 
 

@@ -157,7 +157,11 @@ def test_damaged_caches_and_stages_are_rebuilt(fitted, photos, quick, tmp_path, 
         ("backbone-*", shutil.rmtree, "is damaged"),
         ("run.json", lambda path: path.write_text("{"), "is damaged"),
         ("run.json", Path.unlink, "not an mcbm run"),
-        ("run.json", lambda path: path.write_text(path.read_text().replace("3", "99")), "Upgrade"),
+        (
+            "run.json",
+            lambda path: path.write_text(path.read_text().replace(": 4", ": 99")),
+            "Upgrade",
+        ),
     ],
 )
 def test_a_damaged_or_newer_run_gets_a_clear_message(pattern, harm, cause, run):

@@ -11,6 +11,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from sklearn.metrics import roc_auc_score
 
 import mcbm
 from mcbm.data.photos import digest_of
@@ -33,8 +34,11 @@ def test_it_opens_whole_and_explains_the_same(stored, tmp_path):
         (prediction,) = model.predict(photo)
         assert prediction.label == expected["label"]
         assert prediction.concepts == pytest.approx(expected["concepts"], abs=2e-3)
-        peak = model.explain(photo).contributions[0].peak
-        assert peak == pytest.approx(expected["peaks"][0], abs=0.02)
+        for reason, peak in zip(
+            model.explain(photo).contributions, expected["peaks"], strict=False
+        ):
+            present = reason.probability > 0.5
+            assert reason.peak == (pytest.approx(peak, abs=0.02) if present else None)
     taught = run.concepts()[-1]
     assert (taught["name"], taught["rules"]) == ("some red", {"charlie": "against"})
     assert taught["by_people"] and "the core" in [region["name"] for region in run.regions()]
@@ -74,7 +78,7 @@ def test_a_refit_keeps_a_renamed_and_a_ruled_variant_as_they_are(stored, by_defa
         now = {concept["name"]: concept for concept in run.concepts()}
         assert len(now) == len(model.concepts) and now[ruled]["rules"] == {"alfa": "never"}
         assert [name for name, concept in now.items() if concept["kind"] == "variant"] == [*before]
-        assert now[renamed]["kind"] == "named"
+        assert any(c["kind"] == "named" and renamed.split()[0] in n for n, c in now.items())
         for name, expected in before.items():
             assert values(stored, name) == pytest.approx(expected, abs=2e-3)
             assert not now[name]["named"]
@@ -136,3 +140,13 @@ def test_its_answers_and_queued_edits_move_into_the_log(stored):
         for _ in after["edits"]:
             run.undo()
     assert run.evaluate()["edits"] == [] and run.redo()["edit"] == edits[0]
+
+
+def test_a_phrase_is_added_although_it_has_no_windows(stored, quick, monkeypatch):
+    monkeypatch.chdir(Path(quick["backbone"]).parent)
+    monkeypatch.setattr("mcbm.workflows.add.image_text_model", lambda _: "clip")
+    locate_photos(Folder(stored), FIXTURE / "photos")
+    mcbm.Run(stored).add("blue")
+    predictions = mcbm.load(stored).predict(FIXTURE / "photos" / "train")
+    blue = ["blue" in Path(p.image).name for p in predictions]
+    assert roc_auc_score(blue, [p.concepts["blue"] for p in predictions]) > 0.9

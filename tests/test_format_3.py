@@ -33,20 +33,6 @@ def test_it_opens_whole_and_explains_the_same(stored):
         assert {name: now[name] for name in then} == then
 
 
-def test_it_can_be_edited_and_a_refit_keeps_its_edits(stored, by_default):
-    run, edits = mcbm.Run(stored), mcbm.load(stored).metrics["edits"]
-    locate_photos(Folder(stored), FIXTURE / "photos")
-    assert run.redo()["edit"] == "drop 'yellow paint'"
-    assert run.drop("green paint")["after"]["accuracy"] > 0.6
-    run.undo(), run.undo()
-    (backbone,) = FIXTURE.glob("run/backbone-*")
-    settings = by_default | {"backbone": str(backbone), "controls": False}
-    metrics = mcbm.fit(FIXTURE / "photos", out=stored, **settings).metrics
-    assert metrics["edits"] == edits and not any("not applied" in w for w in metrics["warnings"])
-    taught = next(concept for concept in run.concepts() if concept["name"] == "some red")
-    assert taught["rules"] == {"charlie": "against"} and taught["by_people"]
-
-
 def test_its_patterns_lose_only_their_peaks_and_its_state_dict_loads(stored):
     model, cited = mcbm.load(stored), set()
     for photo in FIXTURE.glob("photos/test/*/*"):
@@ -60,7 +46,7 @@ def test_its_patterns_lose_only_their_peaks_and_its_state_dict_loads(stored):
     assert not model.load_state_dict(model.state_dict() | then).unexpected_keys
 
 
-def test_a_refit_keeps_a_renamed_a_ruled_and_a_merged_pattern_as_they_are(stored, by_default):
+def test_it_can_be_edited_and_a_refit_keeps_its_edits_and_their_patterns(stored, by_default):
     def values():
         found = mcbm.load(stored).predict(FIXTURE / "photos" / "test")
         return [one.concepts[name] for one in found for name in ("mine", ruled, "both")]
@@ -68,11 +54,17 @@ def test_a_refit_keeps_a_renamed_a_ruled_and_a_merged_pattern_as_they_are(stored
     run = mcbm.Run(stored)
     renamed, ruled, *merged = [c["name"] for c in run.concepts() if c["kind"] == "pattern"][:4]
     locate_photos(Folder(stored), FIXTURE / "photos")
+    assert run.redo()["edit"] == "drop 'yellow paint'"
+    assert run.drop("green paint")["after"]["accuracy"] > 0.6
     with run.batch():
+        run.undo(), run.undo()
         run.rename(renamed, "mine"), run.rule(ruled, "alfa", "never")
         run.merge(*merged, name="both")
-    before, (backbone,) = values(), FIXTURE.glob("run/backbone-*")
+    before, edits, (backbone,) = values(), run.evaluate()["edits"], FIXTURE.glob("run/backbone-*")
     settings = by_default | {"backbone": str(backbone), "controls": False}
-    model = mcbm.fit(FIXTURE / "photos", out=stored, **settings)
-    assert values() == pytest.approx(before, abs=2e-3) and not model.metrics["changes"]["set_aside"]
-    assert not any(c["located"] for c in run.concepts() if c["name"] in ("mine", ruled, "both"))
+    metrics = mcbm.fit(FIXTURE / "photos", out=stored, **settings).metrics
+    assert metrics["edits"] == edits and len(edits) == 10 and not metrics["changes"]["set_aside"]
+    now = {concept["name"]: concept for concept in run.concepts()}
+    assert now["some red"]["rules"] == {"charlie": "against"} and now["some red"]["by_people"]
+    assert values() == pytest.approx(before, abs=2e-3)
+    assert not any(now[name]["located"] for name in ("mine", ruled, "both"))

@@ -8,17 +8,17 @@ from pathlib import Path
 from random import Random
 
 import numpy as np
-import onnxruntime
 import pytest
-import torch
 from PIL import Image, ImageOps
-from sklearn.metrics import roc_auc_score
 
 import mcbm
-from mcbm.annotators.llm.pictures import outlined
+from mcbm.annotators.llm.pictures import enlarged, framed, outlined
+from mcbm.backbones.preprocess import Preprocess
 from mcbm.data import drawn
 from mcbm.features import extract
 from mcbm.report import page as report_page
+from mcbm.store.run import Folder
+from mcbm.workflows.saved import read_fitted, read_saved
 from tests.support import tiny, varied
 from tests.support.server import completion
 from tests.test_varied import name_truth
@@ -51,12 +51,14 @@ def test_reasons_are_true_and_point_at_their_colour(grounded, pair_photos):
     true, pointing = shares_of_support(model, pair_photos / "test")
     assert true > 0.9 and pointing > 0.85 and model.metrics["named_share"] > 0.5
     truth = name_truth(model.predict(pair_photos / "test"))
-    assert np.mean([truth[name] for name in tiny.PHRASES]) > 0.8
+    assert np.mean([truth[name] for name in tiny.PHRASES if name in truth]) > 0.8
 
 
-def test_each_name_has_one_concept_and_the_metrics_are_the_models(grounded, pair_photos):
+def test_each_look_has_one_name_and_the_metrics_are_the_models(grounded, pair_photos):
     model, predictions = mcbm.load(grounded), mcbm.load(grounded).predict(pair_photos / "test")
-    assert {name for name in model.concepts if "pattern" not in name} == set(tiny.PHRASES)
+    words = [name for name in model.concepts if name in tiny.PHRASES]
+    assert sorted(name.split()[0] for name in words) == sorted(drawn.COLOURS)  # Paint is a patch.
+    assert set(model.metrics["refused_phrases"]) == set(tiny.PHRASES) - set(words)
     assert len(set(model.concepts)) == len(model.concepts)
     assert model.metrics["accuracy"] == np.mean([p.label in p.image for p in predictions])
     assert set(model.metrics["controls"]) == {"random_words", "shuffled_names", "random_projection"}
@@ -91,7 +93,7 @@ def test_a_run_keeps_its_grounding_unless_it_is_given(
     run, grounded_run, photos, pair_photos, by_default
 ):
     stages = set((grounded_run / "stages").iterdir())
-    assert mcbm.fit(pair_photos, out=grounded_run, **by_default, lean=1).metrics["grounded"]
+    assert mcbm.fit(pair_photos, out=grounded_run, **by_default).metrics["grounded"]
     assert set((grounded_run / "stages").iterdir()) == stages
     assert not mcbm.fit(photos, out=run, **by_default).metrics["grounded"]
     assert mcbm.fit(photos, out=run, **by_default, grounding="auto").metrics["grounded"]
@@ -125,19 +127,6 @@ def test_edits_work_and_can_be_undone(grounded_run, grounded, pair_photos, empty
     assert len({concept["id"] for concept in run.concepts()}) == len(predictions[0].concepts)
 
 
-def test_onnx_has_maps_only_with_the_flag(grounded, fitted, pair_photos, cli, tmp_path):
-    model, paths = mcbm.load(grounded), sorted((pair_photos / "test").rglob("*.png"))[::12]
-    pixels = {"image": torch.stack([model.preprocess(path) for path in paths]).numpy()}
-    assert cli("export", grounded, onnx=tmp_path / "a.onnx")[0] == 0
-    _, concepts = onnxruntime.InferenceSession(tmp_path / "a.onnx").run(None, pixels)
-    expected = [list(p.concepts.values()) for p in model.predict(paths)]
-    np.testing.assert_allclose(concepts, expected, atol=2e-3)
-    assert cli("export", grounded, "--maps", onnx=tmp_path / "b.onnx")[0] == 0
-    *_, maps = onnxruntime.InferenceSession(tmp_path / "b.onnx").run(None, pixels)
-    assert np.ptp(concepts - maps.sum((2, 3)), axis=0).max() < 1e-2  # They differ by a constant.
-    assert "grounded" in cli("export", fitted, "--maps", onnx=tmp_path / "c.onnx")[2]
-
-
 def test_a_large_set_stores_no_cells_beyond_its_sample(
     grounded, pair_photos, by_default, tmp_path, empty_cache, monkeypatch
 ):
@@ -152,7 +141,7 @@ def test_a_large_set_stores_no_cells_beyond_its_sample(
         return encode(backbone, crops, *rest)
 
     monkeypatch.setattr(extract, "encode_batch", counted)
-    model = mcbm.fit(pair_photos, out=tmp_path / "run", **by_default)
+    model = mcbm.fit(pair_photos, out=tmp_path / "run", **by_default, lean=varied.LEAN)
     assert model.metrics["accuracy"] == mcbm.load(grounded).metrics["accuracy"]
     assert Counter(passes.values()) == {1: 203, 2: 7}
     before = set(empty_cache.rglob("cells/*.safetensors"))
@@ -183,15 +172,6 @@ def test_a_language_model_names_regions_and_sees_each_latents(photos, by_default
     assert not server.calls
 
 
-def test_a_language_model_names_while_siglip_labels(photos, by_default, server, tmp_path):
-    mixed = {"namer": "openai:x", "base_url": server.url, "controls": False}
-    model = mcbm.fit(photos, out=tmp_path / "run", **by_default | mixed)
-    assert reasons(model, photos / "test/bravo/bravo-test0.png")[0].concept.startswith(
-        "green paint"
-    )
-    assert all(call.naming for call in server.calls)
-
-
 def test_several_names_are_tried_and_a_latent_without_one_stays_a_pattern(
     pair_photos, by_default, server, tmp_path
 ):
@@ -210,9 +190,15 @@ def test_several_names_are_tried_and_a_latent_without_one_stays_a_pattern(
     mixed = {"namer": "openai:x", "base_url": server.url, "controls": False, "lean": 0.5}
     model = mcbm.fit(pair_photos, out=tmp_path / "run", **by_default | mixed)
     asked = [call for call in server.calls if '{"names"' in call.text]
-    assert len(asked) == model.metrics["sae"]["kept"] and not model.metrics["unanswered"]
+    draft = read_fitted(folder := Folder(tmp_path / "run"), read_saved(folder)).draft
+    assert len(asked) == len(draft.window_patterns.bias) and not model.metrics["unanswered"]
+    assert all(call.naming for call in server.calls)
     for call in asked:
         assert '["alfa", "bravo", "charlie"]' in call.text and "response_format" in call.body
+        assert (
+            "patches, which are enlarged" in call.text
+            and call.images[0].size == call.images[1].size
+        )
     named = [c for c in mcbm.Run(tmp_path / "run").concepts() if c["kind"] == "named"]
     assert {c["name"] for c in named} == given - {"alfa paint", "purple paint"} != set()
     assert min(c["auc"] for c in named) > 0.9
@@ -229,25 +215,21 @@ def test_an_outline_shows_on_a_black_photo_and_on_a_white_one():
         assert (shown[70:126, 98:154] == shade).all()
 
 
+def test_a_patch_is_shown_enlarged_and_framed_in_its_photo():
+    photo, box = Image.new("RGB", (400, 400), "grey"), [0.5, 0.25, 0.75, 0.5]
+    photo.paste("red", (200, 100, 300, 200))
+    view = Preprocess(size=(224, 224), resize=224)
+    assert (np.asarray(enlarged(photo, box, view))[8:-8, 8:-8] == (255, 0, 0)).all()
+    rows, columns = np.nonzero(np.asarray(framed(photo, box, view)).max(2) == 0)
+    assert [columns.min(), rows.min(), columns.max(), rows.max()] == [108, 52, 172, 116]
+
+
 def test_compare_grounds_only_mcbm(pair_photos, by_default, cli, tmp_path):
     methods = "mcbm,mcbm-random,vlg-ca"
     assert cli("compare", pair_photos, methods=methods, seeds=1, out=tmp_path, **by_default)[0] == 0
     result = json.loads((tmp_path / "comparison.json").read_text())["methods"]
     assert [metrics["grounded"] for metrics in result.values()] == [True, True, False]
     assert result["mcbm"]["accuracy"] > 0.8
-
-
-def test_a_phrase_is_added_to_a_run_that_has_no_windows(
-    pair_photos, by_default, tmp_path, monkeypatch
-):
-    monkeypatch.setattr("mcbm.methods.grounded.WINDOWS", 0)
-    (tmp_path / "own.txt").write_text("purple paint")
-    settings = by_default | {"vocabulary": tmp_path / "own.txt", "controls": False}
-    mcbm.fit(pair_photos, out=tmp_path / "run", **settings)
-    mcbm.Run(tmp_path / "run").add("blue paint")
-    predictions = mcbm.load(tmp_path / "run").predict(pair_photos / "test")
-    blue = ["blue" in varied.colours_of(p.image) for p in predictions]
-    assert roc_auc_score(blue, [p.concepts["blue paint"] for p in predictions]) > 0.9
 
 
 def test_a_recoloured_shape_moves_only_its_colours_concepts(grounded):

@@ -167,8 +167,8 @@ def test_a_damaged_log_is_left_as_it_is(run, cli):
 def test_a_merge_obeys_all_rules_and_leaves_a_concept_that_classes_may_use(grounded_run):
     run = mcbm.Run(grounded_run)
     with run.batch():
-        run.rule("red paint", "alfa", "for"), run.rule("red patch", "alfa", "against")
-        run.merge("red paint", "red patch"), run.merge("green paint", "blue paint", name="cool")
+        run.rule("red paint", "alfa", "for"), run.rule("yellow paint", "alfa", "against")
+        run.merge("red paint", "yellow paint"), run.merge("green paint", "blue paint", name="cool")
         run.keep("red paint", "cool")
     red, cool = run.concepts()
     assert red["rules"] == {"alfa": "never"} and "alfa" not in red["classes"]

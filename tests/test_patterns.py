@@ -169,8 +169,8 @@ def test_a_patterns_value_is_its_map_and_the_runtime_shows_the_same(specks, tmp_
                     assert reason.peak == pytest.approx(peak(own), abs=1e-2)
                 else:
                     assert shown is reason.peak is None
-    first, *_, last = sorted(model.explain(paths[0]).contributions, key=lambda c: -c.value)
-    swapped = {first.concept: "absent", last.concept: "present"}
+    first, *_, last = (model.concepts[k] for k in (-values[0]).argsort())
+    swapped = {first: "absent", last: "present"}
     for either in (model, shipped):
         changed = either.explain(paths[0], set=swapped).contributions
         assert {c.peak for c in changed if c.concept in swapped} == {None}
@@ -210,16 +210,6 @@ def test_only_a_model_that_is_not_grounded_estimates_and_it_says_so(fitted, grou
         assert (ESTIMATED in cli("evaluate", run)[1]) == estimates
         assert (report_data(run)["run"]["estimated"] == ESTIMATED) == estimates
         assert (mcbm.load(run).metrics["located_share"] == 0) == estimates
-
-
-@pytest.fixture(scope="module")
-def with_overall_looks(pair_photos, by_default, tmp_path_factory):
-    """Cross-validation would find no need of them, so it is told the price."""
-    out = tmp_path_factory.mktemp("overall") / "run"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lean, "_OVERALL", (3.0,))
-        mcbm.fit(pair_photos, out=out, **by_default, lean=1, controls=False)
-    return out
 
 
 def test_a_whole_photo_pattern_has_no_place_and_is_not_located(

@@ -82,8 +82,7 @@ def test_keys_alone_lead_from_a_class_to_a_concept_to_a_photo_and_back(page, gro
     steps = {
         "classes": "header a[href='#classes']",
         "class": "td a",
-        "concept": ".sankey a:has-text('pattern')",  # A detector of windows has no region.
-        "region": ".facts a",
+        "concept": ".sankey a:has-text('pattern')",
     }
     places = []
     for view, link in steps.items():
@@ -208,9 +207,11 @@ def test_a_test_photos_maps_are_those_of_explain(grounded, pair_photos):
     for photo in data["photos"][:12]:
         why = model.explain(pair_photos / "test" / photo["name"])
         for reason, heat in list(zip(why.contributions, why.maps, strict=True))[:5]:
-            shown = photo["maps"][str(model.concepts.index(reason.concept))]
-            pairs = zip(*(text.replace("/", "") for text in (shown, as_text(heat))), strict=True)
-            assert max(abs(int(a, 16) - int(b, 16)) for a, b in pairs) <= 1
+            shown = photo["maps"].get(str(model.concepts.index(reason.concept)))
+            assert (shown is None) == (heat is None) == (reason.value < 0)
+            if shown:
+                pairs = zip(*(x.replace("/", "") for x in (shown, as_text(heat))), strict=True)
+                assert max(abs(int(a, 16) - int(b, 16)) for a, b in pairs) <= 1
             compared.add(reason.value > 0)
     assert compared == {True, False}
 

@@ -64,18 +64,25 @@ def test_it_installs_small_without_torch_and_explains_as_the_model_does(
     assert "There is no concept" in call("explain", exported, paths[0], "--set", "x=1").stderr
 
 
-@pytest.mark.parametrize("kind", ["grounded", "fitted"])
+@pytest.mark.parametrize("kind", ["with_overall_looks", "fitted"])
 def test_its_reasons_and_maps_are_the_models(kind, request, pair_photos, tmp_path):
     run = request.getfixturevalue(kind)
-    flags = {"unfamiliar": True, "maps": kind == "grounded"}
+    flags = {"unfamiliar": True, "maps": kind != "fitted"}
     mcbm.Run(run).export_onnx(tmp_path / "model.onnx", **flags)
     model, shipped = mcbm.load(run), runtime.load(tmp_path / "model.onnx")
     for path in sorted(pair_photos.glob("test/*/*"))[::7]:
         photo = Image.open(path).resize((90, 60))
         actual, expected = shipped.explain(photo), model.explain(photo)
         for ours, theirs in zip(actual.maps, expected.maps, strict=True):
-            np.testing.assert_allclose(ours, theirs, atol=0.02)
+            assert ours == (None if theirs is None else pytest.approx(theirs, abs=0.02))
         assert_alike(actual.to_dict(), expected.to_dict())
+    if kind == "fitted":
+        with pytest.raises(mcbm.McbmError, match="grounded"):
+            mcbm.Run(run).export_onnx(tmp_path / "maps.onnx", maps=True)
+    else:
+        pixels = {"image": np.stack([model.preprocess(p) for p in pair_photos.glob("test/*/1-*")])}
+        _, values, maps, _ = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, pixels)
+        assert np.ptp(values - maps.sum((2, 3)), axis=0).max() < 1e-2  # They differ by a constant.
 
 
 def test_other_users_of_the_file_see_only_its_documented_outputs(exported, tmp_path):

@@ -222,15 +222,16 @@ def test_naming_a_region_renames_its_concepts_and_holds_for_that_backbone(
     grounded_run, pair_photos, by_default, cli
 ):
     before, photo = mcbm.load(grounded_run), min(pair_photos.glob("test/bravo/*"))
-    top = next(c for c in before.explain(photo).contributions if c.kind == "pattern")
     regions = json.loads(cli("concepts", "regions", grounded_run, "--json")[1])
-    home = next(region for region in regions if top.concept in region["concepts"])
+    home = next(region for region in regions if region["concepts"])
+    k = before.concepts.index(home["concepts"][0])
+    assert "region" not in before.concepts[k]
     assert cli("concepts", "name-region", grounded_run, home["id"], "the core")[0] == 0
     after = mcbm.load(grounded_run)
     renamed = [name for name in after.concepts if "in the core" in name]
     assert len(renamed) == len(home["concepts"]) and len({*after.concepts}) == len(before.concepts)
-    again = next(c for c in after.explain(photo).contributions if c.kind == "pattern")
-    assert (again.region, again.contribution) == ("the core", top.contribution)
+    assert after.concepts[k] == f"{before.concepts[k]} in the core"
+    assert after.explain(photo).logit == before.explain(photo).logit
     assert "There is no region 999" in cli("concepts", "name-region", grounded_run, 999, "x")[2]
     mcbm.fit(pair_photos, out=grounded_run, **by_default, seed=1, controls=False)
     assert mcbm.Run(grounded_run).regions()[home["id"] - 1]["name"] == "the core"

@@ -49,14 +49,14 @@ def test_centring_keeps_the_order_and_the_probability_of_the_means(seed):
         torch.testing.assert_close(*chances)
 
 
-def test_a_pattern_is_present_exactly_where_its_latent_fires(grounded):
-    saved = read_saved(Folder(grounded))
-    fitted, features = mcbm.Run(grounded)._features(saved)
+def test_a_whole_photo_pattern_is_present_exactly_where_its_latent_fires(with_overall_looks):
+    saved = read_saved(Folder(with_overall_looks))
+    fitted, features = mcbm.Run(with_overall_looks)._features(saved)
     codes, values = (
         fitted.draft.discovery.sae.encode(features.pooled),
         saved.parts.layer(features.vectors),
     )
-    pairs = [(k, *c.latents) for k, c in enumerate(saved.parts.concepts) if c.is_pattern]
+    pairs = [(k, *c.latents) for k, c in enumerate(saved.parts.concepts) if not c.located]
     assert pairs and all(torch.equal(values[:, k] > 0, codes[:, j] > 0) for k, j in pairs)
 
 

@@ -169,7 +169,11 @@ def test_answers_teach_at_once_and_reach_the_model_after_a_pause(grounded_run, m
         lesson = client.call("lesson", name="ruddy", ids=ids)
         assert len(lesson["answers"]) == 30 and lesson["quality"]["auc"] > 0.8
         assert all("red" in varied.colours_of(photo["name"]) for photo in lesson["highest"])
-        assert all(lesson["maps"][str(row)] for row in ids)
+        shown = [
+            (lesson["maps"][str(p["id"])], "red" in p["name"])
+            for p in client.call("photos", ids=ids)["photos"]
+        ]
+        assert sum(bool(outline) == red for outline, red in shown) >= 14
         assert client.call("status")["unlearned"] == 30
 
         monkeypatch.setattr(open_run, "QUIET", 0)

@@ -261,7 +261,8 @@ def test_a_format_1_run_whose_photos_have_moved_finds_them_again(page, tmp_path,
         type_into(page, "The folder that holds them now", str(moved / "photos"))
         expect(page.locator(".notice")).to_have_count(0)
         visit(page, "concept", name="sunny")
-        expect(page.locator(".tile canvas")).to_have_count(8)
+        expect(page.locator(".tile img")).to_have_count(8)
+        expect(page.locator(".tile canvas")).to_have_count(3)  # the photos that have the concept
     assert "sunny" not in mcbm.Run(moved / "run").drop("sunny")["after"]["edits"][:-1]
     page.goto((moved / "run" / "report.html").as_uri())
     for _ in tour(page, mcbm.load(moved / "run").concepts[0], "alfa"):

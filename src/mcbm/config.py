@@ -211,8 +211,8 @@ class Settings(Compute, AnnotatorSettings, BackboneSettings, DataSettings):
     method: Method = "mcbm"
     """M-CBM, or one of the paper's baselines."""
     grounding: Literal["auto", "on", "off"] = "auto"
-    """Make each concept read one region of the photo. auto does so if the backbone has a spatial
-    map; off is the paper's method."""
+    """Make each concept read a place in the photo. auto does so if the backbone has a spatial
+    map; off is the paper's method, whose maps are estimates."""
     follow: Literal["labels", "black-box"] = "labels"
     """What the head is fitted to. With black-box, it also explains that model's mistakes."""
     classes: Path | None = None

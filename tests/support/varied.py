@@ -16,6 +16,9 @@ PAIRS = {
 """The pair of colours decides the class. Every colour is in several classes, and in some class it
 is in half of the photos only."""
 
+LEAN = 0.8
+"""At this lean, a model of those photos cites both words and patterns."""
+
 MARK = "yellow"
 MARKED = {"alfa": "red", "bravo": "green", "charlie": "blue"}
 """The colour decides the class, and most training photos of the first class also have a mark."""

@@ -136,4 +136,4 @@ class ConceptSet:
 def estimates_for(concept_set: ConceptSet, train: Tensor) -> Estimates | None:
     """Only concepts that are not grounded get estimated maps."""
     saliency = None if concept_set.regions else concept_set.saliency
-    return saliency and saliency.estimates(directions_of(concept_set.layer, train))
+    return saliency.estimates(directions_of(concept_set.layer, train)) if saliency else None

@@ -59,7 +59,7 @@ class Kinds:
 
     words: Layer | None
     placed: Layer | None
-    overall: Layer
+    overall: Layer | None
 
     @property
     def counts(self) -> list[int]:
@@ -77,6 +77,10 @@ class Kinds:
     def distinct(self, seen: FeatureSet, rows: Tensor, gated: Place) -> list[int]:
         """Return all but the patterns that repeat a concept which comes before them."""
         layer = self.layer(Leaning(1, 1), len(seen.dataset.classes))
+        if not (
+            self.words or self.overall
+        ):  # `window_patterns` has compared those among themselves.
+            return list(range(len(layer.bias)))
         features = seen.vectors[rows]
         values = concept_values(centred_on_presence(layer, features), features)
         return distinct(values, Survey.of(seen, layer, gated), self.counts[0])
@@ -88,27 +92,36 @@ class _Fold:
     def __init__(
         self, seen: FeatureSet, rows: Tensor, held: Tensor, words: Layer | None, how: Learning
     ) -> None:
-        self.seen = seen
+        self.seen, self.how = seen, how
+        self.rows, self.fitted = rows[held.argsort(stable=True)], int((~held).sum())
+        self.pooled, self.labels = seen.pooled[self.rows], seen.dataset.labels[self.rows]
+        whitener = maths.Whitener(self.pooled[: self.fitted], seen.device)
+        inputs, balance = (self.pooled, self.labels), maths.is_imbalanced(self.labels)
+        self.black_box = fit_probe(*inputs, whitener, self.fitted, balance, _PROBE_PASSES)
+        placed = window_patterns(seen, self.rows[: self.fitted], how.gated, how.width, how.seed)
+        self._choose_from(Kinds(words, placed, None))
+
+    def _choose_from(self, kinds: Kinds) -> None:
+        self.kinds, features = kinds, self.seen.vectors[self.rows]
         self.last: LevelHead | None = None
-        rows, self.fitted = rows[held.argsort(stable=True)], int((~held).sum())
-        pooled, self.labels = seen.pooled[rows], seen.dataset.labels[rows]
-        inputs = pooled, self.labels
-        whitener = maths.Whitener(pooled[: self.fitted], seen.device)
-        balance = maths.is_imbalanced(self.labels)
-        black_box = fit_probe(*inputs, whitener, self.fitted, balance, _PROBE_PASSES)
-        right = (black_box.predict(pooled) == self.labels)[self.fitted :].float()
-        self.black_box_accuracy = float(
-            (right * maths.class_weights(self.labels[self.fitted :]) if balance else right).mean()
+        self.kept = kinds.distinct(self.seen, self.rows[: self.fitted], self.how.gated)
+        layer = centred_on_presence(self._layer(Leaning(1, 1)), features[: self.fitted])
+        self.values = concept_values(layer, features)
+
+    def add_overall_looks(self) -> None:
+        inputs = self.pooled, self.labels, self.fitted, self.black_box
+        sae = discover(*inputs, self.how.sae, self.how.seed, self.seen.device).sae
+        self._choose_from(
+            replace(self.kinds, overall=overall_looks(sae, self.pooled[: self.fitted]))
         )
-        discovery = discover(*inputs, self.fitted, black_box, how.sae, how.seed, seen.device)
-        placed = window_patterns(seen, rows[: self.fitted], how.gated, how.width, how.seed)
-        self.kinds = Kinds(words, placed, overall_looks(discovery.sae, pooled[: self.fitted]))
-        self.kept = self.kinds.distinct(seen, rows[: self.fitted], how.gated)
-        features, layer = seen.vectors[rows], self._layer(Leaning(1, 1))
-        self.values = concept_values(centred_on_presence(layer, features[: self.fitted]), features)
 
     def _layer(self, leaning: Leaning) -> Layer:
         return self.kinds.layer(leaning, len(self.seen.dataset.classes)).take(self.kept)
+
+    def black_box_accuracy(self, head: HeadSettings) -> float:
+        truth = self.labels[self.fitted :]
+        right = (self.black_box.predict(self.pooled[self.fitted :]) == truth).float()
+        return float((right * maths.class_weights(truth) if head.balance else right).mean())
 
     def accuracy(self, leaning: Leaning, head: HeadSettings) -> float:
         problem = self.values, self.labels, self.fitted, head, str(self.seen.device)
@@ -138,8 +151,13 @@ def choose_leaning(
     def accuracy(lean: float, overall: float) -> float:
         return fmean(fold.accuracy(Leaning(lean, overall), head) for fold in folds)
 
-    black_box = fmean(fold.black_box_accuracy for fold in folds)
-    overall = least_overall({x: accuracy(lean or 1.0, x) for x in _OVERALL}, black_box, len(rows))
+    black_box, overall = fmean(fold.black_box_accuracy(head) for fold in folds), 0.0
+    if accuracy(lean or 1.0, 0.0) < black_box - _standard_error(black_box, len(rows)):
+        for fold in progress.track(folds, "Trying whole-photo patterns", _FOLDS):
+            fold.add_overall_looks()
+        overall = least_overall(
+            {x: accuracy(lean or 1.0, x) for x in _OVERALL}, black_box, len(rows)
+        )
     curve: list[tuple[float, float]] = []
     for tried in [lean] if lean else _LEANS:
         curve.append((tried, accuracy(tried, overall)))
@@ -183,6 +201,7 @@ def useful_patterns(
 ) -> list[int]:
     """Return the words, the patterns that a sparse head uses, and the most telling placed ones."""
     rows, (words, placed, _) = learning_rows(seen), kinds.counts
+    kinds = kinds if leaning.overall else replace(kinds, overall=None)
     kept = torch.tensor(kinds.distinct(seen, rows, gated))
     layer = kinds.layer(leaning, len(seen.dataset.classes)).take(kept)
     features, labels = seen.vectors[rows], seen.dataset.labels[rows]

@@ -31,7 +31,7 @@ _WIDTHS, _WIDTH_PER_CLASS = (32, 1024), 5
 _FOUND = 0.25  # of the mean chance in the best windows: about one window that surely has the look
 _SOFTNESS, _OVERALL_SOFTNESS = 1.0, 0.25
 _TYPICAL_ODDS = 3.0  # the log-odds that a latent is there, where it fires as it usually does
-_LIES_IN, _SMALL = 0.7, 0.25  # of a pattern's map; of the crop
+_LIES_IN, _SMALL = 0.7, 0.25  # of a pattern's peaks; of the crop
 
 
 def learning_rows(seen: FeatureSet) -> Tensor:

@@ -24,7 +24,7 @@ class Survey:
     matters: Tensor
     """(K,) how much the cells of its map matter to the black box, against an average cell."""
     inside: Tensor
-    """(K, R) the share of its map that lies in each region."""
+    """(K, R) how often its peak lies in each region."""
     areas: Tensor
     """(R,) each region's share of the crop."""
 
@@ -45,7 +45,10 @@ class Survey:
             gate = gated.matters(pooled.windows) @ (weights / weights.sum(0))
             points.append(peaks(maps))
             matters.append(torch.einsum("nkc,nc->k", shares, gate / gate.mean(1, keepdim=True)))
-            inside.append(torch.einsum("nkc,nrc->kr", shares, pooled.masks))
+            sides = torch.tensor(cells.shape[2:0:-1])
+            x, y = (points[-1].nan_to_num() * sides).long().unbind(2)
+            at_peak = pooled.masks.mT[torch.arange(len(cells))[:, None], y * sides[0] + x]
+            inside.append((at_peak * has[..., None]).sum(0))
             areas.append(pooled.masks.mean(2))
         count = present.sum(0).clamp_min(1)
         means = torch.stack(matters).sum(0) / count, torch.stack(inside).sum(0) / count[:, None]

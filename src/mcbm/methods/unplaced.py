@@ -41,14 +41,16 @@ def learn(
         named = ConceptSet([], overall, by, none, discovery=discovery, vocabulary_fits=False)
     taken = {latent for concept in named.concepts for latent in concept.latents}
     rest = [latent for latent in range(len(overall.bias)) if latent not in taken]
+    if not rest:
+        return features, named
     words = named.layer.with_softness(math.nan) if named.concepts else None
     kinds, leaning = (
         lean.Kinds(words, None, overall.take(rest)),
         lean.Leaning(lean.WITHOUT_WORDS, 1),
     )
     unnamed = [patterns.overall_concept(discovery.sae, latent) for latent in rest]
-    shown = cached(exemplars.top_photos)(seen, kinds.overall)
-    pictures = cached(exemplars.cut_patches)(seen, kinds.overall, shown)
+    shown = cached(exemplars.top_photos)(seen, overall.take(rest))
+    pictures = cached(exemplars.cut_patches)(seen, overall.take(rest), shown)
     return features, replace(
         named,
         concepts=[*named.concepts, *unnamed],

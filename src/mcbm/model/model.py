@@ -58,8 +58,8 @@ class Model(nn.Module):
         self._levels = [head.level for head in others]
         self._heads = nn.ModuleList(map(Head, others))
         estimates = parts.estimates
-        self.register_buffer("_directions", estimates and estimates.directions)
-        self.register_buffer("_centre", estimates and estimates.centre)
+        self.register_buffer("_directions", estimates.directions if estimates else None)
+        self.register_buffer("_centre", estimates.centre if estimates else None)
         self.register_load_state_dict_pre_hook(migrate.state_dict)
         self.to(backbone.device).eval()
 
