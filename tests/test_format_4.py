@@ -1,6 +1,6 @@
 """A run with patterns of both kinds, an added phrase, and edits of its patterns.
 
-It has format 3's photos. Never make this fixture again: it stands for the runs that users have stored.
+Its photos are those of format 3. Never make this fixture again: it stands for stored runs.
 """
 
 import json

@@ -34,6 +34,7 @@ class _Windows:
     """(N,) what each photo counts for."""
 
 
+@torch.inference_mode(False)  # Unlike the rest of a fit, this needs gradients.
 def find_patterns(
     windows: Tensor, place: Place, labels: Tensor, width: int, seed: int, device: torch.device
 ) -> Tensor:
@@ -88,7 +89,6 @@ def _telling(shown: _Windows, random: torch.Generator) -> Tensor:
     return x[torch.multinomial(tells.cpu() ** 2 + 1e-9, len(x), True, generator=random)]
 
 
-@torch.enable_grad()
 def top_k_autoencoder(x: Tensor, width: int, random: torch.Generator) -> Tensor:
     """Return the unit decoder rows of an autoencoder that rebuilds a row from its best latents."""
     start = functional.normalize(x[torch.randint(len(x), (width,), generator=random)])
@@ -104,7 +104,6 @@ def top_k_autoencoder(x: Tensor, width: int, random: torch.Generator) -> Tensor:
     return functional.normalize(decoder.detach())
 
 
-@torch.enable_grad()
 def _tuned(shown: _Windows, latents: Tensor, random: torch.Generator) -> tuple[Tensor, Tensor]:
     """Return directions and thresholds, tuned under a head that is then thrown away."""
     x, gate, labels, weights = vars(shown).values()

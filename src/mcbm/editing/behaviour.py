@@ -36,7 +36,7 @@ class Behaviour:
     def of(cls, concept_set: ConceptSet, seen: FeatureSet) -> "Behaviour":
         rows, layer = cls.rows_of(seen.dataset), ConceptLayer(concept_set.layer)
         photos = torch.tensor([int(seen.dataset.photos.digests[row][:15], 16) for row in rows])
-        chances = layer.probability(layer(seen.vectors[rows]))
+        chances = layer.probability(concept_set.layer(seen.vectors[rows]))
         return cls([concept.id for concept in concept_set.concepts], photos, chances.half())
 
     def on(self, photos: Tensor) -> Tensor:

@@ -34,8 +34,8 @@ def word_costs(chances: Tensor, seen: FeatureSet, rows: Tensor) -> Tensor:
 def costs_of(layer: Layer, seen: FeatureSet) -> Tensor:
     """Like `word_costs`, by where the concepts themselves are present."""
     count = max(maths.CHUNK, _PHOTOS_PER_CLASS * len(seen.dataset.classes))
-    rows, module = training_sample(seen.dataset, count), ConceptLayer(layer)
-    present = [module(seen.vectors[part]) > module.border for part in rows.split(maths.CHUNK)]
+    rows, border = training_sample(seen.dataset, count), ConceptLayer(layer).border
+    present = [layer(seen.vectors[part]) > border for part in rows.split(maths.CHUNK)]
     return word_costs(torch.cat(present).float(), seen, rows)
 
 

@@ -20,7 +20,7 @@ PRESENT = 1 / 3
 """The chance above which a photo counts as having a look. Looks compete, so few reach a half."""
 CLEARLY, _CLEARLY_NOT = 0.4, 0.25
 _MOST_ROWS, _MOST_IN_WINDOWS = 8192, 1500
-_GRADED_RIDGE, _HARD_RIDGE = 3.0, 0.5
+_GRADED_RIDGE, _HARD_RIDGE = 1.0, 0.5
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def label_test_photos(
     return Labels.of_rows(rows, (chances > PRESENT).float().masked_fill(unsure, torch.nan))
 
 
-@stage("scores", version=2)
+@stage("scores", version=3)
 def score_random_words(scorer: PhraseScorer, places: list[Place], seed: int) -> list[Scored]:
     """The paper's control: a random word in each of these places."""
     seen, rows, count = scorer.seen, scorer.rows, min(len(places), RANDOM_WORDS)

@@ -42,13 +42,10 @@ def sift_names(
 
 
 def _rank(name: Scored, survey: Survey) -> tuple[float, float]:
-    """The better name is that of the smaller region; then the one of a clearer, smaller thing."""
+    """The better name is that of the smaller region, and then the one that is seen more clearly."""
     regions = [place.region for place in name.reads if place.region is not None]
-    has = name.chances > PRESENT
-    merit = name.chances[has].mean()
-    if (windows := name.in_windows) is not None:
-        merit -= windows[has[: len(windows)]].float().mean()
-    return float(survey.areas[regions].sum()), -float(merit.nan_to_num())
+    clarity = name.chances[name.chances > PRESENT].mean().nan_to_num()
+    return float(survey.areas[regions].sum()), -float(clarity)
 
 
 def one_name_a_spot(words: Layer, names: list[Scored], survey: Survey) -> Tensor:
