@@ -25,8 +25,8 @@ from mcbm.store.stages import stage
 WITHOUT_WORDS = 0.6
 """The lean of a model that has only patterns, so that it prefers what it is taught later."""
 _LEANS = (1.0, 0.7, 0.56, 0.49, 0.44, 0.4, 0.36, 0.33, 0.3, 0.27, 0.24, 0.0)
-# Patterns with a place were tuned on the head's own photos, and so seem better to it than they are.
-# Where they fall short of the black box, it takes whole-photo ones only at the first price.
+# The first makes whole-photo patterns the cheaper kind. The head overrates patterns with a place,
+# which were tuned on its own photos, so at an equal price it would not win lost accuracy back.
 _OVERALL = (1.5, 0.8, 0.4, 0.0)
 _MOST_LOST, _MORE_MISTAKES = 0.03, 0.5
 _FOLDS, _PROBE_PASSES = 5, 25
@@ -77,9 +77,7 @@ class Kinds:
     def distinct(self, seen: FeatureSet, rows: Tensor, gated: Place) -> list[int]:
         """Return all but the patterns that repeat a concept which comes before them."""
         layer = self.layer(Leaning(1, 1), len(seen.dataset.classes))
-        if not (
-            self.words or self.overall
-        ):  # `window_patterns` has compared those among themselves.
+        if self.words is None and self.overall is None:  # `window_patterns` has compared the rest.
             return list(range(len(layer.bias)))
         features = seen.vectors[rows]
         values = concept_values(centred_on_presence(layer, features), features)
@@ -155,9 +153,8 @@ def choose_leaning(
     if accuracy(lean or 1.0, 0.0) < black_box - _standard_error(black_box, len(rows)):
         for fold in progress.track(folds, "Trying whole-photo patterns", _FOLDS):
             fold.add_overall_looks()
-        overall = least_overall(
-            {x: accuracy(lean or 1.0, x) for x in _OVERALL}, black_box, len(rows)
-        )
+        accuracies = {price: accuracy(lean or 1.0, price) for price in _OVERALL}
+        overall = least_overall(accuracies, black_box, len(rows))
     curve: list[tuple[float, float]] = []
     for tried in [lean] if lean else _LEANS:
         curve.append((tried, accuracy(tried, overall)))

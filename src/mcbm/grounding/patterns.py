@@ -26,7 +26,8 @@ from mcbm.model.layer import Layer, described
 from mcbm.store.records import key
 from mcbm.store.stages import stage
 
-_PHOTOS, _PHOTOS_PER_CLASS, _MOST_PHOTOS = 2500, 25, 6000
+_PHOTOS, _MOST_PHOTOS = 2500, 6000
+_PHOTOS_PER_CLASS, _FEWEST_PER_CLASS = 25, 3
 _WIDTHS, _WIDTH_PER_CLASS = (32, 1024), 5
 _FOUND = 0.25  # of the mean chance in the best windows: about one window that surely has the look
 _SOFTNESS, _OVERALL_SOFTNESS = 1.0, 0.25
@@ -36,10 +37,9 @@ _LIES_IN, _SMALL = 0.7, 0.25  # of a pattern's peaks; of the crop
 
 def learning_rows(seen: FeatureSet) -> Tensor:
     """A sample of training photos, so that the cost of learning does not grow with the data."""
-    wanted = max(_PHOTOS, _PHOTOS_PER_CLASS * len(seen.dataset.classes))
-    return training_sample(
-        seen.dataset, max(min(wanted, _MOST_PHOTOS), 3 * len(seen.dataset.classes))
-    )
+    classes = len(seen.dataset.classes)
+    wanted = min(max(_PHOTOS, _PHOTOS_PER_CLASS * classes), _MOST_PHOTOS)
+    return training_sample(seen.dataset, max(wanted, _FEWEST_PER_CLASS * classes))
 
 
 def window_patterns(

@@ -135,7 +135,7 @@ def _refused(study: Study, concepts: list[Concept]) -> list[str]:
 
 
 def _focused(settings: Settings) -> Settings:
-    """Patterns decide alone where words run out, so they must be what the black box decides by.
+    """Whole-photo patterns are for accuracy, so they must be what the black box decides by.
 
     Left to itself, the autoencoder spends most latents on what the black box's head ignores.
     """
@@ -152,15 +152,14 @@ def _with_patterns(
         if wanted == 0:
             progress.warn("--lean 0 asks for words only, but there are none, so patterns decide.")
         wanted = wanted or lean.WITHOUT_WORDS
+    sae = replace(settings.sae, width=chosen.width, penalty=chosen.penalty, focus=chosen.focus)
+    how = lean.Learning(gated, sae, settings.sae.width, settings.seed)
+    leaning, balance = lean.Leaning(0, 0), settings.head.balance
     if wanted != 0:
-        sae = replace(settings.sae, width=chosen.width, penalty=chosen.penalty, focus=chosen.focus)
-        learner = lean.Learning(gated, sae, settings.sae.width, settings.seed)
-        leaning = cached(lean.choose_leaning)(
-            seen, kinds.words, learner, wanted, settings.head.balance
-        )
-    if kinds.words and (wanted == 0 or not leaning.lean):
+        leaning = cached(lean.choose_leaning)(seen, kinds.words, how, wanted, balance)
+    if kinds.words and not leaning.lean:
         return kinds.words, 0, list(range(len(kinds.words.bias)))
-    used = cached(lean.useful_patterns)(seen, kinds, gated, leaning, settings.head.balance)
+    used = cached(lean.useful_patterns)(seen, kinds, gated, leaning, balance)
     return kinds.layer(leaning, len(seen.dataset.classes)).take(used), leaning.lean, used
 
 
@@ -170,9 +169,8 @@ def _controls(
     seen, seed, controls = study.features.seen, study.settings.seed, {}
     words = sum(not concept.is_pattern for concept in concepts)
     wanted = words and not study.settings.random_words
-    if random := labeller.random_words(
-        [Place.of(concept.region) for concept in concepts] * bool(wanted)
-    ):
+    places = [Place.of(concept.region) for concept in concepts] * bool(wanted)
+    if random := labeller.random_words(places):
         detectors = study.cached(learn_detectors)(seen, random, keep)
         controls["random_words"] = replace(detectors, costs=None, softness=None)
         # A name decides which classes may cite its detector.

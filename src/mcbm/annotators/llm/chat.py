@@ -99,7 +99,7 @@ class ChatAnnotator(Annotator):
         self, latents: Sequence[Examples], forbidden: Callable[[str], bool]
     ) -> list[list[Proposal]]:
         proposals: list[list[Proposal]] = [[] for _ in latents]
-        refused: dict[int, list[str]] = {number: [] for number in range(len(latents))}
+        refused: dict[int, list[str]] = {n: [] for n, shown in enumerate(latents) if len(shown.top)}
         for _ in range(_NAME_TRIES):
             requests = [self.naming_request(latents[n], names) for n, names in refused.items()]
             replies = zip(refused.items(), self.client.ask(requests, "Naming latents"), strict=True)
