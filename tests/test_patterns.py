@@ -108,6 +108,13 @@ def test_a_class_cites_only_the_truer_of_two_names_for_one_spot():
     assert sifted[:, 0].isfinite().int().tolist() == [[1, 0, 0], [0, 1, 0], [0, 1, 0]]
 
 
+def test_no_class_cites_a_name_that_all_have_alike():
+    rates, one = torch.tensor([[0.6, 0.5, 0.55], [0.9, 0.3, 0.35], [0.3, 0.3, 0]]), torch.ones(3)
+    words = Layer(one, one, one, one, one, costs=torch.stack([rates**-2] * 2, 1))
+    allowed = sifting.without_commonplaces(words).costs[:, 0].isfinite()
+    assert allowed.int().tolist() == [[0, 0, 0], [1, 0, 0], [1, 1, 0]]
+
+
 @pytest.mark.parametrize(
     ("accuracies", "black_box", "expected"),
     [

@@ -216,3 +216,13 @@ def test_the_search_takes_no_penalty_that_float32_cannot_tell_from_none():
     scaled = torch.tensor(x / 100).float()  # Fourteen halvings of its penalty are far below that.
     head = mcbm.sparse.fit_to_ncc(scaled, y, 30)
     assert head.converged and not head.reached and head.lam >= 2e-6
+
+
+def test_the_search_waits_for_weights_that_are_much_dearer_than_others():
+    """Each column tells one class, and only the first is cheap."""
+    y = torch.arange(200) % 4
+    x = torch.eye(4)[y] + 0.1 * torch.randn(200, 4, generator=torch.Generator().manual_seed(0))
+    costs = torch.full((2, 4, 4), torch.inf)
+    costs[0].diagonal().copy_(torch.tensor([1, 1000, 1000, 1000]))
+    head = fit_path(problem.Problem(x, y, None, torch.device("cpu"), costs), 3, 0.95, 0.99)
+    assert ((x @ head.weight + head.bias).argmax(1) == y).all()

@@ -134,7 +134,9 @@ def test_patterns_take_over_where_words_run_out(pair_photos, by_default, tmp_pat
 )
 def test_the_chosen_lean_is_the_least_that_is_good_enough(accuracies, expected):
     curve = list(zip([1, 0.6, 0.4, 0], accuracies, strict=False))
-    assert lean.least_lean(curve, 100_000) == pytest.approx(expected)
+    assert lean.least_lean(curve, lean.good_enough(accuracies[0], 100_000)) == pytest.approx(
+        expected
+    )
 
 
 def test_a_pattern_is_drawn_beside_patches_but_not_of_excluded_photos(grounded_run, explained):

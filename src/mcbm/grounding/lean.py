@@ -128,7 +128,7 @@ class _Fold:
         return self.last.validation_accuracy
 
 
-@stage("lean", version=9)
+@stage("lean", version=11)
 def choose_leaning(
     seen: FeatureSet, words: Layer | None, how: Learning, lean: float | None, balance: bool | None
 ) -> Leaning:
@@ -149,18 +149,24 @@ def choose_leaning(
     def accuracy(lean: float, overall: float) -> float:
         return fmean(fold.accuracy(Leaning(lean, overall), head) for fold in folds)
 
-    black_box, overall = fmean(fold.black_box_accuracy(head) for fold in folds), 0.0
+    black_box = fmean(fold.black_box_accuracy(head) for fold in folds)
+    overall, reachable = 0.0, black_box
     if accuracy(lean or 1.0, 0.0) < black_box - _standard_error(black_box, len(rows)):
         for fold in progress.track(folds, "Trying whole-photo patterns", _FOLDS):
             fold.add_overall_looks()
         accuracies = {price: accuracy(lean or 1.0, price) for price in _OVERALL}
         overall = least_overall(accuracies, black_box, len(rows))
+        reachable = min(black_box, max(accuracies.values()))
+    if lean:
+        return Leaning(lean, overall)
     curve: list[tuple[float, float]] = []
-    for tried in [lean] if lean else _LEANS:
+    for tried in _LEANS:
         curve.append((tried, accuracy(tried, overall)))
-        if curve[-1][1] < good_enough(max(score for _, score in curve), len(rows)):
+        # What places have cost already counts against what words may cost.
+        enough = good_enough(max(reachable, *(score for _, score in curve)), len(rows))
+        if curve[-1][1] < enough:
             break
-    return Leaning(least_lean(curve, len(rows)), overall)
+    return Leaning(least_lean(curve, enough), overall)
 
 
 def _standard_error(accuracy: float, photos: int) -> float:
@@ -181,10 +187,10 @@ def good_enough(best: float, photos: int) -> float:
     return best - max(_standard_error(best, photos), allowed)
 
 
-def least_lean(curve: list[tuple[float, float]], photos: int) -> float:
+def least_lean(curve: list[tuple[float, float]], enough: float) -> float:
     """Return where a curve of falling leans and their accuracies stops being good enough."""
-    enough, (low, reached) = good_enough(max(score for _, score in curve), photos), curve[-1]
-    if reached >= enough:
+    low, reached = curve[-1]
+    if reached >= enough or len(curve) == 1:
         return low
     high, accuracy = curve[-2]
     if not low:  # Words alone are another model altogether, and nothing lies in between.
@@ -192,7 +198,7 @@ def least_lean(curve: list[tuple[float, float]], photos: int) -> float:
     return round(high - (high - low) * (accuracy - enough) / (accuracy - reached), 3)
 
 
-@stage("chosen", version=6)
+@stage("chosen", version=7)
 def useful_patterns(
     seen: FeatureSet, kinds: Kinds, gated: Place, leaning: Leaning, balance: bool | None
 ) -> list[int]:

@@ -198,12 +198,12 @@ class HeadTask:
         return HeadFitter(values, labels, n_train, settings, str(seen.device), keep, layer.costs)
 
 
-@stage("head", version=2)
+@stage("head", version=3)
 def learn_head(task: HeadTask, level: float, sparser: LevelHead | None) -> LevelHead:
     return task.fitter.fit(level, sparser)
 
 
-@stage("head", version=2)
+@stage("head", version=3)
 def relearn_head(task: HeadTask, near: LevelHead) -> LevelHead:
     return task.fitter.refit(near)
 

@@ -16,6 +16,7 @@ from mcbm.sparse.solver import Head, beside_input, solve_from
 _CLOSE = 0.985  # of the target: near enough to stop refining
 _AIM, _REACHED = (1 + _CLOSE) / 2, 0.9
 _SURE_HALVINGS, _MOST_HALVINGS = 8, 14  # of the largest useful penalty
+_AFTER_DEAREST = 16  # leaves four sure halvings after the dearest weights can enter
 _REFINEMENTS = 12
 _SAMPLE, _SAMPLE_A_CLASS = 8000, 30  # rows
 _MEASURED, _FAR = 2000, 0.04  # rows that are enough to tell an NCC this far from the target
@@ -138,7 +139,10 @@ class _Search(NamedTuple):
         path = [self.visit(sparser.lam, sparser)] if sparser else []
         if not path or path[0].size > target:
             path = [self.visit(largest, None)]
-        while path[-1].size <= target and _worth_going_on(path, largest, target):
+        # The size stalls while dear weights wait for a lower penalty, which is no reason to stop.
+        dearest = float(costs[0].nan_to_num(posinf=0).max().clamp_min(1))
+        counted_from = min(largest, _AFTER_DEAREST * max(float(-slope.min()), 1e-9) / dearest)
+        while path[-1].size <= target and _worth_going_on(path, counted_from, target):
             if (last := path[-1].head).lam <= problem.precision:
                 break
             path.append(self.visit(max(last.lam / 2, problem.precision), last))
