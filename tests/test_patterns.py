@@ -109,10 +109,11 @@ def test_a_class_cites_only_the_truer_of_two_names_for_one_spot():
 
 
 def test_no_class_cites_a_name_that_all_have_alike():
-    rates, one = torch.tensor([[0.6, 0.5, 0.55], [0.9, 0.3, 0.35], [0.3, 0.3, 0]]), torch.ones(3)
-    words = Layer(one, one, one, one, one, costs=torch.stack([rates**-2] * 2, 1))
-    allowed = sifting.without_commonplaces(words).costs[:, 0].isfinite()
-    assert allowed.int().tolist() == [[0, 0, 0], [1, 0, 0], [1, 1, 0]]
+    rates, one = torch.tensor([[0.6, 0.5, 0.55], [0.9, 0.3, 0.35], [0.3, 0.3, 0.2]]), torch.ones(3)
+    words, rows = Layer(one, one, one, one, one, costs=torch.ones(3, 2, 3)), torch.arange(3)
+    names = [Scored(Candidate(Phrase("x"), []), [WINDOWS], rows, x, 1, True) for x in rates]
+    allowed = sifting.without_commonplaces(words, names, rows).costs.isfinite()
+    assert allowed.flatten(1).any(1).tolist() == [False, True, False]
 
 
 @pytest.mark.parametrize(

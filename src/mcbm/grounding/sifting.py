@@ -17,11 +17,11 @@ from mcbm.model.presence import centred_on_presence
 from mcbm.store.stages import stage
 
 _MATTERS = 0.55  # of what an average place of the photo does
-_MORE_USUAL = 0.2  # in mean chance, than in the class that has the name least
+_MORE_USUAL = 0.2  # in mean chance, between the classes that have a name most and least
 _SAYS_MORE = 2.0  # the favour for "brown fur" over "fur", in costs
 
 
-@stage("sifted", version=2)
+@stage("sifted", version=3)
 def sift_names(
     seen: FeatureSet, words: Layer, names: list[Scored], gated: Place
 ) -> tuple[list[int], Layer | None]:
@@ -36,7 +36,7 @@ def sift_names(
     features = seen.vectors[learning_rows(seen)]
     values = concept_values(centred_on_presence(words.take(ranked), features), features)
     stay = sorted(ranked[k] for k in distinct(values, survey.take(ranked)))
-    words = without_commonplaces(words.take(stay))
+    words = without_commonplaces(words.take(stay), [names[k] for k in stay], seen.dataset.labels)
     return stay, replace(
         words, costs=one_name_a_spot(words, [names[k] for k in stay], survey.take(stay))
     )
@@ -49,11 +49,15 @@ def _rank(name: Scored, survey: Survey) -> tuple[float, float]:
     return float(survey.areas[regions].sum()), -float(clarity)
 
 
-def without_commonplaces(words: Layer) -> Layer:
-    """Let no class cite a name that is about as usual in every other. It would only fit noise."""
+def without_commonplaces(words: Layer, names: list[Scored], labels: Tensor) -> Layer:
+    """Let no class cite a name that is about as usual in all of them. It would only fit noise."""
     assert words.costs is not None
-    costs, rates = words.costs.clone(), words.costs[:, 0].rsqrt()
-    costs[:, 0][rates < rates.amin(1, keepdim=True) + _MORE_USUAL] = torch.inf
+    costs = words.costs.clone()
+    for cost, name in zip(costs, names, strict=True):
+        classes = labels[name.rows].unique(return_inverse=True)[1]
+        rates = torch.bincount(classes, name.chances) / torch.bincount(classes)
+        if name.everywhere and rates.max() - rates.min() < _MORE_USUAL:
+            cost.fill_(torch.inf)
     return replace(words, costs=costs)
 
 
