@@ -14,6 +14,7 @@ from PIL import Image
 
 import mcbm
 from mcbm.data.photos import digest_of
+from mcbm.inspection.removal import Indifference
 from tests.support import varied
 
 VICTIM = "alfa"
@@ -252,3 +253,16 @@ def test_a_removal_and_the_inspection_follow_renamed_classes(run_copy, stamped, 
     assert not mcbm.fit(tmp_path / "photos", out=run_copy).metrics["changes"]["set_aside"]
     assert accuracy(run_copy, stamped, varied.with_stamp) >= accuracy(run_copy, stamped) - 0.05
     assert "able" in {shortcut["label"] for shortcut in mcbm.Run(run_copy).inspect()["shortcuts"]}
+
+
+def test_window_detectors_ignore_a_removed_mark_and_keep_their_other_values(run_copy):
+    run = mcbm.Run(run_copy)
+    run.remove_shortcuts("s1")
+    editor = run._editor()
+    seen, pairs = editor.features.seen, editor.pairs(editor.concepts.removed)
+    before = editor.fitted.draft.window_patterns
+    after = Indifference(seen, pairs).corrected(before)
+    marked, plain = pairs.edited[~pairs.covered], seen.vectors[pairs.rows[~pairs.covered]]
+    moved = [(layer(marked) - layer(plain)).square().mean() for layer in (before, after)]
+    assert moved[1] < moved[0] / 4
+    assert (after(plain) - before(plain)).square().mean() < moved[0] / 10

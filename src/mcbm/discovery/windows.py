@@ -11,6 +11,7 @@ from mcbm.features.cells import COLOURS
 from mcbm.features.place import BEST_WINDOWS, Place
 
 _KEPT_WINDOWS = 20  # of a photo's 49, while learning; the gate all but shuts the others
+_FOCUS = 0.7  # of the gate, while learning; else patterns also learn what lies beside a small thing
 _COLOUR = 0.25  # the weight of a window's colours; at 1 they crowd out its other features
 _DRAWN = 20_000  # windows for the autoencoder
 _ACTIVE = 2  # latents a window
@@ -47,6 +48,7 @@ def find_patterns(
     x = windows[torch.arange(len(windows))[:, None], kept, 1:].to(device)
     centre, whitening = _whitening(x, gate.to(device))
     x = x.sub_(centre) @ whitening
+    gate = place.matters(windows, _FOCUS).gather(1, kept)
     weights = maths.class_weights(labels) if maths.is_imbalanced(labels) else torch.ones(len(x))
     shown = _Windows(x, *(t.to(device) for t in (gate, labels, weights)))
     latents = top_k_autoencoder(_telling(shown, random), width, random)

@@ -35,14 +35,11 @@ class Place:
         """Pick from what `RegionPool` gives: a region's (N, F), or the windows' (N, windows, F)."""
         return located[:, -WINDOW_COUNT:] if self.region is None else located[:, self.region]
 
-    def matters(self, windows: Tensor) -> Tensor:
+    def matters(self, windows: Tensor, focus: float = 0) -> Tensor:
         """Return how far each window counts, from 0 to 1: (N, windows)."""
         if self.gate is None:
             return torch.ones_like(windows[..., 0])
-        scores = windows @ windows.new_tensor(self.gate)
-        scores = scores - scores.mean(1, keepdim=True)
-        spread = scores.square().mean(1, keepdim=True).clamp_min(1e-8).sqrt()
-        return (_GATE_SLOPE * (scores / spread - _GATE_FROM)).sigmoid()
+        return gate_of(windows, windows.new_tensor(self.gate), focus)
 
     def chances(self, windows: Tensor, weight: Tensor) -> Tensor:
         """Return (N, windows, probes), for probes with the weight (probes, F)."""
@@ -65,6 +62,18 @@ class Place:
 
 
 PHOTO, WINDOWS = Place("photo"), Place("windows")
+
+
+def gate_of(windows: Tensor, weight: Tensor, focus: float = 0) -> Tensor:
+    """Open the gate for the windows (N, windows, F) that score well above their photo's mean.
+
+    With a `focus`, a window must also reach that share of the best window's score.
+    """
+    scores = windows @ weight
+    scores = scores - scores.mean(1, keepdim=True)
+    scores = scores / scores.square().mean(1, keepdim=True).clamp_min(1e-8).sqrt()
+    needed = (focus * scores.amax(1, keepdim=True)).clamp_min(_GATE_FROM)
+    return (_GATE_SLOPE * (scores - needed)).sigmoid()
 
 
 def best_windows(chances: Tensor) -> Tensor:

@@ -128,7 +128,7 @@ class _Fold:
         return self.last.validation_accuracy
 
 
-@stage("lean", version=11)
+@stage("lean", version=12)
 def choose_leaning(
     seen: FeatureSet, words: Layer | None, how: Learning, lean: float | None, balance: bool | None
 ) -> Leaning:

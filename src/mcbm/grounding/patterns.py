@@ -57,7 +57,7 @@ def window_patterns(
     return replace(layer, softness=torch.full_like(layer.bias, _SOFTNESS))
 
 
-@stage("patterns", version=1)
+@stage("patterns", version=2)
 def learn_patterns(seen: FeatureSet, gated: Place, width: int | None, seed: int) -> Layer:
     progress.say("Finding patterns in the windows that matter.")
     return window_patterns(seen, learning_rows(seen), gated, width, seed).standardised(seen.train)

@@ -14,11 +14,11 @@ from mcbm.concepts.concept_set import ConceptSet
 from mcbm.concepts.pattern import Pattern
 from mcbm.concepts.sampling import stratified
 from mcbm.features.feature_set import FeatureSet
-from mcbm.features.place import PHOTO, Place
+from mcbm.features.place import PHOTO, Place, best_windows, gate_of
 from mcbm.inspection import patches
 from mcbm.inspection.experiment import HELD_OUT
 from mcbm.model.concept import Concept, region_title
-from mcbm.model.layer import Layer
+from mcbm.model.layer import Layer, Probes, by_place
 from mcbm.runtime.names import fold
 from mcbm.store.stages import stage
 
@@ -26,6 +26,7 @@ _PASTED = 160
 _UNEDITED = 2048  # photos on which concepts keep their values
 _STIFFNESS = 100.0  # the cost of moving with the pattern, against that of moving at all
 _RIDGE = 2.0  # of a feature's mean variance
+_STEPS, _BATCH, _RATE, _HOLD = 150, 64, 0.05, 0.1
 _TAKEN_OVER = 1.0  # deviations by which the pattern raises a concept that was about it
 
 
@@ -92,8 +93,6 @@ class Indifference:
         """Return concepts that are as they were without the pattern, and the same with it."""
 
         def solve(place: Place, weight: Tensor) -> Tensor:
-            if place.kind == "windows":  # One that the pattern covers does show something else.
-                return weight
             x = self._inputs(self.clean, place)
             return self._regress(place, x, torch.zeros(len(x), len(weight)), weight.T).T
 
@@ -108,8 +107,41 @@ class Indifference:
             )
             bias = pooled.bias.where(reads, layer.bias)
             layer = replace(layer, weight=pooled.weight * reads[:, None], bias=bias)
-        moved = [replace(group, weight=solve(group.place, group.weight)) for group in layer.probes]
-        return replace(layer, probes=moved)
+        moved = (
+            self._retuned(group)
+            if group.place.kind == "windows"
+            else replace(group, weight=solve(group.place, group.weight))
+            for group in layer.probes
+        )
+        return replace(layer, probes=by_place(moved))
+
+    @torch.inference_mode(False)  # Unlike the rest of an edit, this needs gradients.
+    def _retuned(self, group: Probes) -> Probes:
+        """Do the same for detectors of windows, and their gate. Their pooling is not linear."""
+        place, random = group.place, maths.generator(0)
+        marked, unmarked, clean = (
+            self._inputs(x, place) for x in (self.marked, self.unmarked, self.clean)
+        )
+        as_before = [place.outputs(x, group.weight.clone()) for x in (unmarked, clean)]
+        starts = [group.weight.clone(), torch.tensor(place.gate or [0.0] * clean.shape[2])]
+        sizes = [start[..., 1:].square().mean(-1, keepdim=True).sqrt() for start in starts]
+        moves = [torch.zeros_like(start, requires_grad=True) for start in starts]
+        optimiser = torch.optim.Adam(moves, _RATE)
+        schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, _STEPS)
+        for _ in range(_STEPS):
+            weight, gate = (a + b * c for a, b, c in zip(starts, sizes, moves, strict=True))
+            loss = _HOLD * sum(move.square().mean() for move in moves)
+            for x, wanted in zip((marked, clean), as_before, strict=True):
+                rows = torch.randperm(len(x), generator=random)[:_BATCH]
+                opened = gate_of(x[rows], gate)[..., None] if place.gate else 1
+                values = best_windows((x[rows] @ weight.T).sigmoid() * opened)
+                loss = loss + (values - wanted[rows]).square().mean() / as_before[1].var(0).mean()
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            schedule.step()
+        place = replace(place, gate=place.gate and tuple(gate.tolist()))
+        return replace(group, place=place, weight=weight.detach())
 
     def relearned(self, layer: Layer) -> tuple[Layer, list[Place]]:
         """Predict each concept from the rest of the photo, in the region where that works best."""
