@@ -25,9 +25,7 @@ from mcbm.store.stages import stage
 WITHOUT_WORDS = 0.6
 """The lean of a model that has only patterns, so that it prefers what it is taught later."""
 _LEANS = (1.0, 0.7, 0.56, 0.49, 0.44, 0.4, 0.36, 0.33, 0.3, 0.27, 0.24, 0.0)
-# The first makes whole-photo patterns the cheaper kind. The head overrates patterns with a place,
-# which were tuned on its own photos, so at an equal price it would not win lost accuracy back.
-_OVERALL = (1.5, 0.8, 0.4, 0.0)
+_OVERALL = (0.8, 0.4, 0.0)
 _MOST_LOST, _MORE_MISTAKES = 0.03, 0.5
 _FOLDS, _PROBE_PASSES = 5, 25
 _ROUGH_ROUNDS = 4  # of the solver; more of them hardly change an accuracy
@@ -128,7 +126,7 @@ class _Fold:
         return self.last.validation_accuracy
 
 
-@stage("lean", version=12)
+@stage("lean", version=13)
 def choose_leaning(
     seen: FeatureSet, words: Layer | None, how: Learning, lean: float | None, balance: bool | None
 ) -> Leaning:
@@ -136,7 +134,7 @@ def choose_leaning(
     rows = learning_rows(seen)
     labels, classes = seen.dataset.labels[rows], len(seen.dataset.classes)
     if len(rows) < classes + _FOLDS:
-        return Leaning(lean or WITHOUT_WORDS, _OVERALL[1])
+        return Leaning(lean or WITHOUT_WORDS, _OVERALL[0])
     numbers = torch.full_like(labels, -1)  # The first photo of each class is never held out.
     numbers[classes + labels[classes:].argsort(stable=True)] = (
         torch.arange(len(rows) - classes) % _FOLDS
