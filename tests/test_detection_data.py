@@ -142,7 +142,7 @@ def test_class_folders_with_boxes_beside_them_stay_class_folders(tmp_path):
         draw(tmp_path / name, [0])
         write(tmp_path / name / "p0.xml", f"<a><object><name>spot</name>{box}</object></a>")
         write(tmp_path / name / "notes.json", "{broken")
-    assert [(e.label, e.box) for e in read_layout(tmp_path, Columns()).entries] == [
+    assert [(e.label, e.box) for e in read_layout(tmp_path, Columns()).examples] == [
         ("no", None),
         ("rust", None),
     ]
@@ -186,7 +186,7 @@ def test_label_studios_export(column, tmp_path):
     header = f"annotation_id,annotator,{column},created_at,id,image,lead_time,updated_at"
     write(tmp_path / "export.csv", "\n".join([header, *rows]))
     with progress.collect_warnings() as warnings:
-        entries = read_layout(tmp_path / "export.csv", Columns()).entries
+        entries = read_layout(tmp_path / "export.csv", Columns()).examples
     examples = [(entry.path.stem, entry.label) for entry in entries if entry.path.exists()]
     assert examples == [("p0", "rust"), ("p1", "no"), ("p2", "rust"), ("p 3", "no")]
     assert warnings == ["1 tasks have no class, and are left out."]

@@ -13,11 +13,11 @@ from mcbm.concepts.pattern import Spot
 from mcbm.data import duplicates
 from mcbm.data.dataset import Dataset
 from mcbm.data.photos import Photos
-from mcbm.errors import McbmError
 from mcbm.inspection import metadata, patches
 from mcbm.inspection.labels import LeftOut, doubtful_labels
 from mcbm.inspection.patterns import find_patterns
 from mcbm.inspection.slices import Condition, Term, failing_slices
+from mcbm.runtime.errors import McbmError
 
 
 @pytest.mark.parametrize("seed", range(3))

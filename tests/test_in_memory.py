@@ -12,8 +12,9 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 import mcbm
-from mcbm.config import DataSettings
+from mcbm.config import Columns, DataSettings
 from mcbm.data.dataset import load_dataset
+from mcbm.data.photos import digest_of
 from tests.support.tiny import CLASSES
 
 
@@ -106,3 +107,40 @@ def test_predict_and_explain_take_arrays(fitted, photos):
     assert torch.equal(model.preprocess(batch[1, ..., 0]), model.preprocess(images[1].split()[0]))
     with pytest.raises(mcbm.McbmError, match="already transformed"):
         model.predict(model.preprocess(images[0]))
+
+
+def _as_csv(rows, folder):
+    lines = [",".join(rows[0]), *(",".join(map(str, row.values())) for row in rows)]
+    (folder / "rows.csv").write_text("\n".join(lines))
+    return folder / "rows.csv"
+
+
+def _as_hugging_face(rows, _folder):
+    return datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())
+
+
+def _as_parquet(rows, folder):
+    _as_hugging_face(rows, folder).to_parquet(folder / "train.parquet")
+    return folder / "train.parquet"
+
+
+@pytest.mark.parametrize("saved", [_as_csv, _as_hugging_face, _as_parquet, lambda rows, _: rows])
+def test_split_and_group_columns_count_in_every_form(saved, photos, tmp_path):
+    paths = sorted((photos / "train").rglob("*.png"))
+    rows = [
+        {"image": str(path), "label": path.parent.name, "patient_id": number // 3}
+        for number, path in enumerate(paths)
+    ]
+
+    def splits(rows, **columns):
+        settings = DataSettings(columns=Columns(**columns), join_near_copies=False)
+        by_digest = load_dataset(saved(rows, tmp_path), settings, 0).splits
+        return [by_digest[digest_of(path)] for path in paths]
+
+    dealt, ungrouped = splits(rows), splits(rows, group="")
+    assert dealt[::3] == dealt[1::3] == dealt[2::3] and set(dealt) == {"train", "val", "test"}
+    assert ungrouped[::3] != ungrouped[1::3]
+    given = [["test", "val", "train", "train", "train"][row["patient_id"] % 5] for row in rows]
+    assert splits([row | {"Split": part} for row, part in zip(rows, given, strict=True)]) == given
+    with pytest.raises(mcbm.McbmError, match=r"'cards' is not train.*--columns.split"):
+        splits([row | {"set": "cards"} for row in rows])

@@ -42,7 +42,7 @@ def read(tmp_path):
             (tmp_path / name).write_bytes(
                 content if isinstance(content, bytes) else content.encode()
             )
-        entries = read_layout(tmp_path / name, Columns(**columns)).entries
+        entries = read_layout(tmp_path / name, Columns(**columns)).examples
         return [[e.path.relative_to(tmp_path).as_posix(), e.label, e.split] for e in entries]
 
     return call

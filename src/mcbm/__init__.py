@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 
 if TYPE_CHECKING:
     from mcbm import sparse

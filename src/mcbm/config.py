@@ -24,9 +24,9 @@ class Columns:
     label: str | None = None
     """Label table: the column of class names."""
     split: str | None = None
-    """Label table: the column that says train, val or test."""
+    """The column that says train, val or test; "" for none."""
     group: str | None = None
-    """Label table: the column whose groups must each stay in one split."""
+    """The column whose groups must each stay in one split; "" for none."""
     match_case: bool = False
     """Label table: keep apart labels that differ only in letter case."""
     boxes: bool = True

@@ -10,7 +10,7 @@ import pydantic
 
 from mcbm.config import Settings
 from mcbm.data.text import read_text
-from mcbm.errors import McbmError, nearest
+from mcbm.runtime.errors import McbmError, nearest
 from mcbm.runtime.names import fold
 
 T = TypeVar("T")

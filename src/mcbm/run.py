@@ -33,7 +33,6 @@ from mcbm.editing.edits import (
 )
 from mcbm.editing.log import Reversal
 from mcbm.editing.taught import answers_by_name, lesson_state
-from mcbm.errors import McbmError
 from mcbm.evaluation.check import PeoplesLabels, check, check_decisions
 from mcbm.evaluation.pointing import boxes_by_row, pointing
 from mcbm.features.feature_set import FeatureSet
@@ -42,6 +41,7 @@ from mcbm.model.heads import concept_values
 from mcbm.model.model import gather
 from mcbm.report.content import ReportContent
 from mcbm.report.page import render_page
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import tidy
 from mcbm.store import records
 from mcbm.store.files import write_text

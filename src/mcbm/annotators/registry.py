@@ -20,7 +20,7 @@ from mcbm.backbones.devices import pick_device
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.config import SIGLIP, AnnotatorSettings, Compute, Settings
 from mcbm.data.dataset import Dataset
-from mcbm.errors import McbmError, nearest
+from mcbm.runtime.errors import McbmError, nearest
 from mcbm.store.answers import AnswerStore
 
 ANSWERS_FILE = "answers.sqlite"

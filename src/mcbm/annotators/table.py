@@ -12,7 +12,8 @@ from mcbm.annotators.roles import Annotator, Examples, Proposal, Question
 from mcbm.data.attributes import attribute_key, read_attributes
 from mcbm.data.dataset import Dataset
 from mcbm.data.lookup import PhotoIndex
-from mcbm.errors import McbmError, some
+from mcbm.errors import some
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import fold
 from mcbm.store.records import key
 

@@ -12,7 +12,7 @@ from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.calling import image_encoder, pool, value_at
 from mcbm.backbones.hub import Transform
 from mcbm.backbones.taps import call
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 
 _PIXEL_SLACK = 3  # of 255, on average over blocks of pixels
 _BLOCK = 4

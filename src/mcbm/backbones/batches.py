@@ -16,7 +16,7 @@ from torch import Tensor
 from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.devices import is_out_of_memory
 from mcbm.data.photos import Photos
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 
 _IN_CACHE = 4  # photos a thread. With more, a large network's activations leave the CPU's cache.
 

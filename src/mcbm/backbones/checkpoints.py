@@ -11,7 +11,8 @@ import torch
 
 from mcbm import progress
 from mcbm.backbones import formats, inert
-from mcbm.errors import McbmError, some
+from mcbm.errors import some
+from mcbm.runtime.errors import McbmError
 
 State = dict[str, torch.Tensor]
 

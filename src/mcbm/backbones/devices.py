@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from mcbm.errors import McbmError, brief
+from mcbm.runtime.errors import McbmError, brief
 
 
 def pick_device(name: str = "auto") -> torch.device:

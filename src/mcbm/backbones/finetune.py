@@ -19,7 +19,7 @@ from mcbm.backbones.devices import has_fast_bfloat16, is_out_of_memory
 from mcbm.backbones.taps import named_layers
 from mcbm.config import FinetuneSettings
 from mcbm.data.dataset import Dataset
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 from mcbm.store import records
 
 State = dict[str, Tensor]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 
 _TRACED = "(torch.zeros(1, 3, 224, 224),), 'model.onnx', dynamo=False"
 _EXPORTS = {

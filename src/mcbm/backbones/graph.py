@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mcbm.backbones.backbone import Backbone, Spec, trial_batch
 from mcbm.backbones.tracing import to_onnx
-from mcbm.errors import McbmError, brief
+from mcbm.runtime.errors import McbmError, brief
 from mcbm.store import records
 from mcbm.store.files import caching_in
 

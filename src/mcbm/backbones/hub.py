@@ -20,7 +20,8 @@ from mcbm.backbones.backbone import Spec
 from mcbm.backbones.calling import convention_of
 from mcbm.backbones.checkpoints import State, unwrapped
 from mcbm.backbones.weights import mismatch
-from mcbm.errors import McbmError, brief, some
+from mcbm.errors import some
+from mcbm.runtime.errors import McbmError, brief
 from mcbm.store.records import key
 
 T = TypeVar("T")

@@ -18,7 +18,7 @@ from mcbm.backbones.checkpoints import read_weights
 from mcbm.backbones.purpose import Purpose, as_earlier, is_cut, tapped, whole_if_long
 from mcbm.backbones.weights import apply_weights
 from mcbm.config import BackboneSettings, PreprocessOverrides
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 from mcbm.store import records
 from mcbm.store.files import cache_folder, caching_in
 

@@ -9,7 +9,7 @@ import onnx.inliner
 import onnxruntime
 from onnx import helper, numpy_helper
 
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 
 INPUT, OUTPUTS = "mcbm_image", ("mcbm_finer", "mcbm_maps", "mcbm_features", "mcbm_outputs")
 _WEIGHTED = ("Gemm", "MatMul", "Conv")

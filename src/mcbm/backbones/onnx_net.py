@@ -17,7 +17,7 @@ from mcbm.backbones.backbone import Spec
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.backbones.taps import Taps
 from mcbm.config import PreprocessOverrides
-from mcbm.errors import McbmError, brief
+from mcbm.runtime.errors import McbmError, brief
 
 SCALINGS = {
     "ImageNet's mean and deviation": (Preprocess.mean, Preprocess.std),

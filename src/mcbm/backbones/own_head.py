@@ -10,7 +10,8 @@ from mcbm import maths, progress
 from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.black_box import BlackBox, select_outputs
 from mcbm.data.text import read_lines
-from mcbm.errors import McbmError, nearest, some
+from mcbm.errors import some
+from mcbm.runtime.errors import McbmError, nearest
 from mcbm.runtime.names import fold
 
 

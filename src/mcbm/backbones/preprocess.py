@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from mcbm.config import PreprocessOverrides
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.preprocess import Steps
 
 _LUMA = (0.299, 0.587, 0.114)

@@ -9,7 +9,7 @@ from mcbm import progress
 from mcbm.backbones.backbone import Backbone, trial_batch
 from mcbm.backbones.graph import Graph, GraphBackbone
 from mcbm.backbones.loading import check_backbone
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 from mcbm.store import records
 from mcbm.store.files import cache_folder
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from mcbm.backbones.calling import Convention, convention_of, main_value, pool, run, value_at
 from mcbm.backbones.head_search import FoundHead, Trace, find_head
-from mcbm.errors import McbmError, brief, nearest
 from mcbm.fields import added
+from mcbm.runtime.errors import McbmError, brief, nearest
 
 
 class ForwardError(McbmError):

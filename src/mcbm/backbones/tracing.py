@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mcbm.errors import McbmError, brief
+from mcbm.runtime.errors import McbmError, brief
 
 
 def to_onnx(module: nn.Module, pixels: Tensor, outputs: list[str], **options: Any) -> Any:

@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from mcbm.backbones.checkpoints import State, unwrapped
-from mcbm.errors import McbmError, brief, some
+from mcbm.errors import some
+from mcbm.runtime.errors import McbmError, brief
 
 
 def apply_weights(net: nn.Module, state: State, origin: object) -> None:

@@ -14,7 +14,8 @@ from mcbm.backbones import formats, hub, preprocess
 from mcbm.backbones.backbone import Spec
 from mcbm.backbones.checkpoints import State
 from mcbm.backbones.weights import apply_weights
-from mcbm.errors import McbmError, brief, missing_extra, nearest
+from mcbm.errors import missing_extra
+from mcbm.runtime.errors import McbmError, brief, nearest
 
 _FORMS = "a hub id, a folder, an ONNX file, timm:NAME, torchvision:NAME or package.module:factory"
 # What pytorchcv's models of CIFAR and SVHN were trained with. They see the whole photo.

@@ -14,7 +14,7 @@ from cyclopts import CycloptsError
 
 from mcbm.cli import building, editing, inspecting, using, workbench  # noqa: F401  (the commands)
 from mcbm.cli.app import app
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
 

@@ -7,7 +7,7 @@ from mcbm.cli import printing
 from mcbm.cli.app import Json, Many, app
 from mcbm.cli.editing import Opening, open_run
 from mcbm.cli.printing import Figures, number, table
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 from mcbm.store.run import Folder
 
 _SHOWN = 10

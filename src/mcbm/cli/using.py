@@ -9,7 +9,7 @@ from cyclopts import Parameter
 from mcbm.cli import printing
 from mcbm.cli.app import FLAT, Device, Flag, Json, Many, OwnCode, app, typed
 from mcbm.config import ReadingSettings
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 from mcbm.store.run import Folder
 
 Level = Annotated[float | None, Parameter(help="Use the head kept for this NCC: 5, 10, ..., 30.")]

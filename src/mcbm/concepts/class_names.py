@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from mcbm.data.text import MAX_NAME_LENGTH
-from mcbm.errors import McbmError
 from mcbm.model.concept import Concept
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import fold
 
 _FILLER = ("a", "an", "the")

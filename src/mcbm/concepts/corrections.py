@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mcbm.data.dataset import Dataset
 from mcbm.data.photos import digest_of
-from mcbm.errors import McbmError, nearest
+from mcbm.runtime.errors import McbmError, nearest
 from mcbm.runtime.names import fold
 
 

@@ -15,9 +15,10 @@ from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.labels import Labels
 from mcbm.concepts.latents import Groups, Latents, Units
 from mcbm.config import QuestionSettings, Settings
-from mcbm.errors import McbmError, some
+from mcbm.errors import some
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.layer import Layer, Targets, calibrated, fit_logits
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import fold
 from mcbm.store.stages import Stages, stage
 

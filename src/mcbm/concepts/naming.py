@@ -16,8 +16,9 @@ from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.held_out import HeldOut
 from mcbm.concepts.latents import Groups, Latents
 from mcbm.concepts.sampling import glimpse
-from mcbm.errors import McbmError, some
+from mcbm.errors import some
 from mcbm.features.feature_set import FeatureSet
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import fold
 from mcbm.store.stages import stage
 

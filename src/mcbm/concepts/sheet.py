@@ -14,9 +14,9 @@ from mcbm.data.photos import Photos
 from mcbm.data.tables import write_row
 from mcbm.discovery.codes import Codes
 from mcbm.discovery.sae import Sae
-from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.bottleneck import Bottleneck
+from mcbm.runtime.errors import McbmError
 from mcbm.store.files import atomic
 
 _GRID = QuestionSettings.grid

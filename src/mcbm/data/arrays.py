@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 
 Array = np.ndarray | torch.Tensor
 

@@ -10,7 +10,8 @@ from mcbm.data.layouts import cub_root, cub_table
 from mcbm.data.listing import split_named
 from mcbm.data.tables import IMAGE_COLUMNS, Table, is_blank, numbers, read_table, spelling, truth
 from mcbm.data.text import read_text
-from mcbm.errors import McbmError, some
+from mcbm.errors import some
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import fold
 
 _MOST_VALUES = 12

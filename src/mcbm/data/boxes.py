@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 from mcbm.data import tables
 from mcbm.data.lookup import PhotoIndex
 from mcbm.data.text import check_size, read_text
-from mcbm.errors import McbmError, brief
+from mcbm.runtime.errors import McbmError, brief
 from mcbm.runtime.images import is_clutter
 from mcbm.runtime.names import tidy
 

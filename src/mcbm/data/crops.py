@@ -2,6 +2,7 @@
 
 import io
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,9 @@ from PIL import Image
 
 from mcbm import progress
 from mcbm.data.boxes import Box
-from mcbm.data.listing import Entry
-from mcbm.errors import McbmError, some
+from mcbm.data.listing import Example
+from mcbm.errors import some
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.images import open_image, opened
 from mcbm.runtime.reading import MAX_PIXELS, Reading, Samples
 from mcbm.store.files import atomic, cache_errors, cache_folder
@@ -23,27 +25,27 @@ _LARGEST = 768  # pixels
 _Pixels = tuple[int, int, int, int]
 
 
-def cut_out(entries: list[Entry], digests: dict[Path, str], reading: Reading) -> list[Entry]:
+def cut_out(examples: list[Example], digests: dict[Path, str], reading: Reading) -> list[Example]:
     """Replace each box by a file in the cache, of which a run takes a copy."""
-    by_photo, folder = defaultdict[Path, list[Entry]](list), cache_folder("unpacked", "memory")
-    for entry in entries:
-        by_photo[entry.path] += [entry] if entry.box and entry.path in digests else []
-    crops, empty = [entry for entry in entries if not entry.box], []
+    by_photo, folder = defaultdict[Path, list[Example]](list), cache_folder("unpacked", "memory")
+    for example in examples:
+        by_photo[example.path] += [example] if example.box and example.path in digests else []
+    crops, empty = [example for example in examples if not example.box], []
     wholes: dict[str, Path] = {}
     for path, boxed in progress.track(by_photo.items(), "Cutting out boxes", len(by_photo)):
         source = _Source(path, reading) if boxed else None
-        for entry in boxed:
-            assert source and entry.box
-            if (square := _square(entry.box, source.image.size, path)) is None:
+        for example in boxed:
+            assert source and example.box
+            if (square := _square(example.box, source.image.size, path)) is None:
                 empty.append(path.name)
                 continue
-            name = key(digests[path], square, entry.label, reading.bands, reading.page)[:12]
+            name = key(digests[path], square, example.label, reading.bands, reading.page)[:12]
             file = folder / f"{path.stem[:100]}-{name}{source.suffix}"
             if not file.exists():
                 with cache_errors(), atomic(file) as partial:
                     partial.write_bytes(source.part(square))
             whole = wholes.setdefault(source.patient or digests[path], path)
-            crops.append(entry._replace(path=file, box=None, cut_from=whole))
+            crops.append(replace(example, path=file, box=None, cut_from=whole))
     if empty:
         progress.warn(f"Boxes that are empty or off their photo are left out: {some(empty)}.")
     return list(dict.fromkeys(crops))

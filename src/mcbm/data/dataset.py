@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -10,12 +10,13 @@ import torch
 from mcbm import progress
 from mcbm.config import DataSettings
 from mcbm.data.crops import cut_out
-from mcbm.data.layouts import Data, read_layout
-from mcbm.data.listing import Entry, Listing
+from mcbm.data.layouts import Data, read_layout, title_of
+from mcbm.data.listing import Example, Listing
 from mcbm.data.photos import Photos, check_photos
 from mcbm.data.scale import on_one_scale
 from mcbm.data.splits import assign_splits
-from mcbm.errors import McbmError, nearest, some
+from mcbm.errors import some
+from mcbm.runtime.errors import McbmError, nearest
 from mcbm.runtime.names import fold
 from mcbm.runtime.reading import Reading
 
@@ -53,11 +54,8 @@ class Dataset:
     @property
     def splits(self) -> dict[str, str]:
         """By digest."""
-        return {
-            d: candidate
-            for candidate in _SPLITS[::-1]
-            for d in self.photos.digests[getattr(self, candidate)]
-        }
+        digests = self.photos.digests
+        return {d: split for split in _SPLITS[::-1] for d in digests[getattr(self, split)]}
 
 
 def load_dataset(
@@ -71,17 +69,17 @@ def load_dataset(
 
     `known` has, by digest, the splits with which the backbone was fine-tuned.
     """
-    listing, source = read_layout(data, settings.columns, settings.images), _title(data)
-    entries, test = listing.entries, settings.test if test is None else test
+    listing, source = read_layout(data, settings.columns, settings.images), title_of(data)
+    examples, test = listing.examples, settings.test if test is None else test
     if test is not None:
-        if any(entry.split == "test" for entry in entries):
-            progress.warn(f"The test split of {source} is left out in favour of {_title(test)}.")
+        if any(example.split == "test" for example in examples):
+            progress.warn(f"The test split of {source} is left out in favour of {title_of(test)}.")
         extra = held_out_part(read_layout(test, settings.columns, settings.images))
-        entries = [entry for entry in entries if entry.split != "test"]
-        entries += [entry._replace(split="test") for entry in extra]
+        examples = [example for example in examples if example.split != "test"]
+        examples += [replace(example, split="test") for example in extra]
     reading = _chosen(settings)
-    entries, digests = readable(entries, settings.skip_unreadable, reading)
-    trained = {entry.label for entry in entries if entry.split in (None, "train")}
+    examples, digests = readable(examples, settings.skip_unreadable, reading)
+    trained = {example.label for example in examples if example.split in (None, "train")}
     classes = [name for name in listing.order if name in trained] or sorted(trained)
     classes += sorted(trained.difference(classes))
     if len(classes) < 2:
@@ -89,11 +87,11 @@ def load_dataset(
             f"{source} has training photos of {len(classes)} class ({some(classes) or 'none'}), "
             "and a classifier needs at least two classes. Give each class a folder of its own."
         )
-    entries = match_classes(entries, classes)
-    photos = on_one_scale(_photos_of(entries, digests, reading), len(entries), settings.bit_depth)
-    entries = assign_splits(entries, photos, seed, known or {}, settings.join_near_copies)
-    entries.sort(key=lambda entry: _SPLITS.index(entry.split or ""))
-    counts = Counter(entry.split for entry in entries)
+    examples = match_classes(examples, classes)
+    photos = on_one_scale(_photos_of(examples, digests, reading), len(examples), settings.bit_depth)
+    examples = assign_splits(examples, photos, seed, known or {}, settings.join_near_copies)
+    examples.sort(key=lambda example: _SPLITS.index(example.split or ""))
+    counts = Counter(example.split for example in examples)
     if counts["train"] < MIN_TRAINING_PHOTOS or not counts["val"] or not counts["test"]:
         raise McbmError(
             f"{source} has too few images: {counts['train']} to train on, {counts['val']} to "
@@ -101,9 +99,9 @@ def load_dataset(
             "needed, and about 20 photos a class make a useful start. Photos of one group, and "
             "near copies (but see --no-join-near-copies), stay in one split."
         )
-    _warn_of_thin_classes(entries, classes)
+    _warn_of_thin_classes(examples, classes)
     sizes = counts["train"], counts["val"]
-    return assemble(entries, digests, classes, *sizes, settings.bit_depth, reading)
+    return assemble(examples, digests, classes, *sizes, settings.bit_depth, reading)
 
 
 def _chosen(settings: DataSettings) -> Reading:
@@ -112,45 +110,41 @@ def _chosen(settings: DataSettings) -> Reading:
     return Reading(True, settings.value_range, settings.bands, settings.page)
 
 
-def _title(data: Data) -> str:
-    return str(data) if isinstance(data, str | Path) else f"this {type(data).__name__}"
-
-
-def held_out_part(listing: Listing) -> list[Entry]:
+def held_out_part(listing: Listing) -> list[Example]:
     """Return the test split, else the validation split, else everything."""
-    parts = ([e for e in listing.entries if e.split == split] for split in ("test", "val"))
-    return next(filter(None, parts), listing.entries)
+    parts = ([e for e in listing.examples if e.split == split] for split in ("test", "val"))
+    return next(filter(None, parts), listing.examples)
 
 
 def readable(
-    entries: list[Entry], skip: bool, reading: Reading
-) -> tuple[list[Entry], dict[Path, str]]:
-    """Return the entries that decode, in an order that no table's sorting changes."""
-    digests = check_photos(list(dict.fromkeys(entry.path for entry in entries)), skip, reading)
-    if any(entry.box for entry in entries):
-        return readable(cut_out(entries, digests, reading), skip, reading)
-    kept = (entry for entry in entries if entry.path in digests)
-    return sorted(kept, key=lambda entry: (entry.label, entry.path.parts)), digests
+    examples: list[Example], skip: bool, reading: Reading
+) -> tuple[list[Example], dict[Path, str]]:
+    """Return the examples that decode, in an order that no table's sorting changes."""
+    digests = check_photos(list(dict.fromkeys(example.path for example in examples)), skip, reading)
+    if any(example.box for example in examples):
+        return readable(cut_out(examples, digests, reading), skip, reading)
+    kept = (example for example in examples if example.path in digests)
+    return sorted(kept, key=lambda example: (example.label, example.path.parts)), digests
 
 
-def match_classes(entries: list[Entry], classes: Sequence[str]) -> list[Entry]:
+def match_classes(examples: list[Example], classes: Sequence[str]) -> list[Example]:
     """Spell every label as the training split does."""
     alike = Counter(map(fold, classes))
     spelling = {fold(name): name for name in classes if alike[fold(name)] == 1}
     known = set(classes)
     matched = {}
-    for label in sorted({entry.label for entry in entries}):
+    for label in sorted({example.label for example in examples}):
         if label not in known and fold(label) not in spelling:
             raise McbmError(
                 f"The class {label!r} has no training photos, so it cannot be predicted."
                 f"{nearest(label, classes)} Rename it, add training photos, or remove it."
             )
         matched[label] = label if label in known else spelling[fold(label)]
-    return [entry._replace(label=matched[entry.label]) for entry in entries]
+    return [replace(example, label=matched[example.label]) for example in examples]
 
 
 def assemble(
-    entries: list[Entry],
+    examples: list[Example],
     digests: dict[Path, str],
     classes: list[str],
     n_train: int,
@@ -159,18 +153,18 @@ def assemble(
     reading: Reading,
 ) -> Dataset:
     number = {name: i for i, name in enumerate(classes)}
-    photos = on_one_scale(_photos_of(entries, digests, reading), n_train + n_val, bits)
-    labels = torch.tensor([number[entry.label] for entry in entries])
+    photos = on_one_scale(_photos_of(examples, digests, reading), n_train + n_val, bits)
+    labels = torch.tensor([number[example.label] for example in examples])
     return Dataset(photos, labels, classes, n_train, n_val)
 
 
-def _photos_of(entries: list[Entry], digests: dict[Path, str], reading: Reading) -> Photos:
-    paths = [entry.path for entry in entries]
+def _photos_of(examples: list[Example], digests: dict[Path, str], reading: Reading) -> Photos:
+    paths = [example.path for example in examples]
     return Photos(list(map(str, paths)), [digests[p] for p in paths], None, reading).managed()
 
 
-def _warn_of_thin_classes(entries: list[Entry], classes: list[str]) -> None:
-    counts = Counter((entry.split, entry.label) for entry in entries)
+def _warn_of_thin_classes(examples: list[Example], classes: list[str]) -> None:
+    counts = Counter((example.split, example.label) for example in examples)
     if thin := [name for name in classes if counts["train", name] < 3]:
         progress.warn(f"These classes have under three training photos: {some(thin)}.")
     if untested := [name for name in classes if not counts["test", name]]:

@@ -6,10 +6,11 @@ import yaml
 
 from mcbm import progress
 from mcbm.data.boxes import Box, box_files, boxes_in, other_files, photos_named
-from mcbm.data.listing import Entry, Listing, split_named, split_within
+from mcbm.data.listing import Example, Listing, split_named, split_within
 from mcbm.data.lookup import PhotoIndex
 from mcbm.data.text import read_lines, read_text
-from mcbm.errors import McbmError, brief, some
+from mcbm.errors import some
+from mcbm.runtime.errors import McbmError, brief
 from mcbm.runtime.images import find_images
 from mcbm.runtime.names import fold, tidy
 
@@ -39,22 +40,22 @@ def read(path: Path, images: Path | None) -> Listing | None:
     if len(classes & set(map(fold, labels.values()))) > 1:
         return None
     index, listed = PhotoIndex(photos), _listed_splits(others)
-    entries, lost = [], []
+    examples, lost = [], []
     for file, box in boxes:
         split = _split_of(file.with_suffix("") if file.suffix == ".json" else file.parent, root)
         if (photo := _photo_of(box, index, split, images or root)) is None:
             lost.append(Path(box.image).stem)
             continue
         split = split or _split_of(photo.parent, images or root) or listed.get(photo.stem)
-        entries.append(Entry(photo, labels[box.label], split, box=box))
-    if not entries:
+        examples.append(Example(photo, labels[box.label], split, box=box))
+    if not examples:
         raise McbmError(
             f"No photo of the boxes in {path} is below {images or root}. Give --images."
         )
     if lost:
         progress.warn(f"The photos of some boxes are missing: {some(dict.fromkeys(lost))}.")
-    progress.say(f"Each of the {len(entries):,} boxes in {path.name} is an example.")
-    return Listing(entries, list(names.values()))
+    progress.say(f"Each of the {len(examples):,} boxes in {path.name} is an example.")
+    return Listing(examples, list(names.values()))
 
 
 def _class_folders(photos: list[Path], root: Path) -> set[str]:

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from mcbm.data.listing import Entry, Listing
+from mcbm.data.listing import Example, Listing
 from mcbm.data.tables import read_table
 from mcbm.data.text import read_lines
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.images import find_images, subfolders
 
 
@@ -17,8 +17,8 @@ def read(root: Path) -> Listing | None:
         return None
     if photos != kaggle and not any((photos / "val").glob("ILSVRC2012_val_*")):
         return None
-    entries = [
-        Entry(photo, folder.name, "train")
+    examples = [
+        Example(photo, folder.name, "train")
         for folder in subfolders(photos / "train")
         for photo in find_images(folder)
     ]
@@ -29,8 +29,8 @@ def read(root: Path) -> Listing | None:
                 f"{photo} has no label. Put Kaggle's LOC_val_solution.csv or the unpacked "
                 f"ILSVRC2012 devkit in {root}."
             )
-        entries.append(Entry(photo, labels[photo.stem], "val"))
-    return Listing(entries)
+        examples.append(Example(photo, labels[photo.stem], "val"))
+    return Listing(examples)
 
 
 def _validation_labels(root: Path) -> dict[str, str]:

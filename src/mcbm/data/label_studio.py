@@ -5,7 +5,8 @@ from urllib.parse import parse_qs, unquote, urlsplit
 
 from mcbm import progress
 from mcbm.data.tables import Table
-from mcbm.errors import MULTI_LABEL, McbmError, some
+from mcbm.errors import MULTI_LABEL, some
+from mcbm.runtime.errors import McbmError
 
 _ITS_OWN = ("annotation_id", "annotator", "created_at", "updated_at", "lead_time", "id")
 

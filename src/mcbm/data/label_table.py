@@ -9,19 +9,15 @@ from mcbm import progress
 from mcbm.config import Columns
 from mcbm.data import label_studio
 from mcbm.data.boxes import table_boxes
-from mcbm.data.listing import Entry, Listing, split_named
+from mcbm.data.columns import column_for
+from mcbm.data.listing import Example, Listing
 from mcbm.data.lookup import PhotoIndex
-from mcbm.data.tables import IMAGE_COLUMNS, Table, read_table, spelling, truth
-from mcbm.errors import MULTI_LABEL, McbmError, some
+from mcbm.data.tables import IMAGE_COLUMNS, Table, read_table, truth
+from mcbm.errors import MULTI_LABEL, some
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.images import find_images
 from mcbm.runtime.names import fold
 
-_LABEL = (
-    *("label", "labels", "class", "class name", "label name", "category"),
-    *("dx", "diagnosis", "species", "target"),
-)
-_SPLIT = ("split", "set", "subset", "partition")
-_GROUP = ("group", "group id", "patient id", "lesion id")
 _LISTS = re.compile(r"[;,|\[\]{}()'\"]")
 _JOINS = re.compile(r"[\s+&/]")
 
@@ -35,36 +31,25 @@ def read_label_table(path: Path, columns: Columns, root: Path | None = None) -> 
     boxes = table_boxes(table, image) if columns.boxes else None
     if boxes:  # Other rows are of photos that show nothing.
         table = replace(table, rows={line: table.rows[line] for line in boxes})
-    label = _column(table, columns.label, _LABEL, "label")
-    split = _column(table, columns.split, _SPLIT, "split")
-    group = _column(table, columns.group, _GROUP, "group")
+    label, *others = (
+        column_for(role, table.header, columns, path) for role in ("label", "split", "group")
+    )
     if label is None:
-        order, labels = _one_hot(table, {image, split, group})
+        order, labels = _one_hot(table, {image, *map(table.require, filter(None, others))})
     else:
-        order, labels = [], _label_column(table, label, columns.match_case)
+        order, labels = [], _label_column(table, table.require(label), columns.match_case)
         _check_one_label_each(table, labels)
-
-    entries: dict[object, Entry] = {}
-    for line, photo in _photos(table, image, (root or path.parent).absolute()).items():
-        row = table.rows[line]
-        part = None if split is None else split_named(spelling(row[split]))
-        if split is not None and part is None:
-            raise table.error(line, f"the split {row[split]!r} is not train, val or test.")
-        box = boxes[line] if boxes else None
-        entry = Entry(photo, labels[line], part, None if group is None else fold(row[group]), box)
-        if entries.setdefault(entry if box else photo, entry) != entry:
-            raise table.error(line, f"{row[image]} is listed above with another label or split.")
-    return Listing(list(entries.values()), order)
-
-
-def _column(table: Table, given: str | None, usual: tuple[str, ...], role: str) -> int | None:
-    matches = table.find([given] if given else usual)
-    if len(matches) > 1:
-        raise McbmError(
-            f"{table.path} has several columns that could hold the {role}: "
-            f"{some(table.header[i] for i in matches)}. Name one with --columns.{role}."
+    examples = [
+        Example(
+            photo,
+            labels[line],
+            box=boxes[line] if boxes else None,
+            columns=dict(zip(table.header, table.rows[line], strict=True)),
+            line=line,
         )
-    return table.require(given) if given else matches[0] if matches else None
+        for line, photo in _photos(table, image, (root or path.parent).absolute()).items()
+    ]
+    return Listing(examples, order)
 
 
 def _label_column(table: Table, column: int, match_case: bool) -> dict[int, str]:
@@ -114,7 +99,7 @@ def _check_one_label_each(table: Table, labels: dict[int, str]) -> None:
         )
 
 
-def _one_hot(table: Table, taken: set[int | None]) -> tuple[list[str], dict[int, str]]:
+def _one_hot(table: Table, taken: set[int]) -> tuple[list[str], dict[int, str]]:
     def is_flag(column: int) -> bool:
         filled = [truth(row[column]) for row in table.rows.values() if row[column]]
         return filled.count(None) * 2 < len(filled)

@@ -9,10 +9,12 @@ from typing import Any
 from mcbm import progress
 from mcbm.config import Columns
 from mcbm.data import detection, imagenet, memory, parquet, tables
+from mcbm.data.columns import with_splits_and_groups
 from mcbm.data.label_table import read_label_table
-from mcbm.data.listing import Entry, Listing, split_named
+from mcbm.data.listing import Example, Listing, split_named
 from mcbm.data.text import read_lines
-from mcbm.errors import McbmError, some
+from mcbm.errors import some
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.images import find_images, is_clutter, is_photo, subfolders
 from mcbm.runtime.names import tidy
 
@@ -24,6 +26,16 @@ Data = str | Path | Any
 
 def read_layout(source: Data, columns: Columns, images: Path | None = None) -> Listing:
     """List the labelled photos of a folder, a table, a data set on the hub, or one in memory."""
+    listing = _read(source, columns, images)
+    examples = with_splits_and_groups(listing.examples, columns, title_of(source))
+    return replace(listing, examples=examples)
+
+
+def title_of(data: Data) -> str:
+    return str(data) if isinstance(data, str | Path) else f"this {type(data).__name__}"
+
+
+def _read(source: Data, columns: Columns, images: Path | None) -> Listing:
     if not isinstance(source, str | os.PathLike):
         return memory.read(source, columns)
     path = Path(source).expanduser().absolute()
@@ -81,13 +93,13 @@ def _cub(folder: Path) -> Listing | None:
     flags = cub_table(split_file) if split_file.exists() else dict.fromkeys(files, "")
     splits = {"1": "train", "0": "test", "": None}
     try:
-        entries = [
-            Entry(root / "images" / file, classes[labels[i]], splits[flags[i]])
+        examples = [
+            Example(root / "images" / file, classes[labels[i]], splits[flags[i]])
             for i, file in files.items()
         ]
     except KeyError as error:
         raise McbmError(f"CUB's text files in {root} do not agree: {error} is unknown.") from None
-    return Listing(entries, list(classes.values()))
+    return Listing(examples, list(classes.values()))
 
 
 def _isic(folder: Path) -> Listing | None:
@@ -99,14 +111,14 @@ def _isic(folder: Path) -> Listing | None:
         table = tables.read_table(path)
         image, lesion = table.require("image"), table.require("lesion_id")
         lesions |= {row[image]: row[lesion] for row in table.rows.values()}
-    entries, order = [], []
+    examples, order = [], []
     for path in files("*_GroundTruth.csv"):
         listing = read_label_table(path, Columns(), folder)
         split, order = split_named(path.stem.split("_")[-2]), listing.order
-        entries += [
-            e._replace(split=split, group=lesions.get(e.path.stem)) for e in listing.entries
+        examples += [
+            Example(e.path, e.label, split, lesions.get(e.path.stem)) for e in listing.examples
         ]
-    return Listing(entries, order) if entries else None
+    return Listing(examples, order) if examples else None
 
 
 def _ham10000(folder: Path, columns: Columns) -> Listing | None:
@@ -127,18 +139,18 @@ def _class_folders(root: Path) -> Listing:
             f"{root} has split folders, and also photos in {some(stray)}. "
             "Move those into a split, or out of the data set."
         )
-    entries = [
-        Entry(photo, label, split or inner)
+    examples = [
+        Example(photo, label, split or inner)
         for parent, split in (splits or {root: None}).items()
         if split or parent == root
         for label, photo, inner in _classes_in(parent)
     ]
-    if not entries:
+    if not examples:
         raise McbmError(
             f"{root} has no class folders with photos in them. Put each class's photos in a "
             "folder of its own, or give a label table as the data set."
         )
-    return Listing(entries)
+    return Listing(examples)
 
 
 def _classes_in(parent: Path) -> list[tuple[str, Path, str | None]]:

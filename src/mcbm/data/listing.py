@@ -1,10 +1,9 @@
-"""What a layout reader returns: labelled files, before they are checked and split."""
+"""What every reader returns: labelled files, before they are checked and split."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from mcbm import progress
 from mcbm.data.boxes import Box
@@ -45,7 +44,8 @@ def choose_splits(names: Iterable[str], source: object) -> dict[str, str | None]
     return chosen
 
 
-class Entry(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Example:
     path: Path
     label: str
     split: str | None = None
@@ -55,10 +55,14 @@ class Entry(NamedTuple):
     """The part of the photo that the label is of."""
     cut_from: Path | None = None
     """Once that part is a file: its photo, or the first photo of its patient."""
+    columns: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The rest of its row, as text, if the data set has columns."""
+    line: int | None = field(default=None, compare=False)
+    """Its line, if it comes from a label table."""
 
 
 @dataclass(frozen=True)
 class Listing:
-    entries: list[Entry]
+    examples: list[Example]
     order: list[str] = field(default_factory=list)
     """The layout's own order of classes, where it has one."""

@@ -14,9 +14,19 @@ import pyarrow.parquet as pq
 
 from mcbm import progress
 from mcbm.config import Columns
-from mcbm.data.listing import Entry, Listing, choose_splits, split_within
-from mcbm.errors import MULTI_LABEL, McbmError, brief, some
-from mcbm.runtime.images import SUFFIXES, is_clutter
+from mcbm.data.listing import Listing, choose_splits, split_within
+from mcbm.data.rows import (
+    LABEL_KEYS,
+    Part,
+    Row,
+    key_for,
+    labelled_on_the_hub,
+    listing_of,
+    suffix_of,
+)
+from mcbm.errors import some
+from mcbm.runtime.errors import McbmError, brief
+from mcbm.runtime.images import is_clutter
 from mcbm.store.files import cache_folder, cache_photo, stamp
 from mcbm.store.records import key
 
@@ -92,48 +102,29 @@ def _splits(files: list[Path], root: Path) -> dict[Path, str | None]:
 
 
 def read(files: list[Path], root: Path, columns: Columns) -> Listing:
-    entries: list[Entry] = []
-    order: list[str] = []
     splits = _splits(files, root)
-    for file, split in progress.track(splits.items(), "Unpacking parquet files", len(splits)):
-        with _reading(file):
-            table = pq.ParquetFile(file)
-            label, order = _label_column(file, table.schema_arrow, columns.label)
-            entries += [
-                Entry(photo, order[value] if order else str(value), split, group)
-                for photo, value, group in _unpack(file, table, label, columns)
-            ]
-    return Listing(entries, order)
+    tracked = progress.track(splits.items(), "Unpacking parquet files", len(splits))
+    return listing_of(_part(file, split, columns) for file, split in tracked)
 
 
-def _label_column(file: Path, schema: pa.Schema, given: str | None) -> tuple[str, list[str]]:
-    """Return the label column and, if it holds numbers that have names, those names."""
-    metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-    features = metadata.get("info", {}).get("features", {})
-    named = {column: f["names"] for column, f in features.items() if "names" in f}
-    for column in [given] if given else ["label", "labels", *named]:
-        if column in schema.names:
-            return column, named.get(column, [])
-    raise McbmError(
-        f"{file} has no label column among {some(schema.names)}. Name one with --columns.label."
-    )
-
-
-def _unpack(
-    file: Path, table: pq.ParquetFile, label: str, columns: Columns
-) -> Iterator[tuple[Path, int, str | None]]:
-    folder = cache_folder("unpacked", key(*stamp(file)))
-    image = columns.image or _image_column(table.schema_arrow)
-    if unknown := {image, columns.group} - {None, *table.schema_arrow.names}:
-        raise McbmError(f"{file} has no column {some(unknown)}. Check --columns.")
-    rows = (row for batch in table.iter_batches(batch_size=256) for row in batch.to_pylist())
-    for number, row in enumerate(rows):
-        if row[label] in (None, -1):  # the hub's marks for an unlabelled photo
-            continue
-        if isinstance(row[label], list):
-            raise McbmError(f"The column {label!r} of {file} holds lists, so it {MULTI_LABEL}")
-        content, name = row[image]["bytes"], row[image].get("path") or ""
-        suffix = Path(name).suffix.lower()
-        photo = folder / f"{file.stem}-{number:07d}{suffix if suffix in SUFFIXES else '.jpg'}"
-        photo = file.parent / name if content is None else cache_photo(photo, content)
-        yield photo, row[label], str(row[columns.group]) if columns.group else None
+def _part(file: Path, split: str | None, columns: Columns) -> Part:
+    folder, rows = cache_folder("unpacked", key(*stamp(file))), []
+    with _reading(file):
+        table = pq.ParquetFile(file)
+        schema = table.schema_arrow
+        metadata = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
+        features = metadata.get("info", {}).get("features", {})
+        named = {column: f["names"] for column, f in features.items() if "names" in f}
+        image = key_for("image", schema.names, columns.image or _image_column(schema), [])
+        label = key_for("label", schema.names, columns.label, [*LABEL_KEYS, *named])
+        batches = table.iter_batches(batch_size=256)
+        for number, row in enumerate(row for batch in batches for row in batch.to_pylist()):
+            if labelled_on_the_hub(row[label]) is not None:
+                stored = row.pop(image)
+                photo = folder / f"{file.stem}-{number:07d}{suffix_of(stored)}"
+                if stored["bytes"] is None:
+                    photo = file.parent / (stored.get("path") or "")
+                else:
+                    cache_photo(photo, stored["bytes"])
+                rows.append(Row(photo, row[label], row))
+    return Part(split, rows, named.get(label, []))

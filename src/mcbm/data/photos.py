@@ -13,8 +13,8 @@ from pathlib import Path
 from PIL import Image
 
 from mcbm import progress
-from mcbm.errors import McbmError
 from mcbm.fields import added
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.images import Traits, UnreadableImageError, open_image, traits
 from mcbm.runtime.reading import UNMANAGED, Reading
 from mcbm.store import index

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from mcbm.data.text import MAX_TEXT_BYTES, check_size, read_text
-from mcbm.errors import McbmError, brief, nearest, some
+from mcbm.errors import some
+from mcbm.runtime.errors import McbmError, brief, nearest
 from mcbm.runtime.names import fold, tidy
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xlsm", ".xls", ".parquet")
@@ -96,7 +97,7 @@ def read_table(path: Path, key_columns: Collection[str] = IMAGE_COLUMNS) -> Tabl
     wanted = {fold(name) for name in key_columns}
     try:
         for reading in _readings(path):
-            rows = enumerate(([_text(cell) for cell in row] for row in reading), start=1)
+            rows = enumerate(([cell_text(cell) for cell in row] for row in reading), start=1)
             for _, row in islice(rows, _HEADER_WITHIN):
                 if sum(map(bool, row)) > 1 and wanted.intersection(map(fold, row)):
                     return _body(path, row, rows)
@@ -126,7 +127,7 @@ def _too_many_cells(path: Path) -> McbmError:
     return McbmError(f"{path} is over the limit of {MAX_CELLS:,} cells. Remove unused columns.")
 
 
-def _text(cell: object) -> str:
+def cell_text(cell: object) -> str:
     if isinstance(cell, float):
         cell = None if cell != cell else int(cell) if cell.is_integer() else cell
     text = "" if cell is None else tidy(_UNSEEN.sub("", str(cell)))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import webencodings
 
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import tidy
 
 MAX_TEXT_BYTES = 512 * 2**20

@@ -13,7 +13,7 @@ from mcbm.config import SaeSettings
 from mcbm.discovery.codes import Codes
 from mcbm.discovery.quality import Cut, Quality, ReconstructionScorer, choose_cut
 from mcbm.discovery.sae import NO_STRETCH, Recipe, Sae, Stretch, train_sae
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 
 _PENALTIES = (0.4, 0.2, 0.1, 0.05)
 _GOOD_ENOUGH = 0.97  # recovered loss

@@ -9,8 +9,8 @@ from mcbm import maths, progress
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.editing.rules import merged_rules
 from mcbm.editing.taught import without_concepts
-from mcbm.errors import McbmError
 from mcbm.model.layer import ConceptLayer, Layer
+from mcbm.runtime.errors import McbmError
 
 _STRAY = 0.1  # of a class
 _HOME = 0.75  # of the highest share of any class that has a concept

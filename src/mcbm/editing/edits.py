@@ -17,10 +17,11 @@ from mcbm.editing import combining
 from mcbm.editing.rules import with_rule
 from mcbm.editing.taught import lesson_state, teach, without_concepts
 from mcbm.editing.teaching import Learner
-from mcbm.errors import McbmError, counted, some
+from mcbm.errors import counted, some
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import Regions
 from mcbm.model.concept import Concept, Ref, region_title
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import fold, tidy
 
 

@@ -16,7 +16,7 @@ from uuid import uuid4
 import pydantic
 
 from mcbm.editing.edits import BY_ACTION, Edit, Step, Teach
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 from mcbm.store.database import Database, StorageError
 
 FILE = "log.sqlite"

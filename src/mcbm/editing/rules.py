@@ -6,9 +6,9 @@ import torch
 
 from mcbm import progress
 from mcbm.concepts.concept_set import ConceptSet
-from mcbm.errors import McbmError, nearest
 from mcbm.model.concept import Concept
 from mcbm.model.layer import Layer
+from mcbm.runtime.errors import McbmError, nearest
 from mcbm.runtime.names import fold
 
 RULES = ("for", "against", "never", "free")

@@ -8,9 +8,9 @@ import torch
 from mcbm import progress
 from mcbm.concepts.concept_set import Answers, ConceptSet, Held, Taught
 from mcbm.editing.teaching import Learner
-from mcbm.errors import McbmError
 from mcbm.grounding.costs import costs_of
 from mcbm.model.concept import Concept, Ref, joined_with
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import fold
 
 _FEWEST_CHECKED = 3  # answers of each kind

@@ -14,7 +14,7 @@ from mcbm import maths
 from mcbm.annotators.roles import Labeller, Question
 from mcbm.annotators.table import TableAnnotator
 from mcbm.concepts.examples import shuffled, without
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 
 _PHOTOS = 25
 _FEWEST_PHOTOS = 4

@@ -15,9 +15,9 @@ from mcbm.data.boxes import Box, photos_named
 from mcbm.data.dataset import Dataset
 from mcbm.data.lookup import PhotoIndex
 from mcbm.discovery.saliency import Saliency
-from mcbm.errors import McbmError
 from mcbm.evaluation.metrics import wilson
 from mcbm.model.model import Model
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.maps import peak_in_photo, salient
 from mcbm.runtime.reading import MAX_PIXELS
 

@@ -15,10 +15,10 @@ from mcbm.backbones.batches import ahead, batch_size, decode_batch, within_memor
 from mcbm.config import Compute
 from mcbm.data.photos import Photos
 from mcbm.data.scale import as_the_run_reads
-from mcbm.errors import McbmError
 from mcbm.features.cells import cell_features
 from mcbm.features.regions import RegionPool, Regions
 from mcbm.maths import CHUNK, chunks
+from mcbm.runtime.errors import McbmError
 from mcbm.store.cache import VectorCache, scratch
 from mcbm.store.records import key
 

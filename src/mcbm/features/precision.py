@@ -8,8 +8,8 @@ from mcbm import maths, progress
 from mcbm.backbones.int8 import Int8Backbone
 from mcbm.data.dataset import Dataset
 from mcbm.data.photos import Photos
-from mcbm.errors import McbmError
 from mcbm.features.extract import Extractor, FeatureIds
+from mcbm.runtime.errors import McbmError
 
 _CLASSES, _PHOTOS = 8, 128
 _FOLDS = 4

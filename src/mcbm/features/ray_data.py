@@ -15,7 +15,8 @@ from torch import Tensor
 
 from mcbm.backbones.backbone import Backbone
 from mcbm.data.photos import Photos
-from mcbm.errors import McbmError, brief, missing_extra
+from mcbm.errors import missing_extra
+from mcbm.runtime.errors import McbmError, brief
 
 Encode = Callable[[Backbone, Photos], dict[str, Tensor]]
 

@@ -12,7 +12,8 @@ from mcbm import progress
 from mcbm.data.dataset import Dataset
 from mcbm.data.lookup import PhotoIndex
 from mcbm.data.tables import IMAGE_COLUMNS, is_blank, numbers, read_table, spelling
-from mcbm.errors import McbmError, some
+from mcbm.errors import some
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import fold, tidy
 
 Column = list[str | None]

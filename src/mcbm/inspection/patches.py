@@ -9,9 +9,9 @@ from torch import Tensor
 
 from mcbm.backbones.batches import batch_size, decode_batch
 from mcbm.concepts.pattern import Box, Pattern
-from mcbm.errors import McbmError
 from mcbm.features.extract import channel_of, encode_batch
 from mcbm.features.feature_set import FeatureSet
+from mcbm.runtime.errors import McbmError
 
 _PASTE_MARGIN, _COVER_MARGIN = 0.015, 0.035  # of the crop's side
 _FEWEST = 3

@@ -8,11 +8,11 @@ from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.concepts.labels import Labels, ternary_targets
 from mcbm.config import Settings
-from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.concept import Concept
 from mcbm.model.heads import HeadTask, learn_heads
 from mcbm.model.layer import calibrated
+from mcbm.runtime.errors import McbmError
 from mcbm.store.stages import Stages
 
 

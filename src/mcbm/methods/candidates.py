@@ -19,8 +19,8 @@ from mcbm.backbones.black_box import BlackBox
 from mcbm.concepts.class_names import ClassNames
 from mcbm.config import Settings
 from mcbm.data.text import MAX_NAME_LENGTH, read_text
-from mcbm.errors import McbmError, brief, nearest
 from mcbm.features.feature_set import FeatureSet
+from mcbm.runtime.errors import McbmError, brief, nearest
 from mcbm.runtime.names import fold, tidy
 from mcbm.store.stages import Stages
 

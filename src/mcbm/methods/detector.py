@@ -10,7 +10,7 @@ from torchvision.ops import box_convert, box_iou
 
 from mcbm.backbones import hub
 from mcbm.data.photos import Photos
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 from mcbm.store.cache import VectorCache
 from mcbm.store.records import key
 

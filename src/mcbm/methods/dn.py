@@ -14,10 +14,10 @@ from mcbm.data.photos import Photos
 from mcbm.discovery.codes import Codes
 from mcbm.discovery.sae import Recipe, Sae, train_sae
 from mcbm.discovery.tuning import first_width
-from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet, kept_rows
 from mcbm.methods import candidates
 from mcbm.methods.baseline import best_on_validation, scored
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.images import find_images
 from mcbm.store.stages import Stages, stage
 

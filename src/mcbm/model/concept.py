@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.explanation import Kind
 from mcbm.runtime.names import find_name, fold
 from mcbm.store.records import key

@@ -14,11 +14,13 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.ft2font import FT2Font
 from matplotlib.text import Text
+from PIL import Image
 
 from mcbm import progress
 from mcbm.data.pictures import fitted_in, from_data_url, mosaic, with_map
-from mcbm.errors import ESTIMATED, McbmError, some
-from mcbm.model.explanation import Explanation
+from mcbm.errors import ESTIMATED, some
+from mcbm.runtime.errors import McbmError
+from mcbm.runtime.explanation import Explanation
 from mcbm.store.files import atomic
 
 # From Okabe and Ito's palette, which colour-blind readers can tell apart.
@@ -103,10 +105,14 @@ def draw_bars(axes: Any, title: str, bars: Sequence[tuple[str, float]], rest: fl
 
 
 @style
-def explanation(title: str, why: Explanation) -> Figure:
-    """The bars; below them each reason's map; and below a pattern's map, its like patches."""
+def explanation(
+    why: Explanation, photo: Image.Image, like: list[list[str]], estimated: bool
+) -> Figure:
+    """Draw the bars; below them each reason's map; and below a pattern's map, patches `like` it."""
+    title = f"{why.label} ({why.probability:.0%}), {why.named_share:.0%} in words"
+    title += ", unfamiliar" if why.unfamiliar else ", unsure" * why.unsure
     bars = [(item.title, item.contribution) for item in why.contributions]
-    mapped, by_example = any(heat is not None for heat in why.maps), any(why._patches[:_MOST_MAPS])
+    mapped, by_example = any(heat is not None for heat in why.maps), any(like[:_MOST_MAPS])
     labels = [wrap(name, _BAR_LETTERS).count("\n") + 1 for name, _ in bars[:_MOST_BARS]]
     tall = 1 + (len(labels) + 1) * (0.1 + 0.18 * max(labels, default=1))  # inches
     heights = [max(3.4, tall), *[2.2] * mapped, *[2.4] * by_example]
@@ -115,16 +121,16 @@ def explanation(title: str, why: Explanation) -> Figure:
     left, right = rows[0].subplots(1, 2, width_ratios=(2, 3))
     left.set_axis_off()
     draw_bars(right, title, bars, why.rest)
-    photo = fitted_in(why._photo, 640)
+    photo = fitted_in(photo, 640)
     left.imshow(with_map(photo, why.box, None))
     if mapped:
         for axes, (name, _), heat in zip(_panels(rows[1]), bars, why.maps, strict=False):
             axes.imshow(with_map(photo, why.box, heat))
             axes.set_title(wrap(name, 22), fontsize=9)
-        if why._estimated:
+        if estimated:
             rows[1].supxlabel(ESTIMATED, fontsize=9)
     if by_example:
-        panels = zip(_panels(rows[-1]), why.contributions, why._patches, strict=False)
+        panels = zip(_panels(rows[-1]), why.contributions, like, strict=False)
         for axes, item, patches in panels:
             if patches:
                 axes.imshow(mosaic([from_data_url(patch) for patch in patches]))

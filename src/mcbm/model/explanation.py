@@ -35,9 +35,7 @@ class Explanation(explanation.Explanation):
     def _figure(self) -> Any:
         from mcbm.model import drawing
 
-        title = f"{self.label} ({self.probability:.0%}), {self.named_share:.0%} in words"
-        doubt = ", unfamiliar" if self.unfamiliar else ", unsure" * self.unsure
-        return drawing.explanation(title + doubt, self)
+        return drawing.explanation(self, self._photo, self._patches, self._estimated)
 
 
 def explainer_of(parts: Bottleneck, layer: ConceptLayer, head: Head) -> Explainer:

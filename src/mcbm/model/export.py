@@ -16,9 +16,9 @@ from mcbm.backbones.onnx_graph import opset_of
 from mcbm.backbones.onnx_net import OnnxNet
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.backbones.tracing import to_onnx
-from mcbm.errors import McbmError
 from mcbm.model.maps import with_whole_photo
 from mcbm.model.model import Model
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.explainer import EXTRAS
 from mcbm.runtime.shipped import FORMAT
 from mcbm.store.files import PARTIAL, together

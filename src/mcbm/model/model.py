@@ -11,7 +11,7 @@ from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.batches import ahead, batch_size, within_memory
 from mcbm.data.arrays import Array, to_image
 from mcbm.data.scale import warn_of_other_depth
-from mcbm.errors import McbmError, some
+from mcbm.errors import some
 from mcbm.features.cells import cell_features
 from mcbm.features.regions import PooledCells, RegionPool
 from mcbm.maths import chunks
@@ -21,6 +21,7 @@ from mcbm.model.familiarity import Unfamiliar
 from mcbm.model.heads import Head
 from mcbm.model.layer import ConceptLayer
 from mcbm.model.maps import cell_maps
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.explainer import EXTRAS, Changes, Explainer, Seen, limits
 from mcbm.runtime.explanation import Prediction
 from mcbm.runtime.images import (

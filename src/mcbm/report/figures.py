@@ -10,12 +10,12 @@ from matplotlib.figure import Figure
 
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.data.pictures import fitted_in, with_map
-from mcbm.errors import McbmError, nearest
 from mcbm.model import drawing
 from mcbm.model.concept import find_concept
 from mcbm.model.drawing import BLUE, GREY, ORANGE, style, wrap
 from mcbm.report.content import ReportContent
 from mcbm.report.summary import discovery_data
+from mcbm.runtime.errors import McbmError, nearest
 
 _SMALLEST_WEIGHT = 0.1  # as in the paper's figure 3
 _MOST_CLASSES = 12

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from mcbm.data import memory
+from mcbm.data import given
 from mcbm.data.dataset import Dataset
 from mcbm.store.files import cache_folder
 
@@ -21,7 +21,7 @@ def _common_folder(dataset: Dataset) -> Path:
 def dataset_name(dataset: Dataset) -> str | None:
     """Return the name of the folder that holds the photos, unless mcbm unpacked them itself."""
     folder = _common_folder(dataset)
-    if folder.name == memory.FOLDER or folder.is_relative_to(cache_folder().absolute()):
+    if folder.name == given.FOLDER or folder.is_relative_to(cache_folder().absolute()):
         return None
     plain = folder.name.lower() in _PLAIN_FOLDERS and folder.parent != Path.home()
     return (folder.parent if plain else folder).name or None

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from mcbm.discovery.saliency import heat
-from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import PooledCells
 from mcbm.maths import chunks
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.layer import ConceptLayer
 from mcbm.model.maps import cell_maps, lit
+from mcbm.runtime.errors import McbmError
 from mcbm.store import records
 from mcbm.store.cache import VectorCache
 

@@ -5,8 +5,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from mcbm.errors import McbmError
 from mcbm.maths import chunks
+from mcbm.runtime.errors import McbmError
 
 _BLOCK = 2**20  # contributions held at once
 

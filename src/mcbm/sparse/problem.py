@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
-from mcbm.errors import McbmError
 from mcbm.maths import chunks, generator
+from mcbm.runtime.errors import McbmError
 
 _RESIDENT_BELOW = 2**31  # bytes; larger inputs are read again from their storage on every pass
 _DOUBTFUL = 6  # rows, for each one that a class has

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from mcbm.errors import McbmError
 from mcbm.maths import sample_rows
+from mcbm.runtime.errors import McbmError
 from mcbm.sparse.measures import ncc, nec
 from mcbm.sparse.problem import Problem
 from mcbm.sparse.solver import Head, beside_input, solve_from

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 from mcbm.sparse.blocks import block_round
 from mcbm.sparse.newton import FIRST_DAMPING, newton_round, working_set
 from mcbm.sparse.penalty import Penalty

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from mcbm.errors import McbmError, brief
+from mcbm.runtime.errors import McbmError, brief
 
 
 class StorageError(McbmError):

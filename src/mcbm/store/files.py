@@ -11,7 +11,7 @@ from pathlib import Path
 import filelock
 import platformdirs
 
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 
 PARTIAL = ".partial-"
 _WRITER = ".lock"

@@ -17,8 +17,8 @@ import numpy as np
 import pydantic
 import safetensors.numpy
 
-from mcbm.errors import McbmError, brief
 from mcbm.fields import is_stored
+from mcbm.runtime.errors import McbmError, brief
 from mcbm.store.files import atomic
 
 if TYPE_CHECKING:

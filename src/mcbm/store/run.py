@@ -8,7 +8,7 @@ from typing import Any
 
 import filelock
 
-from mcbm.errors import McbmError, brief
+from mcbm.runtime.errors import McbmError, brief
 from mcbm.store import migrate, records
 from mcbm.store.files import PARTIAL, remove, together, write_text
 from mcbm.store.migrate import FORMAT

@@ -5,8 +5,8 @@ from uuid import uuid4
 from mcbm.concepts.corrections import Correction, short_name
 from mcbm.editing.edits import Correct, Drop, Edit, Merge, NameRegion, Remove, Rename, Rule
 from mcbm.editing.log import Entry, History, Reversal, Task
-from mcbm.errors import McbmError
 from mcbm.model.concept import Ref
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import fold, tidy
 from mcbm.store.run import Folder
 from mcbm.workbench.requests import Order

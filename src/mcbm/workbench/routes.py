@@ -8,8 +8,8 @@ from fastapi import Body, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, HTMLResponse, Response
 
-from mcbm.errors import McbmError, brief
 from mcbm.report import scripts
+from mcbm.runtime.errors import McbmError, brief
 from mcbm.store.database import StorageError
 from mcbm.workbench.guard import UPLOAD_PATH
 from mcbm.workbench.requests import Answer, LessonQuery, MapQuery, Order, PhotoQuery

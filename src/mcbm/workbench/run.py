@@ -16,10 +16,10 @@ from mcbm.api import open_model
 from mcbm.concepts.corrections import corrected
 from mcbm.editing.edits import NO_CHANGE, Step, Teach, is_dropped
 from mcbm.editing.log import Entry, History, Outcome, Task
-from mcbm.errors import McbmError, brief
 from mcbm.model.model import Model
 from mcbm.report.content import ReportContent
 from mcbm.run import Run
+from mcbm.runtime.errors import McbmError, brief
 from mcbm.store.files import stamp
 from mcbm.store.records import key
 from mcbm.store.run import MODEL_FILE

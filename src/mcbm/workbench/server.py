@@ -7,7 +7,7 @@ from typing import Self
 
 import uvicorn
 
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 from mcbm.workbench.guard import Guard
 from mcbm.workbench.routes import routes
 from mcbm.workbench.run import OpenRun

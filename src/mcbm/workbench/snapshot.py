@@ -9,7 +9,6 @@ from torch import Tensor
 
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.config import HeadSettings
-from mcbm.errors import McbmError
 from mcbm.evaluation.metrics import decide
 from mcbm.features.place import Place
 from mcbm.model.concept import find_concept, joined_with
@@ -17,6 +16,7 @@ from mcbm.model.heads import HeadFitter, concept_values
 from mcbm.report.content import ReportContent
 from mcbm.report.maps import Maps
 from mcbm.report.summary import by_interest, describe_photos, summarise
+from mcbm.runtime.errors import McbmError
 from mcbm.workbench.requests import MapQuery, PhotoQuery
 from mcbm.workflows.saved import Fitted, Saved
 

@@ -15,10 +15,10 @@ from mcbm.concepts.concept_set import ConceptSet, Taught, estimates_for
 from mcbm.editing.edits import Teach, is_dropped
 from mcbm.editing.log import Entry, Log
 from mcbm.editing.taught import lesson_state
-from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.concept import Ref
 from mcbm.report.maps import Maps
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import fold, tidy
 from mcbm.store.run import Folder
 from mcbm.workbench.requests import Answer, LessonQuery

@@ -8,7 +8,7 @@ from typing import Any
 
 from mcbm import progress
 from mcbm.editing.log import Entry, Log, Task
-from mcbm.errors import McbmError, brief
+from mcbm.runtime.errors import McbmError, brief
 from mcbm.store.run import BusyError
 
 _POLL = 0.5  # seconds

@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from mcbm import progress
-from mcbm.data import memory
+from mcbm.data.given import kept_in
 from mcbm.editing.edits import NO_CHANGE, Edit, Teach
 from mcbm.editing.log import Entry, History, Log, Reversal, Task
-from mcbm.errors import McbmError, brief
 from mcbm.report.content import ReportContent
+from mcbm.runtime.errors import McbmError, brief
 from mcbm.store.records import key
 from mcbm.store.stages import Stages
 from mcbm.workflows.edit import Editor
@@ -69,7 +69,7 @@ class Batch:
             history, cached = editor.settle(self._log), Stages(run.path)
             for entry in self._cut_short:
                 progress.say(f"Finishing an edit that was cut short: {entry.work}.")
-            kept = memory.kept_in(run.path, editor.fitted.dataset)
+            kept = kept_in(run.path, editor.fitted.dataset)
             if kept.photos != editor.fitted.dataset.photos:
                 editor.fitted = replace(editor.fitted, dataset=kept)
             after = finish(editor, cached, every_level=False).following(before)

@@ -9,7 +9,6 @@ from typing import Any
 from mcbm import progress
 from mcbm.config import LEVELS, Settings
 from mcbm.data.dataset import Dataset
-from mcbm.errors import McbmError, nearest
 from mcbm.evaluation import comparison, metrics
 from mcbm.evaluation.record import Level
 from mcbm.features.feature_set import FeatureSet, kept_rows
@@ -17,6 +16,7 @@ from mcbm.model.explanation import explainer_of
 from mcbm.model.heads import Head, HeadTask, concept_values, learn_heads
 from mcbm.model.layer import ConceptLayer
 from mcbm.report import comparison_figures
+from mcbm.runtime.errors import McbmError, nearest
 from mcbm.store.files import write_text
 from mcbm.store.run import Folder, marker_text
 from mcbm.store.stages import Stages

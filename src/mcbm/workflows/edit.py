@@ -23,10 +23,10 @@ from mcbm.editing.edits import NO_CHANGE, Drop, Edit, Step, Teach
 from mcbm.editing.log import History, Log, Reversal
 from mcbm.editing.taught import lesson_state, without_concepts
 from mcbm.editing.teaching import Learner
-from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
 from mcbm.inspection.removal import Indifference, Pairs, learn_pairs, without_pattern
 from mcbm.model.concept import Ref
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import fold
 from mcbm.store.records import key
 from mcbm.store.run import LEARNED, Folder

@@ -17,7 +17,6 @@ from mcbm.data.dataset import Dataset
 from mcbm.data.layouts import read_layout
 from mcbm.data.scale import as_the_run_reads
 from mcbm.data.tables import write_row
-from mcbm.errors import McbmError
 from mcbm.evaluation import metrics
 from mcbm.evaluation.record import Metrics
 from mcbm.features.extract import Extractor
@@ -26,6 +25,7 @@ from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.explanation import explainer_of
 from mcbm.model.heads import Head, concept_values
 from mcbm.model.layer import ConceptLayer
+from mcbm.runtime.errors import McbmError
 from mcbm.store.files import atomic
 from mcbm.workflows.add import image_text_model
 from mcbm.workflows.prepare import predict_test
@@ -96,20 +96,20 @@ def _unseen(
     data: str | Path, settings: ReadingSettings, fitted_data: Dataset, extract: Extractor
 ) -> Dataset:
     bits, reading = extract.backbone.spec.preprocess.bit_depth, extract.backbone.spec.reading
-    entries = datasets.held_out_part(read_layout(data, settings.columns, settings.images))
-    entries, digests = datasets.readable(entries, settings.skip_unreadable, reading)
-    if not entries:
+    examples = datasets.held_out_part(read_layout(data, settings.columns, settings.images))
+    examples, digests = datasets.readable(examples, settings.skip_unreadable, reading)
+    if not examples:
         raise McbmError(f"{data} has no readable photos.")
     seen = set(fitted_data.photos.digests[fitted_data.seen])
-    unseen = [entry for entry in entries if digests[entry.path] not in seen]
+    unseen = [example for example in examples if digests[example.path] not in seen]
     if not unseen:
         progress.warn(f"The model was fitted on all photos of {data}, so these figures flatter it.")
-    elif len(unseen) < len(entries):
+    elif len(unseen) < len(examples):
         progress.warn(
-            f"{len(entries) - len(unseen)} photos that the model was fitted on are left out."
+            f"{len(examples) - len(unseen)} photos that the model was fitted on are left out."
         )
-    entries = datasets.match_classes(unseen or entries, fitted_data.classes)
-    dataset = datasets.assemble(entries, digests, fitted_data.classes, 0, 0, None, reading)
+    examples = datasets.match_classes(unseen or examples, fitted_data.classes)
+    dataset = datasets.assemble(examples, digests, fitted_data.classes, 0, 0, None, reading)
     return replace(dataset, photos=as_the_run_reads(dataset.photos, bits, reading))
 
 

@@ -10,8 +10,8 @@ from mcbm.backbones.devices import pick_device
 from mcbm.backbones.finetune import Trainer, layers_before
 from mcbm.backbones.loading import SPEC_FILE, save_backbone
 from mcbm.config import Compute, FinetuneSettings, Settings
-from mcbm.errors import McbmError
 from mcbm.features.extract import Extractor
+from mcbm.runtime.errors import McbmError
 from mcbm.store.files import atomic, write_text
 from mcbm.store.run import Folder
 from mcbm.workflows.inputs import load_inputs

@@ -17,7 +17,7 @@ from mcbm.data.dataset import Dataset
 from mcbm.discovery.tuning import Discovery
 from mcbm.editing.rules import under_rules
 from mcbm.editing.taught import answers_by_name, warn_of_one_sided
-from mcbm.errors import NO_FIT, McbmError
+from mcbm.errors import NO_FIT
 from mcbm.evaluation import fidelity, metrics
 from mcbm.evaluation.cautions import cautions
 from mcbm.evaluation.check import TRACKED, PeoplesLabels, held_out
@@ -41,6 +41,7 @@ from mcbm.model.heads import (
 from mcbm.model.layer import ConceptLayer, Layer
 from mcbm.model.presence import centred_on_presence
 from mcbm.report.content import ReportContent
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import fold
 from mcbm.store import records
 from mcbm.store.run import PEOPLE_FILE, Folder

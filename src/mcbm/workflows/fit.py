@@ -11,12 +11,12 @@ from mcbm import options, progress
 from mcbm.annotators.registry import parse
 from mcbm.backbones.quick_start import prepare_quick_start
 from mcbm.config import Settings
-from mcbm.errors import McbmError
 from mcbm.evaluation.record import Facts
 from mcbm.features.feature_set import FeatureSet
 from mcbm.methods import METHODS, grounded, unplaced
 from mcbm.model.model import Model
 from mcbm.report.page import render_page
+from mcbm.runtime.errors import McbmError
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages
 from mcbm.workflows import saved as stored

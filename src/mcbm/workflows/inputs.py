@@ -24,7 +24,7 @@ from mcbm.config import BackboneSettings, DataSettings, FinetuneSettings, Settin
 from mcbm.data import scale
 from mcbm.data.dataset import Dataset, load_dataset
 from mcbm.data.layouts import Data
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.reading import Reading
 from mcbm.store.files import sweep_cache
 from mcbm.store.run import Folder

@@ -14,7 +14,7 @@ from mcbm import progress
 from mcbm.concepts.corrections import corrected
 from mcbm.data.duplicates import miniatures, near_duplicates
 from mcbm.data.pictures import data_url
-from mcbm.errors import McbmError, some
+from mcbm.errors import some
 from mcbm.evaluation.metrics import decide
 from mcbm.features.feature_set import FeatureSet
 from mcbm.inspection import metadata
@@ -26,6 +26,7 @@ from mcbm.inspection.slices import Condition, Slice, Term, failing_slices
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.heads import concept_values
 from mcbm.model.layer import ConceptLayer
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.images import UnreadableImageError
 from mcbm.store import records
 from mcbm.store.run import Folder

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mcbm import progress
 from mcbm.data.photos import digest_of
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.images import find_images
 from mcbm.store.run import Folder
 from mcbm.workflows.saved import open_log, publish, read_fitted, read_saved

@@ -20,10 +20,9 @@ from mcbm.concepts.corrections import Correction, corrected
 from mcbm.concepts.labels import labelled_test_rows
 from mcbm.concepts.sampling import glimpse
 from mcbm.config import LEVELS, Settings
-from mcbm.data import memory
 from mcbm.data.dataset import Dataset
+from mcbm.data.given import kept_in
 from mcbm.data.layouts import Data
-from mcbm.errors import McbmError
 from mcbm.features.extract import Extractor
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.precision import settle_precision, try_int8
@@ -33,6 +32,7 @@ from mcbm.grounding.windows import square_count
 from mcbm.methods.grounded import find_regions
 from mcbm.model.heads import FITTING_HEADS
 from mcbm.options import Inherited
+from mcbm.runtime.errors import McbmError
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages, stage
 from mcbm.workflows.inputs import earlier_fit, load_inputs
@@ -92,7 +92,7 @@ def prepare(
     order = None if settings.probe else head_order(backbone, dataset.classes, settings.classes)
     grounded = is_grounded(backbone, settings)
     with folder.writing(), progress.forecasting():
-        listed, steps = memory.kept_in(folder.path, dataset), backbone.spec.preprocess
+        listed, steps = kept_in(folder.path, dataset), backbone.spec.preprocess
         dataset, _ = corrected(listed, labels := relabelled(folder, listed))
         annotators = Annotators(
             settings,

@@ -17,10 +17,10 @@ from mcbm.discovery.regions import clusters_of
 from mcbm.editing.behaviour import Behaviour
 from mcbm.editing.edits import Correct, NameRegion
 from mcbm.editing.refit import with_earlier_detectors, with_known_ids, worked_on
-from mcbm.errors import McbmError
 from mcbm.features.feature_set import FeatureSet
 from mcbm.grounding.patterns import learn_patterns
 from mcbm.grounding.regions import Clusters, NamedRegions, cluster_cells, name_regions
+from mcbm.runtime.errors import McbmError
 from mcbm.store import migrate, records
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages

@@ -20,8 +20,8 @@ from mcbm.concepts.concept_set import Answers, ConceptSet
 from mcbm.concepts.corrections import Correction
 from mcbm.concepts.pattern import Pattern
 from mcbm.config import Compute
-from mcbm.data import memory
 from mcbm.data.dataset import Dataset
+from mcbm.data.given import found_in
 from mcbm.editing.edits import Step
 from mcbm.editing.log import Log
 from mcbm.evaluation.record import Facts, Metrics
@@ -171,7 +171,7 @@ def read_saved(folder: Folder) -> Saved:
 
 def read_fitted(folder: Folder, saved: Saved) -> Fitted:
     fitted = records.load(folder.path / saved.fitted, Fitted, migrate.fit)
-    return replace(fitted, dataset=memory.found_in(folder.path, fitted.dataset))
+    return replace(fitted, dataset=found_in(folder.path, fitted.dataset))
 
 
 def open_extractor(

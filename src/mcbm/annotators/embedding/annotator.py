@@ -17,8 +17,8 @@ from mcbm.annotators.embedding.vocabulary import RANDOM_WORDS, Phrase, Vocabular
 from mcbm.annotators.roles import Annotator, Examples, Proposal, Question, RegionExamples
 from mcbm.data.dataset import Dataset
 from mcbm.discovery.regions import layout
-from mcbm.errors import McbmError
 from mcbm.features.regions import visibility
+from mcbm.runtime.errors import McbmError
 from mcbm.store.records import key
 
 _PROPOSALS = 24

@@ -21,9 +21,9 @@ from mcbm.backbones.preprocess import Preprocess
 from mcbm.backbones.purpose import Purpose
 from mcbm.config import BackboneSettings, Compute
 from mcbm.data.photos import Photos, digest_of
-from mcbm.errors import McbmError
 from mcbm.features.extract import Extractor, encode_batch
 from mcbm.maths import chunks
+from mcbm.runtime.errors import McbmError
 from mcbm.store.cache import VectorCache
 from mcbm.store.records import key
 

@@ -15,9 +15,10 @@ from typing import Literal
 import pydantic
 
 from mcbm.data.text import MAX_NAME_LENGTH, read_text
-from mcbm.errors import McbmError, nearest, some
+from mcbm.errors import some
 from mcbm.features.cells import COLOURS
 from mcbm.fields import added
+from mcbm.runtime.errors import McbmError, nearest
 from mcbm.runtime.names import fold, tidy
 
 Kind = Literal["plain", "look", "detail", "scene", "expert"]

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from mcbm.config import LlmSettings
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 from mcbm.store.answers import AnswerStore
 
 _CACHE_WRITE_EXTRA = 0.25  # of the input price, at OpenAI and at Anthropic

@@ -16,7 +16,7 @@ from mcbm.annotators.llm.prompts import BadReplyError, Request
 from mcbm.annotators.llm.tokens import MOST_PER_PICTURE, TokenCounter
 from mcbm.annotators.roles import Cost
 from mcbm.config import LlmSettings
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 from mcbm.store.answers import MAX_REPLY_BYTES, SERVER_FAULTS, TOO_LONG, Answer
 from mcbm.store.records import key
 

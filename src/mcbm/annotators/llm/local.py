@@ -10,7 +10,7 @@ from mcbm.annotators.llm.client import RejectedError
 from mcbm.annotators.llm.prompts import Picture, Request
 from mcbm.backbones import hub
 from mcbm.backbones.devices import has_fast_bfloat16
-from mcbm.errors import McbmError
+from mcbm.runtime.errors import McbmError
 from mcbm.store.answers import Answer
 
 

@@ -18,7 +18,7 @@ from mcbm.annotators.llm.client import RejectedError
 from mcbm.annotators.llm.failures import Failure, classify
 from mcbm.annotators.llm.prompts import Picture, Request
 from mcbm.config import LlmSettings
-from mcbm.errors import McbmError, brief
+from mcbm.runtime.errors import McbmError, brief
 from mcbm.store.answers import MAX_REPLY_BYTES, TOO_LONG, Answer
 
 _OPENAI = "https://api.openai.com/v1"
