@@ -6,13 +6,16 @@ The data set's folder must hold them as human_attributes.csv, or as CUB's own at
 import torch
 
 from mcbm import maths
-from mcbm.concepts import adaptive, learning
-from mcbm.concepts.class_names import ClassNames
-from mcbm.concepts.labels import HARD_RIDGE, Labels
-from mcbm.concepts.latents import Latents, discover
-from mcbm.concepts.naming import name_latents
+from mcbm.annotators import adaptive, labelling
+from mcbm.concepts.detectors import Labelled, learn_detectors
+from mcbm.concepts.labels import Labels
+from mcbm.concepts.latents import find_latents
 from mcbm.config import Settings
+from mcbm.features.place import PHOTO
+from mcbm.methods.study import Study
+from mcbm.recipe import RECIPE
 from mcbm.store.run import Folder
+from mcbm.store.stages import Stages
 from mcbm.workflows.prepare import prepare
 
 GRID = 25
@@ -23,17 +26,21 @@ def run(cub, work, split="test"):
     settings = Settings(
         annotator=f"table:{table if table.exists() else cub}", device="cpu", grounding="off"
     )
-    with prepare(cub, settings, Folder(work / "adaptive")) as (features, box, _, annotators):
+    with prepare(cub, settings, folder := Folder(work / "adaptive")) as prepared:
+        features, box, _, annotators, *_ = prepared
         seen, rows = features.seen, getattr(features.dataset, split)
-        people, sae = annotators(settings.annotator), discover(seen, box, settings.sae, 0).sae
-        classes = ClassNames(seen.dataset.classes)
-        groups = name_latents(Latents(seen, 0, sae, None), people, None, classes).groups
-        latents = Latents(features, 0, sae, None)
-        planned, tests = learning.plan_questions(latents, groups, people, settings.questions)
+        study = Study(features, box, annotators, settings, Stages(folder.path))
+        task = study.task(features, find_latents(seen, box, settings, study.cached)[1], [])
+        people = study.roles.labeller
+        named = people.propose(task).candidates
+        planned, tests = labelling.plan(task, named, people)
+        groups = [candidate.name for candidate in named]
         human = people.labels[rows][:, [people.concepts.index(name) for name in groups]] == 1
 
         def score(answers, for_testing):
-            layer = learning.fit_layer(seen, Labels.of(answers, len(groups)), HARD_RIDGE, 100, None)
+            layer = learn_detectors(
+                seen, Labelled([PHOTO], Labels.of(answers, len(groups)), RECIPE.paper.for_answers)
+            )
             asked = [*(rows for _, rows, _ in answers), *(q.rows for q in for_testing)]
             return {
                 "auc": float(torch.nanmean(maths.auc(layer(features.vectors[rows]), human))),
@@ -44,7 +51,7 @@ def run(cub, work, split="test"):
         fixed = score([(k, question.rows, reply) for k, (question, reply) in replies], tests)
         most, tests = adaptive.allot(planned, tests, GRID)
         chosen = score(
-            adaptive.ask_adaptively(people, planned, most, seen.train, seen.whitener, GRID, 100),
+            adaptive.ask_adaptively(people, planned, most, seen, GRID, 100),
             tests,
         )
     share = chosen["calls"] / fixed["calls"]

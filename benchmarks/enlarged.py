@@ -23,14 +23,11 @@ def enlarged_run(run, out, photos, classes=None, concepts=None):
         split_rows[torch.arange(round(len(split_rows) * photos / len(every))) % len(split_rows)]
         for split_rows in (every[old.train], every[old.val], every[old.test])
     )
-    rows, seen = torch.cat([train, val, test]), len(train) + len(val)
+    rows = torch.cat([train, val, test])
     sizes = {"n_train": len(train), "n_val": len(val)}
     fitted = replace(
         fitted,
         dataset=replace(old, photos=old.photos.take(rows), labels=old.labels[rows], **sizes),
-        features=replace(
-            fitted.features, border=seen if fitted.features.border < len(every) else len(rows)
-        ),
         black_box_test=fitted.black_box_test[test - old.test.start],
         draft=replace(fitted.draft, held_out=Labels.of([], 0)),
     )

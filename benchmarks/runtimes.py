@@ -24,10 +24,6 @@ PHOTOS, BATCH, ROUNDS = 16, 8, 3
 CPU, PLAIN = torch.device("cpu"), "PyTorch, float32"
 
 
-class OnOneDnn(Backbone):
-    forward = torch.inference_mode()(Backbone.forward)
-
-
 def on_onnx_runtime(file):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
@@ -49,7 +45,6 @@ def ways(exact, example, folder):
     import openvino
 
     yield PLAIN, exact
-    yield "PyTorch with oneDNN's linear layers", OnOneDnn(exact.net, exact.spec)
     if has_fast_bfloat16(exact.device):
         yield "PyTorch, bfloat16", exact.at_precision("bfloat16")
     yield "mcbm's int8", Int8Backbone(exact)

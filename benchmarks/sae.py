@@ -49,25 +49,25 @@ def peer_time(train, held, width, penalty, rate, goal, limit):
                 return {"rate": rate, "seconds": total, "met": met, "error_and_l0": reached}
 
 
-def race(train, held, recipe, shorter, rates, patience):
+def race(train, held, training, shorter, rates, patience):
     """Both get centred features of unit mean square norm, and the same objective."""
     mean = train.mean(0)
     scale = (train - mean).square().sum(1).mean().sqrt()
     train, held = (train - mean) / scale, (held - mean) / scale
 
     def own(epochs):
-        seconds, sae = timed(ours.train_sae, train, held, replace(recipe, epochs=epochs), CPU)
+        seconds, sae = timed(ours.train_sae, train, held, replace(training, epochs=epochs), CPU)
         reached = scores(held, sae.encode(held), sae.decode(sae.encode(held)))
         return {"epochs": epochs, "seconds": seconds, "error_and_l0": reached}
 
     torch.optim.Adam([torch.zeros(1)])  # Its first call imports much.
-    default = own(recipe.epochs)
+    default = own(training.epochs)
     goal = default["error_and_l0"]
     # The rate decays over the whole schedule, so mcbm starts over for each length.
     first = next((x for x in map(own, shorter) if meets(x["error_and_l0"], goal)), default)
     tries, limit = [], patience * default["seconds"]
     for rate in rates:
-        tries.append(peer_time(train, held, recipe.width, recipe.penalty, rate, goal, limit))
+        tries.append(peer_time(train, held, training.width, training.penalty, rate, goal, limit))
         limit = min(limit, tries[-1]["seconds"])
     peer = min(attempt["seconds"] for attempt in tries)
     ratios = {"to_goal": peer / first["seconds"], "default": peer / default["seconds"]}
@@ -77,9 +77,9 @@ def race(train, held, recipe, shorter, rates, patience):
 def birds(cub, work):
     _, fitted, features = default_run(cub, work)
     chosen, dataset = fitted.draft.discovery.chosen, fitted.dataset
-    recipe, rates = ours.Recipe(chosen.width, chosen.penalty), (3e-3, 2e-3, 5e-3, 1e-3, 1e-2)
+    training, rates = ours.Training(chosen.width, chosen.penalty), (3e-3, 2e-3, 5e-3, 1e-3, 1e-2)
     return race(
-        features[dataset.train], features[dataset.val], recipe, range(10, 100, 5), rates, 12
+        features[dataset.train], features[dataset.val], training, range(10, 100, 5), rates, 12
     )
 
 
@@ -91,7 +91,7 @@ def wide():
     weights = (0.5 + torch.rand(rows, 6)) * torch.tensor([2.0, 1, 1, 1, 1, 1])
     x = functional.embedding_bag(picks, atoms, mode="sum", per_sample_weights=weights)
     x += 0.02 * torch.randn_like(x)
-    return race(x[1000:], x[:1000], ours.Recipe(8192, 0.1, epochs=2), [], (1e-3, 3e-3), 5)
+    return race(x[1000:], x[:1000], ours.Training(8192, 0.1, epochs=2), [], (1e-3, 3e-3), 5)
 
 
 def run(cub, work):

@@ -150,7 +150,7 @@ def grounded(pair_photos, by_default, tmp_path_factory):
 def with_overall_looks(pair_photos, by_default, tmp_path_factory):
     """It has all three kinds. Cross-validation would find no need of whole-photo patterns."""
 
-    @stage("lean", version=0)
+    @stage("lean")
     def told(*_) -> lean.Leaning:
         return lean.Leaning(varied.LEAN, 3)
 

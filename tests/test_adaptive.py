@@ -6,8 +6,11 @@ import pytest
 import torch
 
 from mcbm import maths
-from mcbm.annotators.roles import Question
-from mcbm.concepts import adaptive
+from mcbm.annotators import adaptive
+from mcbm.annotators.respondent import Question
+from mcbm.data.dataset import Dataset
+from mcbm.features.extract import FeatureIds
+from mcbm.features.feature_set import FeatureSet
 
 NONE = torch.zeros(0, dtype=torch.long)
 
@@ -48,7 +51,8 @@ def test_a_concept_stops_once_it_is_learned_and_no_photo_is_asked_twice():
             return [truth[q.concept][q.rows].float() for q in questions]
 
     planned = [Question(name, torch.arange(800), NONE) for name in truth]
-    whitener = maths.Whitener(features, torch.device("cpu"))
-    answers = adaptive.ask_adaptively(Oracle(), planned, 500, features, whitener, 25, 100)
+    dataset = Dataset(None, torch.zeros(2000, dtype=torch.long), ["a"], 2000, 0)
+    seen = FeatureSet(dataset, features, FeatureIds("", 8), torch.device("cpu"), None)
+    answers = adaptive.ask_adaptively(Oracle(), planned, 500, seen, 25, 100)
     plain, noise = (torch.cat([rows for k, rows, _ in answers if k == j]) for j in (0, 1))
     assert len(plain) <= 300 and len(noise) == len(noise.unique()) == 500

@@ -5,10 +5,10 @@ import torch
 
 import mcbm
 from mcbm import maths
-from mcbm.annotators.embedding.vocabulary import Phrase, decoys
 from mcbm.editing.teaching import Learner
 from mcbm.grounding import admit
 from mcbm.store.run import Folder
+from mcbm.words.vocabulary import decoys
 from mcbm.workflows.saved import read_saved
 from tests.support import varied
 
@@ -38,7 +38,7 @@ def test_a_name_that_hardly_any_photo_has_is_refused():
 
 def test_a_word_that_scores_like_its_decoys_is_refused():
     """Every phrase follows the photos' content, and one that reads well scores higher on all."""
-    random, count = maths.generator(0), 1 + len(decoys(Phrase("forked", "tail")))
+    random, count = maths.generator(0), 1 + len(decoys("forked tail"))
     content, wrong, right = torch.randn(500, 8, generator=random), [], []
     for _ in range(TRIALS):
         scores = content @ torch.randn(8, count, generator=random) + 5 * content[:, :1]
@@ -50,9 +50,9 @@ def test_a_word_that_scores_like_its_decoys_is_refused():
 
 
 def test_a_decoy_has_the_form_of_its_phrase():
-    assert {decoy.text.split()[1] for decoy in decoys(Phrase("a long neck"))} == {"neck"}
-    assert all(" " not in decoy.text for decoy in decoys(Phrase("a crest")))
-    assert "knitted hat" not in [decoy.text for decoy in decoys(Phrase("knitted", "hat"))]
+    assert {decoy.split()[1] for decoy in decoys("a long neck")} == {"neck"}
+    assert not decoys("a crest")
+    assert "knitted hat" not in decoys("knitted hat")
 
 
 def test_answers_by_coin_do_not_bear_a_name_out(grounded):

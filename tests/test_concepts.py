@@ -11,8 +11,8 @@ import torch
 
 import mcbm
 from mcbm import maths
-from mcbm.annotators.roles import Proposal
-from mcbm.concepts import naming, sampling
+from mcbm.annotators import naming, questions
+from mcbm.annotators.respondent import Proposal
 from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.labels import Labels
 from mcbm.editing import combining
@@ -59,10 +59,7 @@ def test_latents_share_a_name_only_if_no_other_is_nearly_as_good():
 def test_merging_does_not_chain():
     angles = torch.tensor([0, 0.15, 0.3])
     units = torch.stack([angles.cos(), angles.sin()], 1)
-    assert naming.merge_alike({"a": [0], "b": [1], "c": [2]}, units, 0.98) == {
-        "a": [0, 1],
-        "c": [2],
-    }
+    assert naming.first_alike(units, 0.98) == [0, 0, 2]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +68,7 @@ def test_merging_does_not_chain():
 )
 def test_active_photos_follow_the_papers_rule(active, chosen, within):
     labels = torch.arange(active) % 10 // 7  # 70% of one class
-    rows = sampling.choose_active(torch.arange(active), labels, 500, 25, maths.generator(0))
+    rows = questions.choose_active(torch.arange(active), labels, 500, 25, maths.generator(0))
     assert len(rows.unique()) == chosen and rows.max() < within
     if active == 20_000:
         assert Counter(labels[rows].tolist()) == {0: 250, 1: 250}
@@ -79,10 +76,10 @@ def test_active_photos_follow_the_papers_rule(active, chosen, within):
 
 def test_inactive_photos_are_half_near_and_stratified_and_grids_are_even_mixes():
     random, labels = maths.generator(0), torch.arange(5000) % 10 // 7
-    inactive = sampling.choose_inactive(torch.arange(100, 5000), labels, 100, random)
+    inactive = questions.choose_inactive(torch.arange(100, 5000), labels, 100, random)
     assert len(inactive.unique()) == 100 and 50 <= (inactive < 300).sum() < 60
     assert abs(int(labels[inactive].sum()) - 50) <= 1
-    grids = sampling.deal(torch.arange(100), inactive, 25, random).view(8, 25) < 100
+    grids = questions.deal(torch.arange(100), inactive, 25, random).view(8, 25) < 100
     assert set(grids.sum(1).tolist()) == {12, 13} and len(grids.unique(dim=0)) == 8
 
 

@@ -10,11 +10,11 @@ import pytest
 import torch
 
 import mcbm
-from mcbm.annotators.embedding.clip import Clip
-from mcbm.annotators.embedding.subjects import synonyms
 from mcbm.config import SIGLIP, Compute
 from mcbm.data import drawn
 from mcbm.demo import demo
+from mcbm.words.clip import Clip
+from mcbm.words.subjects import synonyms
 
 pytestmark = pytest.mark.slow
 CELL = 1 / 16  # of a map

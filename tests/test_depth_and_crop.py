@@ -123,7 +123,7 @@ def test_a_run_without_a_depth_gets_one_unless_it_has_paid_answers(deep, run, qu
         settings = options.resolve(Settings, quick | given)
         with progress.collect_warnings() as warnings:
             dataset, backbone = load_inputs(deep, settings, Folder(run), torch.device("cpu"))
-        extract = Extractor(backbone, settings, "it", any_depth=True)
+        extract = Extractor(backbone, settings, "it", annotator=True)
         return np.max(dataset.photos.open(0)), extract(dataset.photos.take([0])), warnings
 
     assert read()[0] > 200

@@ -1,19 +1,16 @@
 """What differs between devices, as far as a CPU can stand in for them."""
 
 import pytest
-import timm
 import torch
 from torch import nn
 
 import mcbm
 from mcbm import maths, sparse
-from mcbm.backbones import devices
 from mcbm.backbones.batches import decode_batch
 from mcbm.backbones.loading import load_backbone
 from mcbm.config import BackboneSettings, Compute, DataSettings, PreprocessOverrides
 from mcbm.data.dataset import load_dataset
 from mcbm.features.extract import Extractor, encode_batch
-from mcbm.features.feature_set import FeatureSet
 from mcbm.sparse.problem import Problem
 from mcbm.sparse.solver import solve_from
 from tests.support import tiny
@@ -115,45 +112,18 @@ class Offset(nn.Module):
         return features + self.by
 
 
-@pytest.mark.parametrize(("offset", "kept"), [(0, True), (1000, False)])
-def test_bfloat16_is_kept_only_if_decisions_stay(offset, kept, photos, monkeypatch):
-    """Beside a large offset, an error of 0.2% in the features is all that tells photos apart."""
+@pytest.mark.parametrize(
+    ("precision", "annotator", "used"),
+    [("auto", False, "float32"), ("auto", True, "bfloat16"), ("bfloat16", False, "bfloat16")],
+)
+def test_only_the_annotator_is_rounded_unasked(precision, annotator, used, monkeypatch):
     monkeypatch.setattr("mcbm.backbones.backbone.has_fast_bfloat16", lambda _: True)
-    monkeypatch.setattr("mcbm.backbones.backbone._WORTH_ROUNDING", 0)
-    monkeypatch.setattr("mcbm.features.precision._PHOTOS", 64)
-    dataset = load_dataset(photos, DataSettings(), 0)
-    extract = Extractor(small(tiny.network(), Offset(offset)), Compute(), "it")
-    assert extract.fast is not extract.backbone
-    assert FeatureSet.of(extract, dataset, None).ids.first.endswith("bfloat16") == kept
+    monkeypatch.setattr("mcbm.backbones.backbone._LARGE", 0)
+    extract = Extractor(small(tiny.network()), Compute(precision=precision), "it", annotator)
+    assert extract.rounded.precision == used
 
 
 def test_a_ray_client_address_is_refused_before_any_connection(photos):
     extract = Extractor(small(tiny.network(), Offset(7)), Compute(ray="ray://127.0.0.1:1"), "it")
     with pytest.raises(mcbm.McbmError, match="--ray auto"):
         extract(load_dataset(photos, DataSettings(), 0).photos)
-
-
-@pytest.mark.skipif(not devices.has_fast_linear(torch.device("cpu")), reason="needs x86 and oneDNN")
-@pytest.mark.parametrize("name", ["test_vit", "test_convnext", "test_vit3"])
-def test_linear_layers_on_onednn_give_pytorchs_own_features(name, monkeypatch):
-    monkeypatch.setattr("mcbm.backbones.backbone._WORTH_ROUNDING", 0)
-    torch.manual_seed(0)
-    named, net = BackboneSettings(backbone=name), timm.create_model(name)
-    backbone = load_backbone(named, torch.device("cpu"), net)
-    pixels = torch.randn(3, 3, *backbone.spec.preprocess.size)
-    with torch.no_grad():
-        expected = backbone.encode(pixels)
-    with torch.inference_mode(), torch.profiler.profile() as profile:
-        actual = backbone.encode(pixels)
-    assert "mkldnn::_linear_pointwise" in {event.name for event in profile.events()}
-    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.skipif(not devices.has_fast_linear(torch.device("cpu")), reason="needs x86 and oneDNN")
-@pytest.mark.parametrize("bias", [None, torch.arange(12.0)[::2]])
-def test_linear_layers_on_onednn_take_any_layout(bias):
-    torch.manual_seed(0)
-    x, weight = torch.randn(2, 5, 3, 4).permute(0, 2, 3, 1), torch.randn(10, 12)[::2, 1::2].T
-    expected = torch.nn.functional.linear(x, weight, bias)
-    with torch.inference_mode(), devices.FastLinear():
-        torch.testing.assert_close(torch.nn.functional.linear(x, weight, bias), expected)

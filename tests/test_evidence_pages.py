@@ -14,7 +14,6 @@ from playwright.sync_api import expect
 import mcbm
 from mcbm.data.pictures import with_map
 from mcbm.editing.taught import lesson_state
-from mcbm.model import drawing
 from mcbm.report import page as report_page
 from tests.support.browser import PHONE, assert_fits, serving, visit
 from tests.test_report_page import content_of, open_content, open_first_photo, open_report
@@ -49,9 +48,7 @@ def test_a_figure_outlines_the_place_and_its_labels_keep_apart(grounded, pair_ph
     )
     why = mcbm.load(grounded).explain(next(pair_photos.rglob("*.png")))
     long = replace(why.contributions[0], concept="a name that is so long that it needs " * 2)
-    figure = drawing.explanation(
-        "alfa", replace(why, contributions=[long] * 12, maps=why.maps[:1] * 12)
-    )
+    figure = replace(why, contributions=[long] * 12, maps=why.maps[:1] * 12)._figure()
     figure.draw_without_rendering()
     boxes = [label.get_window_extent() for label in figure.get_axes()[1].get_yticklabels()]
     assert len(boxes) == 13 and not any(a.overlaps(b) for a, b in pairwise(boxes))

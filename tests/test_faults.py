@@ -17,6 +17,7 @@ from mcbm.store import records
 from mcbm.store.cache import VectorCache
 from mcbm.store.files import caching_in, sweep_cache
 from mcbm.store.run import Folder
+from mcbm.workflows.saved import read_fitted
 from tests.support import tiny
 from tests.support.child import start_fit
 
@@ -159,7 +160,7 @@ def test_damaged_caches_and_stages_are_rebuilt(fitted, photos, quick, tmp_path, 
         ("run.json", Path.unlink, "not an mcbm run"),
         (
             "run.json",
-            lambda path: path.write_text(path.read_text().replace(": 4", ": 99")),
+            lambda path: path.write_text(path.read_text().replace('"format": ', '"format": 9')),
             "Upgrade",
         ),
     ],
@@ -177,8 +178,7 @@ def test_a_run_holds_no_pickles(fitted):
 
 def test_a_format_1_run_still_opens_whole_and_predicts_the_same(tmp_path):
     """Never make this fixture again: it stands for the runs that users have stored."""
-    from mcbm.store import records
-    from mcbm.workflows.saved import Fitted, read_saved
+    from mcbm.workflows.saved import read_saved
 
     run = shutil.copytree(FIXTURE / "format-1", tmp_path / "run")
     model = mcbm.load(run)
@@ -190,7 +190,7 @@ def test_a_format_1_run_still_opens_whole_and_predicts_the_same(tmp_path):
         )
         assert prediction.concepts == pytest.approx(expected["concepts"], abs=1e-3)
     assert mcbm.Run(run).evaluate()["edits"] and mcbm.Run(run).concepts()[0]["classes"]
-    assert records.load(run / read_saved(Folder(run)).fitted, Fitted).draft.discovery.curve
+    assert read_fitted(Folder(run), read_saved(Folder(run))).draft.discovery.curve
 
 
 @pytest.mark.parametrize("tensors", [[], [torch.arange(3)]])

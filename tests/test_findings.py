@@ -9,13 +9,13 @@ from scipy.stats import fisher_exact
 from sklearn.linear_model import Ridge
 
 from mcbm import progress
-from mcbm.concepts.pattern import Spot
+from mcbm.concepts.mark import Spot
 from mcbm.data import duplicates
 from mcbm.data.dataset import Dataset
 from mcbm.data.photos import Photos
 from mcbm.inspection import metadata, patches
-from mcbm.inspection.labels import LeftOut, doubtful_labels
-from mcbm.inspection.patterns import find_patterns
+from mcbm.inspection.labels import doubtful_labels, left_out_scores
+from mcbm.inspection.marks import find_marks
 from mcbm.inspection.slices import Condition, Term, failing_slices
 from mcbm.runtime.errors import McbmError
 
@@ -24,7 +24,7 @@ from mcbm.runtime.errors import McbmError
 def test_left_out_scores_equal_refitting_without_the_photo(seed):
     torch.manual_seed(seed)
     x, y, rows = torch.randn(40, 7) + 3, torch.arange(40) % 3, torch.arange(4, 40)
-    scores = LeftOut(x, y, rows)(rows, 0.3)
+    scores = left_out_scores(x[rows], y[rows], 0.3)
     strength = 0.3 * float((x[rows] - x[rows].mean(0)).square().sum() / 7)
     for k, row in enumerate(rows.tolist()):
         rest = rows[rows != row]
@@ -32,7 +32,9 @@ def test_left_out_scores_equal_refitting_without_the_photo(seed):
         assert scores[k].numpy() == pytest.approx(fitted.predict(x[row, None])[0], abs=1e-4)
 
 
-def test_swapped_labels_come_first_with_their_true_class():
+@pytest.mark.parametrize("at_once", [400, 150])
+def test_swapped_labels_come_first_with_their_true_class(at_once, monkeypatch):
+    monkeypatch.setattr("mcbm.inspection.labels._AT_ONCE", at_once)
     torch.manual_seed(0)
     truth = torch.arange(400) % 5
     x, labels = torch.randn(5, 30)[truth] + torch.randn(400, 30), truth.clone()
@@ -94,9 +96,7 @@ def test_a_pattern_is_grown_to_its_whole_extent(fixed):
     for k in range(16):
         y, x = (7, 2) if fixed else (k % 10, k % 6)
         marked[k, y, x : x + 5], wanted[k, y, x : x + 5] = bar + 0.3 * torch.randn(5, 64), True
-    first = find_patterns(*(torch.nn.functional.normalize(t, dim=3) for t in (marked, others)), 3)[
-        0
-    ]
+    first = find_marks(*(torch.nn.functional.normalize(t, dim=3) for t in (marked, others)), 3)[0]
     assert sorted(first.photos.tolist()) == list(range(16)) and first.fixed == fixed
     assert torch.equal(first.masks, wanted[first.photos])
 

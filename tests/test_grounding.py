@@ -135,10 +135,11 @@ def test_a_large_set_stores_no_cells_beyond_its_sample(
     monkeypatch.setattr(report_page, "_MOST_MAPPED", 7)  # Only these pass twice, for their maps.
     passes, encode = Counter(), extract.encode_batch
 
-    def counted(backbone, crops, *rest):
-        if backbone.spec.architecture == "ResNetModel":
+    def counted(backbone, crops, channels, *rest):
+        blurred = channels == ["features"]
+        if backbone.spec.architecture == "ResNetModel" and not blurred:
             passes.update(crop.numpy().tobytes() for crop in crops)
-        return encode(backbone, crops, *rest)
+        return encode(backbone, crops, channels, *rest)
 
     monkeypatch.setattr(extract, "encode_batch", counted)
     model = mcbm.fit(pair_photos, out=tmp_path / "run", **by_default, lean=varied.LEAN)

@@ -7,8 +7,6 @@ import torch
 
 import mcbm
 from mcbm import progress
-from mcbm.annotators.embedding import shipped
-from mcbm.annotators.embedding.clip import Clip
 from mcbm.backbones import int8
 from mcbm.backbones.loading import load_backbone
 from mcbm.config import SIGLIP, BackboneSettings, Compute, Settings
@@ -16,6 +14,8 @@ from mcbm.data.dataset import load_dataset
 from mcbm.features.extract import Extractor
 from mcbm.features.precision import try_int8
 from mcbm.store import records
+from mcbm.words import shipped
+from mcbm.words.clip import Clip
 from tools.embed_phrases import prompts
 
 
@@ -38,15 +38,15 @@ def test_int8_is_used_only_if_its_trial_passes_and_edits_reuse_it(
         return model.metrics["precision"]
 
     monkeypatch.setattr("mcbm.backbones.backbone.has_fast_bfloat16", lambda _: False)
-    monkeypatch.setattr("mcbm.backbones.backbone._WORTH_ROUNDING", 0)
-    monkeypatch.setattr("mcbm.features.precision._INT8_PAYS_FROM", 0)
+    monkeypatch.setattr("mcbm.backbones.backbone._LARGE", 0)
+    monkeypatch.setattr("mcbm.features.precision._PAYS_FROM", 0)
     assert precision("a") == {"backbone": "float32", "annotator": "int8"}
     embedded.clear()
     mcbm.Run(tmp_path / "a").add("red thing")
     assert precision("a")["annotator"] == "int8" and not embedded
     assert precision("b", precision="float32")["annotator"] == "float32"
     with monkeypatch.context() as patch:
-        patch.setattr("mcbm.features.precision._INT8_LEAST_COSINE", 1.0)
+        patch.setattr("mcbm.features.precision._LEAST_COSINE", 1.0)
         assert precision("strict")["annotator"] == "float32"
     shutil.rmtree(empty_cache / "int8")
     monkeypatch.setattr(torch.onnx, "export", lambda *_, **__: 1 / 0)
@@ -56,7 +56,7 @@ def test_int8_is_used_only_if_its_trial_passes_and_edits_reuse_it(
 @pytest.mark.slow
 def test_int8_passes_its_trial_on_photos_that_are_all_alike(real_photos):
     exact = load_backbone(BackboneSettings(backbone=SIGLIP), torch.device("cpu"))
-    extract = Extractor(exact, Compute(device="cpu"), "SigLIP")
+    extract = Extractor(exact, Compute(device="cpu"), "SigLIP", annotator=True)
     try_int8(extract, load_dataset(real_photos / "blood" / "photos", Settings(), 0).photos)
     assert extract.fast.precision == "int8"
 

@@ -100,7 +100,7 @@ def test_limits_refuse_before_the_input_is_unpacked(tmp_path):
     script = """
 import resource, sys, pathlib
 from mcbm import McbmError
-from mcbm.annotators.embedding.vocabulary import load_vocabulary
+from mcbm.words.vocabulary import load_vocabulary
 from mcbm.data.tables import read_table
 resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
 for path in sorted(pathlib.Path(sys.argv[1]).iterdir()):

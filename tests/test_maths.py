@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from mcbm import maths
 from mcbm.backbones.black_box import BlackBox
+from mcbm.concepts.detectors import fit_logits
 from mcbm.config import SaeSettings
 from mcbm.discovery import sae as saes
 from mcbm.discovery.codes import Codes
@@ -19,7 +20,7 @@ from mcbm.discovery.tuning import discover
 from mcbm.evaluation.audit import two_proportions
 from mcbm.evaluation.metrics import accuracies, calibration_error
 from mcbm.model.heads import fit_temperature
-from mcbm.model.layer import ConceptLayer, calibrated, fit_logits
+from mcbm.model.layer import ConceptLayer, calibrated
 
 CPU = torch.device("cpu")
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -16,8 +17,9 @@ from torch import nn
 
 import mcbm
 from mcbm import maths, runtime
-from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
-from mcbm.annotators.embedding.vocabulary import Phrase
+from mcbm.annotators.siglip import SiglipAnnotator
+from mcbm.concepts.names import Candidate, Scored
+from mcbm.data.dataset import Dataset
 from mcbm.data.pictures import from_data_url
 from mcbm.discovery.windows import find_patterns, top_k_autoencoder
 from mcbm.errors import ESTIMATED
@@ -25,14 +27,14 @@ from mcbm.features.cells import COLOURS
 from mcbm.features.place import WINDOWS, Place
 from mcbm.features.regions import window_centres
 from mcbm.grounding import lean, sifting, twins
+from mcbm.grounding.costs import word_costs
 from mcbm.grounding.gate import learn_gate
-from mcbm.grounding.propose import Candidate
-from mcbm.grounding.score import Scored
 from mcbm.grounding.survey import Survey
 from mcbm.model.layer import Layer
 from mcbm.model.maps import peaks
 from mcbm.runtime.maps import peak
 from mcbm.store.run import Folder
+from mcbm.words.vocabulary import Phrase
 from mcbm.workflows.saved import read_saved
 from tests.support import tiny, varied
 
@@ -105,14 +107,17 @@ def test_a_class_cites_only_the_truer_of_two_names_for_one_spot():
         for text in ("fur", "wool", "hooves")
     ]
     sifted = sifting.one_name_a_spot(Layer(one, one, one, one, one, costs=costs), names, survey)
-    assert sifted[:, 0].isfinite().int().tolist() == [[1, 0, 0], [0, 1, 0], [0, 1, 0]]
+    assert sifted.costs[:, 0].isfinite().int().tolist() == [[1, 0, 0], [0, 1, 0], [0, 1, 0]]
 
 
 def test_no_class_cites_a_name_that_all_have_alike():
-    rates, one = torch.tensor([[0.6, 0.5, 0.55], [0.9, 0.3, 0.35], [0.3, 0.3, 0.2]]), torch.ones(3)
-    words, rows = Layer(one, one, one, one, one, costs=torch.ones(3, 2, 3)), torch.arange(3)
-    names = [Scored(Candidate(Phrase("x"), []), [WINDOWS], rows, x, 1, True) for x in rates]
-    allowed = sifting.without_commonplaces(words, names, rows).costs.isfinite()
+    rates, rows = (
+        torch.tensor([[0.6, 0.5, 0.55], [0.9, 0.3, 0.35], [0.3, 0.3, 0.2]]),
+        torch.arange(3),
+    )
+    seen = SimpleNamespace(dataset=Dataset(None, rows, list("abc"), 3, 0))
+    assert word_costs(rates.T, seen, rows).isfinite().flatten(1).any(1).all()
+    allowed = word_costs(rates.T, seen, rows, telling=True).isfinite()
     assert allowed.flatten(1).any(1).tolist() == [False, True, False]
 
 
@@ -177,11 +182,11 @@ def test_a_patterns_value_is_its_map_and_the_runtime_shows_the_same(specks, tmp_
                     assert reason.peak == pytest.approx(peak(own), abs=1e-2)
                 else:
                     assert shown is reason.peak is None
-    first, *_, last = (model.concepts[k] for k in (-values[0]).argsort())
-    swapped = {first: "absent", last: "present"}
+    opposites = np.where(values[0] > 0, "absent", "present").tolist()
+    swapped = dict(zip(model.concepts, opposites, strict=True))
     for either in (model, shipped):
         changed = either.explain(paths[0], set=swapped).contributions
-        assert {c.peak for c in changed if c.concept in swapped} == {None}
+        assert {c.peak for c in changed} == {None}
 
 
 def test_a_patterns_patches_show_its_look(specks):
@@ -260,7 +265,7 @@ def test_without_a_map_or_words_whole_photo_patterns_decide(photos, by_default, 
     worded = mcbm.fit(photos, **settings)
     assert set(worded.concepts) & set(tiny.PHRASES) and not worded.metrics["grounded"]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(EmbeddingAnnotator, "has_words_for", lambda *_: False)
+        patch.setattr(SiglipAnnotator, "has_words_for", lambda *_: False)
         model = mcbm.fit(photos, **settings | {"out": tmp_path / "other"})
     assert all(name.startswith("overall look") for name in model.concepts)
     assert model.metrics["accuracy"] > 0.9 and not model.metrics["vocabulary_fits"]

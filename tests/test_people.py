@@ -8,8 +8,8 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 import mcbm
-from mcbm.annotators.roles import Examples
 from mcbm.annotators.table import TableAnnotator
+from mcbm.concepts.examples import Examples
 from mcbm.config import DataSettings
 from mcbm.data.dataset import load_dataset
 from tests.support import tiny
@@ -78,7 +78,7 @@ def test_cubs_files_and_matching_latents_by_auc(photos, tmp_path):
         value = (torch.randn(dataset.n_train) - 0.5).relu()
         active = value.argsort(descending=True)[: int((value > 0).sum())]
         aucs = [roc_auc_score(column[: dataset.n_train], value) for column in people.labels.T]
-        (proposed,) = people.propose([Examples(active, active, active, active)], lambda _: False)
+        (proposed,) = people.suggest([Examples(active, active, active, active)], lambda _: False)
         assert [p.name for p in proposed] == [people.concepts[aucs.index(max(aucs))]] * (
             max(aucs) > 0.5
         )

@@ -19,10 +19,10 @@ from PIL import Image
 
 import mcbm
 from mcbm import progress
-from mcbm.annotators.embedding.clip import Clip
 from mcbm.cli import main
 from mcbm.config import Compute
 from mcbm.store import index
+from mcbm.words.clip import Clip
 from tests.support.browser import until
 
 

@@ -21,16 +21,16 @@ from huggingface_hub import snapshot_download
 from transformers.image_utils import load_image
 
 import mcbm
-from mcbm.annotators.embedding.vocabulary import general, load_vocabulary
 from mcbm.annotators.llm import sentences
 from mcbm.annotators.registry import Annotators
-from mcbm.annotators.roles import Question
+from mcbm.annotators.respondent import Question
 from mcbm.backbones.loading import load_backbone
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.config import SIGLIP, BackboneSettings, LlmSettings, Settings
 from mcbm.data import drawn
 from mcbm.data.dataset import load_dataset
 from mcbm.errors import NO_FIT
+from mcbm.words.vocabulary import general, load_vocabulary
 from tests.support import clutter
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -10,10 +10,9 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
 from mcbm import maths
-from mcbm.annotators.embedding.parts import name_parts
-from mcbm.annotators.embedding.vocabulary import load_vocabulary
-from mcbm.concepts import evidence, probes
-from mcbm.discovery.regions import find_clusters, layout, masks_of, united
+from mcbm.concepts import evidence
+from mcbm.concepts.detectors import regress
+from mcbm.discovery.regions import find_clusters, layout, united
 from mcbm.discovery.saliency import heat
 from mcbm.features.cells import COLOURS, colour_shares
 from mcbm.features.place import WINDOWS, Place
@@ -21,7 +20,10 @@ from mcbm.features.regions import WINDOW_COUNT, PooledCells, RegionPool, box_wei
 from mcbm.model.layer import ConceptLayer, Layer, Probes
 from mcbm.model.maps import cell_maps
 from mcbm.model.presence import centred_on_presence
+from mcbm.recipe import RECIPE
 from mcbm.runtime.maps import peak
+from mcbm.words.parts import name_parts
+from mcbm.words.vocabulary import load_vocabulary
 
 BIRDS = load_vocabulary("birds")
 
@@ -64,7 +66,7 @@ def parts():
     tokens = 6 * torch.eye(12)[kind] + torch.randn(40, 8, 8, 12, generator=random) / 2
     cells = torch.cat([tokens, colour_shares(torch.rand(40, 8, 8, 3, generator=random))], dim=3)
     clusters, _ = find_clusters(cells, 12, 0)
-    inside = [masks_of(clusters, cells)[..., kind == k].sum((0, 2)) for k in range(3)]
+    inside = [RegionPool(clusters).masks_of(cells)[..., kind == k].sum((0, 2)) for k in range(3)]
     owner = torch.stack(inside).argmax(0)
     groups = [(owner == k).nonzero()[:, 0].tolist() for k in range(3)]
     return cells, kind, united(clusters, groups, cells)
@@ -72,7 +74,7 @@ def parts():
 
 def test_regions_are_the_planted_parts_and_pool_their_cells(parts):
     cells, kind, regions = parts
-    masks, features = masks_of(regions, cells), RegionPool(regions)(cells)
+    masks, features = RegionPool(regions).masks_of(cells), RegionPool(regions)(cells)
     for k in range(3):
         assert (masks[:, k] - (kind == k).float()).abs().max() < 0.01
         plain = cells[:, kind == k].mean(1)
@@ -167,9 +169,9 @@ def test_taking_joining_averaging_and_subtracting_act_on_the_values(parts):
 @pytest.mark.parametrize("rows", [4, 6, 30])
 def test_ridge_and_its_leave_one_out_predictions_are_scikit_learns(rows):
     x, y = torch.randn(2, rows, 6, generator=maths.generator(rows), dtype=torch.float64)
-    weight, left_out = probes.regress(x, y, 2.0)
+    weight, left_out = regress(x, y, 2.0)
     scaled = (x * torch.tensor([10, 1, 1, 1, 1, 1])).numpy()  # The first has 1% of the penalty.
-    oracle = Ridge(2.0 * probes._RIDGE, fit_intercept=False)
+    oracle = Ridge(2.0 * RECIPE.detectors.ridge, fit_intercept=False)
     np.testing.assert_allclose(x @ weight, oracle.fit(scaled, y).predict(scaled), atol=1e-8)
     np.testing.assert_allclose(
         left_out[0], oracle.fit(scaled[1:], y[1:]).predict(scaled[:1])[0], atol=1e-8

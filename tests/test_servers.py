@@ -14,7 +14,7 @@ from mcbm.annotators.llm.chat import LogitAnnotator
 from mcbm.annotators.llm.client import Client
 from mcbm.annotators.llm.prompts import Picture, Request, read_name
 from mcbm.annotators.llm.server import Server
-from mcbm.annotators.roles import Question
+from mcbm.annotators.respondent import Question
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.config import DataSettings, LlmSettings
 from mcbm.data.dataset import load_dataset

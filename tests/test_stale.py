@@ -5,12 +5,13 @@ import torch
 from torch import nn
 
 import mcbm
-from mcbm.annotators.embedding.clip import Clip
 from mcbm.backbones.loading import load_backbone, saved_references
 from mcbm.config import BackboneSettings, Compute, DataSettings
 from mcbm.data.dataset import load_dataset
+from mcbm.recipe import RECIPE
 from mcbm.store.cache import VectorCache
 from mcbm.store.stages import Stages, stage
+from mcbm.words.clip import Clip
 from tests.support import tiny
 
 
@@ -120,3 +121,28 @@ def test_an_embedding_does_not_depend_on_what_was_cached_before(
             embedded = clip.photos(listed.take(range(count))), clip.texts(texts[:count])
         results.append(torch.cat(embedded))
     assert torch.equal(*results)
+
+
+def test_a_stage_is_redone_when_the_recipe_or_the_code_changes(tmp_path, monkeypatch):
+    calls = []
+
+    @stage("double")
+    def double(x: int) -> int:
+        calls.append(x)
+        return 2 * x
+
+    @stage("learned", version=1)
+    def lasting(x: int) -> int:
+        calls.append(-x)
+        return x
+
+    def run():
+        calls.clear()
+        assert [Stages(tmp_path)(function)(3) for function in (double, lasting)] == [6, 3]
+        return calls
+
+    assert run() == [3, -3] and not run()
+    monkeypatch.setitem(vars(RECIPE.gate), "squares", 7)
+    assert run() == [3] and not run()
+    monkeypatch.setattr("mcbm.store.stages._code", lambda: "a later version")
+    assert run() == [3]

@@ -10,11 +10,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from mcbm import McbmError
-from mcbm.annotators.embedding.vocabulary import load_vocabulary
 from mcbm.config import Columns, Settings
 from mcbm.data import tables
 from mcbm.data.layouts import read_layout
 from mcbm.options import resolve
+from mcbm.words.vocabulary import load_vocabulary
 
 ROWS = [
     ["image", "label", "split"],

@@ -17,6 +17,7 @@ from sklearn.metrics import roc_auc_score
 
 import mcbm
 from mcbm.editing import teaching
+from mcbm.recipe import RECIPE
 from mcbm.store.run import Folder
 from mcbm.workflows.saved import read_saved
 from tests.support import child, tiny, varied
@@ -219,9 +220,11 @@ def test_rules_are_exact_and_their_cost_is_printed(run, cli):
 
 
 def test_naming_a_region_renames_its_concepts_and_holds_for_that_backbone(
-    grounded_run, pair_photos, by_default, cli
+    grounded_run, pair_photos, by_default, cli, monkeypatch
 ):
-    before, photo = mcbm.load(grounded_run), min(pair_photos.glob("test/bravo/*"))
+    monkeypatch.setitem(vars(RECIPE.patterns), "lies_in", 0.3)  # These photos' regions are tiny.
+    before = mcbm.fit(pair_photos, out=grounded_run, controls=False)
+    photo = min(pair_photos.glob("test/bravo/*"))
     regions = json.loads(cli("concepts", "regions", grounded_run, "--json")[1])
     home = next(region for region in regions if region["concepts"])
     k = before.concepts.index(home["concepts"][0])
@@ -323,8 +326,8 @@ def test_a_sheet_spends_its_budget_as_ask_does(grounded_run, cli, tmp_path):
 def test_asking_embeds_no_photo_that_the_fit_did_not(
     pair_photos, by_default, tmp_path, monkeypatch, empty_cache, embedded
 ):
-    for name in ("looks._PHOTOS", "regions._REGION_PHOTOS"):
-        monkeypatch.setattr(f"mcbm.grounding.{name}", 60)
+    for step in (RECIPE.scoring, RECIPE.regions):
+        monkeypatch.setitem(vars(step), "photos", 60)
     monkeypatch.setattr("mcbm.concepts.sampling._GLIMPSE", 60)
     mcbm.fit(pair_photos, out=tmp_path / "run", **by_default, controls=False)
     embedded.clear()

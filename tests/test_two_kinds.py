@@ -1,7 +1,9 @@
 """Named concepts and patterns, the share in words, and what "present" means."""
 
 import json
+from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -142,7 +144,10 @@ def test_the_chosen_lean_is_the_least_that_is_good_enough(accuracies, expected):
 def test_a_pattern_is_drawn_beside_patches_but_not_of_excluded_photos(grounded_run, explained):
     path, why = min(explained.items(), key=lambda pair: pair[1].named_share)
     at, item = next((k, c) for k, c in enumerate(why.contributions) if c.kind == "pattern")
-    assert len(why._patches[at]) == 4 and item.seen_in[0] == why.label
+    mass = Counter()
+    for prediction in mcbm.load(grounded_run).predict(Path(path).parents[2] / "train"):
+        mass[Path(prediction.image).parent.name] += max(prediction.concepts[item.concept], 0)
+    assert len(why._patches[at]) == 4 and item.seen_in[0] == max(mass, key=mass.get)
     plain = [[]] * len(why.contributions)
     drawn = [
         sum(len(axes.images) for axes in explanation._figure().axes)

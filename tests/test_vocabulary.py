@@ -8,8 +8,8 @@ from PIL import Image
 
 import mcbm
 from mcbm import maths
-from mcbm.annotators.embedding.subjects import fields_of_classes, vocabulary_fits
-from mcbm.annotators.embedding.vocabulary import ANYTHING, Phrase, family, general, load_vocabulary
+from mcbm.words.subjects import fields_of_classes, vocabulary_fits
+from mcbm.words.vocabulary import ANYTHING, Phrase, family, general, load_vocabulary
 
 
 class KnownWords:

@@ -2,17 +2,17 @@
 
 import torch
 
-from mcbm.annotators.embedding import shipped, subjects
-from mcbm.annotators.embedding.clip import Clip
-from mcbm.annotators.embedding.vocabulary import (
+from mcbm.config import SIGLIP, Compute
+from mcbm.features.cells import COLOURS
+from mcbm.store import records
+from mcbm.words import shipped, subjects
+from mcbm.words.clip import Clip
+from mcbm.words.vocabulary import (
     RANDOM_WORDS,
     general,
     load_vocabulary,
     random_words,
 )
-from mcbm.config import SIGLIP, Compute
-from mcbm.features.cells import COLOURS
-from mcbm.store import records
 
 DOMAINS = (None, "bird", "plant", "animal", "dermoscopy")
 

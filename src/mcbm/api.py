@@ -8,8 +8,8 @@ from torch import nn
 
 from mcbm import options, progress
 from mcbm.backbones.devices import pick_device
+from mcbm.backbones.graph import open_quickly
 from mcbm.backbones.loading import open_backbone
-from mcbm.backbones.quick_start import open_quickly
 from mcbm.config import Settings
 from mcbm.data.layouts import Data
 from mcbm.model.model import Model

@@ -46,6 +46,13 @@ def class_weights(y: Tensor) -> Tensor:
     return weight / weight.mean()
 
 
+def class_means(values: Tensor, labels: Tensor, classes: int = 0) -> Tensor:
+    """Return (classes, K) for values (N, K). A class that has no rows gets zeros."""
+    counts = torch.bincount(labels, minlength=classes)
+    sums = torch.zeros(len(counts), values.shape[1]).index_add_(0, labels, values)
+    return sums / counts.clamp_min(1)[:, None]
+
+
 def is_imbalanced(y: Tensor) -> bool:
     counts = torch.bincount(y)
     return bool(counts.max() >= 5 * counts[counts > 0].min())

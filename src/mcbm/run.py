@@ -10,11 +10,11 @@ from typing import Any, Literal
 from torch import nn
 
 from mcbm import progress
+from mcbm.annotators import sheet as sheets
 from mcbm.annotators.table import TableAnnotator
 from mcbm.api import open_model
 from mcbm.backbones.loading import check_backbone
 from mcbm.backbones.preprocess import Preprocess
-from mcbm.concepts import sheet as sheets
 from mcbm.concepts.concept_set import ConceptSet, Quality
 from mcbm.concepts.corrections import corrected, corrections_for, rows_of
 from mcbm.data.boxes import read_boxes
@@ -171,7 +171,7 @@ class Run:
             result = check(concept_set.concepts, values, dataset, people)
         saved = read_saved(self._folder)
         labelled = corrected(dataset, saved.corrections)
-        return result | check_decisions(saved.parts, editor.features.vectors, *labelled, people)
+        return result | check_decisions(saved.parts, editor.features.vectors, labelled, people)
 
     def rename(self, old: str, new: str) -> Change:
         return self._edit(("rename", old, new), lambda now: Rename(_ref(now, old), tidy(new)))
@@ -223,7 +223,7 @@ class Run:
         with self._editing() as batch:
             findings = read_findings(self._folder, batch.editor.fitted.dataset)
             for shortcut in inspection.chosen(findings, ids):
-                batch.submit(("remove", shortcut.id), partial(Remove, shortcut.candidate.pattern))
+                batch.submit(("remove", shortcut.id), partial(Remove, shortcut.candidate.mark))
         return self._change
 
     def relabel(self, classes: Mapping[Any, str]) -> Change:
@@ -237,7 +237,7 @@ class Run:
     def confirm(self, *photos: Paths) -> Change:
         """Mark photos' labels as right, so that they leave the list of doubtful ones."""
         with self._editing() as batch:
-            now = corrected(batch.editor.fitted.dataset, batch.editor.concepts.corrections)[0]
+            now = corrected(batch.editor.fitted.dataset, batch.editor.concepts.corrections)
             given = corrections_for(now, {path: None for paths in photos for path in _paths(paths)})
             labels = (now.classes[now.labels[rows[0]]] for rows in rows_of(now, given))
             confirmed = [
@@ -286,7 +286,7 @@ class Run:
         if not drawn:
             return evaluated.metrics.plain()
         model = open_model(self._folder, self._user_net, self._device)
-        by_row = boxes_by_row(drawn, evaluated.dataset, evaluated.used)
+        by_row = boxes_by_row(drawn, evaluated.dataset)
         figures = pointing(
             model, fitted.black_box, fitted.draft.saliency, evaluated.dataset, by_row
         )

@@ -61,7 +61,7 @@ def tokenizer(words):
 
 
 def save_clip(folder):
-    from mcbm.annotators.embedding.vocabulary import random_words
+    from mcbm.words.vocabulary import random_words
 
     torch.manual_seed(0)
     words = tokenizer(

@@ -1,20 +1,18 @@
 """From "siglip", "openai:MODEL", "hf:MODEL" or "table:FILE" to an annotator."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from mcbm import progress
-from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
-from mcbm.annotators.embedding.clip import Clip
-from mcbm.annotators.embedding.vocabulary import Vocabulary
+from mcbm.annotators.annotator import Annotator
 from mcbm.annotators.llm.budget import Budget, Price, price_of
 from mcbm.annotators.llm.chat import ChatAnnotator, LogitAnnotator
 from mcbm.annotators.llm.client import Client
 from mcbm.annotators.llm.local import LocalModel
-from mcbm.annotators.roles import Annotator, Judge, Labeller, Namer
+from mcbm.annotators.siglip import SiglipAnnotator
 from mcbm.annotators.table import TableAnnotator
 from mcbm.backbones.devices import pick_device
 from mcbm.backbones.preprocess import Preprocess
@@ -22,17 +20,19 @@ from mcbm.config import SIGLIP, AnnotatorSettings, Compute, Settings
 from mcbm.data.dataset import Dataset
 from mcbm.runtime.errors import McbmError, nearest
 from mcbm.store.answers import AnswerStore
+from mcbm.words.clip import Clip
+from mcbm.words.embedder import Embedder
+from mcbm.words.vocabulary import Vocabulary
 
 ANSWERS_FILE = "answers.sqlite"
-_KINDS = ("siglip", "openai", "hf", "table")
 
 
 def parse(text: str) -> tuple[str, str]:
     """Return the kind of annotator, and its model or file."""
     kind, _, argument = text.partition(":")
-    if kind not in _KINDS:
+    if kind not in KINDS:
         raise McbmError(
-            f"Unknown annotator {text!r}.{nearest(kind, _KINDS)} Give siglip, siglip:MODEL, "
+            f"Unknown annotator {text!r}.{nearest(kind, KINDS)} Give siglip, siglip:MODEL, "
             "openai:MODEL, hf:MODEL or table:FILE."
         )
     if not argument and kind != "siglip":
@@ -45,13 +45,15 @@ def describe(text: str) -> str:
 
 
 class Roles(NamedTuple):
-    namer: Namer
-    labeller: Labeller
-    checker: EmbeddingAnnotator | None
-    """Tries names out for free, if the labeller or the namer can."""
-    judge: Judge | None
+    namer: Annotator
+    labeller: Annotator
+    judge: Annotator | None
     independent: bool
     """Whether the judge is another model than the namer and the labeller."""
+
+    @property
+    def checker(self) -> Embedder | None:
+        return self.labeller.embedder or self.namer.embedder
 
 
 class Annotators:
@@ -69,75 +71,77 @@ class Annotators:
         unpicked: Collection[str] = (),
     ) -> None:
         """The `unpicked` remote models give their stored answers, and are sent nothing."""
-        self._unpicked = unpicked
+        self.unpicked = unpicked
         self.settings, self.compute, self.dataset = settings, compute, dataset
         self.vocabulary, self.view, self.will_send = vocabulary, view, will_send
         self._answers = folder / ANSWERS_FILE
         self._built: dict[tuple[str, str], Annotator] = {}
-        self._clients: dict[tuple[str, str], Client] = {}
 
     def __call__(self, text: str) -> Annotator:
         kind, argument = parse(text)
         if (kind, argument) not in self._built:
-            self._built[kind, argument] = self._build(kind, argument)
+            self._built[kind, argument] = KINDS[kind](self, argument)
         return self._built[kind, argument]
 
     def roles(self, settings: Settings) -> Roles:
         labeller, namer = self(settings.annotator), self(settings.namer or settings.annotator)
-        checker = next((a for a in (labeller, namer) if isinstance(a, EmbeddingAnnotator)), None)
-        if settings.judge is None:
-            judge = labeller if labeller.concepts is not None else checker
-            return Roles(namer, labeller, checker, judge, False)
+        if settings.judge is None:  # Checking is free for a table, and for an image-text model.
+            free = [labeller] if labeller.concepts else [a for a in (labeller, namer) if a.embedder]
+            return Roles(namer, labeller, next(iter(free), None), False)
         models = {parse(text)[1] for text in (settings.annotator, settings.namer) if text}
-        independent = parse(settings.judge)[1] not in models
-        return Roles(namer, labeller, checker, self(settings.judge), independent)
+        return Roles(namer, labeller, self(settings.judge), parse(settings.judge)[1] not in models)
 
-    def embedder(self, text: str) -> EmbeddingAnnotator:
-        """Return this annotator if it is an image-text model, and else the default one."""
-        annotator = self(text)
-        return annotator if isinstance(annotator, EmbeddingAnnotator) else self.embedder("siglip")
+    def embedder(self, text: str) -> Embedder:
+        """Return this annotator's image-text model if it has one, and else the default one."""
+        return self(text).embedder or self.embedder("siglip")
 
     def writer(self, text: str | None) -> Client | None:
         """Return the language model that `text` names, if it names one."""
-        if not text or not text.startswith(("openai:", "hf:")):
-            return None
-        self(text)
-        return self._clients[parse(text)]
+        named = self(text) if text and text.partition(":")[0] in KINDS else None
+        return named.client if isinstance(named, ChatAnnotator) else None
 
     def usage(self) -> dict[str, float] | None:
-        return self._budget.store.totals() if self._answers.exists() else None
+        return self.budget.store.totals() if self._answers.exists() else None
 
     @cached_property
-    def _budget(self) -> Budget:
+    def budget(self) -> Budget:
         store = AnswerStore(self._answers)
         if not self.will_send:  # An estimate goes on from the names that the last round found.
             store.round = max(0, store.round - 1)
-        return Budget(store, self.settings.budget)
+        return Budget(store, self.settings.budget, dry=not self.will_send)
 
-    def _build(self, kind: str, argument: str) -> Annotator:
-        settings, photos = self.settings, self.dataset.photos
-        if kind == "siglip":
-            clip = Clip(argument, self.compute, photos)
-            return EmbeddingAnnotator(clip, self.dataset, self.vocabulary)
-        if kind == "table":
-            return TableAnnotator(Path(argument).expanduser(), self.dataset)
-        if kind == "hf":
-            model = LocalModel(argument, pick_device(self.compute.device))
-            once = replace(settings.llm, concurrency=1, attempts=1)  # Greedy replies repeat.
-            client = self._clients[kind, argument] = Client(model, self._budget, Price(0, 0), once)
-            return LogitAnnotator(client, photos, self.view, settings.domain)
 
-        from mcbm.annotators.llm.server import Server
+def _siglip(run: Annotators, model: str) -> Annotator:
+    clip = Clip(model, run.compute, run.dataset.photos)
+    return SiglipAnnotator(Embedder(clip, run.dataset, run.vocabulary))
 
-        picked = f"{kind}:{argument}" not in self._unpicked
-        server = Server(argument, settings.base_url, settings.llm, picked)
-        price = price_of(argument, settings.llm)
-        if price is None:
-            cure = "Give --llm.input-price and --llm.output-price, in USD per million tokens."
-            if settings.budget is not None:
-                raise McbmError(f"--budget needs the price of {argument}. {cure}")
-            progress.warn(f"The price of {argument} is unknown, so only tokens are counted. {cure}")
-        if self.will_send and picked:
-            server.check_key()
-        client = self._clients[kind, argument] = Client(server, self._budget, price, settings.llm)
-        return ChatAnnotator(client, photos, self.view, settings.domain, settings.questions.grid)
+
+def _local(run: Annotators, model: str) -> Annotator:
+    once = replace(run.settings.llm, concurrency=1, attempts=1)  # Greedy replies repeat.
+    local = LocalModel(model, pick_device(run.compute.device))
+    client = Client(local, run.budget, Price(0, 0), once)
+    return LogitAnnotator(client, run.dataset.photos, run.view, run.settings.domain)
+
+
+def _hosted(run: Annotators, model: str) -> Annotator:
+    from mcbm.annotators.llm.server import Server
+
+    settings, picked = run.settings, f"openai:{model}" not in run.unpicked
+    server = Server(model, settings.base_url, settings.llm, picked)
+    if (price := price_of(model, settings.llm)) is None:
+        cure = "Give --llm.input-price and --llm.output-price, in USD per million tokens."
+        if settings.budget is not None:
+            raise McbmError(f"--budget needs the price of {model}. {cure}")
+        progress.warn(f"The price of {model} is unknown, so only tokens are counted. {cure}")
+    if run.will_send and picked:
+        server.check_key()
+    client, grid = Client(server, run.budget, price, settings.llm), settings.questions.grid
+    return ChatAnnotator(client, run.dataset.photos, run.view, settings.domain, grid)
+
+
+KINDS: dict[str, Callable[[Annotators, str], Annotator]] = {
+    "siglip": _siglip,
+    "openai": _hosted,
+    "hf": _local,
+    "table": lambda run, file: TableAnnotator(Path(file).expanduser(), run.dataset),
+}

@@ -1,21 +1,35 @@
 """Concept labels made by people: a table, a filled-in sheet, or CUB's attribute files."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from mcbm import progress
-from mcbm.annotators.roles import Annotator, Examples, Proposal, Question
+from mcbm import maths, progress
+from mcbm.annotators.annotator import Annotator
+from mcbm.annotators.labelling import Annotated, scores_of
+from mcbm.annotators.respondent import Proposal, Question
+from mcbm.annotators.task import Task
+from mcbm.concepts.evidence import by_people
+from mcbm.concepts.examples import Examples
+from mcbm.concepts.labels import Labels
+from mcbm.concepts.latents import Looks
+from mcbm.concepts.names import Candidate, Proposed, Scores
 from mcbm.data.attributes import attribute_key, read_attributes
 from mcbm.data.dataset import Dataset
 from mcbm.data.lookup import PhotoIndex
 from mcbm.errors import some
+from mcbm.model.concept import Evidence
+from mcbm.model.heads import concept_values
+from mcbm.model.layer import Layer
 from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import fold
 from mcbm.store.records import key
+
+_LATENTS_SUMMED = 5
 
 
 class TableAnnotator(Annotator):
@@ -64,14 +78,46 @@ class TableAnnotator(Annotator):
     def cache_key(self) -> str:
         return key(self.concepts, self.labels)
 
-    def propose(
-        self, latents: Sequence[Examples], forbidden: Callable[[str], bool]
+    def propose(self, task: Task) -> Proposed:
+        return super().propose(replace(task, own_names=True, checker=None))
+
+    def score(self, task: Task, candidates: list[Candidate]) -> Scores:
+        """Take all its columns and all its answers, whatever was proposed."""
+        if task.settings.random_words:
+            raise McbmError("A table has no labels for random words. Use another --annotator.")
+        leads = {fold(candidate.name): candidate.leads for candidate in candidates}
+        names = [name for name in self.concepts if not task.class_names.is_class(name)]
+        given = [
+            Candidate(task.vocabulary.phrase_for(name), [], leads.get(fold(name), []), given=True)
+            for name in names
+        ]
+        rows = task.features.dataset.used.nonzero()[:, 0]
+        labels = Labels.of(
+            ((k, rows, self._column(n)[rows]) for k, n in enumerate(names)), len(names)
+        )
+        aucs = _latent_aucs(task.looks, labels.within(task.features.dataset.train))
+        scores = scores_of(task, given, Annotated(labels, {}))
+        return replace(scores, learned=dict(zip(names, aucs, strict=True)))
+
+    def judge(self, task: Task, layer: Layer, named: list[Candidate]) -> list[Evidence]:
+        """Use all its photos, or only the validation photos if the layer has learned from it."""
+        seen = task.looks.features
+        rows = torch.arange(0 if task.independent else self.n_train, len(seen.vectors))
+        rows = rows[seen.dataset.used[rows]]
+        values, classes = concept_values(layer, seen.vectors)[rows], seen.dataset.labels[rows]
+        return [
+            by_people(column, self._column(candidate.name)[rows], classes, task.independent)
+            for column, candidate in zip(values.T, named, strict=True)
+        ]
+
+    def suggest(
+        self, looks: Sequence[Examples], forbidden: Callable[[str], bool]
     ) -> list[list[Proposal]]:
         """Match each latent to the concept that it has the best ROC-AUC for on training photos."""
         allowed = torch.tensor([not forbidden(name) for name in self.concepts])
         yes, no = ((self.labels[: self.n_train] == value).sum(0) for value in (1, 0))
         proposals = []
-        for latent in latents:
+        for latent in looks:
             # Inactive photos all tie at zero, so only the active ones need ranking.
             hits, misses = (self.labels[latent.active] == value for value in (1, 0))
             wins = (hits * (no - misses.cumsum(0))).sum(0)
@@ -90,3 +136,19 @@ class TableAnnotator(Annotator):
                 if same(name) == same(concept):
                     return column.float().masked_fill(column < 0, torch.nan)
         return torch.full((len(self.labels),), torch.nan)
+
+
+def _latent_aucs(latents: Looks, known: Labels) -> list[float]:
+    """Say how well the black box knows each concept: the ROC-AUC of its few best latents' sum."""
+    aucs = []
+    for _, rows, present in known.answers():
+        some = maths.sample_rows(len(rows), maths.CHUNK)
+        codes, flags = latents.codes.of_rows(rows[some]), present[some, None] > 0
+        if flags.all() or not flags.any():
+            aucs.append(0.5)
+            continue
+        leads = maths.auc(codes, flags) - 0.5
+        best = leads.abs().topk(min(_LATENTS_SUMMED, len(leads))).indices
+        total = maths.standardise(codes[:, best]) @ leads[best]
+        aucs.append(float(maths.auc(total[:, None], flags)))
+    return aucs

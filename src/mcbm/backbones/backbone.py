@@ -3,7 +3,7 @@
 import copy
 import inspect
 import timeit
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mcbm.backbones.calling import pool
-from mcbm.backbones.devices import FastLinear, has_fast_bfloat16, has_fast_linear
+from mcbm.backbones.devices import has_fast_bfloat16
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.backbones.taps import Taps, as_map, call, find_finer, listening
 from mcbm.fields import added
@@ -27,7 +27,7 @@ Head = tuple[Tensor, Tensor]
 Reference = dict[str, Tensor]
 
 _FINE = 12  # cells a side
-_WORTH_ROUNDING = 5_000_000  # parameters; below this, decoding the photos takes longer
+_LARGE = 5_000_000  # parameters; below this, decoding the photos takes longer
 
 
 @dataclass(frozen=True)
@@ -139,6 +139,12 @@ class Backbone(nn.Module):
         """The cache key of its features. Code can change without a trace in the fingerprint."""
         return key(self.fingerprint, self.reference)
 
+    @property
+    def name(self) -> str:
+        """Of its folder in a run, and of its cached graph."""
+        reading = [self.spec.reading] * (self.spec.reading != UNMANAGED)
+        return f"backbone-{key(self.identity, self.new_head, *reading)}"
+
     @cached_property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape, for one photo, of each thing that `encode` returns."""
@@ -174,12 +180,7 @@ class Backbone(nn.Module):
         roles = {"layer": taps.layer, "maps": taps.spatial, "finer": finer, **heads}
         modules = {role: self.net.get_submodule(name) for role, name in roles.items() if name}
         pixels = self.spec.preprocess.for_network(pixels).to(next(self.parameters(), pixels).dtype)
-        # Exports and training are not in inference mode, and need PyTorch's own operators.
-        fast = torch.is_inference_mode_enabled() and has_fast_linear(pixels.device)
-        with (
-            listening(modules, hear),
-            FastLinear() if fast and self.worth_rounding else nullcontext(),
-        ):
+        with listening(modules, hear):
             output = call(self.net, pixels if self._channels_last else pixels.contiguous(), taps)
         parts = [heard[role] for role in heads] or [heard.get("layer", output)]
         pooled = [pool(part, taps.channels_last and part.shape[1] > 1) for part in parts]
@@ -200,8 +201,13 @@ class Backbone(nn.Module):
         return self.encode(self.spec.preprocess.normalise(crops.to(self.device)), self.finer)
 
     @property
-    def worth_rounding(self) -> bool:
-        return sum(p.numel() for p in self.parameters()) > _WORTH_ROUNDING
+    def size(self) -> int:
+        return sum(p.numel() for p in self.parameters())
+
+    @property
+    def is_large(self) -> bool:
+        """Whether a faster way to run it would pay."""
+        return self.size > _LARGE
 
     @torch.inference_mode()
     def seconds_a_photo(self) -> float:
@@ -211,11 +217,8 @@ class Backbone(nn.Module):
         return min(timeit.repeat(lambda: self.encode(pixels), repeat=2, number=1)) / count
 
     def at_precision(self, precision: str) -> "Backbone":
-        """Return this backbone, or a bfloat16 copy if asked for or if that is faster and runs.
-
-        Whether an automatic copy decides the same is for `settle_precision` to find.
-        """
-        automatic = precision == "auto" and self.worth_rounding and has_fast_bfloat16(self.device)
+        """Return this backbone, or a bfloat16 copy: for "auto", if that is fast and runs."""
+        automatic = precision == "auto" and self.is_large and has_fast_bfloat16(self.device)
         if precision != "bfloat16" and not automatic:
             return self
         half = Backbone(copy.deepcopy(self.net).to(torch.bfloat16), self.spec)

@@ -41,7 +41,7 @@ def within_memory(
     """
     count = len(crops)
     most = batch_size(backbone.device) if padded else count
-    if backbone.device.type == "cpu" and backbone.worth_rounding:
+    if backbone.device.type == "cpu" and backbone.is_large:
         most = min(most, _IN_CACHE * 2 ** int(math.log2(torch.get_num_threads())))
     while True:
         size = min(backbone.most_photos or most, most)

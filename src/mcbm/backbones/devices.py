@@ -1,10 +1,6 @@
 """Which device to run on, and what is fast there."""
 
-from typing import Any
-
 import torch
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from mcbm.runtime.errors import McbmError, brief
 
@@ -26,22 +22,6 @@ def has_fast_bfloat16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     allowed = torch.backends.cpu.get_cpu_capability() == "AVX512"  # ATEN_CPU_CAPABILITY lowers it.
     return device.type == "cpu" and allowed and torch.cpu._is_avx512_bf16_supported()
-
-
-def has_fast_linear(device: torch.device) -> bool:
-    x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return device.type == "cpu" and x86 and torch.backends.mkldnn.is_available()
-
-
-class FastLinear(TorchFunctionMode):
-    """Runs float32 linear layers over tokens on oneDNN. PyTorch's own choice is slow on AMD."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is functional.linear and len(args) == 3:
-            x, weight, _ = args
-            if x.ndim > weight.ndim == 2 and x.dtype == weight.dtype == torch.float32:
-                return torch.ops.mkldnn._linear_pointwise(*args, "none", [], "")
-        return func(*args, **kwargs or {})
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:

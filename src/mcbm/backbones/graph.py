@@ -1,17 +1,23 @@
-"""A backbone as an ONNX graph, which ONNX Runtime runs, and which is kept in the cache."""
+"""The fast path on a CPU: a backbone as a cached ONNX graph, which ONNX Runtime runs."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from mcbm import progress
 from mcbm.backbones.backbone import Backbone, Spec, trial_batch
+from mcbm.backbones.loading import check_backbone
 from mcbm.backbones.tracing import to_onnx
 from mcbm.runtime.errors import McbmError, brief
 from mcbm.store import records
-from mcbm.store.files import caching_in
+from mcbm.store.files import cache_folder, caching_in
+
+_MOST_PARAMETERS = 350_000_000  # An ONNX graph in memory must stay under 2 GB.
+_AGREEMENT = 1e-4
 
 
 @dataclass(frozen=True)
@@ -69,3 +75,42 @@ class GraphBackbone(Backbone):
             results = zip(*pool.map(one, pixels.contiguous().split(1)), strict=True)
         names = (output.name for output in self._session.get_outputs())
         return dict(zip(names, map(torch.cat, results), strict=True))
+
+
+def fastest(backbone: Backbone) -> Backbone:
+    """Return the graph of a large float32 backbone on a CPU, if it has one; else the backbone."""
+    suits = backbone.device.type == "cpu" and backbone.precision == "float32"
+    if not (suits and backbone.is_large and backbone.size < _MOST_PARAMETERS):
+        return backbone
+    try:
+        graph = records.load(_file(backbone.name), Graph)
+    except records.DamagedError:
+        progress.say("Exporting the network, so that it runs faster. This is done once.")
+        (graph := _checked_export(backbone)).save(_file(backbone.name))
+    with suppress(McbmError):
+        return GraphBackbone(graph, backbone.spec)
+    return backbone
+
+
+def open_quickly(folder: Path) -> Backbone | None:
+    """Return the cached graph of a run's backbone. Its library would take seconds to import."""
+    if (spec := check_backbone(folder).spec).library not in ("factory", "module"):
+        with suppress(McbmError):
+            return GraphBackbone(records.load(_file(folder.name), Graph), spec)
+    return None
+
+
+def _file(name: str) -> Path:
+    return cache_folder("graphs") / f"{name}.safetensors"
+
+
+@torch.no_grad()
+def _checked_export(backbone: Backbone) -> Graph:
+    """If the export fails or computes something else, return an empty graph, which notes that."""
+    with suppress(McbmError):
+        graph, pixels = Graph.of(backbone, like=backbone), trial_batch(backbone.spec.preprocess)
+        actual = GraphBackbone(graph, backbone.spec).encode(pixels)
+        expected = backbone.encode(pixels, backbone.finer)
+        if all((actual[k] - x).norm() <= _AGREEMENT * x.norm() for k, x in expected.items()):
+            return graph
+    return Graph(torch.zeros(0, dtype=torch.uint8))

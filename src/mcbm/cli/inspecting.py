@@ -89,7 +89,7 @@ def _section(title: str, header: tuple[str, ...], rows: list[tuple[str, ...]]) -
 
 def _findings(findings: Figures, run: Path) -> None:
     _section(
-        "Patterns that go with a class, likely shortcuts first",
+        "Marks that go with a class, likely shortcuts first",
         ("Id", "Speaks for", "In its photos", "Effect, in points", "Black box", "Looks foreign"),
         [
             (

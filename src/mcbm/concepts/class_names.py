@@ -21,10 +21,13 @@ class ClassNames:
     """Calling it says whether a name holds a class name, in any letter case or number.
 
     The last word of a longer class name ("warbler") counts too, unless it is an ordinary
-    visual word ("wings"), which is known by its being among `visual`.
+    visual word ("wings"), which is known by its being among `visual`. If `lenient`, as for
+    people's own names, only a name that is a class's and nothing more counts.
     """
 
-    def __init__(self, classes: Sequence[str], visual: Iterable[str] = ()) -> None:
+    def __init__(
+        self, classes: Sequence[str], visual: Iterable[str] = (), lenient: bool = False
+    ) -> None:
         ordinary = {word for phrase in visual for word in _words(phrase)}
         self._exact = {fold(name) for name in classes}
         self._whole: set[tuple[str, ...]] = set()
@@ -35,13 +38,15 @@ class ClassNames:
             self._runs.add(words)
             if words and words[-1] not in ordinary and words[-1].isalpha() and len(words[-1]) > 2:
                 self._runs.add(words[-1:])
-        self.cache_key = list(classes), sorted(self._runs)
+        self._lenient, self.cache_key = lenient, (list(classes), sorted(self._runs), lenient)
 
     def is_class(self, name: str) -> bool:
         """Say whether a name is a class name and nothing more."""
         return fold(name) in self._exact or _words(name) in self._whole - {()}
 
     def __call__(self, name: str) -> bool:
+        if self._lenient:
+            return self.is_class(name)
         words = _words(name)
         runs = (words[i:j] for i in range(len(words)) for j in range(i + 1, len(words) + 1))
         return fold(name) in self._exact or not self._runs.isdisjoint(runs)

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from mcbm import maths
-from mcbm.annotators.embedding.annotator import Scorer
 from mcbm.concepts.corrections import Correction
 from mcbm.concepts.labels import Labels
-from mcbm.concepts.pattern import Pattern
+from mcbm.concepts.mark import Mark
 from mcbm.discovery.saliency import Estimates, Saliency
 from mcbm.discovery.tuning import Discovery
 from mcbm.features.regions import Regions
 from mcbm.model.concept import Concept
 from mcbm.model.layer import Layer, directions_of
 from mcbm.store.records import key
+from mcbm.words.embedder import Scorer
 
 Answers = dict[str, bool | None]
 """By the hash of the photo's content. None is "cannot tell"."""
@@ -101,8 +101,8 @@ class ConceptSet:
     """For each of a table's attributes, the ROC-AUC of its few best latents on training photos."""
     taught: dict[str, Taught] = field(default_factory=dict)
     """By id."""
-    removed: list[Pattern] = field(default_factory=list)
-    """The patterns that the concepts were made indifferent to."""
+    removed: list[Mark] = field(default_factory=list)
+    """The marks that the concepts were made indifferent to."""
     corrections: list[Correction] = field(default_factory=list)
     vocabulary_fits: bool = True
     """False if the namer had no words for these photos."""

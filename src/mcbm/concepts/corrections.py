@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from mcbm.data.dataset import Dataset
 from mcbm.data.photos import digest_of
@@ -53,12 +52,11 @@ def rows_of(dataset: Dataset, corrections: Sequence[Correction]) -> Iterator[lis
         ] or rows
 
 
-def corrected(dataset: Dataset, corrections: Sequence[Correction]) -> tuple[Dataset, Tensor]:
-    """Return the data set with the true labels, and flags for the photos that are still used."""
-    used = torch.ones(len(dataset.labels), dtype=torch.bool)
+def corrected(dataset: Dataset, corrections: Sequence[Correction]) -> Dataset:
+    """Return the data set with the true labels, and with the excluded photos marked."""
     if not corrections:
-        return dataset, used
-    labels = dataset.labels.clone()
+        return dataset
+    labels, used = dataset.labels.clone(), torch.ones_like(dataset.used)
     for correction, rows in zip(corrections, rows_of(dataset, corrections), strict=True):
         used[rows] = correction.label is not None
         if correction.label is not None:
@@ -71,4 +69,6 @@ def corrected(dataset: Dataset, corrections: Sequence[Correction]) -> tuple[Data
         raise McbmError(f"{dataset.classes[left.argmin()]!r} would have no training photo left.")
     if not (used[dataset.val].any() and used[dataset.test].any()):
         raise McbmError("That would leave no validation photo, or no test photo.")
-    return (dataset if labels.equal(dataset.labels) else replace(dataset, labels=labels)), used
+    if labels.equal(dataset.labels) and used.all():
+        return dataset
+    return replace(dataset, labels=labels, excluded=tuple((~used).nonzero()[:, 0].tolist()))

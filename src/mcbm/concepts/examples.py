@@ -1,26 +1,50 @@
 """Choosing the photos that stand for a latent, and those that stand against it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from mcbm import maths
-from mcbm.annotators.roles import Examples
 from mcbm.discovery.codes import Codes
+from mcbm.features.feature_set import FeatureSet
 
 NAMING_PHOTOS = 10
 _POOL = 20_000  # photos searched for near misses, so that the cost does not grow with the data
 
 
+@dataclass(frozen=True)
+class Examples:
+    """One look, as it is shown to be named."""
+
+    top: Tensor
+    """The photos on which it fires most."""
+    random: Tensor
+    nearest: Tensor
+    """Like `random`, photos on which it does not fire; but these are most like `top`."""
+    active: Tensor
+    """All training photos on which it fires, strongest first."""
+    heat: Callable[[], Tensor | None] = lambda: None
+    """Returns the saliency maps of `top`."""
+    rejected: list[str] = field(default_factory=list)
+    """Names that were tried and did not fit."""
+    patches: Tensor | None = None
+    """Of a pattern: where it is in each of `top`, as boxes (N, 4) in fractions of the crop.
+    Several short names are then wanted, or none, and not the paper's one description."""
+    region_name: str | None = None
+    """Of the region that the pattern lies in."""
+    classes: list[str] = field(default_factory=list)
+
+
 class Neighbours:
     """Ranks the photos of one split by their likeness to a few others."""
 
-    def __init__(self, features: Tensor, split: slice, seed: int) -> None:
-        self._features = features
-        self.rows = split.start + maths.sample_rows(split.stop - split.start, _POOL, seed)
-        pool = features[self.rows]
+    def __init__(self, features: FeatureSet, split: slice, seed: int) -> None:
+        rows = split.start + maths.sample_rows(split.stop - split.start, _POOL, seed)
+        self._features, self.rows = features.pooled, rows[features.dataset.used[rows]]
+        pool = self._features[self.rows]
         self._mean = pool.mean(0)
         self._pool = functional.normalize(pool - self._mean)
 
@@ -50,8 +74,9 @@ def shuffled(rows: Tensor, random: torch.Generator) -> Tensor:
     return rows[torch.randperm(len(rows), generator=random)]
 
 
-def naming_examples(codes: Codes, features: Tensor, train: slice, seed: int) -> list[Examples]:
+def naming_examples(codes: Codes, features: FeatureSet, seed: int) -> list[Examples]:
     """Return the paper's ten activating and ten non-activating photos for every latent."""
+    train = features.dataset.train
     actives = [codes.active(latent, train)[0] for latent in range(codes.units)]
     tops = [active[:NAMING_PHOTOS] for active in actives]
     random, half = maths.generator(seed), NAMING_PHOTOS // 2

@@ -7,16 +7,10 @@ import torch
 from torch import Tensor
 
 from mcbm import maths
-from mcbm.annotators.embedding.annotator import Scorer
-from mcbm.annotators.embedding.clip import Clip
 from mcbm.data.dataset import Dataset
-from mcbm.discovery.codes import Codes
-from mcbm.model.layer import Targets
+from mcbm.words.clip import Clip
+from mcbm.words.embedder import Scorer
 
-HARD_RIDGE = 1.0
-GRADED_RIDGE = 0.3
-_MOST_LATENT_SHARE = 0.7
-_GRADED_SLOPE = 0.4  # gentle, so that the layer learns the order among present photos too
 _TEST_PHOTOS = 200
 
 
@@ -86,28 +80,3 @@ def labelled_test_rows(dataset: Dataset) -> Tensor:
     """Return the sample of test photos that an image-text model labels, for concepts' ROC-AUC."""
     start, stop = dataset.test.start, len(dataset.photos)
     return start + maths.sample_rows(stop - start, _TEST_PHOTOS)
-
-
-def ternary_targets(scorer: Scorer, embeddings: Tensor) -> Targets:
-    return lambda rows: scorer.labels(embeddings[rows])
-
-
-def graded_targets(
-    scorer: Scorer, embeddings: Tensor, n_train: int, units: Codes | None = None, lean: float = 0
-) -> Targets:
-    """Return soft labels: the name's score, leaning toward the activation of its own latents.
-
-    The latents play the part of the paper's reference photos, and say which kind of "black
-    wings" is meant. No class label is involved. The labels are computed batch by batch.
-    """
-    if units is None or not lean:
-        return lambda rows: (_GRADED_SLOPE * scorer(embeddings[rows])).sigmoid()
-    share = _MOST_LATENT_SHARE * lean
-    mean, spread = maths.moments(units.dense, n_train)
-
-    def mixed(rows: slice) -> Tensor:
-        activation = (units.dense(rows) - mean) / spread.clamp_min(1e-9)
-        return torch.lerp(scorer(embeddings[rows]), activation, share)
-
-    scale = maths.moments(mixed, n_train)[1].clamp_min(1e-9)
-    return lambda rows: (_GRADED_SLOPE * (mixed(rows) / scale - 0.7)).sigmoid()

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from mcbm import maths, progress
-from mcbm.annotators.roles import Examples
 from mcbm.backbones.black_box import BlackBox
 from mcbm.concepts.concept_set import Exemplars
-from mcbm.concepts.examples import naming_examples
+from mcbm.concepts.examples import Examples, naming_examples
 from mcbm.config import SaeSettings, Settings
 from mcbm.discovery import tuning
 from mcbm.discovery.codes import Codes
@@ -25,24 +24,23 @@ from mcbm.store.stages import Stages, stage
 _EXEMPLARS = 5
 _SALIENCY_PHOTOS = 1024
 
-Groups = dict[str, list[int]]
-"""Each concept's name, and its latents."""
+Groups = list[list[int]]
+"""Each concept's latents."""
 
 
-@stage("discovery", version=1)
+@stage("discovery")
 def discover(
     seen: FeatureSet, black_box: BlackBox, settings: SaeSettings, seed: int
 ) -> tuning.Discovery:
-    labels, n_train = seen.dataset.labels, seen.dataset.n_train
     with progress.bar("Training sparse autoencoders", tuning.MOST_TRIALS) as advance:
         discovery = tuning.discover(
-            seen.vectors, labels, n_train, black_box, settings, seed, seen.device, advance
+            *seen.pooled_in_use(), black_box, settings, seed, seen.device, advance
         )
         advance(tuning.MOST_TRIALS - len(discovery.trials))
     return discovery
 
 
-@stage("saliency", version=2)
+@stage("saliency")
 def fit_saliency(seen: FeatureSet) -> Saliency | None:
     if "maps" not in seen.extractor().backbone.shapes:
         return None
@@ -51,8 +49,8 @@ def fit_saliency(seen: FeatureSet) -> Saliency | None:
 
 
 @dataclass(frozen=True)
-class Units(ABC):
-    """What is named, and what chooses the photos that a labeller is asked about."""
+class Looks(ABC):
+    """Latents or patterns, before they have names. They also choose the photos to ask about."""
 
     features: FeatureSet
     seed: int
@@ -65,24 +63,24 @@ class Units(ABC):
     @abstractmethod
     def examples(self) -> list[Examples]: ...
 
-    def units(self, groups: Groups) -> Codes:
+    def grouped(self, groups: Groups) -> Codes:
         """Return one activation per concept."""
-        return self.codes.grouped(list(groups.values()), self.features.dataset.train)
+        return self.codes.grouped(groups, self.features.dataset.train)
 
 
 @dataclass(frozen=True)
-class Latents(Units):
+class Latents(Looks):
     sae: Sae
     saliency: Saliency | None
 
     @cached_property
     def codes(self) -> Codes:
-        return Codes.of(self.sae, self.features.pooled, self.features.device)
+        features = self.features
+        return Codes.of(self.sae, features.pooled, features.device).only(features.dataset.used)
 
     @cached_property
     def examples(self) -> list[Examples]:
-        vectors, train = self.features.pooled, self.features.dataset.train
-        plain = naming_examples(self.codes, vectors, train, self.seed)
+        plain = naming_examples(self.codes, self.features, self.seed)
         lit = cache(lambda: self.heat_of([shown.top for shown in plain]))
 
         def heat(latent: int) -> Tensor | None:
@@ -101,10 +99,10 @@ class Latents(Units):
         )
 
 
-def presence_codes(layer: Layer, vectors: Tensor) -> Codes:
+def presence_codes(layer: Layer, features: FeatureSet) -> Codes:
     """Treat concepts as latents, which fire where they are present."""
-    border, blocks = ConceptLayer(layer).border, maths.chunks(len(vectors))
-    return Codes.of_blocks((layer(vectors[rows]) - border).relu() for rows in blocks)
+    border, blocks = ConceptLayer(layer).border, features.vectors.split(maths.CHUNK)
+    return Codes.of_blocks((layer(x) - border).relu() for x in blocks).only(features.dataset.used)
 
 
 def find_latents(
@@ -115,12 +113,12 @@ def find_latents(
     return discovery, Latents(seen, settings.seed, discovery.sae, cached(fit_saliency)(seen))
 
 
-@stage("exemplars", version=1)
+@stage("exemplars")
 def find_exemplars(latents: Latents, groups: Groups) -> list[Exemplars]:
-    units, train = latents.units(groups), latents.features.dataset.train
+    units, train = latents.grouped(groups), latents.features.dataset.train
     tops = [units.active(k, train)[0][:_EXEMPLARS] for k in range(len(groups))]
     heat = latents.heat_of(tops)
     return [
         Exemplars(rows.tolist(), heat(rows, members))
-        for rows, members in zip(tops, groups.values(), strict=True)
+        for rows, members in zip(tops, groups, strict=True)
     ]

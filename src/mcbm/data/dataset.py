@@ -1,11 +1,13 @@
 """A checked and split data set."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from mcbm import progress
 from mcbm.config import DataSettings
@@ -16,6 +18,7 @@ from mcbm.data.photos import Photos, check_photos
 from mcbm.data.scale import on_one_scale
 from mcbm.data.splits import assign_splits
 from mcbm.errors import some
+from mcbm.fields import added
 from mcbm.runtime.errors import McbmError, nearest
 from mcbm.runtime.names import fold
 from mcbm.runtime.reading import Reading
@@ -29,10 +32,20 @@ class Dataset:
     """Rows run train, validation, test, so that a split of any array is a view of it."""
 
     photos: Photos
-    labels: torch.Tensor
+    labels: Tensor
     classes: list[str]
     n_train: int
     n_val: int
+    excluded: tuple[int, ...] = added(())
+    """The rows that nothing learns from, and that count nowhere."""
+
+    @cached_property
+    def used(self) -> Tensor:
+        """Flags the rows that are not excluded."""
+        return ~torch.isin(torch.arange(len(self.labels)), torch.tensor(self.excluded))
+
+    def without(self, rows: Iterable[int]) -> "Dataset":
+        return replace(self, excluded=tuple(sorted({*self.excluded, *rows})))
 
     @property
     def train(self) -> slice:

@@ -64,17 +64,17 @@ class Photos:
     def traits(self) -> list[Traits]:
         known, choice = cache_folder() / "traits.sqlite", _choice(self.reading)
         names = [digest + choice for digest in self.digests]
-        by_name = index.look_up(known, names)
-        new = {n: path for n, path in zip(names, self.paths, strict=True) if n not in by_name}
+        texts = index.look_up(known, names)
+        new = {n: path for n, path in zip(names, self.paths, strict=True) if n not in texts}
         with ThreadPoolExecutor(4) as pool:
             waiting = iter(new)
             while chunk := list(islice(waiting, _CHUNK)):
                 results = pool.map(partial(traits, reading=self.reading), [new[n] for n in chunk])
                 read = dict(zip(chunk, map(json.dumps, results), strict=True))
                 index.insert(known, read)
-                by_name |= read
-        parsed = {text: Traits(*json.loads(text)) for text in set(by_name.values())}
-        return [parsed[by_name[name]] for name in names]
+                texts |= read
+        parsed = {text: Traits(*json.loads(text)) for text in set(texts.values())}
+        return [parsed[texts[name]] for name in names]
 
     def open(self, row: int, at_least: int = 1024) -> Image.Image:
         """Decode a photo, making sure that it still is the one that was listed."""

@@ -35,6 +35,11 @@ class Codes:
             blocks.append(scipy.sparse.csr_array(codes.cpu().numpy()))
         return cls(scipy.sparse.vstack(blocks, format="csr"))
 
+    def only(self, rows: Tensor) -> "Codes":
+        """Silence the rows that are not flagged."""
+        flags = scipy.sparse.diags_array(rows.float().numpy())
+        return self if rows.all() else Codes((flags @ self._by_row).tocsr())
+
     def dense(self, rows: slice) -> Tensor:
         return torch.from_numpy(self._by_row[rows].toarray())
 

@@ -1,6 +1,7 @@
 """Finding regions: clusters of patch tokens, which tend to be the same parts in every photo."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,12 +11,9 @@ from torch.nn import functional
 from mcbm import maths
 from mcbm.features.cells import COLOURS
 from mcbm.features.regions import RegionPool, Regions, visibility
+from mcbm.recipe import RECIPE
 
-_CLUSTERS, _SUBJECT_CLUSTERS = 40, 28
 _MOST_TOKENS = 40_000
-_MOST_AXES = 384
-_COMMON = 0.4  # of the photos
-_COMPACT = 2.3  # times the spread of the tightest common cluster
 
 
 class Layout(NamedTuple):
@@ -43,11 +41,6 @@ def layout(masks: Tensor) -> Layout:
     return Layout(shown.mean(0), *means)
 
 
-def masks_of(regions: Regions, cells: Tensor) -> Tensor:
-    """Return (N, R, H, W)."""
-    return RegionPool(regions).masks_of(cells)
-
-
 def typical_photos(masks: Tensor, count: int) -> Tensor:
     """Choose from masks (N, H, W) that show a region well. The very largest are odd ones."""
     areas, order = masks.mean((1, 2)).sort(descending=True, stable=True)
@@ -68,29 +61,32 @@ def find_clusters(cells: Tensor, last_channels: int, seed: int) -> tuple[Regions
     stages = sample[:_MOST_TOKENS].var(0).tensor_split([last_channels])
     scale = torch.cat([v.sum().clamp_min(1e-12).rsqrt().expand(len(v)) for v in stages])
     projection = scale.diag()
-    if len(scale) > _MOST_AXES:
+    if len(scale) > RECIPE.regions.axes:
         covariance = (sample[:_MOST_TOKENS] * scale).T.cov()
-        projection = projection @ torch.linalg.eigh(covariance).eigenvectors[:, -_MOST_AXES:]
+        projection = (
+            projection @ torch.linalg.eigh(covariance).eigenvectors[:, -RECIPE.regions.axes :]
+        )
     tokens = functional.normalize(sample @ projection)
 
-    def regions(centres: Tensor) -> Regions:
-        return Regions(mean, projection, centres, torch.eye(len(centres)), 0 * centres)
-
-    centres = spherical_kmeans(tokens[:_MOST_TOKENS], _CLUSTERS, random)
-    placement = layout(masks_of(regions(centres), cells))
-    spread, common = placement.distance.diag(), placement.rate > _COMMON
-    subject = common & (spread < _COMPACT * spread.masked_fill(~common, torch.inf).min())
+    regions = partial(one_each, mean, projection)
+    centres = spherical_kmeans(tokens[:_MOST_TOKENS], RECIPE.regions.clusters, random)
+    placement = layout(RegionPool(regions(centres)).masks_of(cells))
+    spread, common = placement.distance.diag(), placement.rate > RECIPE.regions.common
+    subject = common & (
+        spread < RECIPE.regions.compact * spread.masked_fill(~common, torch.inf).min()
+    )
     if subject.sum() < 3:
         return regions(centres), 0
     inside = tokens[subject[(tokens @ centres.T).argmax(1)]][:_MOST_TOKENS]
-    finer = spherical_kmeans(inside, min(_SUBJECT_CLUSTERS, 3 * int(subject.sum())), random)
+    finer = spherical_kmeans(
+        inside, min(RECIPE.regions.subject_clusters, 3 * int(subject.sum())), random
+    )
     return regions(torch.cat([finer, centres[~subject]])), len(finer)
 
 
-def clusters_of(regions: Regions) -> Regions:
-    """Undo `united`."""
-    centres = regions.centres
-    return Regions(regions.mean, regions.projection, centres, torch.eye(len(centres)), 0 * centres)
+def one_each(mean: Tensor, projection: Tensor, centres: Tensor) -> Regions:
+    """Make each cluster a region of its own."""
+    return Regions(mean, projection, centres, torch.eye(len(centres)), 0 * centres)
 
 
 def united(clusters: Regions, groups: list[list[int]], cells: Tensor) -> Regions:

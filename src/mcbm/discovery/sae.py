@@ -47,7 +47,7 @@ class Sae:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Training:
     width: int
     penalty: float
     learning_rate: float | None = None
@@ -86,7 +86,7 @@ NO_STRETCH = Stretch(torch.zeros(0), 1)
 def train_sae(
     train: Tensor,
     validation: Tensor,
-    recipe: Recipe,
+    training: Training,
     device: torch.device,
     stretch: Stretch = NO_STRETCH,
 ) -> Sae:
@@ -97,17 +97,17 @@ def train_sae(
     range of penalties suits every backbone; the result always reads and writes raw features.
     """
     n, size = train.shape
-    random = maths.generator(recipe.seed)
-    sample = train[maths.sample_rows(n, maths.CHUNK, recipe.seed)].to(device, torch.float32)
+    random = maths.generator(training.seed)
+    sample = train[maths.sample_rows(n, maths.CHUNK, training.seed)].to(device, torch.float32)
     stretch, mean = replace(stretch, axes=stretch.axes.to(device)), sample.mean(0)
     sample = stretch(sample - mean)
     spread = sample.square().sum(1).mean().sqrt().clamp_min(1e-12)
-    scale = spread if recipe.normalise else torch.ones_like(spread)
+    scale = spread if training.normalise else torch.ones_like(spread)
     held = stretch(validation[: maths.CHUNK].to(device) - mean) / scale
 
-    trainer = _Trainer(_initial(sample, recipe.width, spread / scale, random))
+    trainer = _Trainer(_initial(sample, training.width, spread / scale, random))
     per_epoch = math.ceil(n / _BATCH)
-    epochs = recipe.epochs or max(_MIN_EPOCHS, math.ceil(_STEPS / per_epoch))
+    epochs = training.epochs or max(_MIN_EPOCHS, math.ceil(_STEPS / per_epoch))
     steps = epochs * per_epoch
     warm_up = min(steps // 10, 500)
     best, lowest, waited = trainer.snapshot(), math.inf, 0
@@ -118,13 +118,13 @@ def train_sae(
             for batch in rows.tensor_split(math.ceil(len(rows) / _BATCH)):
                 step += 1
                 decay = min(1.0, step / 10, max(0.02, 2.5 * (1 - step / steps)))
-                rate = recipe.learning_rate or _PEAK_RATE / math.sqrt(size) * decay * 0.2
-                trainer.step(batch, recipe.penalty * min(1, step / (warm_up + 1)), rate)
-        loss = trainer.loss(held, recipe.penalty)
+                rate = training.learning_rate or _PEAK_RATE / math.sqrt(size) * decay * 0.2
+                trainer.step(batch, training.penalty * min(1, step / (warm_up + 1)), rate)
+        loss = trainer.loss(held, training.penalty)
         waited += 1
         if loss < lowest or step <= warm_up:
             best, lowest, waited = trainer.snapshot(), loss if step > warm_up else math.inf, 0
-        if waited >= recipe.patience:
+        if waited >= training.patience:
             break
     decoder, centre = (stretch(rows, -1) * scale for rows in (best.decoder, best.centre))
     return Sae(stretch(best.encoder) / scale, best.bias, decoder, centre + mean).to("cpu")

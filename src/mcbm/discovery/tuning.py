@@ -12,17 +12,12 @@ from mcbm.backbones.black_box import BlackBox
 from mcbm.config import SaeSettings
 from mcbm.discovery.codes import Codes
 from mcbm.discovery.quality import Cut, Quality, ReconstructionScorer, choose_cut
-from mcbm.discovery.sae import NO_STRETCH, Recipe, Sae, Stretch, train_sae
+from mcbm.discovery.sae import NO_STRETCH, Sae, Stretch, Training, train_sae
+from mcbm.recipe import RECIPE
 from mcbm.runtime.errors import McbmError
 
-_PENALTIES = (0.4, 0.2, 0.1, 0.05)
-_GOOD_ENOUGH = 0.97  # recovered loss
-_WORTHWHILE = 0.02  # the gain in recovered loss that justifies a denser or a wider SAE
-_MOST_ACTIVE = 40  # the L0 of the paper's largest SAE
 _SMALL_VALIDATION = 500
-_POOR = 0.93  # recovered loss, below which the head's directions are given more weight
-_FOCUS = 0.7
-MOST_TRIALS = 2 * len(_PENALTIES) + 1
+MOST_TRIALS = 2 * len(RECIPE.paper.penalties) + 1
 
 
 @dataclass(frozen=True)
@@ -82,7 +77,7 @@ def discover(
     trials: list[Trial] = []
 
     def attempt(width: int, penalty: float, focus: float) -> tuple[Sae, Trial]:
-        recipe = Recipe(
+        training = Training(
             width,
             penalty,
             settings.learning_rate,
@@ -92,23 +87,25 @@ def discover(
             seed,
         )
         stretch = Stretch.of_head(black_box.weight, features[rows], focus) if focus else NO_STRETCH
-        sae = train_sae(train, validation, recipe, device, stretch)
+        sae = train_sae(train, validation, training, device, stretch)
         trials.append(Trial(width, penalty, focus, scorer.quality(sae)))
         on_trial(1)
         return sae, trials[-1]
 
     def is_better(new: Trial, old: Trial) -> bool:
         gain = new.quality.recovered_loss - old.quality.recovered_loss
-        return gain > _WORTHWHILE and new.quality.l0 <= _MOST_ACTIVE
+        return gain > RECIPE.paper.worthwhile and new.quality.l0 <= RECIPE.paper.most_active
 
     width = settings.width or first_width(train.shape[1], n_train, len(black_box.bias))
     unit = 1.0 if settings.normalise else float(features[rows].var(0).sum().sqrt())
-    penalties = [settings.penalty] if settings.penalty else [p * unit for p in _PENALTIES]
+    penalties = (
+        [settings.penalty] if settings.penalty else [p * unit for p in RECIPE.paper.penalties]
+    )
 
     def search(focus: float) -> tuple[Sae, Trial]:
         best = attempt(width, penalties[0], focus)
         for penalty in penalties[1:]:
-            if best[1].quality.recovered_loss >= _GOOD_ENOUGH:
+            if best[1].quality.recovered_loss >= RECIPE.paper.good_enough:
                 break
             denser = attempt(width, penalty, focus)
             if not is_better(denser[1], best[1]):
@@ -117,11 +114,11 @@ def discover(
         return best
 
     sae, chosen = search(settings.focus or 0)
-    if settings.focus is None and chosen.quality.recovered_loss < _POOR:
-        focused = search(_FOCUS)
+    if settings.focus is None and chosen.quality.recovered_loss < RECIPE.paper.poor:
+        focused = search(RECIPE.paper.focus)
         sae, chosen = focused if is_better(focused[1], chosen) else (sae, chosen)
     can_grow = settings.width is None and 2 * width <= min(4 * train.shape[1], n_train // 4)
-    if can_grow and chosen.quality.recovered_loss < _GOOD_ENOUGH:
+    if can_grow and chosen.quality.recovered_loss < RECIPE.paper.good_enough:
         wider = attempt(2 * width, chosen.penalty, chosen.focus)
         sae, chosen = wider if is_better(wider[1], chosen) else (sae, chosen)
 

@@ -9,17 +9,7 @@ from torch.nn import functional
 from mcbm import maths
 from mcbm.features.cells import COLOURS
 from mcbm.features.place import BEST_WINDOWS, Place
-
-_KEPT_WINDOWS = 20  # of a photo's 49, while learning; the gate all but shuts the others
-_FOCUS = 0.7  # of the gate, while learning; else patterns also learn what lies beside a small thing
-_COLOUR = 0.25  # the weight of a window's colours; at 1 they crowd out its other features
-_DRAWN = 20_000  # windows for the autoencoder
-_ACTIVE = 2  # latents a window
-_SAE_STEPS, _SAE_BATCH, _SAE_RATE = 200, 256, 5e-3
-_SHARPNESS = 12.0  # the log-odds of a look per unit of cosine
-_STEPS, _BATCH, _RATE, _HEAD_RATE = 150, 128, 1e-2, 0.05
-_DROPOUT = 0.3  # so that no class rests on one pattern
-_RIDGE = 0.2  # holds a pattern near its latent
+from mcbm.recipe import RECIPE
 
 
 @dataclass(frozen=True)
@@ -44,17 +34,20 @@ def find_patterns(
     `windows` is (N, windows, F).
     """
     random, gate = maths.generator(seed), place.matters(windows)
-    gate, kept = gate.topk(_KEPT_WINDOWS if place.gate else gate.shape[1])
+    gate, kept = gate.topk(RECIPE.patterns.kept_windows if place.gate else gate.shape[1])
     x = windows[torch.arange(len(windows))[:, None], kept, 1:].to(device)
     centre, whitening = _whitening(x, gate.to(device))
     x = x.sub_(centre) @ whitening
-    gate = place.matters(windows, _FOCUS).gather(1, kept)
+    gate = place.matters(windows, RECIPE.gate.focus).gather(1, kept)
     weights = maths.class_weights(labels) if maths.is_imbalanced(labels) else torch.ones(len(x))
     shown = _Windows(x, *(t.to(device) for t in (gate, labels, weights)))
     latents = top_k_autoencoder(_telling(shown, random), width, random)
     directions, thresholds = _tuned(shown, latents, random)
     slopes = directions @ whitening.T
-    return _SHARPNESS * torch.cat([(-thresholds - slopes @ centre)[:, None], slopes], dim=1).cpu()
+    return (
+        RECIPE.patterns.sharpness
+        * torch.cat([(-thresholds - slopes @ centre)[:, None], slopes], dim=1).cpu()
+    )
 
 
 def _whitening(x: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,7 +59,7 @@ def _whitening(x: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
     rows = maths.sample_rows(len(x), 512)
     flat, share = x[rows].flatten(0, 1), gate[rows].flatten() / gate[rows].sum()
     centre, scale = share @ flat, torch.ones_like(flat[0])
-    scale[-len(COLOURS) :] = _COLOUR
+    scale[-len(COLOURS) :] = RECIPE.patterns.colour
     flat = (flat - centre) * scale
     variances, axes = torch.linalg.eigh((flat.T @ (flat * share[:, None])).cpu())
     gains = (variances.relu() + variances.mean().clamp_min(1e-9)).rsqrt()
@@ -77,7 +70,9 @@ def _whitening(x: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
 def _telling(shown: _Windows, random: torch.Generator) -> Tensor:
     """Draw windows by their gate, times the square of how well each alone tells its class."""
     gate = (shown.gate * shown.weights[:, None]).flatten().cpu()
-    drawn = torch.multinomial(gate, min(_DRAWN, 2 * len(gate)), True, generator=random)
+    drawn = torch.multinomial(
+        gate, min(RECIPE.patterns.drawn, 2 * len(gate)), True, generator=random
+    )
     x, labels = shown.x.flatten(0, 1)[drawn], shown.labels[drawn // shown.x.shape[1]]
     classes = int(shown.labels.max()) + 1
 
@@ -95,10 +90,14 @@ def top_k_autoencoder(x: Tensor, width: int, random: torch.Generator) -> Tensor:
     """Return the unit decoder rows of an autoencoder that rebuilds a row from its best latents."""
     start = functional.normalize(x[torch.randint(len(x), (width,), generator=random)])
     encoder, decoder = (0.6 * start).requires_grad_(), start.clone().requires_grad_()
-    optimiser = torch.optim.Adam([encoder, decoder], _SAE_RATE, fused=True)
-    for rows in torch.randint(len(x), (_SAE_STEPS, min(_SAE_BATCH, len(x))), generator=random):
+    optimiser = torch.optim.Adam([encoder, decoder], RECIPE.patterns.sae_rate, fused=True)
+    for rows in torch.randint(
+        len(x),
+        (RECIPE.patterns.sae_steps, min(RECIPE.patterns.sae_batch, len(x))),
+        generator=random,
+    ):
         codes = (batch := x[rows]) @ encoder.T
-        least = codes.detach().topk(min(_ACTIVE, width)).values[:, -1:].relu()
+        least = codes.detach().topk(min(RECIPE.patterns.active, width)).values[:, -1:].relu()
         rebuilt = (codes * (codes >= least)) @ functional.normalize(decoder)
         optimiser.zero_grad()
         (rebuilt - batch).square().sum(1).mean().backward()
@@ -116,35 +115,49 @@ def _tuned(shown: _Windows, latents: Tensor, random: torch.Generator) -> tuple[T
             1, (-1, x.shape[1])
         )
         with torch.no_grad():
-            chances = (cosines - thresholds[:, None, None]).mul_(_SHARPNESS).sigmoid_()
+            chances = (
+                (cosines - thresholds[:, None, None]).mul_(RECIPE.patterns.sharpness).sigmoid_()
+            )
             best = chances.mul_(gate[rows]).topk(BEST_WINDOWS, sorted=False).indices
-        chances = (_SHARPNESS * (cosines.gather(2, best) - thresholds[:, None, None])).sigmoid()
+        chances = (
+            RECIPE.patterns.sharpness * (cosines.gather(2, best) - thresholds[:, None, None])
+        ).sigmoid()
         return (chances * gate[rows].expand_as(cosines).gather(2, best)).mean(2).T
 
     def on_all(directions: Tensor, thresholds: Tensor) -> Tensor:
-        return torch.cat([values(directions, thresholds, r) for r in maths.chunks(len(x), _BATCH)])
+        return torch.cat(
+            [values(directions, thresholds, r) for r in maths.chunks(len(x), RECIPE.patterns.batch)]
+        )
 
     # A threshold starts where about one class's share of the photos pass it, inside the gate.
     shut = (gate < gate.amax(1, keepdim=True) / 2)[..., None]
-    tops = [(x[r] @ latents.T - 2 * shut[r]).amax(1) for r in maths.chunks(len(x), _BATCH)]
+    tops = [
+        (x[r] @ latents.T - 2 * shut[r]).amax(1)
+        for r in maths.chunks(len(x), RECIPE.patterns.batch)
+    ]
     thresholds = torch.cat(tops).quantile(1 - 1 / members.shape[1], dim=0)
     means = on_all(latents, thresholds).T @ (members / members.sum(0).clamp_min(1))
     head, bias = 5 * (means - means.mean(1, keepdim=True)).relu(), torch.zeros_like(members[0])
     directions = latents.clone()
-    groups = [([directions, thresholds], _RATE), ([head, bias], _HEAD_RATE)]
+    groups = [
+        ([directions, thresholds], RECIPE.patterns.rate),
+        ([head, bias], RECIPE.patterns.head_rate),
+    ]
     optimiser = torch.optim.Adam(
         [{"params": [p.requires_grad_() for p in group], "lr": rate} for group, rate in groups],
         fused=True,
     )
-    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, _STEPS)
-    for _ in range(_STEPS):
-        rows = torch.randperm(len(x), generator=random)[:_BATCH]
-        kept = torch.rand(len(rows), len(latents), generator=random).to(x) > _DROPOUT
-        logits = (values(directions, thresholds, rows) * kept / (1 - _DROPOUT)) @ head + bias
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, RECIPE.patterns.steps)
+    for _ in range(RECIPE.patterns.steps):
+        rows = torch.randperm(len(x), generator=random)[: RECIPE.patterns.batch]
+        kept = torch.rand(len(rows), len(latents), generator=random).to(x) > RECIPE.patterns.dropout
+        logits = (
+            values(directions, thresholds, rows) * kept / (1 - RECIPE.patterns.dropout)
+        ) @ head + bias
         mistakes = functional.cross_entropy(logits, labels[rows], reduction="none") * weights[rows]
         drift = (functional.normalize(directions) - latents).square().sum(1)
         optimiser.zero_grad()
-        (mistakes.mean() + _RIDGE * drift.mean()).backward()
+        (mistakes.mean() + RECIPE.patterns.ridge * drift.mean()).backward()
         optimiser.step()
         schedule.step()
         head.detach().clamp_(min=0)

@@ -75,8 +75,7 @@ def erased(layer: Layer, dropped: Layer, features: Tensor, labels: Tensor) -> La
     rows = maths.sample_rows(len(features), 8 * maths.CHUNK)
     x, y = features[rows], labels[rows]
     present = (ConceptLayer(dropped).probability(dropped(x)) > 0.5).float()
-    sums = torch.zeros(int(y.max()) + 1, present.shape[1]).index_add_(0, y, present)
-    rates = (sums / torch.bincount(y).clamp_min(1)[:, None])[y]
+    rates = maths.class_means(present, y)[y]
     # A few stray detections in a class, or a few misses, are the detector's own errors.
     if ((rates.amax(0) - 0.5).abs() >= 0.5 - _STRAY).any():
         raise McbmError(

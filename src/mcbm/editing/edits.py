@@ -10,7 +10,7 @@ import pydantic
 from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import Answers, ConceptSet, numbering
 from mcbm.concepts.corrections import Correction, corrected
-from mcbm.concepts.pattern import Pattern
+from mcbm.concepts.mark import Mark
 from mcbm.data.dataset import Dataset
 from mcbm.data.text import MAX_NAME_LENGTH
 from mcbm.editing import combining
@@ -34,11 +34,11 @@ class Context(Protocol):
     def learn(self, concept_set: ConceptSet, name: str, examples: list[str]) -> ConceptSet:
         """Return one new concept."""
 
-    def without(self, concept_set: ConceptSet, pattern: Pattern) -> ConceptSet:
-        """Make all concepts indifferent to a pattern."""
+    def without(self, concept_set: ConceptSet, mark: Mark) -> ConceptSet:
+        """Make all concepts indifferent to a mark."""
 
     def cleaned(self, concept_set: ConceptSet, concept: Ref) -> ConceptSet:
-        """Make a new concept indifferent to the patterns that were removed before."""
+        """Make a new concept indifferent to the marks that were removed before."""
 
 
 class _Edit:
@@ -279,17 +279,17 @@ class NameRegion(_Edit):
 
 @dataclass(frozen=True)
 class Remove(_Edit):
-    pattern: Pattern
+    mark: Mark
     action: Literal["remove"] = "remove"
 
     def __str__(self) -> str:
-        return f"remove a shortcut of {self.pattern.label!r}"
+        return f"remove a shortcut of {self.mark.label!r}"
 
     def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
-        pattern = self.pattern.in_terms_of(context.features.dataset)
-        if pattern in concept_set.removed:
+        mark = self.mark.in_terms_of(context.features.dataset)
+        if mark in concept_set.removed:
             raise McbmError("That shortcut is removed already.")
-        return context.without(concept_set, pattern)
+        return context.without(concept_set, mark)
 
 
 @dataclass(frozen=True)
@@ -301,8 +301,8 @@ class Correct(_Edit):
     def changes(self, before: ConceptSet, after: ConceptSet, dataset: Dataset) -> bool:
         if self.action == "confirm":
             return not set(self.photos) <= set(before.corrections)
-        (old, was_used), (new, used) = (corrected(dataset, c.corrections) for c in (before, after))
-        return not (old.labels.equal(new.labels) and was_used.equal(used))
+        old, new = (corrected(dataset, state.corrections) for state in (before, after))
+        return not (old.labels.equal(new.labels) and old.excluded == new.excluded)
 
     def __str__(self) -> str:
         named = (photo.name + f" as {photo.label!r}" * bool(photo.label) for photo in self.photos)

@@ -124,14 +124,19 @@ class Log:
     """Any thread or process may append at any time. An id that is there already does nothing.
 
     Until the first append, the log reads as `start()`. That append stores those records too, and
-    then calls `started`.
+    then calls `started`. All records are `migrated` as they are read.
     """
 
     def __init__(
-        self, run: Path, start: Callable[[], Iterable[Any]], started: Callable[[], None]
+        self,
+        run: Path,
+        start: Callable[[], list[Any]],
+        started: Callable[[], None],
+        migrated: Callable[[list[Any]], list[Any]] = list,
     ) -> None:
         self._database = Database(run / FILE, "log (id TEXT PRIMARY KEY, record TEXT)", _ADVICE)
-        self._start, self._started = cache(lambda: _RECORDS.validate_python(start())), started
+        self._start = cache(lambda: _RECORDS.validate_python(migrated(start())))
+        self._started, self._migrated = started, migrated
         self._records: list[Record] = []
         self._reading = threading.Lock()
 
@@ -141,8 +146,9 @@ class Log:
             if self._database.file.exists():
                 rows = self._database.run(query, len(self._records))
                 try:
-                    self._records += _RECORDS.validate_python([json.loads(row[0]) for row in rows])
-                except ValueError as error:
+                    plain = self._migrated([json.loads(row[0]) for row in rows])
+                    self._records += _RECORDS.validate_python(plain)
+                except (ValueError, LookupError, TypeError, AttributeError) as error:
                     raise StorageError(f"{self._database.file} is damaged. {_ADVICE}") from error
             return list(self._records)
 

@@ -39,16 +39,9 @@ def lesson_state(concept_set: ConceptSet, ref: Ref) -> tuple[int | None, Taught]
             concept.id, name, answers, concept_set.layer.take([k]), _held(concept_set, region)
         )
     names = enumerate(concept_set.region_names)
-    place = next(
-        (
-            r
-            for r, region_name in names
-            if region_name and f" {fold(region_name)} " in f" {fold(name)} "
-        ),
-        None,
-    )
+    region = next((r for r, title in names if title and fold(title) in ref.regions), None)
     id = taught.id if taught else Concept(name, id=ref.id).among(concept_set.ids).id
-    return None, Taught(id, name, answers, None, _held(concept_set, place))
+    return None, Taught(id, name, answers, None, _held(concept_set, region))
 
 
 def _held(concept_set: ConceptSet, region: int | None) -> Held:

@@ -1,7 +1,7 @@
 """Learning a concept from a few answers, by Gaussian process regression on region features.
 
 Each region has a linear kernel. The answers' marginal likelihood says how much each counts, which
-is how a concept finds its region, and the result is again a sum of linear probes.
+is how a concept finds its region, and the result is again a sum of linear detectors.
 """
 
 from dataclasses import replace
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mcbm import maths
-from mcbm.concepts import probes
+from mcbm.concepts import detectors
 from mcbm.concepts.concept_set import Answers, Aucs, Held, Quality
 from mcbm.concepts.evidence import by_people, class_shares
 from mcbm.concepts.sampling import training_sample
@@ -65,6 +65,7 @@ class Learner:
     def __init__(self, features: FeatureSet) -> None:
         self.seen, dataset = features.seen, features.dataset
         self.test_digests = set(dataset.photos.digests[dataset.test])
+        self._excluded = set(dataset.excluded)
         digests = enumerate(self.seen.dataset.photos.digests)
         self.row_of = {d: row for row, d in reversed(list(digests)) if d not in self.test_digests}
 
@@ -116,9 +117,8 @@ class Learner:
 
     def known(self, answers: Answers) -> tuple[Tensor, Tensor]:
         """Return the rows that have a yes or a no, in the order given, and 1 or 0 for each."""
-        pairs = [
-            (self.row_of[d], a) for d, a in answers.items() if a is not None and d in self.row_of
-        ]
+        given = ((self.row_of.get(digest), answer) for digest, answer in answers.items())
+        pairs = [(row, a) for row, a in given if None not in (row, a) and row not in self._excluded]
         rows, present = torch.tensor(pairs[-_MOST_ANSWERS:], dtype=torch.long).view(-1, 2).T
         return rows, present.float()
 
@@ -151,7 +151,7 @@ class Learner:
     def _values(self, base: Layer | None, rows: Tensor) -> Tensor:
         return torch.zeros(len(rows)) if base is None else base(self.seen.vectors[rows])[:, 0]
 
-    def _borne_out(self, rows: Tensor, present: Tensor, base: Layer | None, held: Held) -> bool:
+    def _confirmed(self, rows: Tensor, present: Tensor, base: Layer | None, held: Held) -> bool:
         """Say whether the answers are predicted better than shuffled ones.
 
         The regions keep their prior weights here, since fitted ones have seen every answer.
@@ -186,11 +186,11 @@ class Learner:
     def quality(
         self, rows: Tensor, present: Tensor, base: Layer | None, held: Held, values: Tensor
     ) -> tuple[Quality, Evidence, bool]:
-        """Say also whether the answers bear the name out. `values` is the concept on the pool."""
+        """Say also whether the answers confirm the name. `values` is the concept on the pool."""
         scored = self.left_out(rows, present, base, held), present, self.seen.dataset.labels[rows]
         aucs, evidence, ones = Aucs.of(*scored), by_people(*scored, False), int(present.sum())
         low, high = aucs.auc_interval or (0, 1)
-        admitted = low > 0.5 and self._borne_out(rows, present, base, held)
+        admitted = low > 0.5 and self._confirmed(rows, present, base, held)
         enough = admitted and len(rows) >= 2 * _PAGE
         if enough and not (low > _NEARLY_PERFECT[0] and (aucs.auc or 0) > _NEARLY_PERFECT[1]):
             earlier = self.posterior(rows[:-_PAGE], present[:-_PAGE], base, held)
@@ -227,11 +227,11 @@ class Learner:
         bias = posterior.offset - float((weight * mean[:, 0]).sum())
         if self.seen.regions is None:
             weight[0, 0] += bias
-            return probes.layer_of(self.seen, PHOTO, weight)
+            return detectors.layer_of(self.seen, PHOTO, weight)
         # With all its regions out of sight, the concept is absent.
         weight[int((posterior.weights * mean[:, 0, 0] ** 8).argmax()), 0] += max(bias - absent, 0)
         used = posterior.weights.nonzero()[:, 0].tolist()
-        layer = probes.summed(self.seen, list(map(Place.of, used)), weight[used].view(1, -1))
+        layer = detectors.summed(self.seen, list(map(Place.of, used)), weight[used].view(1, -1))
         return replace(layer, bias=torch.tensor([min(bias, absent)]))
 
     def _home(self, weights: Tensor) -> int | None:

@@ -11,7 +11,8 @@ from scipy.stats import norm
 from torch import Tensor
 
 from mcbm import maths
-from mcbm.annotators.roles import Labeller, Question
+from mcbm.annotators.annotator import Annotator
+from mcbm.annotators.respondent import Question
 from mcbm.annotators.table import TableAnnotator
 from mcbm.concepts.examples import shuffled, without
 from mcbm.runtime.errors import McbmError
@@ -59,7 +60,7 @@ def two_proportions(a: Tensor, b: Tensor) -> dict[str, float | None]:
 
 
 def audit(
-    annotator: Labeller,
+    annotator: Annotator,
     people: TableAnnotator,
     references: int,
     sides: set[int],

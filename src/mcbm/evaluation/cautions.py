@@ -15,39 +15,45 @@ _CONTROLS = {
 }
 
 
-def cautions(parts: Bottleneck, metrics: Metrics) -> Iterator[str]:
+def cautions(parts: Bottleneck, metrics: Metrics) -> Iterator[tuple[str, str]]:
+    """Yield the kind and the text of each. The kind stays when an edit changes the figures."""
     head = parts.head()
     if not head.reached:
         yield (
+            "unreached",
             f"Decisions rest on about {head.ncc:.1f} concepts. The target of {head.level:g} cannot "
-            "be reached, since further concepts would not change them."
+            "be reached, since further concepts would not change them.",
         )
     if not head.converged:
-        yield "The head's solver stopped before it converged."
+        yield "unconverged", "The head's solver stopped before it converged."
     if bare := [name for name, w in zip(parts.classes, head.weight.T, strict=True) if not w.any()]:
         yield (
+            f"bare {bare}",
             f"No concept speaks for or against {some(bare)}, which flatters the count."
-            f" The class that is chosen rests on about {head.ncc_predicted:.1f} concepts."
+            f" The class that is chosen rests on about {head.ncc_predicted:.1f} concepts.",
         )
     for name, control in metrics.controls.items():
         # Grounded concepts are the same detectors under any names, so that control can be as good.
         if control.earned < _NIL and not (metrics.grounded and name == "shuffled_names"):
             yield (
+                name,
                 f"The concepts earn no accuracy over {_CONTROLS[name]} "
                 f"({100 * control.earned:+.1f} points), so accuracy is no evidence for "
-                "their names."
+                "their names.",
             )
     if lost := metrics.unanswered:
         kinds = ", ".join(f"{count} {fault}" for fault, count in lost.items())
-        yield f"{sum(lost.values())} questions got no usable answer and are unannotated: {kinds}."
+        count = sum(lost.values())
+        yield "lost", f"{count} questions got no usable answer and are unannotated: {kinds}."
         if TOO_LONG in lost:
-            yield f"Some replies were over the limit of {MAX_REPLY_BYTES >> 20} MB for a reply."
+            yield TOO_LONG, f"Some replies were over the limit of {MAX_REPLY_BYTES >> 20} MB."
     weak, all_ = (
         n - metrics.patterns_used for n in (metrics.weak_names_used, metrics.concepts_used)
     )
     if weak * 4 > all_:
         yield (
+            "weak",
             f"{weak} of the {all_} names in use are weak names: their concepts follow them no "
             "better than a random word. Go by the pictures, and try --domain, your own "
-            "--vocabulary or another --annotator."
+            "--vocabulary or another --annotator.",
         )

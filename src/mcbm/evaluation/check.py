@@ -86,15 +86,15 @@ def check(
 
 
 def check_decisions(
-    parts: Bottleneck, features: Tensor, dataset: Dataset, used: Tensor, people: PeoplesLabels
+    parts: Bottleneck, features: Tensor, dataset: Dataset, people: PeoplesLabels
 ) -> dict[str, Any]:
-    """Score the reasons for the test photos that are `used`, by the attributes of their names."""
+    """Score the reasons for the test photos, by the attributes of their names."""
     named, given = people.named(parts.concepts), people.of(dataset)
-    given[~used] = -1
+    given[~dataset.used] = -1
     labels = torch.full((len(given), len(parts.concepts)), -1, dtype=given.dtype)
     labels[:, list(named)] = given[:, list(named.values())]
     rows = torch.arange(len(given))[dataset.test]
-    rows = rows[(given[rows] >= 0).any(1)] if (given[rows] >= 0).any() else rows[used[rows]]
+    rows = rows[(given[rows] >= 0).any(1)] if (given[rows] >= 0).any() else rows[dataset.used[rows]]
     values = concept_values(parts.layer, features[dataset.test])[rows - dataset.test.start]
     rates = class_rates(labels, dataset.labels, len(dataset.classes))
     figures = check_reasons(parts, values, labels[rows], dataset.labels[rows], rates)

@@ -22,10 +22,7 @@ def black_box_logits(black_box: BlackBox, features: FeatureSet, rows: Tensor) ->
     if black_box.outputs is None:
         logits = black_box.logits(features.pooled[rows])
     else:
-        exact_from = 0 if (rows >= features.ids.border).all() else None
-        outputs = features.extractor()(
-            features.dataset.photos.take(rows.tolist()), "outputs", exact_from
-        )
+        outputs = features.extractor()(features.dataset.photos.take(rows.tolist()), "outputs")
         if ((outputs >= 0) & (outputs <= 1)).all():  # They are probabilities.
             outputs = (
                 outputs.logit(1e-7) if outputs.shape[1] == 1 else outputs.clamp_min(1e-12).log()

@@ -7,7 +7,6 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from mcbm import progress
 from mcbm.backbones.black_box import BlackBox
@@ -30,7 +29,7 @@ class _Trial(NamedTuple):
     hits: dict[str, float]
 
 
-def boxes_by_row(boxes: Sequence[Box], dataset: Dataset, used: Tensor) -> dict[int, np.ndarray]:
+def boxes_by_row(boxes: Sequence[Box], dataset: Dataset) -> dict[int, np.ndarray]:
     """Return, for the test photos that have any, their boxes (B, 4) as fractions."""
     paths = list(map(Path, dataset.photos.paths))
     index, row_of = PhotoIndex(paths), {path: row for row, path in enumerate(paths)}
@@ -38,7 +37,7 @@ def boxes_by_row(boxes: Sequence[Box], dataset: Dataset, used: Tensor) -> dict[i
     for box in boxes:
         if len(matches := photos_named(box.image, index)) > 1:
             raise McbmError(f"The boxes of {box.image} fit {matches[0]} and {matches[1]} alike.")
-        if matches and (row := row_of[matches[0]]) >= dataset.test.start and used[row]:
+        if matches and (row := row_of[matches[0]]) >= dataset.test.start and dataset.used[row]:
             by_row[row].append(box.fractions(dataset.photos.open(row, MAX_PIXELS).size))
     if not by_row:
         raise McbmError(f"No box is of a test photo. The first is of {boxes[0].image}.")

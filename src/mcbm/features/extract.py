@@ -1,7 +1,7 @@
 """Running photos through a backbone once, into the cache."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -12,6 +12,7 @@ from torch.nn import functional
 from mcbm import progress
 from mcbm.backbones.backbone import Backbone, trial_batch
 from mcbm.backbones.batches import ahead, batch_size, decode_batch, within_memory
+from mcbm.backbones.graph import fastest
 from mcbm.config import Compute
 from mcbm.data.photos import Photos
 from mcbm.data.scale import as_the_run_reads
@@ -24,7 +25,7 @@ from mcbm.store.records import key
 
 MAP_SIDE = 8
 """Feature maps are cached at no more than this many cells a side."""
-_SHARD_BATCHES = 16
+_SHARD_BATCHES, _DRAWN_AT_ONCE = 16, 64
 _ALL_CELLS_BELOW = 3 * 2**30  # bytes; beyond, only samples keep their cells
 _ALL_MAPS_BELOW = 2**30  # bytes; beyond, only the maps that are looked at are computed
 
@@ -50,8 +51,7 @@ def _encode_part(
     result = {name: encoded[name].float() for name in channels}
     if "maps" in result:
         maps = result["maps"].permute(0, 3, 1, 2).cpu()
-        height, width, _ = _map_shape(backbone)
-        small = functional.adaptive_avg_pool2d(maps, (height, width))
+        small = functional.adaptive_avg_pool2d(maps, _map_shape(encoded["maps"].shape[1:])[:2])
         result["maps"] = small.permute(0, 2, 3, 1).bfloat16()
     return {name: value.cpu() for name, value in result.items()}
 
@@ -60,8 +60,8 @@ def channel_of(regions: Regions) -> str:
     return f"regions-{key(regions)}"
 
 
-def _map_shape(backbone: Backbone) -> tuple[int, ...]:
-    height, width, depth = backbone.shapes["maps"]
+def _map_shape(full: tuple[int, ...]) -> tuple[int, int, int]:
+    height, width, depth = full
     step = math.ceil(max(height, width) / MAP_SIDE)
     return math.ceil(height / step), math.ceil(width / step), depth
 
@@ -70,22 +70,20 @@ def _map_shape(backbone: Backbone) -> tuple[int, ...]:
 class FeatureIds:
     """Where in the cache a data set's features are, so that reading them needs no model."""
 
-    first: str
-    rest: str
-    border: int
+    encoder: str
     width: int
     regions: str | None = None
     """The channel of any region features, which follow the pooled ones in each row."""
     region_width: int = 0
+    then: tuple[str, int] | None = None
+    """Another encoder, and the row from which the features are that one's."""
 
     def read(self, photos: Photos) -> Tensor | None:
         """Return the features, unless some are no longer cached."""
         out = scratch(len(photos), self.width + self.region_width)
         sides = {"features": slice(self.width), self.regions: slice(self.width, None)}
-        for encoder, rows in (
-            (self.first, slice(self.border)),
-            (self.rest, slice(self.border, None)),
-        ):
+        other, start = self.then or (self.encoder, len(photos))
+        for encoder, rows in ((self.encoder, slice(start)), (other, slice(start, None))):
             for name, columns in sides.items():
                 if name and VectorCache(encoder, name).read(photos.ids[rows], out[rows, columns]):
                     return None
@@ -96,20 +94,22 @@ class Extractor:
     """Runs a backbone over photos, and returns the cached results as memory-mapped tensors."""
 
     def __init__(
-        self, backbone: Backbone, compute: Compute, name: str, any_depth: bool = False
+        self, backbone: Backbone, compute: Compute, name: str, annotator: bool = False
     ) -> None:
-        """Photos are read at the backbone's bit depth, or with `any_depth` at their own."""
+        """An `annotator` reads photos at their own bit depth, and may round on its own accord."""
         self.backbone = backbone
         self.compute = compute
         self.name = name
-        self._any_depth, self.settled = any_depth, False
+        self._annotator = annotator
         self._along = [name for name in backbone.shapes if name != "maps"]
         """What every pass caches, so that asking for it later costs no second pass."""
         self._regions: Regions | None = None
 
     def keep_maps_if_small(self, photos: int) -> None:
         if "maps" in self.backbone.shapes:
-            small = photos * 2 * math.prod(_map_shape(self.backbone)) < _ALL_MAPS_BELOW
+            small = (
+                photos * 2 * math.prod(_map_shape(self.backbone.shapes["maps"])) < _ALL_MAPS_BELOW
+            )
             self._along += ["maps"] * small
 
     def keep_cells(self, photos: int = 0) -> bool:
@@ -130,70 +130,77 @@ class Extractor:
         return cell_features(backbone.encode(pixels, backbone.finer), pixels, steps).shape[1:]
 
     @cached_property
+    def rounded(self) -> Backbone:
+        """The backbone at the precision that is used."""
+        exact = self.compute.precision == "auto" and not self._annotator
+        return self.backbone if exact else self.backbone.at_precision(self.compute.precision)
+
+    @cached_property
     def fast(self) -> Backbone:
-        return self.backbone.at_precision(self.compute.precision)
+        return fastest(self.rounded)
 
-    def follow(self, fitted: FeatureIds) -> "Extractor":
-        """Keep to float32 if the fit did."""
-        if fitted.first == fitted.rest == self.backbone.identity:
-            self.fast = self.backbone
-        return self
+    def round_as(self, rounded: Backbone) -> None:
+        self.rounded = rounded
+        vars(self).pop("fast", None)
 
-    def expect(self, photos: Photos, exact: bool = False, along: int = 0) -> float:
+    def _cache(self, channel: str) -> VectorCache:
+        return VectorCache(self.rounded.identity, channel)
+
+    def expect(self, photos: Photos, along: int = 0) -> float:
         """Add the photos that are not cached to the time left, and return their seconds.
 
         If there are any, `along` further pictures are expected too.
         """
-        backbone = self.backbone if exact and self.compute.precision == "auto" else self.fast
-        count = VectorCache(backbone.identity, "features").missing(photos.ids)
+        count = self._cache("features").missing(photos.ids)
         count += along * bool(count)
-        each = backbone.seconds_a_photo() if count and not self.compute.ray else 0
-        progress.expect(self.task(backbone), count, each)
+        each = self.fast.seconds_a_photo() if count and not self.compute.ray else 0
+        progress.expect(self._task, count, each)
         return count * each
 
-    def task(self, backbone: Backbone | None = None) -> str:
-        return f"Running {self.name}, {(backbone or self.fast).precision}"
+    @property
+    def _task(self) -> str:
+        return f"Running {self.name}, {self.rounded.precision}"
 
-    def ids(self, photos: Photos, exact_from: int | None) -> FeatureIds:
-        border = (
-            len(photos) if exact_from is None or self.compute.precision != "auto" else exact_from
-        )
-        (width,) = self.backbone.shapes["features"]
-        return FeatureIds(self.fast.identity, self.backbone.identity, border, width)
+    @property
+    def ids(self) -> FeatureIds:
+        return FeatureIds(self.rounded.identity, self.backbone.shapes["features"][0])
 
     def __call__(
-        self,
-        photos: Photos,
-        channel: str | Regions = "features",
-        exact_from: int | None = None,
-        out: Tensor | None = None,
+        self, photos: Photos, channel: str | Regions = "features", out: Tensor | None = None
     ) -> Tensor:
-        """Return one row per photo. Rows from `exact_from` on are computed as `predict` would.
+        """Return one row per photo.
 
         The channel is "features", "outputs", "maps", "cells", or regions to pool features in.
         """
-        if not self._any_depth:
+        if not self._annotator:
             spec = self.backbone.spec
             photos = as_the_run_reads(photos, spec.preprocess.bit_depth, spec.reading)
         out = self._empty(len(photos), channel) if out is None else out
-        border = self.ids(photos, exact_from).border
-        if border:
-            self._fill(self.fast, photos.take(range(border)), channel, out[:border])
-        if border < len(photos):
-            rest = photos.take(range(border, len(photos)))
-            self._fill(self.backbone, rest, channel, out[border:])
+        self._fill(photos, channel, out)
+        return out
+
+    def drawn(self, channel: str, ids: list[str], draw: Callable[[int], Tensor]) -> Tensor:
+        """Return the features of crops that are no photos. `draw` makes each, by its number."""
+        out, cache = torch.zeros(len(ids), self.ids.width), self._cache(channel)
+        missing = cache.read(ids, out)
+        with progress.bar(self._task, len(missing)) as advance:
+            for rows in (missing[shard] for shard in chunks(len(missing), _DRAWN_AT_ONCE)):
+                crops = torch.stack(list(map(draw, rows)))
+                out[rows] = encode_batch(self.fast, crops, ["features"])["features"]
+                cache.add([ids[row] for row in rows], out[rows])
+                advance(len(rows))
         return out
 
     def _empty(self, count: int, channel: str | Regions) -> Tensor:
         if isinstance(channel, Regions):
             return scratch(count, *channel.stored_shape)
         if channel == "maps":
-            return scratch(count, *_map_shape(self.backbone), dtype=torch.bfloat16)
+            return scratch(count, *_map_shape(self.backbone.shapes["maps"]), dtype=torch.bfloat16)
         shape = self._cell_shape if channel == "cells" else self.backbone.shapes[channel]
         return scratch(count, *shape)
 
     def _pool_cached(
-        self, backbone: Backbone, photos: Photos, rows: list[int], regions: Regions, out: Tensor
+        self, photos: Photos, rows: list[int], regions: Regions, out: Tensor
     ) -> list[int]:
         """Pool the cells that are cached, and return the other rows."""
         pool, left = RegionPool(regions), []
@@ -201,23 +208,20 @@ class Extractor:
         shown = len(parts) * (len(rows) > CHUNK)
         for part in progress.track(parts, "Pooling cells in regions", shown):
             part_rows, cells = rows[part], torch.empty(len(rows[part]), *self._cell_shape)
-            missing = VectorCache(backbone.identity, "cells").read(
-                photos.take(part_rows).ids, cells
-            )
+            missing = self._cache("cells").read(photos.take(part_rows).ids, cells)
             left += [part_rows[i] for i in missing]
             if cached := sorted(set(range(len(part_rows))).difference(missing)):
                 done = [part_rows[i] for i in cached]
                 out[done] = torch.cat([pool(cells[i, None]) for i in cached])
-                cache = VectorCache(backbone.identity, channel_of(regions))
-                cache.add(photos.take(done).ids, out[done])
+                self._cache(channel_of(regions)).add(photos.take(done).ids, out[done])
         return left
 
-    def _fill(self, backbone: Backbone, photos: Photos, wanted: str | Regions, out: Tensor) -> None:
+    def _fill(self, photos: Photos, wanted: str | Regions, out: Tensor) -> None:
         regions = wanted if isinstance(wanted, Regions) else None
         channel = wanted if isinstance(wanted, str) else channel_of(wanted)
-        rows = VectorCache(backbone.identity, channel).read(photos.ids, out)
+        rows = self._cache(channel).read(photos.ids, out)
         if regions and rows:
-            rows = self._pool_cached(backbone, photos, rows, regions, out)
+            rows = self._pool_cached(photos, rows, regions, out)
         if not rows:
             return
         # The wanted channel is written last: if it is there, so are the others.
@@ -225,10 +229,10 @@ class Extractor:
         if along and self._regions:
             regions, along = self._regions, [*along, channel_of(self._regions)]
         channels = [*(name for name in along if name != channel), channel]
-        size = batch_size(backbone.device)
+        size = batch_size(self.backbone.device)
         batches = [photos.take(rows[part]) for part in chunks(len(rows), size)]
-        results = self._encode(backbone, batches, channels, regions)
-        with progress.bar(self.task(backbone), len(rows)) as advance:
+        results = self._encode(batches, channels, regions)
+        with progress.bar(self._task, len(rows)) as advance:
             for shard in chunks(len(rows), size * _SHARD_BATCHES):
                 parts = []
                 for _ in chunks(len(rows[shard]), size):
@@ -239,23 +243,19 @@ class Extractor:
                     values = torch.cat([part[name] for part in parts])
                     if not values.isfinite().all():
                         raise McbmError(f"{self.name} gives NaN or infinity. Check its weights.")
-                    VectorCache(backbone.identity, name).add(members.ids, values)
+                    self._cache(name).add(members.ids, values)
                 out[rows[shard]] = values
         next(results, None)  # lets the workers end
 
     def _encode(
-        self,
-        backbone: Backbone,
-        batches: list[Photos],
-        channels: list[str],
-        regions: Regions | None,
+        self, batches: list[Photos], channels: list[str], regions: Regions | None
     ) -> Iterator[Encoded]:
         if self.compute.ray:
             from mcbm.features.ray_data import encode_on_ray
 
             encode = partial(_decode_and_encode, channels=channels, regions=regions)
-            return encode_on_ray(self.compute.ray, backbone, batches, encode)
-
+            return encode_on_ray(self.compute.ray, self.rounded, batches, encode)
+        backbone = self.fast
         decoded = ahead(partial(decode_batch, backbone), batches, backbone.device)
         return (encode_batch(backbone, crops, channels, regions) for crops in decoded)
 

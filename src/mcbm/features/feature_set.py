@@ -12,7 +12,6 @@ from mcbm import maths
 from mcbm.data.dataset import Dataset
 from mcbm.features.extract import Extractor, FeatureIds, channel_of
 from mcbm.features.place import PHOTO, Place
-from mcbm.features.precision import settle_precision
 from mcbm.features.regions import PooledCells, RegionPool, Regions, box_weights
 from mcbm.store.cache import scratch
 from mcbm.store.records import key
@@ -30,42 +29,48 @@ class FeatureSet:
     regions: Regions | None = None
 
     @classmethod
-    def of(cls, extract: Extractor, dataset: Dataset, exact_from: int | None) -> "FeatureSet":
-        """Rows from `exact_from` on get the precision of `predict`."""
-        settle_precision(extract, dataset)
-        vectors = extract(dataset.photos, exact_from=exact_from)
-        ids = extract.ids(dataset.photos, exact_from)
-        return cls(dataset, vectors, ids, extract.backbone.device, lambda: extract)
+    def of(cls, extract: Extractor, dataset: Dataset) -> "FeatureSet":
+        vectors = extract(dataset.photos)
+        return cls(dataset, vectors, extract.ids, extract.backbone.device, lambda: extract)
 
     def with_regions(self, regions: Regions | None) -> "FeatureSet":
         if regions is None:
             return self
-        photos, width, region_width = (
-            self.dataset.photos,
-            self.ids.width,
-            math.prod(regions.stored_shape),
-        )
+        photos, width = self.dataset.photos, self.ids.width
+        region_width = math.prod(regions.stored_shape)
         vectors = scratch(len(photos), width + region_width)
         vectors[:, :width] = self.pooled
-        self.extractor()(
-            photos, regions, self.ids.border, vectors[:, width:].unflatten(1, regions.stored_shape)
-        )
+        self.extractor()(photos, regions, vectors[:, width:].unflatten(1, regions.stored_shape))
         ids = replace(self.ids, regions=channel_of(regions), region_width=region_width)
         return replace(self, vectors=vectors, ids=ids, regions=regions)
 
     @cached_property
     def cache_key(self) -> str:
         data, ids = self.dataset, self.ids
-        exact = (ids.rest, ids.border) if ids.border < len(data.photos) else None
-        encoders = (ids.first, exact) if ids.first != ids.rest else (ids.first, None)
-        return key(encoders, ids.regions, data.photos.ids, data.labels, data.n_train, data.n_val)
+        encoders = ids.encoder, ids.then if ids.then and ids.then[1] < len(data.photos) else None
+        sizes = data.n_train, data.n_val, *data.excluded
+        return key(encoders, ids.regions, data.photos.ids, data.labels, *sizes)
 
     @cached_property
     def seen(self) -> "FeatureSet":
         """This set without its test photos: all that fitting may look at."""
         data, rows = self.dataset, self.dataset.seen
-        data = replace(data, photos=data.photos.take(range(rows.stop)), labels=data.labels[rows])
+        photos = data.photos.take(range(rows.stop))
+        excluded = tuple(row for row in data.excluded if row < rows.stop)
+        data = replace(data, photos=photos, labels=data.labels[rows], excluded=excluded)
         return replace(self, dataset=data, vectors=self.vectors[rows])
+
+    def pooled_in_use(self) -> tuple[Tensor, Tensor, int]:
+        """Return the pooled features and labels of photos not excluded, and how many train."""
+        data = self.dataset
+        rows = data.used if data.excluded else slice(None)
+        return self.pooled[rows], data.labels[rows], int(data.used[data.train].sum())
+
+    def of_vectors(self, vectors: Tensor) -> "FeatureSet":
+        """Return a set that has these rows, which are of no listed photos, to train on."""
+        labels = torch.zeros(len(vectors), dtype=torch.long)
+        data = Dataset(self.dataset.photos.take([]), labels, self.dataset.classes, len(labels), 0)
+        return replace(self, dataset=data, vectors=vectors)
 
     @property
     def train(self) -> Tensor:
@@ -147,8 +152,7 @@ class FeatureSet:
 
     def cells(self, rows: Tensor) -> Tensor:
         """Return these photos' cells: (rows, H, W, channels)."""
-        exact_from = 0 if (rows >= self.ids.border).all() else None  # as their features are cached
-        return self.extractor()(self.dataset.photos.take(rows.tolist()), "cells", exact_from)
+        return self.extractor()(self.dataset.photos.take(rows.tolist()), "cells")
 
 
 def kept_rows(n_train: int, replicate: int | None) -> Tensor | None:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from mcbm.backbones.backbone import Backbone
+from mcbm.backbones.graph import fastest
 from mcbm.data.photos import Photos
 from mcbm.errors import missing_extra
 from mcbm.runtime.errors import McbmError, brief
@@ -35,7 +36,7 @@ class _Worker:
 
         torch.set_num_threads(threads)
         cuda = ray.get_gpu_ids() and torch.cuda.is_available()  # Ray counts other makes too.
-        self.backbone = ray.get(shared).to("cuda" if cuda else "cpu")
+        self.backbone = fastest(ray.get(shared).to("cuda" if cuda else "cpu"))
         self.encode, self.like = encode, like
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:

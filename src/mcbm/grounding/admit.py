@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from mcbm import maths
-from mcbm.concepts import probes
+from mcbm.concepts.detectors import MOST_COMPARED, best_places, regress
+from mcbm.concepts.names import Scored
 from mcbm.features.feature_set import FeatureSet
-from mcbm.features.place import PHOTO
-from mcbm.grounding.score import CLEARLY, Scored, in_windows, sharing_inputs
+from mcbm.features.place import PHOTO, WINDOWS
+from mcbm.grounding.score import alike
 from mcbm.grounding.scorer import PhraseScorer
+from mcbm.recipe import RECIPE
 from mcbm.store.stages import stage
-
-_SHUFFLES, _LUCKY = 200, 0.98
-_FEWEST, _MOST_NEEDED, _NEEDED_SHARE = 3, 12, 0.02  # photos
 
 
 def beats_shuffled(predict: Callable[[Tensor], Tensor], labels: Tensor) -> Tensor:
@@ -25,7 +24,9 @@ def beats_shuffled(predict: Callable[[Tensor], Tensor], labels: Tensor) -> Tenso
 
 
 def _common(labels: Tensor) -> Tensor:
-    return (labels > CLEARLY).sum(0).minimum((labels <= CLEARLY).sum(0)) >= _needed(len(labels))
+    return (labels > RECIPE.scoring.clearly).sum(0).minimum(
+        (labels <= RECIPE.scoring.clearly).sum(0)
+    ) >= _needed(len(labels))
 
 
 def _followed(predict: Callable[[Tensor], Tensor], labels: Tensor) -> Tensor:
@@ -34,10 +35,10 @@ def _followed(predict: Callable[[Tensor], Tensor], labels: Tensor) -> Tensor:
     `predict` learns detectors for any columns, and returns each row as the others predict it.
     """
     random, (photos, count) = maths.generator(0), labels.shape
-    orders = torch.rand(photos, _SHUFFLES, generator=random).argsort(0)
-    both = torch.cat([labels, labels[orders, torch.arange(_SHUFFLES) % count]], dim=1)
+    orders = torch.rand(photos, RECIPE.naming.shuffles, generator=random).argsort(0)
+    both = torch.cat([labels, labels[orders, torch.arange(RECIPE.naming.shuffles) % count]], dim=1)
     skill = (maths.standardise(predict(both)) * maths.standardise(both)).mean(0)
-    return skill[:count] > skill[count:].quantile(_LUCKY).clamp_min(0)
+    return skill[:count] > skill[count:].quantile(RECIPE.naming.lucky).clamp_min(0)
 
 
 def beats_decoys(scores: Tensor) -> bool:
@@ -56,38 +57,43 @@ def beats_decoys(scores: Tensor) -> bool:
 
 
 def _needed(photos: int) -> int:
-    return min(max(int(_NEEDED_SHARE * photos), _FEWEST), _MOST_NEEDED)
+    return min(
+        max(int(RECIPE.naming.needed_share * photos), RECIPE.naming.fewest),
+        RECIPE.naming.most_needed,
+    )
 
 
-@stage("admitted", version=2)
+@stage("admitted")
 def learnable(seen: FeatureSet, names: list[Scored]) -> list[bool]:
-    """Test that a detector can learn each name.
+    """Test that a detector can learn each name that reads regions or the whole photo.
 
     If the labels chose the name's region, the shuffled labels may choose theirs too.
     """
 
-    def left_out(x: Tensor, first: Scored, y: Tensor) -> Tensor:
-        return probes.regress(x, y, first.ridge, len(first.reads)).left_out
+    def in_place(name: Scored, y: Tensor) -> Tensor:
+        x = torch.cat([seen.read(name.rows, place) for place in name.reads], dim=1)
+        return regress(x, y, name.ridge, len(name.reads)).left_out
 
     def anywhere(rows: Tensor, y: Tensor) -> Tensor:
-        return probes.best_places(seen, rows, y)[1]
+        return best_places(seen, rows, y)[1]
 
     passed = torch.zeros(len(names), dtype=torch.bool)
-    alike = [name if name.candidate.places else replace(name, reads=[PHOTO]) for name in names]
-    for members, first, x, y in sharing_inputs(seen, alike):
-        if all(names[k].candidate.places for k in members):
-            passed[members] = beats_shuffled(partial(left_out, x, first), y)
-        else:
-            some = maths.sample_rows(len(y), probes.MOST_COMPARED)
+    names = [name if name.candidate.places else replace(name, reads=[PHOTO]) for name in names]
+    for members in alike(names):
+        first, y = names[members[0]], torch.stack([names[k].chances for k in members], dim=1)
+        if not all(names[k].candidate.places for k in members):
+            some = maths.sample_rows(len(y), MOST_COMPARED)
             passed[members] = beats_shuffled(partial(anywhere, first.rows[some]), y[some])
+        elif first.reads != [WINDOWS]:
+            passed[members] = beats_shuffled(partial(in_place, first), y)
     return passed.tolist()
 
 
-@stage("admitted", version=3)
+@stage("admitted")
 def admit_phrases(scorer: PhraseScorer, names: list[Scored]) -> list[bool]:
-    """Windows' chances are predictions themselves, so their detectors answer to the squares."""
+    """Window scores come from a regression, so test on the squares that were embedded."""
     passed, windows = torch.tensor(learnable(scorer.seen, names), dtype=torch.bool), scorer.windows
-    if loose := in_windows(names):
+    if loose := [k for k, name in enumerate(names) if name.reads == [WINDOWS]]:
         labels = windows.on_squares([names[k].candidate.phrase for k in loose])
         common = _common(torch.stack([names[k].chances for k in loose], dim=1))
         passed[loose] = common & _followed(lambda y: windows.regress(y).left_out, labels)

@@ -11,23 +11,28 @@ from mcbm.concepts.sampling import training_sample
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.concept import Concept
 from mcbm.model.layer import ConceptLayer, Layer
+from mcbm.recipe import RECIPE
 
-_USUAL, _RARE = 0.25, 0.1  # a name's mean chance on the photos of a class
-_AGAINST = 20.0
 _PHOTOS_PER_CLASS = 20
 
 
-def word_costs(chances: Tensor, seen: FeatureSet, rows: Tensor) -> Tensor:
+def word_costs(chances: Tensor, seen: FeatureSet, rows: Tensor, telling: bool = False) -> Tensor:
     """Return (K, 2, C), from each name's chances (rows, K) on a fair sample of every class.
 
     The less often a name is true of a class, the more it costs to cite. It may count against a
-    class only if it is rare there, and usual for another.
+    class only if it is rare there, and usual for another. If names must be `telling`, no class
+    cites one that is about as usual in all of them, since that would only fit noise.
     """
-    labels, count = seen.dataset.labels[rows], len(seen.dataset.classes)
-    sums = torch.zeros(count, chances.shape[1]).index_add_(0, labels, chances)
-    rates = (sums / torch.bincount(labels, minlength=count).clamp_min(1)[:, None]).T
-    usual = rates > _USUAL
-    against = torch.where((rates < _RARE) & usual.any(1, keepdim=True), _AGAINST, torch.inf)
+    data, used = seen.dataset, seen.dataset.used[rows]
+    rates = maths.class_means(chances[used], data.labels[rows[used]], len(data.classes)).T
+    usual = rates > RECIPE.prices.usual
+    if telling:
+        usual &= (
+            rates.amax(1, keepdim=True) - rates.amin(1, keepdim=True) >= RECIPE.prices.more_usual
+        )
+    against = torch.where(
+        (rates < RECIPE.prices.rare) & usual.any(1, keepdim=True), RECIPE.prices.against, torch.inf
+    )
     return torch.stack([torch.where(usual, rates**-2, torch.inf), against], dim=1)
 
 

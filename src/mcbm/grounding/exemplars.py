@@ -14,10 +14,11 @@ from mcbm.store.stages import stage
 _PHOTOS, _PATCHES, _PIXELS = 5, 4, 96
 
 
-@stage("exemplars", version=2)
+@stage("exemplars")
 def top_photos(seen: FeatureSet, layer: Layer) -> list[Exemplars]:
     train, exemplars = seen.train, []
-    tops = maths.top_rows(lambda rows: layer(train[rows]), len(train), _PHOTOS)
+    used = seen.dataset.used[:, None]
+    tops = maths.top_rows(lambda r: layer(train[r]).where(used[r], -torch.inf), len(train), _PHOTOS)
     fetched = tops[sorted(layer.probed)].unique()
     cells = seen.cells(fetched) if layer.probes else fetched
     for k, rows in enumerate(tops):
@@ -29,7 +30,7 @@ def top_photos(seen: FeatureSet, layer: Layer) -> list[Exemplars]:
     return exemplars
 
 
-@stage("patches", version=2)
+@stage("patches")
 def cut_patches(seen: FeatureSet, layer: Layer, exemplars: list[Exemplars]) -> list[dict[str, str]]:
     """Show each concept where it is present, by the photos' digests.
 

@@ -20,16 +20,12 @@ from mcbm.grounding.twins import distinct
 from mcbm.model.heads import HeadFitter, LevelHead, concept_values
 from mcbm.model.layer import Layer
 from mcbm.model.presence import centred_on_presence
+from mcbm.recipe import RECIPE
 from mcbm.store.stages import stage
 
-WITHOUT_WORDS = 0.6
-"""The lean of a model that has only patterns, so that it prefers what it is taught later."""
-_LEANS = (1.0, 0.7, 0.56, 0.49, 0.44, 0.4, 0.36, 0.33, 0.3, 0.27, 0.24, 0.0)
-_OVERALL = (0.8, 0.4, 0.0)
-_MOST_LOST, _MORE_MISTAKES = 0.03, 0.5
-_FOLDS, _PROBE_PASSES = 5, 25
+_PROBE_PASSES = 25
 _ROUGH_ROUNDS = 4  # of the solver; more of them hardly change an accuracy
-_KEPT_AT_NCC, _MOST_INFLUENTIAL = [5.0, 7.0], 48
+_KEPT_AT_NCC = [5.0, 7.0]
 
 
 @dataclass(frozen=True)
@@ -126,21 +122,23 @@ class _Fold:
         return self.last.validation_accuracy
 
 
-@stage("lean", version=13)
+@stage("lean")
 def choose_leaning(
     seen: FeatureSet, words: Layer | None, how: Learning, lean: float | None, balance: bool | None
 ) -> Leaning:
     """Make whole-photo patterns as dear, and then any `lean` as low, as cross-validation allows."""
     rows = learning_rows(seen)
     labels, classes = seen.dataset.labels[rows], len(seen.dataset.classes)
-    if len(rows) < classes + _FOLDS:
-        return Leaning(lean or WITHOUT_WORDS, _OVERALL[0])
+    if len(rows) < classes + RECIPE.prices.folds:
+        return Leaning(lean or RECIPE.prices.without_words, RECIPE.prices.overall[0])
     numbers = torch.full_like(labels, -1)  # The first photo of each class is never held out.
     numbers[classes + labels[classes:].argsort(stable=True)] = (
-        torch.arange(len(rows) - classes) % _FOLDS
+        torch.arange(len(rows) - classes) % RECIPE.prices.folds
     )
     head = HeadSettings(balance=maths.is_imbalanced(labels) if balance is None else balance)
-    counted = progress.track(range(_FOLDS), "Trading words and places against accuracy", _FOLDS)
+    counted = progress.track(
+        range(RECIPE.prices.folds), "Trading words and places against accuracy", RECIPE.prices.folds
+    )
     folds = [_Fold(seen, rows, numbers == fold, words, how) for fold in counted]
 
     @cache
@@ -149,16 +147,16 @@ def choose_leaning(
 
     black_box = fmean(fold.black_box_accuracy(head) for fold in folds)
     overall, reachable = 0.0, black_box
-    if accuracy(lean or 1.0, 0.0) < black_box - _standard_error(black_box, len(rows)):
-        for fold in progress.track(folds, "Trying whole-photo patterns", _FOLDS):
+    if accuracy(lean or 1.0, 0.0) < black_box - 2 * _standard_error(black_box, len(rows)):
+        for fold in progress.track(folds, "Trying whole-photo patterns", RECIPE.prices.folds):
             fold.add_overall_looks()
-        accuracies = {price: accuracy(lean or 1.0, price) for price in _OVERALL}
+        accuracies = {price: accuracy(lean or 1.0, price) for price in RECIPE.prices.overall}
         overall = least_overall(accuracies, black_box, len(rows))
         reachable = min(black_box, max(accuracies.values()))
     if lean:
         return Leaning(lean, overall)
     curve: list[tuple[float, float]] = []
-    for tried in _LEANS:
+    for tried in RECIPE.prices.leans:
         curve.append((tried, accuracy(tried, overall)))
         # What places have cost already counts against what words may cost.
         enough = good_enough(max(reachable, *(score for _, score in curve)), len(rows))
@@ -181,7 +179,7 @@ def least_overall(accuracies: dict[float, float], black_box: float, photos: int)
 
 def good_enough(best: float, photos: int) -> float:
     """Words may cost a little accuracy if they add few mistakes, and always a standard error."""
-    allowed = min(_MOST_LOST * best, _MORE_MISTAKES * (1 - best))
+    allowed = min(RECIPE.prices.most_lost * best, RECIPE.prices.more_mistakes * (1 - best))
     return best - max(_standard_error(best, photos), allowed)
 
 
@@ -196,7 +194,7 @@ def least_lean(curve: list[tuple[float, float]], enough: float) -> float:
     return round(high - (high - low) * (accuracy - enough) / (accuracy - reached), 3)
 
 
-@stage("chosen", version=7)
+@stage("chosen")
 def useful_patterns(
     seen: FeatureSet, kinds: Kinds, gated: Place, leaning: Leaning, balance: bool | None
 ) -> list[int]:
@@ -211,4 +209,4 @@ def useful_patterns(
     fitter = HeadFitter(*twice, HeadSettings(balance=balance), str(seen.device), None, layer.costs)
     sparser, denser = fitter.fit_each(_KEPT_AT_NCC)
     used = sparser.weight.any(1) | denser.weight.any(1)
-    return kept[used | (kept < words + min(placed, _MOST_INFLUENTIAL))].tolist()
+    return kept[used | (kept < words + min(placed, RECIPE.prices.spare_patterns))].tolist()

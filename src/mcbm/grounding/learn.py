@@ -2,72 +2,71 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 import torch
-from torch import Tensor
-from torch.nn import functional
 
-from mcbm import maths, progress
-from mcbm.concepts import probes
-from mcbm.concepts.labels import Labels
+from mcbm import progress
+from mcbm.concepts.detectors import Labelled, learn_detectors
+from mcbm.concepts.names import Scored
 from mcbm.features.feature_set import FeatureSet
-from mcbm.features.place import WINDOWS
+from mcbm.features.place import Place
+from mcbm.grounding.colours import part_of
 from mcbm.grounding.costs import costs_of, word_costs
-from mcbm.grounding.looks import part_of
-from mcbm.grounding.score import PRESENT, Scored, in_windows, sharing_inputs
+from mcbm.grounding.score import alike
+from mcbm.grounding.sifting import one_name_a_spot, sift
+from mcbm.grounding.survey import Survey
 from mcbm.model.concept import Concept
-from mcbm.model.layer import WORD_SOFTNESS, Layer, described
+from mcbm.model.layer import WORD_SOFTNESS, Layer
+from mcbm.recipe import RECIPE
 from mcbm.store.stages import stage
 
-_WINDOW_RIDGE, _PASSES = 2e-6, 60
 
-
-@stage("layer", version=3)
-def learn_detectors(seen: FeatureSet, names: list[Scored], keep: Tensor | None) -> Layer:
-    """Regress each name's labels on its regions or windows. Out of sight it is 0, and absent."""
+@stage("layer")
+def learn_names(seen: FeatureSet, names: list[Scored]) -> Layer:
+    """Return a detector for each name, with what the head pays to cite it."""
     progress.say("Fitting a concept layer.")
-    fitted, parts = [], []
-    for members, first, x, y in sharing_inputs(seen, names):
-        kept = slice(None) if keep is None else keep[first.rows]
-        weight = probes.regress(x[kept], y[kept], first.ridge, len(first.reads)).weight.T
-        fitted.append((members, probes.summed(seen, first.reads, weight)))
-    if loose := in_windows(names):
-        fitted.append((loose, _window_detectors(seen, [names[k] for k in loose], keep)))
-    for members, part in fitted:
-        first, y = names[members[0]], torch.stack([names[k].chances for k in members], dim=1)
-        known = Labels.of_rows(torch.arange(len(y)), (y > PRESENT).float())
-        part = described(part, seen.vectors[first.rows], known)
-        costs = word_costs(y, seen, first.rows) if first.everywhere else costs_of(part, seen)
-        for cost, k in zip(costs, members, strict=True):
-            if (classes := names[k].classes) is not None:
-                cost[0, ~classes] = torch.inf
+    groups, parts = alike(names), []
+    for group in ([names[k] for k in members] for members in groups):
+        first, y = group[0], torch.stack([name.chances for name in group], dim=1)
+        by_window = [name.in_windows for name in group if name.in_windows is not None]
+        labels, known = (
+            torch.stack(by_window, dim=2) if by_window else y,
+            (y > RECIPE.scoring.present).float(),
+        )
+        labelled = Labelled(
+            first.reads, labels.__getitem__, first.ridge, first.rows, known.__getitem__
+        )
+        part = learn_detectors(seen, labelled)
+        if first.everywhere:
+            costs = word_costs(y, seen, first.rows, telling=not first.candidate.given)
+        else:
+            costs = costs_of(part, seen)
+        for cost, name in zip(costs, group, strict=True):
+            if name.classes is not None:
+                cost[0, ~name.classes] = torch.inf
         parts.append(replace(part, costs=costs))
-    order = torch.tensor([k for members, _ in fitted for k in members]).argsort()
-    layer = Layer.joined(parts).take(order).standardised(seen.train)
-    return replace(layer, softness=torch.full_like(layer.bias, WORD_SOFTNESS))
+    order = torch.tensor([*chain(*groups)]).argsort()
+    return Layer.joined(parts).take(order).standardised(seen.train).with_softness(WORD_SOFTNESS)
 
 
-def _window_detectors(seen: FeatureSet, names: list[Scored], keep: Tensor | None) -> Layer:
-    """Fit a logistic regression to each name's windows, so that the model needs no rival words."""
-    y = torch.stack([name.in_windows for name in names if name.in_windows is not None], dim=2)
-    rows = names[0].rows[: len(y)]
-    kept = slice(None) if keep is None else keep[rows]
-    x, y = (
-        seen.read(rows[kept], WINDOWS)[..., 1:].flatten(0, 1),
-        y[kept].flatten(0, 1).to(seen.device),
-    )
-
-    def loss(part: slice, logits: Tensor) -> tuple[Tensor, Tensor]:
-        return (functional.softplus(logits) - y[part] * logits).sum(), logits.sigmoid() - y[part]
-
-    whitener = maths.Whitener(x, seen.device)
-    weight, bias = whitener.fit(x, len(names), loss, _WINDOW_RIDGE, _PASSES, curvature=0.02)
-    return probes.layer_of(seen, WINDOWS, torch.cat([bias[:, None], weight], dim=1))
+@stage("words")
+def learn_words(
+    seen: FeatureSet, names: list[Scored], gated: Place, stay: list[int] | None = None
+) -> tuple[list[int], Layer | None]:
+    """Learn the names, and return those that `stay` and their layer. A person's names all do."""
+    words = learn_names(seen, names) if names else None
+    if words is None or any(name.candidate.given for name in names):
+        return list(range(len(names))), words
+    survey = Survey.of(seen, words, gated)
+    if not (stay := sift(seen, words, names, survey) if stay is None else stay):
+        return [], None
+    return stay, one_name_a_spot(words.take(stay), [names[k] for k in stay], survey.take(stay))
 
 
-def named_concept(scored: Scored, admitted: bool, region_names: Sequence[str | None]) -> Concept:
+def named_concept(scored: Scored, region_names: Sequence[str | None]) -> Concept:
     phrase, (place, *others) = scored.candidate.phrase, scored.reads
-    concept = Concept(phrase.text, scored.candidate.latents, admitted=admitted)
+    concept = Concept(phrase.text, scored.candidate.latents, admitted=scored.admitted)
     if (region := place.region) is None or others:
         return concept
     follows = part_of(phrase, region_names) == region and not scored.candidate.given

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from mcbm import progress
-from mcbm.annotators.roles import Examples
-from mcbm.concepts import probes
-from mcbm.concepts.examples import naming_examples
-from mcbm.concepts.latents import Units, presence_codes
+from mcbm.concepts.detectors import layer_of
+from mcbm.concepts.examples import Examples, naming_examples
+from mcbm.concepts.latents import Looks, presence_codes
 from mcbm.concepts.sampling import training_sample
 from mcbm.discovery.codes import Codes
 from mcbm.discovery.sae import Sae
@@ -23,41 +22,39 @@ from mcbm.grounding.survey import Survey
 from mcbm.grounding.twins import distinct
 from mcbm.model.concept import Concept
 from mcbm.model.layer import Layer, described
+from mcbm.recipe import RECIPE
 from mcbm.store.records import key
 from mcbm.store.stages import stage
-
-_PHOTOS, _MOST_PHOTOS = 2500, 6000
-_PHOTOS_PER_CLASS, _FEWEST_PER_CLASS = 25, 3
-_WIDTHS, _WIDTH_PER_CLASS = (32, 1024), 5
-_FOUND = 0.25  # of the mean chance in the best windows: about one window that surely has the look
-_SOFTNESS, _OVERALL_SOFTNESS = 1.0, 0.25
-_TYPICAL_ODDS = 3.0  # the log-odds that a latent is there, where it fires as it usually does
-_LIES_IN, _SMALL = 0.7, 0.25  # of a pattern's peaks; of the crop
 
 
 def learning_rows(seen: FeatureSet) -> Tensor:
     """A sample of training photos, so that the cost of learning does not grow with the data."""
     classes = len(seen.dataset.classes)
-    wanted = min(max(_PHOTOS, _PHOTOS_PER_CLASS * classes), _MOST_PHOTOS)
-    return training_sample(seen.dataset, max(wanted, _FEWEST_PER_CLASS * classes))
+    wanted = min(
+        max(RECIPE.patterns.photos, RECIPE.patterns.photos_per_class * classes),
+        RECIPE.patterns.most_photos,
+    )
+    return training_sample(seen.dataset, max(wanted, RECIPE.patterns.fewest_per_class * classes))
 
 
 def window_patterns(
     seen: FeatureSet, rows: Tensor, gated: Place, width: int | None, seed: int
 ) -> Layer:
     """Learn detectors from these photos. Of those that are one look, the most telling stays."""
-    labels, (fewest, most) = seen.dataset.labels[rows], _WIDTHS
-    width = width or min(max(_WIDTH_PER_CLASS * len(seen.dataset.classes), fewest), most)
+    labels, (fewest, most) = seen.dataset.labels[rows], RECIPE.patterns.widths
+    width = width or min(
+        max(RECIPE.patterns.width_per_class * len(seen.dataset.classes), fewest), most
+    )
     weight = find_patterns(seen.read(rows, WINDOWS), gated, labels, width, seed, seen.device)
-    layer, x = probes.layer_of(seen, gated, weight), seen.vectors[rows]
-    found = (layer(x) > _FOUND).float()
+    layer, x = layer_of(seen, gated, weight), seen.vectors[rows]
+    found = (layer(x) > RECIPE.patterns.found).float()
     alive = ((found.sum(0) > 1) & (found.mean(0) < 1)).nonzero()[:, 0].tolist() or [0]
     layer = described(layer.take(alive).standardised(x), x, found[:, alive].__getitem__)
     layer = layer.take(distinct(layer(x), Survey.of(seen, layer, gated)))
-    return replace(layer, softness=torch.full_like(layer.bias, _SOFTNESS))
+    return replace(layer, softness=torch.full_like(layer.bias, RECIPE.patterns.softness))
 
 
-@stage("patterns", version=2)
+@stage("patterns")
 def learn_patterns(seen: FeatureSet, gated: Place, width: int | None, seed: int) -> Layer:
     progress.say("Finding patterns in the windows that matter.")
     return window_patterns(seen, learning_rows(seen), gated, width, seed).standardised(seen.train)
@@ -67,9 +64,11 @@ def overall_looks(sae: Sae, train: Tensor) -> Layer:
     """Return the latents before their ReLU, so that a pattern is present where its latent fires."""
     counts, sums = Codes.of(sae, train, train.device).totals(slice(0, len(train)))
     typical = (sums / counts.clamp_min(1)).float().clamp_min(1e-6)
-    softness = torch.full_like(typical, _OVERALL_SOFTNESS)
+    softness = torch.full_like(typical, RECIPE.overall.softness)
     linear = sae.encoder, sae.bias - sae.encoder @ sae.centre
-    layer = Layer(*linear, typical, -typical, _TYPICAL_ODDS / typical, softness=softness)
+    layer = Layer(
+        *linear, typical, -typical, RECIPE.overall.typical_odds / typical, softness=softness
+    )
     return layer.standardised(train)
 
 
@@ -78,31 +77,29 @@ def overall_concept(sae: Sae, latent: int) -> Concept:
     return Concept(name, [latent], kind="pattern", id=key(sae.encoder[latent]))
 
 
-@stage("homes", version=1)
+@stage("homes")
 def find_homes(seen: FeatureSet, patterns: Layer, names: Sequence[str | None]) -> list[int | None]:
     """Return the region that each pattern lies in, if any: a named one, or else the smallest."""
     survey = Survey.of(seen, patterns, WINDOWS)
-    holds = (survey.inside > _LIES_IN) & (survey.areas < _SMALL)
+    holds = (survey.inside > RECIPE.patterns.lies_in) & (survey.areas < RECIPE.patterns.small)
     ranks = (survey.areas + torch.tensor([not name for name in names])).where(holds, torch.inf)
     return [int(rank.argmin()) if rank.isfinite().any() else None for rank in ranks]
 
 
 @dataclass(frozen=True)
-class WindowLatents(Units):
-    """Patterns as the latents that are named, and by which photos are chosen to ask about."""
-
+class Patterns(Looks):
     layer: Layer
     homes: list[int | None]
     region_names: list[str | None]
 
     @cached_property
     def codes(self) -> Codes:
-        return presence_codes(self.layer, self.features.vectors)
+        return presence_codes(self.layer, self.features)
 
     @cached_property
     def examples(self) -> list[Examples]:
         data, (detectors,) = self.features.dataset, self.layer.probes
-        plain = naming_examples(self.codes, self.features.pooled, data.train, self.seed)
+        plain = naming_examples(self.codes, self.features, self.seed)
 
         def with_patches(j: int, shown: Examples) -> Examples:
             windows = self.features.read(shown.top, WINDOWS)

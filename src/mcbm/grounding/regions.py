@@ -1,19 +1,21 @@
 """The stage that finds and names a data set's regions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from torch import Tensor
 
 from mcbm import progress
-from mcbm.annotators.roles import Namer, RegionExamples
+from mcbm.backbones.preprocess import Preprocess
 from mcbm.concepts.concept_set import Exemplars
 from mcbm.concepts.sampling import training_sample
-from mcbm.discovery.regions import find_clusters, masks_of, typical_photos, united
+from mcbm.discovery.regions import find_clusters, typical_photos, united
 from mcbm.features.feature_set import FeatureSet
-from mcbm.features.regions import Regions
+from mcbm.features.regions import WINDOW_COUNT, RegionPool, Regions
+from mcbm.recipe import RECIPE
 from mcbm.store.stages import stage
 
-_REGION_PHOTOS = 512
 _EXAMPLES = 5
-_NARROW = 8  # clusters. Those of a wider region are also kept as regions of their own.
 
 
 @dataclass(frozen=True)
@@ -24,47 +26,68 @@ class Clusters:
 
 
 @dataclass(frozen=True)
+class RegionExamples:
+    """Clusters of cells, as they are shown to be named."""
+
+    rows: Tensor
+    masks: Tensor
+    """(rows, clusters, H, W)"""
+    view: Preprocess
+    """The crop that the masks lie over."""
+    on_subject: int
+    """How many of the first clusters lie on the photos' subject."""
+
+
+class RegionNamer(Protocol):
+    def name_regions(self, shown: RegionExamples) -> dict[str, list[int]]: ...
+
+    def take_unanswered(self) -> dict[str, int]: ...
+
+
+@dataclass(frozen=True)
 class NamedRegions:
     regions: Regions
     names: list[str | None]
     unanswered: dict[str, int]
+    on_subject: int = 0
+    """As in `Clusters`."""
 
 
-@stage("clusters", version=1)
+@stage("clusters")
 def cluster_cells(seen: FeatureSet, seed: int) -> Clusters:
     progress.say("Finding regions.")
-    cells = seen.cells(training_sample(seen.dataset, _REGION_PHOTOS))
+    cells = seen.cells(training_sample(seen.dataset, RECIPE.regions.photos))
     return Clusters(*find_clusters(cells, seen.extractor().backbone.shapes["maps"][-1], seed))
 
 
-def region_examples(seen: FeatureSet, clusters: Clusters) -> RegionExamples:
-    rows = training_sample(seen.dataset, _REGION_PHOTOS)
-    masks = masks_of(clusters.regions, seen.cells(rows))
-    return RegionExamples(
-        rows, masks, seen.extractor().backbone.spec.preprocess, clusters.on_subject
-    )
-
-
-@stage("regions", version=4)
-def name_regions(seen: FeatureSet, clusters: Clusters, namer: Namer | None) -> NamedRegions:
+@stage("regions")
+def name_regions(seen: FeatureSet, clusters: Clusters, namer: RegionNamer | None) -> NamedRegions:
     """Clusters with one name become one region. The others, and the whole subject, get numbers."""
-    shown = region_examples(seen, clusters)
+    rows, view = (
+        training_sample(seen.dataset, RECIPE.regions.photos),
+        seen.extractor().backbone.spec.preprocess,
+    )
+    cells = seen.cells(rows)
+    shown = RegionExamples(
+        rows, RegionPool(clusters.regions).masks_of(cells), view, clusters.on_subject
+    )
     named = namer.name_regions(shown) if namer else {}
     subject = list(range(clusters.on_subject))
-    told = {j for group in named.values() if len(group) <= _NARROW for j in group}
+    told = {j for group in named.values() if len(group) <= RECIPE.regions.narrow for j in group}
     numbered = [[j] for j in range(shown.masks.shape[1]) if j not in told]
     if subject and not any(
         2 * len({*group} & {*subject}) > len(subject) for group in named.values()
     ):
         numbered.insert(0, subject)
-    regions = united(clusters.regions, [*named.values(), *numbered], seen.cells(shown.rows))
+    regions = united(clusters.regions, [*named.values(), *numbered], cells)
     unanswered = namer.take_unanswered() if namer else {}
+    regions = replace(regions, windows=WINDOW_COUNT)
     return NamedRegions(regions, [*named, *[None] * len(numbered)], unanswered)
 
 
-@stage("exemplars", version=1)
+@stage("exemplars")
 def typical_of_regions(seen: FeatureSet) -> list[Exemplars]:
-    rows, examples = training_sample(seen.dataset, _REGION_PHOTOS), []
+    rows, examples = training_sample(seen.dataset, RECIPE.regions.photos), []
     for masks in seen.masks(rows).unbind(1):
         picks = typical_photos(masks, _EXAMPLES)
         examples.append(Exemplars(rows[picks].tolist(), masks[picks]))

@@ -1,77 +1,44 @@
 """Labels for a name alone: on some training photos, the chance that it is true."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from mcbm import maths
-from mcbm.annotators.embedding.vocabulary import RANDOM_WORDS, Phrase, random_words
-from mcbm.concepts import probes
+from mcbm.concepts.detectors import MOST_COMPARED, best_places
 from mcbm.concepts.labels import Labels, labelled_test_rows
+from mcbm.concepts.names import Candidate, Scored
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.place import WINDOWS, Place
-from mcbm.grounding.propose import Candidate
 from mcbm.grounding.scorer import PhraseScorer
+from mcbm.recipe import RECIPE
 from mcbm.store.stages import stage
+from mcbm.words.vocabulary import RANDOM_WORDS, Phrase, random_words
 
-PRESENT = 1 / 3
-"""The chance above which a photo counts as having a look. Looks compete, so few reach a half."""
-CLEARLY, _CLEARLY_NOT = 0.4, 0.25
 _MOST_ROWS, _MOST_IN_WINDOWS = 8192, 1500
-_GRADED_RIDGE, _HARD_RIDGE = 1.0, 0.5
 
 
-@dataclass(frozen=True)
-class Scored:
-    candidate: Candidate
-    reads: list[Place]
-    rows: Tensor
-    chances: Tensor
-    ridge: float
-    """The strength of the penalty that suits these labels."""
-    everywhere: bool
-    """Whether the rows are a fair sample of every class."""
-    classes: Tensor | None = None
-    """Flags those that it may be cited for, if not all."""
-    in_windows: Tensor | None = None
-    """If it reads the windows: its chance in each, for the first of the rows."""
-
-
-@dataclass(frozen=True)
-class Scores:
-    names: list[Scored]
-    held_out: Labels
-    """The same names' labels on test photos. Only evaluation reads them."""
-    unanswered: dict[str, int] = field(default_factory=dict)
-    learned: dict[str, float] = field(default_factory=dict)
-
-
-def sharing_inputs(
-    seen: FeatureSet, names: Sequence[Scored]
-) -> Iterator[tuple[list[int], Scored, Tensor, Tensor]]:
-    """Yield the names that one regression on regions serves: their places, the first, x and y."""
+def alike(names: Sequence[Scored]) -> list[list[int]]:
+    """Group the names that one regression serves, since they have the same inputs."""
     groups: dict[object, list[int]] = {}
     for k, name in enumerate(names):
-        if name.in_windows is None:
-            groups.setdefault((*name.reads, name.ridge, name.rows.numpy().tobytes()), []).append(k)
-    for members in groups.values():
-        first = names[members[0]]
-        x = torch.cat([seen.read(first.rows, place) for place in first.reads], dim=1)
-        yield members, first, x, torch.stack([names[k].chances for k in members], dim=1)
+        groups.setdefault((*name.reads, name.ridge, name.rows.numpy().tobytes()), []).append(k)
+    return list(groups.values())
 
 
-def in_windows(names: Sequence[Scored]) -> list[int]:
-    return [k for k, name in enumerate(names) if name.in_windows is not None]
-
-
-@stage("scores", version=3)
+@stage("scores")
 def score_phrases(scorer: PhraseScorer, candidates: list[Candidate]) -> list[Scored]:
     phrases, rows = [candidate.phrase for candidate in candidates], scorer.rows
     scored = [
         Scored(
-            candidate, [scorer.place(p)], rows, chances, _GRADED_RIDGE, True, scorer.classes_for(p)
+            candidate,
+            [scorer.place(p)],
+            rows,
+            chances,
+            RECIPE.detectors.for_scores,
+            True,
+            scorer.classes_for(p),
         )
         for candidate, p, chances in zip(
             candidates, phrases, scorer.chances(phrases).T, strict=True
@@ -83,21 +50,25 @@ def score_phrases(scorer: PhraseScorer, candidates: list[Candidate]) -> list[Sco
         for k, by_window in zip(
             loose, torch.cat([x.half() for x in batches]).unbind(2), strict=True
         ):
-            scored[k] = replace(scored[k], in_windows=by_window.contiguous())
+            scored[k] = replace(
+                scored[k], ridge=RECIPE.detectors.for_windows, in_windows=by_window.contiguous()
+            )
     return scored
 
 
-@stage("test-labels", version=5)
+@stage("test-labels")
 def label_test_photos(
     features: FeatureSet, scorer: PhraseScorer, candidates: list[Candidate]
 ) -> Labels:
     rows = labelled_test_rows(features.dataset)
     chances = scorer.chances([candidate.phrase for candidate in candidates], (features, rows))
-    unsure = (chances > _CLEARLY_NOT) & (chances < CLEARLY)
-    return Labels.of_rows(rows, (chances > PRESENT).float().masked_fill(unsure, torch.nan))
+    unsure = (chances > RECIPE.scoring.clearly_not) & (chances < RECIPE.scoring.clearly)
+    return Labels.of_rows(
+        rows, (chances > RECIPE.scoring.present).float().masked_fill(unsure, torch.nan)
+    )
 
 
-@stage("scores", version=3)
+@stage("scores")
 def score_random_words(scorer: PhraseScorer, places: list[Place], seed: int) -> list[Scored]:
     """The paper's control: a random word in each of these places."""
     seen, rows, count = scorer.seen, scorer.rows, min(len(places), RANDOM_WORDS)
@@ -106,11 +77,11 @@ def score_random_words(scorer: PhraseScorer, places: list[Place], seed: int) -> 
     for k, (word, place) in enumerate(zip(random_words(len(places), seed), places, strict=True)):
         chances = visible[:, k] * (scores[place][:, k % count] - 1).sigmoid()
         candidate = Candidate(Phrase(word), [place], given=True)
-        scored.append(Scored(candidate, [place], rows, chances, _GRADED_RIDGE, False))
+        scored.append(Scored(candidate, [place], rows, chances, RECIPE.detectors.for_scores, False))
     return scored
 
 
-@stage("scores", version=1)
+@stage("scores")
 def score_answers(seen: FeatureSet, candidates: list[Candidate], known: Labels) -> list[Scored]:
     """Turn answers into scores. A name without a region reads the one that predicts them best."""
     answers = [(rows, present) for _, rows, present in known.answers()]
@@ -119,11 +90,19 @@ def score_answers(seen: FeatureSet, candidates: list[Candidate], known: Labels) 
     for k, (candidate, (rows, present)) in enumerate(zip(candidates, answers, strict=True)):
         if not candidate.places and k not in place_of:
             # A table labels many concepts on the same photos, and they share the work.
-            alike = [j for j in range(k, len(answers)) if torch.equal(answers[j][0], rows)]
-            y = torch.stack([answers[j][1] for j in alike], dim=1)
-            some = maths.sample_rows(len(rows), probes.MOST_COMPARED)
-            best, _ = probes.best_places(seen, rows[some], y[some])
-            place_of |= dict(zip(alike, best, strict=True))
+            same = [j for j in range(k, len(answers)) if torch.equal(answers[j][0], rows)]
+            y = torch.stack([answers[j][1] for j in same], dim=1)
+            some = maths.sample_rows(len(rows), MOST_COMPARED)
+            best, _ = best_places(seen, rows[some], y[some])
+            place_of |= dict(zip(same, best, strict=True))
         some, reads = maths.sample_rows(len(rows), _MOST_ROWS), candidate.places or [place_of[k]]
-        scored.append(Scored(candidate, reads, rows[some], present[some], _HARD_RIDGE, False))
+        scored.append(
+            Scored(candidate, reads, rows[some], present[some], RECIPE.detectors.for_answers, False)
+        )
     return scored
+
+
+def in_best_region(seen: FeatureSet, name: Scored) -> Scored:
+    """Move a name that was scored in windows to a region, for a model that has no windows."""
+    places, _ = best_places(seen, name.rows, name.chances[:, None])
+    return replace(name, reads=places, ridge=RECIPE.detectors.for_scores, in_windows=None)

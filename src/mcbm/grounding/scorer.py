@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
-from mcbm.annotators.embedding.subjects import fields_of_classes, often, synonyms
-from mcbm.annotators.embedding.vocabulary import Phrase, family, general
 from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.sampling import glimpse
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.place import WINDOWS, Place
-from mcbm.grounding.looks import RegionScorer, scored_rows
+from mcbm.grounding.colours import RegionScorer, scored_rows
 from mcbm.grounding.windows import WindowScorer
+from mcbm.words.embedder import Embedder
+from mcbm.words.subjects import fields_of_classes, often, synonyms
+from mcbm.words.vocabulary import Phrase, family, general
 
 _GREY = 8  # of 255: the most by which a grey pixel's channels differ
 _GREY_PHOTOS = 32
@@ -26,7 +26,7 @@ _GREY_PHOTOS = 32
 class PhraseScorer:
     """The colour of a named region is scored there, and any other phrase in windows."""
 
-    embedder: EmbeddingAnnotator
+    embedder: Embedder
     seen: FeatureSet
     region_names: list[str | None]
 

@@ -52,7 +52,8 @@ class Survey:
             areas.append(pooled.masks.mean(2))
         count = present.sum(0).clamp_min(1)
         means = torch.stack(matters).sum(0) / count, torch.stack(inside).sum(0) / count[:, None]
-        return cls(present, torch.cat(points), *means, torch.cat(areas).mean(0))
+        mattering = means[0] if gated.gate else torch.ones_like(means[0])
+        return cls(present, torch.cat(points), mattering, means[1], torch.cat(areas).mean(0))
 
     def take(self, concepts: list[int]) -> "Survey":
         by_photo = self.present[:, concepts], self.peaks[:, concepts]

@@ -16,36 +16,30 @@ from torch import Tensor
 from torch.nn import functional
 
 from mcbm import maths
-from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
-from mcbm.annotators.embedding.subjects import can_tell, close_ups
-from mcbm.annotators.embedding.vocabulary import (
+from mcbm.concepts.detectors import regress_windows
+from mcbm.data.dataset import Dataset
+from mcbm.features.cells import COLOURS
+from mcbm.features.feature_set import FeatureSet
+from mcbm.features.place import WINDOWS, best_windows
+from mcbm.grounding.colours import colour_chances, colour_directions, scored_rows
+from mcbm.recipe import RECIPE
+from mcbm.words.embedder import Embedder
+from mcbm.words.subjects import can_tell, close_ups
+from mcbm.words.vocabulary import (
     ANYTHING,
     Phrase,
-    bare,
     decoys,
     family,
     general,
     random_words,
 )
-from mcbm.data.dataset import Dataset
-from mcbm.features.cells import COLOURS
-from mcbm.features.feature_set import FeatureSet
-from mcbm.features.place import WINDOWS, best_windows
-from mcbm.grounding.looks import colour_chances, colour_directions, scored_rows
 
-_SQUARES, _PER_PHOTO = 1200, 3
-_SIDES = (4, 7)  # in sixteenths of the crop, the last not included
-_RIDGE = 1.5
-_CENTRED = 0.75  # All of a word's mean score would raise words that are nowhere.
-_TEMPERATURE = 0.005
-_LIKELY = 0.16  # the share of the competition at which a phrase has a chance of a half
 _REACH = 40  # of a score, from the best word's
 _AT_ONCE = 100_000  # photos times words
-_FAMILY = 6  # A phrase without a family counts as this many words.
 
 
 def square_count(dataset: Dataset) -> int:
-    return min(_SQUARES, _PER_PHOTO * dataset.n_train)
+    return min(RECIPE.scoring.squares, RECIPE.scoring.per_photo * dataset.n_train)
 
 
 class Squares(NamedTuple):
@@ -56,7 +50,7 @@ class Squares(NamedTuple):
 
 @dataclass(frozen=True)
 class WindowScorer:
-    embedder: EmbeddingAnnotator
+    embedder: Embedder
     seen: FeatureSet
 
     @cached_property
@@ -64,7 +58,7 @@ class WindowScorer:
         seen, count, random = self.seen, square_count(self.seen.dataset), maths.generator(0)
         sample = scored_rows(seen.dataset)
         rows = sample[torch.arange(count) % len(sample)].sort().values
-        sides = torch.randint(*_SIDES, (count, 1), generator=random)
+        sides = torch.randint(*RECIPE.scoring.sides, (count, 1), generator=random)
         starts = (torch.rand(count, 2, generator=random) * (17 - sides)).floor()
         boxes = torch.cat([starts, starts + sides], dim=1) / 16
         photos = seen.dataset.photos.take(rows.tolist())
@@ -74,9 +68,7 @@ class WindowScorer:
         )
 
     def regress(self, y: Tensor) -> maths.Ridge:
-        """Regress columns on the squares' features, the first of which is an intercept."""
-        x = self.squares.features
-        return maths.ridge(x, y, torch.tensor([1e-6, *[_RIDGE] * (x.shape[1] - 1)]))
+        return regress_windows(self.squares.features, y)
 
     @cached_property
     def _lift(self) -> Tensor:
@@ -88,11 +80,10 @@ class WindowScorer:
         return can_tell(self.embedder.clip, self.squares.embeddings)
 
     @cached_property
-    def _field_words(self) -> list[str]:
-        """The words that the run's vocabulary adds to the general one."""
+    def _field_phrases(self) -> list[Phrase]:
+        """Those that the run's vocabulary adds to the general one."""
         known = set(general().phrases)
-        added = (phrase for phrase in self.embedder.vocabulary.grounded if phrase not in known)
-        return list(chain.from_iterable(map(family, added)))
+        return [phrase for phrase in self.embedder.vocabulary.grounded if phrase not in known]
 
     @cached_property
     def _rivals(self) -> list[str]:
@@ -100,7 +91,7 @@ class WindowScorer:
 
         They include the field's own phrases, or "red wing patch" would win on any red bird.
         """
-        return list(dict.fromkeys([*general().words, *self._field_words]))
+        return list(dict.fromkeys(chain(general().words, *map(family, self._field_phrases))))
 
     def _looked_for(self, phrase: Phrase) -> tuple[str, ...]:
         """Return the words to find in windows: for "red petals", those of the petals."""
@@ -112,15 +103,15 @@ class WindowScorer:
 
     def _kinds_of(self, phrase: Phrase) -> list[str]:
         """Return the field's phrases, such as "ruffled petals", that count for "red petals" too."""
-        ending = f" {phrase.thing}"
-        return [text for text in self._field_words if phrase.colour and text.endswith(ending)]
+        alike = (p for p in self._field_phrases if phrase.colour and p.thing == phrase.thing)
+        return [text for kind in alike if kind.thing for text in family(kind)]
 
     def _contest(self, phrases: Sequence[Phrase]) -> Callable[[Tensor, Tensor], Tensor]:
         """Return the function from embeddings (N, D) and their features to chances (N, phrases)."""
         wanted, rivals = list(map(self._looked_for, phrases)), self._rivals
         words = {word: k for k, word in enumerate(dict.fromkeys(chain(rivals, *wanted)))}
-        texts = close_ups(self.embedder.clip, list(words)).T / _TEMPERATURE
-        usual = _CENTRED * self.squares.embeddings.mean(0) @ texts
+        texts = close_ups(self.embedder.clip, list(words)).T / RECIPE.scoring.temperature
+        usual = RECIPE.scoring.centred * self.squares.embeddings.mean(0) @ texts
         pairs = [(k, words[word]) for k, members in enumerate(wanted) for word in members]
         pairs += [
             (k, words[kind])
@@ -129,7 +120,9 @@ class WindowScorer:
             if wanted[k] and kind not in wanted[k]
         ]
         owner, word = torch.tensor(pairs, dtype=torch.long).view(-1, 2).T
-        weight = torch.tensor([_FAMILY if len(wanted[k]) == 1 else 1 for k, _ in pairs])
+        weight = torch.tensor(
+            [RECIPE.scoring.family if len(wanted[k]) == 1 else 1 for k, _ in pairs]
+        )
         anywhere = torch.tensor([not members for members in wanted])
         colours = [[*COLOURS, None].index(phrase.colour) for phrase in phrases]
         hues = colour_directions(self.embedder, self.squares.embeddings)
@@ -142,7 +135,7 @@ class WindowScorer:
             share = torch.zeros(len(odds), len(phrases)).index_add_(
                 1, owner, odds[:, word] * weight
             )
-            chance = (share / (share + _LIKELY)).masked_fill(anywhere, 1)
+            chance = (share / (share + RECIPE.scoring.likely)).masked_fill(anywhere, 1)
             coloured = colour_chances(embeddings @ hues, features)
             return chance * functional.pad(coloured, (0, 1), value=1)[:, colours]
 
@@ -171,15 +164,10 @@ class WindowScorer:
         return torch.cat(list(map(best_windows, self.in_windows(phrases, *photos))))
 
     def beside_decoys(self, phrase: Phrase) -> Tensor | None:
-        """Return (squares, 1 + decoys): how well the phrase matches, and each of its decoys.
-
-        A noun needs none, since it has had to beat thousands of others. But a wrong phrase that
-        ends in a right noun wins wherever that noun is.
-        """
+        """Return (squares, 1 + decoys): how well the phrase matches, and each of its decoys."""
         texts = self._looked_for(phrase)
-        if len(texts) != 1 or " " not in bare(texts[0]) or not self.can_tell:
+        if len(texts) != 1 or not (rivals := decoys(texts[0])) or not self.can_tell:
             return None
-        rivals = [decoy.text for decoy in decoys(Phrase(texts[0]))]
         return self.squares.embeddings @ close_ups(self.embedder.clip, [*texts, *rivals]).T
 
     def random(self, count: int, seed: int, features: Tensor | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""The patterns of a data set that are worth an experiment."""
+"""The marks of a data set that are worth an experiment."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,23 +7,23 @@ import torch
 from torch import Tensor
 
 from mcbm import maths, progress
-from mcbm.concepts.pattern import Pattern, Spot
+from mcbm.concepts.mark import Mark, Spot
 from mcbm.concepts.sampling import stratified
 from mcbm.features.feature_set import FeatureSet
 from mcbm.inspection import foreign
+from mcbm.inspection.marks import Matches, Tokens, find_marks
 from mcbm.inspection.patches import crops_of
-from mcbm.inspection.patterns import Matches, Tokens, find_patterns
 from mcbm.store.stages import stage
 
 _OTHERS = 96  # photos that a class is compared with
 _MOST_OWN, _FEWEST_OWN, _ALL_OWN = 128, 24, 4096  # photos that are searched
 _PER_CLASS = 3
-_TRUE_FEATURE = 0.05  # the weight of a pattern that does not look foreign
+_TRUE_FEATURE = 0.05  # the weight of a mark that does not look foreign
 
 
 @dataclass(frozen=True)
 class Candidate:
-    pattern: Pattern
+    mark: Mark
     share: float
     """Of its class's photos."""
     share_elsewhere: float
@@ -33,23 +33,21 @@ class Candidate:
     """How foreign it looks, times how well it sets its class apart."""
 
 
-@stage("patterns", version=1)
-def find_candidates(
-    seen: FeatureSet, names: list[str], used: Tensor, count: int
-) -> list[Candidate]:
-    """Search each class's training photos, and keep the most foreign and distinct patterns."""
+@stage("marks")
+def find_candidates(seen: FeatureSet, names: list[str], count: int) -> list[Candidate]:
+    """Search each class's training photos, and keep the most foreign and distinct marks."""
     data, backbone = seen.dataset, seen.extractor().backbone
     rows = torch.randperm(data.n_train, generator=maths.generator(0))
-    rows, classes = rows[used[rows]], len(names)
+    rows, classes = rows[data.used[rows]], len(names)
     sample = stratified(rows, data.labels, _OTHERS + _OTHERS // (classes - 1))
     tokens_of = Tokens(cells := seen.cells(sample), backbone.shapes["maps"][-1])
     tokens, each = tokens_of(cells), min(_MOST_OWN, max(_FEWEST_OWN, _ALL_OWN // classes))
     ranked = []
-    for label in progress.track(range(classes), "Searching for patterns", classes):
+    for label in progress.track(range(classes), "Searching for marks", classes):
         class_rows = rows[data.labels[rows] == label][:each]
         others = data.labels[sample] != label
         unlike = crops_of(seen, sample[others][: foreign.COMPARED])
-        for matches in find_patterns(tokens_of(seen.cells(class_rows)), tokens[others], _PER_CLASS):
+        for matches in find_marks(tokens_of(seen.cells(class_rows)), tokens[others], _PER_CLASS):
             some = min(foreign.COMPARED, len(matches.photos))
             picks = torch.linspace(0, 0.7 * (len(matches.photos) - 1), some).long().unique()
             crops = crops_of(seen, class_rows[matches.photos[picks]])
@@ -59,13 +57,13 @@ def find_candidates(
     ranked.sort(key=lambda item: -item[0])
     return [
         Candidate(
-            Pattern(name, list(_places(seen, class_name, matches))),
-            len(matches.photos) / len(class_name),
+            Mark(name, list(_places(seen, class_rows, matches))),
+            len(matches.photos) / len(class_rows),
             float(matches.elsewhere.float().mean()),
             looks.signs,
             weight,
         )
-        for weight, looks, matches, class_name, name in ranked[:count]
+        for weight, looks, matches, class_rows, name in ranked[:count]
     ]
 
 

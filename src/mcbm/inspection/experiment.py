@@ -1,4 +1,4 @@
-"""What a pattern does to a model: paste it into other classes' photos, and cover it in its own."""
+"""What a mark does to a model: paste it into other classes' photos, and cover it in its own."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mcbm import maths
 from mcbm.backbones.black_box import BlackBox, select_outputs
-from mcbm.concepts.pattern import Box, Pattern
+from mcbm.concepts.mark import Box, Mark
 from mcbm.concepts.sampling import stratified
 from mcbm.features.feature_set import FeatureSet
 from mcbm.inspection import patches
@@ -19,7 +19,7 @@ from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.heads import Head
 
 HELD_OUT = 4
-"""Every fourth of a pattern's places is for experiments. Removal learns from the others."""
+"""Every fourth of a mark's places is for experiments. Removal learns from the others."""
 _PASTED, _COVERED = 20, 10
 _SHOWN = 2
 CANDIDATES, _ALPHA = 8, 0.05
@@ -30,12 +30,12 @@ Classifier = Callable[[Tensor, Tensor | None], Tensor]
 
 @dataclass(frozen=True)
 class Effect:
-    """How far the pattern raises the probability of its class, beyond what a control does."""
+    """How far the mark raises the probability of its class, beyond what a control does."""
 
     pasted: float
     covered: float
     significant: bool | None = None
-    """Whether either is beyond chance, for as many patterns as an inspection tries."""
+    """Whether either is beyond chance, for as many marks as an inspection tries."""
 
     @classmethod
     def of(cls, pasted: Tensor, covered: Tensor) -> "Effect":
@@ -83,16 +83,16 @@ def black_box_model(black_box: BlackBox) -> Classifier:
 class Experiment:
     """Edited photos with their controls, on which any classifier can be tried.
 
-    A pasted pattern's control is the same cut-out from a photo of another class than the
-    pattern's. A covered one's is its own photo, covered as much in another place.
+    A pasted mark's control is the same cut-out from a photo of another class than the
+    mark's. A covered one's is its own photo, covered as much in another place.
     """
 
-    def __init__(self, seen: FeatureSet, pattern: Pattern, used: Tensor) -> None:
+    def __init__(self, seen: FeatureSet, mark: Mark) -> None:
         data = seen.dataset
-        sources = patches.patches_of(pattern, seen, slice(0, HELD_OUT * _PASTED, HELD_OUT))
-        self._seen, self._label = seen, data.classes.index(pattern.label)
+        sources = patches.patches_of(mark, seen, slice(0, HELD_OUT * _PASTED, HELD_OUT))
+        self._seen, self._label = seen, data.classes.index(mark.label)
         rows = torch.randperm(len(data.labels), generator=maths.generator(0))
-        rows = rows[used[rows] & (data.labels[rows] != self._label)]
+        rows = rows[data.used[rows] & (data.labels[rows] != self._label)]
         fresh = rows[rows >= data.n_train]  # Validation photos, unless there are too few.
         targets = stratified(fresh if len(fresh) >= _PASTED // 2 else rows, data.labels, _PASTED)
         plain, chosen = patches.crops_of(seen, targets), sources[:_COVERED]

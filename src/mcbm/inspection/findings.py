@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from mcbm.concepts.pattern import Box, Pattern
+from mcbm.concepts.mark import Box, Mark
 from mcbm.data.dataset import Dataset
 from mcbm.data.duplicates import Duplicate
 from mcbm.inspection.candidates import Candidate
@@ -65,22 +65,22 @@ def split_of(dataset: Dataset, row: int) -> int:
 def describe(
     findings: Findings,
     dataset: Dataset,
-    gone: set[int],
     checked: set[int],
-    removed: Sequence[Pattern],
+    removed: Sequence[Mark],
     titles: Mapping[str, Title],
     pictures: bool,
 ) -> dict[str, Any]:
-    """Leave out what the user has since settled: `dataset` has their labels, less the `gone`.
+    """Leave out what the user has since settled: `dataset` has their labels and exclusions.
 
     They have `checked` the labels of some rows. `titles` has the concepts as they are now, by id.
     """
     paths, labels, names = dataset.photos.paths, dataset.labels.tolist(), dataset.classes
+    gone = set(dataset.excluded)
     path_of = {d: paths[row] for row, d in enumerate(dataset.photos.digests) if row not in gone}
     hidden = {dataset.photos.digests[row] for row in gone} - path_of.keys()
     return {
         "shortcuts": [
-            _shortcut(shortcut, path_of, hidden, shortcut.candidate.pattern in removed, pictures)
+            _shortcut(shortcut, path_of, hidden, shortcut.candidate.mark in removed, pictures)
             for shortcut in findings.shortcuts
         ],
         "slices": [
@@ -125,12 +125,12 @@ def _shortcut(
     shortcut: Shortcut, path_of: dict[str, str], hidden: set[str], removed: bool, pictures: bool
 ) -> dict[str, Any]:
     candidate, trial = shortcut.candidate, (removed and shortcut.after_removal) or shortcut.trial
-    places = [place for place in candidate.pattern.places if place.digest in path_of][:_SHOWN]
+    places = [place for place in candidate.mark.places if place.digest in path_of][:_SHOWN]
     shown = [picture for picture in trial.pictures if hidden.isdisjoint(picture.photos or hidden)]
     examples = [{n: v for n, v in asdict(picture).items() if n != "photos"} for picture in shown]
     described = {
         "id": shortcut.id,
-        "label": candidate.pattern.label,
+        "label": candidate.mark.label,
         "effect": trial.effect.size,
         **asdict(trial.effect),
         "black_box_effect": shortcut.black_box and shortcut.black_box.size,

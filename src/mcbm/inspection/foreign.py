@@ -1,4 +1,4 @@
-"""Whether a pattern looks put on the photos, and not like a part of their subject."""
+"""Whether a mark looks put on the photos, and not like a part of their subject."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mcbm.inspection.patterns import Matches
+from mcbm.inspection.marks import Matches
 
 COMPARED = 8  # photos
 _SIDE = 160  # pixels, at which photos are compared
@@ -23,7 +23,7 @@ class Foreignness(NamedTuple):
 
     @property
     def signs(self) -> list[str]:
-        """List the signs that a pattern is foreign. A centred subject also has a fixed place."""
+        """List the signs that a mark is foreign. A centred subject also has a fixed place."""
         tests = {
             "nearly identical from photo to photo": self.likeness > _IDENTICAL,
             "in a fixed place": self.fixed and (self.outside or self.likeness > _IDENTICAL),

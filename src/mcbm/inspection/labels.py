@@ -9,9 +9,9 @@ from torch.nn import functional
 
 from mcbm import maths
 from mcbm.model.heads import fit_temperature
-from mcbm.store.cache import scratch
 
 _RIDGES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)  # of the features' mean variance
+_AT_ONCE = 20_000  # photos; more are dealt into blocks, each with its own classifier
 _ODDS = 3.0  # of another class against the label
 
 
@@ -23,47 +23,34 @@ class Doubt:
     """Of the suggested class."""
 
 
-class LeftOut:
-    """A ridge classifier's scores for each of `rows`, as if it were fitted without that one.
+def left_out_scores(features: Tensor, labels: Tensor, ridge: float) -> Tensor:
+    """Return a ridge classifier's scores for each row, as if it were fitted without that one.
 
-    Its squared loss is little moved by wrong labels, and leaving one out has a closed form.
+    Its squared loss is little moved by wrong labels.
     """
-
-    def __init__(self, features: Tensor, labels: Tensor, rows: Tensor) -> None:
-        self._features, self._labels, self._count = features, labels, len(rows)
-        self._mean = maths.moments(lambda part: features[rows[part]], len(rows))[0]
-        self._shares = labels[rows].bincount(minlength=int(labels.max()) + 1) / len(rows)
-        gram = torch.zeros(len(self._mean), len(self._mean), dtype=torch.float64)
-        sums = torch.zeros(len(self._shares), len(self._mean))
-        for part in rows.split(maths.CHUNK):
-            x = features[part] - self._mean
-            gram += x.T @ x
-            sums.index_add_(0, labels[part], x)
-        self._variances, self._axes = (factor.float() for factor in torch.linalg.eigh(gram))
-        self._sums = sums @ self._axes
-
-    def __call__(self, rows: Tensor, ridge: float) -> Tensor:
-        """Return (rows, classes)."""
-        x = (self._features[rows] - self._mean) @ self._axes
-        solved = x / (self._variances + ridge * self._variances.mean() + 1e-12)
-        leverage = ((solved * x).sum(1, keepdim=True) + 1 / self._count).clamp(max=1 - 1e-6)
-        scores = solved @ self._sums.T + self._shares
-        one_hot = torch.zeros_like(scores).scatter_(1, self._labels[rows, None], 1)
-        return (scores - leverage * one_hot) / (1 - leverage)
+    x = features - features.mean(0)
+    penalty = torch.full((x.shape[1] + 1,), ridge * float(x.square().sum(0).mean()) + 1e-12)
+    penalty[0] = 1e-6  # the intercept's
+    inputs = functional.pad(x, (1, 0), value=1)
+    return maths.ridge(inputs, functional.one_hot(labels).float(), penalty).left_out
 
 
 def doubtful_labels(features: Tensor, labels: Tensor, rows: Tensor) -> list[Doubt]:
     """Return those of `rows` that score clearly higher for another class, the likeliest first."""
-    raw, features = features, scratch(*features.shape)
-    for block in maths.chunks(len(raw)):  # A root tames the few large features of a ReLU network.
-        features[block] = functional.normalize(raw[block].sign() * raw[block].abs().sqrt())
-    left_out, sample = LeftOut(features, labels, rows), rows[maths.sample_rows(len(rows), 8192)]
-    ridge = max(_RIDGES, key=lambda r: int((left_out(sample, r).argmax(1) == labels[sample]).sum()))
-    temperature, doubts = fit_temperature(left_out(sample, ridge), labels[sample]), []
-    for part in rows.split(maths.CHUNK):
-        logits = left_out(part, ridge) / temperature
+    blocks, doubts, ridge = math.ceil(len(rows) / _AT_ONCE), [], None
+    by_class = rows[labels[rows].argsort(stable=True)]
+    for part in (by_class[block::blocks] for block in range(blocks)):
+        # A root tames the few large features of a ReLU network.
+        x, y = (
+            functional.normalize(features[part].sign() * features[part].abs().sqrt()),
+            labels[part],
+        )
+        ridge = ridge or max(
+            _RIDGES, key=lambda r: int((left_out_scores(x, y, r).argmax(1) == y).sum())
+        )
+        logits = (scores := left_out_scores(x, y, ridge)) / fit_temperature(scores, y)
         chances, suggested = logits.softmax(1).max(1)
-        gaps = logits.amax(1) - logits.gather(1, labels[part, None])[:, 0]
+        gaps = logits.amax(1) - logits.gather(1, y[:, None])[:, 0]
         for k in (gaps > math.log(_ODDS)).nonzero()[:, 0].tolist():
             doubts.append(Doubt(int(part[k]), int(suggested[k]), float(chances[k])))
     return sorted(doubts, key=lambda doubt: -doubt.probability)

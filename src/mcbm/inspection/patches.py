@@ -1,4 +1,4 @@
-"""Pasting a pattern into a photo, and covering it. Photos are crops, as bytes (H, W, 3)."""
+"""Pasting a mark into a photo, and covering it. Photos are crops, as bytes (H, W, 3)."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from scipy import ndimage
 from torch import Tensor
 
 from mcbm.backbones.batches import batch_size, decode_batch
-from mcbm.concepts.pattern import Box, Pattern
+from mcbm.concepts.mark import Box, Mark
 from mcbm.features.extract import channel_of, encode_batch
 from mcbm.features.feature_set import FeatureSet
 from mcbm.runtime.errors import McbmError
@@ -23,19 +23,19 @@ class Patch(NamedTuple):
     mask: Tensor
 
 
-def patches_of(pattern: Pattern, seen: FeatureSet, part: slice = slice(None)) -> list[Patch]:
-    """Return some of the pattern's places, as this backbone sees them."""
+def patches_of(mark: Mark, seen: FeatureSet, part: slice = slice(None)) -> list[Patch]:
+    """Return some of the mark's places, as this backbone sees them."""
     data, steps = seen.dataset, seen.extractor().backbone.spec.preprocess
     row_of = {digest: row for row, digest in enumerate(data.photos.digests)}
-    places, patches = [place for place in pattern.places if place.digest in row_of], []
-    if pattern.label not in data.classes or len(places) < _FEWEST:
-        raise McbmError("The photos that showed this pattern are no longer training photos.")
+    places, patches = [place for place in mark.places if place.digest in row_of], []
+    if mark.label not in data.classes or len(places) < _FEWEST:
+        raise McbmError("The photos that showed this mark are no longer training photos.")
     for place in places[part]:
         photo = data.photos.open(row := row_of[place.digest])
         if (mask := place.mask(steps.box(photo.size), steps.size)).any():
             patches.append(Patch(row, steps.stack([photo])[0], mask))
     if not patches:
-        raise McbmError("The pattern lies outside the part of the photos that this backbone sees.")
+        raise McbmError("The mark lies outside the part of the photos that this backbone sees.")
     return patches
 
 
@@ -47,7 +47,7 @@ def encode(features: FeatureSet, crops: Tensor) -> tuple[Tensor, Tensor | None]:
     """Return rows like `features.vectors`, and the network's own outputs if it has such."""
     backbone, regions = features.extractor().fast, features.regions
     channels = ["features", *([channel_of(regions)] if regions else [])]
-    extra = ["outputs"] * ("outputs" in backbone.shapes)
+    extra = ["outputs"] * ("outputs" in features.extractor().backbone.shapes)
     parts = [
         encode_batch(backbone, batch, channels + extra, regions)
         for batch in crops.split(batch_size(backbone.device))

@@ -1,4 +1,4 @@
-"""Making concepts indifferent to a pattern, by learning from photos with and without it."""
+"""Making concepts indifferent to a mark, by learning from photos with and without it."""
 
 import itertools
 import math
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from mcbm import maths, progress
-from mcbm.concepts import probes
+from mcbm.concepts import detectors
 from mcbm.concepts.concept_set import ConceptSet
-from mcbm.concepts.pattern import Pattern
+from mcbm.concepts.mark import Mark
 from mcbm.concepts.sampling import stratified
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.place import PHOTO, Place, best_windows, gate_of
@@ -24,10 +24,10 @@ from mcbm.store.stages import stage
 
 _PASTED = 160
 _UNEDITED = 2048  # photos on which concepts keep their values
-_STIFFNESS = 100.0  # the cost of moving with the pattern, against that of moving at all
+_STIFFNESS = 100.0  # the cost of moving with the mark, against that of moving at all
 _RIDGE = 2.0  # of a feature's mean variance
 _STEPS, _BATCH, _RATE, _HOLD = 150, 64, 0.05, 0.1
-_TAKEN_OVER = 1.0  # deviations by which the pattern raises a concept that was about it
+_TAKEN_OVER = 1.0  # deviations by which the mark raises a concept that was about it
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Pairs:
     rows: Tensor
     edited: Tensor
     covered: Tensor
-    """Flags those that lost the pattern. The others, of other classes, gained it."""
+    """Flags those that lost the mark. The others, of other classes, gained it."""
 
     @staticmethod
     def joined(parts: Sequence["Pairs"]) -> "Pairs":
@@ -45,18 +45,18 @@ class Pairs:
 
 
 @stage("pairs", version=1)
-def learn_pairs(seen: FeatureSet, pattern: Pattern) -> Pairs:
-    data, cut_outs = seen.dataset, patches.patches_of(pattern, seen)
+def learn_pairs(seen: FeatureSet, mark: Mark) -> Pairs:
+    data, cut_outs = seen.dataset, patches.patches_of(mark, seen)
     sources = [patch for k, patch in enumerate(cut_outs) if k % HELD_OUT] or cut_outs
     rows = torch.randperm(data.n_train, generator=maths.generator(0))
-    rows = rows[data.labels[rows] != data.classes.index(pattern.label)]
+    rows = rows[data.labels[rows] != data.classes.index(mark.label)]
     targets = stratified(rows, data.labels, _PASTED)
     crops = [patches.cover(source.crop, source.mask) for source in sources]
     clearest = sources[: math.ceil(len(sources) / 2)]  # They carry the least of the subject.
     for crop, source in zip(patches.crops_of(seen, targets), itertools.cycle(clearest)):
         crops.append(patches.paste(crop, source.crop, source.mask))
     batches = torch.stack(crops).split(32)
-    tracked = progress.track(batches, "Pasting and covering the pattern", len(batches))
+    tracked = progress.track(batches, "Pasting and covering the mark", len(batches))
     edited = torch.cat([patches.encode(seen, batch)[0] for batch in tracked])
     rows = torch.cat([torch.tensor([source.row for source in sources]), targets])
     return Pairs(rows, edited, torch.arange(len(rows)) < len(sources))
@@ -73,11 +73,11 @@ class Indifference:
         self.marked = torch.where(pairs.covered[:, None], before, pairs.edited)
         self.unmarked = torch.where(pairs.covered[:, None], pairs.edited, before)
         self.clean = torch.cat([seen.vectors[rows], pairs.edited[pairs.covered]])
-        """Training photos, with the pattern covered where it is known."""
+        """Training photos, with the mark covered where it is known."""
         self.original = torch.cat([seen.vectors[rows], before[pairs.covered]])
 
     def _inputs(self, vectors: Tensor, place: Place) -> Tensor:
-        copies = replace(self.seen, vectors=vectors)
+        copies = self.seen.of_vectors(vectors)
         vars(copies)["pooled_moments"] = self.seen.pooled_moments
         return copies.read(torch.arange(len(vectors)), place)
 
@@ -90,7 +90,7 @@ class Indifference:
         return start + maths.ridge(rows, targets, penalty).weight
 
     def corrected(self, layer: Layer) -> Layer:
-        """Return concepts that are as they were without the pattern, and the same with it."""
+        """Return concepts that are as they were without the mark, and the same with it."""
 
         def solve(place: Place, weight: Tensor) -> Tensor:
             x = self._inputs(self.clean, place)
@@ -102,7 +102,7 @@ class Indifference:
                 [(layer.bias + layer.weight @ mean)[:, None], layer.weight * scale], 1
             )
             pooled, reads = (
-                probes.layer_of(self.seen, PHOTO, solve(PHOTO, start)),
+                detectors.layer_of(self.seen, PHOTO, solve(PHOTO, start)),
                 layer.weight.any(1),
             )
             bias = pooled.bias.where(reads, layer.bias)
@@ -130,7 +130,7 @@ class Indifference:
         schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, _STEPS)
         for _ in range(_STEPS):
             weight, gate = (a + b * c for a, b, c in zip(starts, sizes, moves, strict=True))
-            loss = _HOLD * sum(move.square().mean() for move in moves)
+            loss = _HOLD * (moves[0].square().mean() + moves[1].square().mean())
             for x, wanted in zip((marked, clean), as_before, strict=True):
                 rows = torch.randperm(len(x), generator=random)[:_BATCH]
                 opened = gate_of(x[rows], gate)[..., None] if place.gate else 1
@@ -156,7 +156,7 @@ class Indifference:
             losses.append(-(weight * (x.T @ y)).sum(0))
         best = torch.stack(losses).argmin(0).tolist()
         parts = [
-            probes.layer_of(self.seen, places[r], weights[r][:, k][None])
+            detectors.layer_of(self.seen, places[r], weights[r][:, k][None])
             for k, r in enumerate(best)
         ]
         new = Layer.joined(parts)
@@ -164,12 +164,12 @@ class Indifference:
         return new, [places[r] for r in best]
 
 
-def without_pattern(
+def without_mark(
     concept_set: ConceptSet, seen: FeatureSet, pairs: Pairs, last: Pairs
 ) -> ConceptSet:
     """Correct all concepts for all `pairs`.
 
-    One that was about the `last` pattern is learned anew from the rest of its photos, and so
+    One that was about the `last` mark is learned anew from the rest of its photos, and so
     loses its name.
     """
     covered = last.edited[last.covered]
@@ -181,14 +181,15 @@ def without_pattern(
     taken = (rise > _TAKEN_OVER).nonzero()[:, 0].tolist()
     if taken := [k for k in taken if concepts[k].id not in concept_set.taught]:
         new, places = solver.relearned(concept_set.layer.take(taken))
-        layer, names = layer.replaced(taken, new), {fold(c.name) for c in concepts}
+        layer, numbers = layer.replaced(taken, new), itertools.count(1)
+        names, looks = {fold(c.name) for c in concepts}, {c.look for c in concepts}
         for k, region in zip(taken, (place.region for place in places), strict=True):
             title = (
                 "the photo" if region is None else region_title(concept_set.region_names, region)
             )
-            looks = (f"relearned pattern {n} in" for n in itertools.count(1))
-            look = next(look for look in looks if not any(n.startswith(look) for n in names))
-            names.add(fold(name := f"{look} {title}"))
+            for look in (f"relearned pattern {n} in" for n in numbers):
+                if look not in looks and fold(name := f"{look} {title}") not in names:
+                    break
             relearned = Concept(name, edited=True, region=region, look=look, kind="pattern")
             concepts[k] = replace(relearned, id=concepts[k].id, rules=concepts[k].rules)
     shown = {c.id for k, c in enumerate(concepts) if k not in taken}

@@ -1,9 +1,8 @@
-"""The methods: each module turns features into concepts and a concept layer.
+"""The methods. Each module's `learn` turns a `Study` into concepts and the features they read.
 
-Each has two functions of the same arguments. `learn` returns the features that the layer reads,
-and the concept set. `estimate` returns the number of concepts, and what `learn` would cost.
+Its `estimate` returns the number of concepts, and what `learn` would cost.
 """
 
-from mcbm.methods import dn, lf, mcbm, vlg
+from mcbm.methods import dn, lf, paper, vlg
 
-METHODS = {"mcbm": mcbm, "lf": lf, "dn": dn, "vlg": vlg, "vlg-ca": vlg}
+METHODS = {"mcbm": paper, "lf": lf, "dn": dn, "vlg": vlg, "vlg-ca": vlg}

@@ -6,23 +6,20 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import pydantic
-import torch
 from torch import Tensor
 
 from mcbm import maths
-from mcbm.annotators.embedding.annotator import Scorer
 from mcbm.annotators.llm.client import Client
 from mcbm.annotators.llm.prompts import BadReplyError, Request, json_in, quoted
 from mcbm.annotators.registry import Annotators
-from mcbm.annotators.roles import Cost
-from mcbm.backbones.black_box import BlackBox
+from mcbm.annotators.respondent import Cost
 from mcbm.concepts.class_names import ClassNames
 from mcbm.config import Settings
 from mcbm.data.text import MAX_NAME_LENGTH, read_text
-from mcbm.features.feature_set import FeatureSet
+from mcbm.methods.study import Study
 from mcbm.runtime.errors import McbmError, brief, nearest
 from mcbm.runtime.names import fold, tidy
-from mcbm.store.stages import Stages
+from mcbm.words.embedder import Scorer
 
 ClassLists = list[list[str]]
 """One list of concepts per class, in the data set's order."""
@@ -55,15 +52,10 @@ def candidates(annotators: Annotators, classes: Sequence[str], settings: Setting
     return allowed
 
 
-def estimate(
-    features: FeatureSet,
-    black_box: BlackBox,
-    annotators: Annotators,
-    settings: Settings,
-    cached: Stages,
-) -> tuple[int, Cost]:
+def estimate(study: Study) -> tuple[int, Cost]:
     """Until the lists are written, each is taken to be as long as was asked for."""
-    classes, writer = features.dataset.classes, annotators.writer(settings.baseline.concepts_from)
+    annotators, settings, classes = study.annotators, study.settings, study.features.dataset.classes
+    writer = annotators.writer(settings.baseline.concepts_from)
     writing = requests(classes, settings.domain)
     if writer and (cost := writer.cost(writing)).calls:
         return LIST_LENGTH * len(writing), cost
@@ -129,7 +121,5 @@ def best_matching(
     names: Sequence[str], scorer: Scorer, embeddings: Tensor, labels: Tensor, length: int
 ) -> ClassLists:
     """Give each class the phrases that its training photos score highest for."""
-    sums = torch.zeros(int(labels.max()) + 1, embeddings.shape[1])
-    means = sums.index_add_(0, labels, embeddings) / torch.bincount(labels)[:, None]
-    best = scorer(means).topk(min(length, len(names))).indices
+    best = scorer(maths.class_means(embeddings, labels)).topk(min(length, len(names))).indices
     return [[names[k] for k in row] for row in best.tolist()]

@@ -6,56 +6,43 @@ from pathlib import Path
 
 from torch.nn import functional
 
-from mcbm.annotators.registry import Annotators
-from mcbm.backbones.black_box import BlackBox
 from mcbm.concepts.concept_set import ConceptSet
-from mcbm.config import Settings
 from mcbm.data.photos import Photos
 from mcbm.discovery.codes import Codes
-from mcbm.discovery.sae import Recipe, Sae, train_sae
+from mcbm.discovery.sae import Sae, Training, train_sae
 from mcbm.discovery.tuning import first_width
-from mcbm.features.feature_set import FeatureSet, kept_rows
+from mcbm.features.feature_set import FeatureSet
 from mcbm.methods import candidates
 from mcbm.methods.baseline import best_on_validation, scored
+from mcbm.methods.study import Study
 from mcbm.runtime.errors import McbmError
 from mcbm.runtime.images import find_images
-from mcbm.store.stages import Stages, stage
+from mcbm.store.stages import stage
 
 _PENALTIES = (0.4, 0.2, 0.1)
 
 estimate = candidates.estimate
 
 
-def learn(
-    features: FeatureSet,
-    black_box: BlackBox,
-    annotators: Annotators,
-    settings: Settings,
-    cached: Stages,
-    replicate: int | None,
-) -> tuple[FeatureSet, ConceptSet]:
-    dataset, given, embedder = (
-        features.dataset,
-        settings.sae,
-        annotators.embedder(settings.annotator),
-    )
-    features = FeatureSet.of(embedder.clip.extract, dataset, None)  # It is the backbone too.
+def learn(study: Study) -> tuple[FeatureSet, ConceptSet]:
+    dataset, annotators, settings = study.features.dataset, study.annotators, study.settings
+    given, embedder = settings.sae, annotators.embedder(settings.annotator)
+    features = FeatureSet.of(embedder.clip.extract, dataset)  # It is the backbone too.
     words = candidates.candidates(annotators, dataset.classes, settings)
     texts, photos, options = embedder.clip.texts(words), _sae_photos(settings.baseline.sae_data), []
     shape = features.train.shape[1], len(photos or features.train)
     width = given.width or 2 * first_width(*shape, len(dataset.classes))
     for penalty in [given.penalty] if given.penalty else _PENALTIES:
         schedule = given.learning_rate, given.epochs, given.patience
-        recipe = Recipe(width, penalty, *schedule, seed=settings.seed + (replicate or 0))
-        sae = cached(_train)(features.seen, photos, recipe)
+        training = Training(width, penalty, *schedule, seed=settings.seed + (study.replicate or 0))
+        sae = study.cached(_train)(features.seen, photos, training)
         sae = sae.take(Codes.of(sae, features.train, features.device).totals(dataset.train)[0] > 0)
         nearest = (functional.normalize(sae.decoder) @ texts.T).argmax(1)
         if named := [words[k] for k in nearest.tolist()]:
             linear = sae.encoder, sae.bias - sae.encoder @ sae.centre
             names = dict(zip(numbered(named), named, strict=True))
             options.append(scored(features, embedder, names, linear, rectify=True))
-    keep = kept_rows(dataset.n_train, replicate)
-    return features, best_on_validation(options, features.seen, settings, cached, keep)
+    return features, best_on_validation(options, features.seen, study)
 
 
 def _sae_photos(folder: Path | None) -> Photos | None:
@@ -66,10 +53,11 @@ def _sae_photos(folder: Path | None) -> Photos | None:
     return photos
 
 
-@stage("dn-sae", version=1)
-def _train(seen: FeatureSet, photos: Photos | None, recipe: Recipe) -> Sae:
-    train = seen.extractor()(photos) if photos else seen.train
-    return train_sae(train, seen.vectors[seen.dataset.val], recipe, seen.device)
+@stage("dn-sae")
+def _train(seen: FeatureSet, photos: Photos | None, training: Training) -> Sae:
+    features, _, n_train = seen.pooled_in_use()
+    train = seen.extractor()(photos) if photos else features[:n_train]
+    return train_sae(train, features[n_train:], training, seen.device)
 
 
 def numbered(names: Sequence[str]) -> list[str]:

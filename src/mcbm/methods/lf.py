@@ -10,19 +10,17 @@ import torch
 from torch import Tensor
 
 from mcbm import maths
-from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
-from mcbm.annotators.embedding.vocabulary import RANDOM_WORDS, random_words
 from mcbm.annotators.llm.sentences import embed_locally
-from mcbm.annotators.registry import Annotators
-from mcbm.backbones.black_box import BlackBox
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.concepts.latents import fit_saliency
-from mcbm.config import Settings
-from mcbm.features.feature_set import FeatureSet, kept_rows
+from mcbm.features.feature_set import FeatureSet
 from mcbm.methods import candidates
 from mcbm.methods.baseline import best_on_validation, scored
+from mcbm.methods.study import Study
 from mcbm.runtime.names import fold
-from mcbm.store.stages import Stages, stage
+from mcbm.store.stages import stage
+from mcbm.words.embedder import Embedder
+from mcbm.words.vocabulary import RANDOM_WORDS, random_words
 
 MAX_LENGTH = 30
 FAITHFUL = 0.45
@@ -38,15 +36,9 @@ _ROWS = 50_000
 estimate = candidates.estimate
 
 
-def learn(
-    features: FeatureSet,
-    black_box: BlackBox,
-    annotators: Annotators,
-    settings: Settings,
-    cached: Stages,
-    replicate: int | None,
-) -> tuple[FeatureSet, ConceptSet]:
-    seen, keep = features.seen, kept_rows(features.dataset.n_train, replicate)
+def learn(study: Study) -> tuple[FeatureSet, ConceptSet]:
+    features, annotators, settings = study.features, study.annotators, study.settings
+    seen, cached = features.seen, study.cached
     classes, embedder = seen.dataset.classes, annotators.embedder(settings.annotator)
     names = candidates.candidates(annotators, classes, settings)
     options = []
@@ -56,15 +48,15 @@ def learn(
         similarity = text_similarity(vectors, embed_locally(texts), random)
         unlike, distinct = filter_texts(similarity, len(names))
         shown = appears(embedder.embeddings[seen.dataset.train], vectors[: len(names)], random)
-        seed = settings.seed + (replicate or 0)
-        weight, fit = cached(fit_projection)(seen, embedder, names, keep, seed)
+        seed = settings.seed + (study.replicate or 0)
+        weight, fit = cached(fit_projection)(study.learning(seen), embedder, names, seed)
         faithful = fit > min(FAITHFUL, float(fit.median()))
         # All the filters; then without the one on near copies; then without the one on photos.
         for passed in (distinct & shown & faithful, unlike & shown & faithful, unlike & faithful):
             if kept := {name: name for name, ok in zip(names, passed, strict=True) if ok}:
                 linear = weight[passed], torch.zeros(len(kept))
                 options.append(scored(features, embedder, kept, linear))
-    best = best_on_validation(options, seen, settings, cached, keep)
+    best = best_on_validation(options, seen, study)
     return features, replace(best, saliency=cached(fit_saliency)(seen))
 
 
@@ -103,18 +95,14 @@ def cubed_cosine(a: Tensor, b: Tensor) -> Tensor:
     return torch.cosine_similarity(a, b, dim=0)
 
 
-@stage("projection", version=1)
+@stage("projection")
 def fit_projection(
-    seen: FeatureSet, embedder: EmbeddingAnnotator, names: list[str], keep: Tensor | None, seed: int
+    seen: FeatureSet, embedder: Embedder, names: list[str], seed: int
 ) -> tuple[Tensor, Tensor]:
     """Return the weight (K, D) that is best on validation photos, and its cubed cosines there."""
     features, embeddings, texts = seen.vectors, embedder.embeddings, embedder.clip.texts(names)
-    train, held = torch.arange(len(features)).tensor_split([seen.dataset.n_train])
-    train, random, device = (
-        train if keep is None else train[keep],
-        maths.generator(seed),
-        seen.device,
-    )
+    rows, random, device = seen.dataset.used.nonzero()[:, 0], maths.generator(seed), seen.device
+    train, held = rows[rows < seen.dataset.n_train], rows[rows >= seen.dataset.n_train]
 
     def load(rows: Tensor) -> tuple[Tensor, Tensor]:
         rows = rows[torch.randperm(len(rows), generator=random)[:_ROWS]]

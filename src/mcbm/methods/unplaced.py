@@ -4,49 +4,46 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from mcbm.annotators.registry import Annotators, describe
-from mcbm.backbones.black_box import BlackBox
+from mcbm.annotators.naming import has_words
+from mcbm.annotators.registry import describe
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.concepts.labels import Labels
 from mcbm.concepts.latents import find_latents
-from mcbm.concepts.naming import has_words
-from mcbm.config import Settings
 from mcbm.features.feature_set import FeatureSet
 from mcbm.grounding import exemplars, lean, patterns
-from mcbm.methods import mcbm
+from mcbm.methods import paper
 from mcbm.methods.estimating import dry_run
-from mcbm.store.stages import Stages
+from mcbm.methods.study import Study
+from mcbm.recipe import RECIPE
 
 
-def learn(
-    features: FeatureSet,
-    black_box: BlackBox,
-    annotators: Annotators,
-    settings: Settings,
-    cached: Stages,
-    replicate: int | None,
-) -> tuple[FeatureSet, ConceptSet]:
+def learn(study: Study) -> tuple[FeatureSet, ConceptSet]:
     """A latent that has no name, or a weak one, is a pattern."""
-    seen, roles = features.seen, annotators.roles(settings)
-    paper = partial(mcbm.learn, features, black_box, annotators, settings, cached, replicate)
-    if roles.labeller.concepts is not None or settings.random_words:  # These names stand alone.
-        return paper()
-    discovery = find_latents(seen, black_box, settings, cached)[0]
+    features, settings, cached, seen = (
+        study.features,
+        study.settings,
+        study.cached,
+        study.features.seen,
+    )
+    if study.roles.labeller.concepts or settings.random_words:  # These names stand alone.
+        return paper.learn(study)
+    discovery = find_latents(seen, study.black_box, settings, cached)[0]
     overall = patterns.overall_looks(discovery.sae, seen.train)
-    if cached(has_words)(seen, roles.namer):
-        named = paper()[1]
+    if cached(has_words)(seen, study.roles.namer):
+        named = paper.learn(study)[1]
         named = named.take([k for k, concept in enumerate(named.concepts) if not concept.weak])
     else:
         by, none = describe(settings.annotator), Labels.of([], 0)
         named = ConceptSet([], overall, by, none, discovery=discovery, vocabulary_fits=False)
     taken = {latent for concept in named.concepts for latent in concept.latents}
-    rest = [latent for latent in range(len(overall.bias)) if latent not in taken]
+    other_sae = study.as_paid_for is not None
+    rest = [latent for latent in range(len(overall.bias)) if other_sae or latent not in taken]
     if not rest:
         return features, named
     words = named.layer.with_softness(math.nan) if named.concepts else None
     kinds, leaning = (
         lean.Kinds(words, None, overall.take(rest)),
-        lean.Leaning(lean.WITHOUT_WORDS, 1),
+        lean.Leaning(RECIPE.prices.without_words, 1),
     )
     unnamed = [patterns.overall_concept(discovery.sae, latent) for latent in rest]
     shown = cached(exemplars.top_photos)(seen, overall.take(rest))

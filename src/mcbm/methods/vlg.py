@@ -6,26 +6,26 @@ import torch
 from torch import Tensor
 
 from mcbm import maths, progress
-from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
-from mcbm.annotators.embedding.vocabulary import random_words
 from mcbm.annotators.registry import Annotators, describe
-from mcbm.annotators.roles import Cost, Question
-from mcbm.backbones.black_box import BlackBox
+from mcbm.annotators.respondent import Cost, Question
 from mcbm.concepts.concept_set import ConceptSet
+from mcbm.concepts.detectors import Labelled, learn_detectors
 from mcbm.concepts.labels import Labels, labelled_test_rows
 from mcbm.concepts.latents import fit_saliency
-from mcbm.concepts.learning import fit_layer
 from mcbm.config import Settings
 from mcbm.data.dataset import Dataset
-from mcbm.features.feature_set import FeatureSet, kept_rows
+from mcbm.features.feature_set import FeatureSet
+from mcbm.features.place import PHOTO
 from mcbm.methods import candidates
 from mcbm.methods.baseline import best_on_validation
 from mcbm.methods.detector import Detector, crop_to_a_box
 from mcbm.methods.estimating import UNNAMED
+from mcbm.methods.study import Study
 from mcbm.model.concept import Concept
-from mcbm.model.layer import Layer, calibrated, fit_logits
+from mcbm.model.layer import Layer
 from mcbm.runtime.names import fold
-from mcbm.store.stages import Stages, stage
+from mcbm.store.stages import stage
+from mcbm.words.vocabulary import random_words
 
 _RIDGES = (0.03, 0.3, 3.0)
 _LEAKAGE = (
@@ -37,17 +37,11 @@ Crops = tuple[Tensor, Tensor] | None
 """The features and labels of crops to detected boxes."""
 
 
-def learn(
-    features: FeatureSet,
-    black_box: BlackBox,
-    annotators: Annotators,
-    settings: Settings,
-    cached: Stages,
-    replicate: int | None,
-) -> tuple[FeatureSet, ConceptSet]:
+def learn(study: Study) -> tuple[FeatureSet, ConceptSet]:
+    features, annotators, settings = study.features, study.annotators, study.settings
     if settings.method == "vlg":
         progress.warn(_LEAKAGE)
-    dataset, keep = features.dataset, kept_rows(features.dataset.n_train, replicate)
+    dataset, cached = study.asked.features.dataset, study.cached
     (names, mask), labeller = _asked(dataset, annotators, settings), annotators(settings.annotator)
     by, scorer, crops = describe(settings.annotator), None, None
     # 1 is present, 0 absent, and -1 not known.
@@ -56,7 +50,7 @@ def learn(
     if settings.baseline.detector:
         by = f"detector:{settings.baseline.detector}"
         crops = _detect(features, names, mask, settings, present)
-    elif isinstance(embedder := labeller, EmbeddingAnnotator):
+    elif embedder := labeller.embedder:
         random = settings.random_words
         scorer = (
             embedder.random_scorer(len(names), settings.seed) if random else embedder.scorer(names)
@@ -76,31 +70,27 @@ def learn(
     detected = (known > 0).any(0)
     concepts = [Concept(name, column=k) for k, name in enumerate(names) if detected[k]]
     held_out = Labels.of_rows(tested, _as_targets(present[tested]))
-    layers = (cached(_learn_layer)(features.seen, known, crops, r, passes, keep) for r in _RIDGES)
+    seen = study.learning(features.seen)
+    layers = (cached(_learn_layer)(seen, known, crops, ridge, passes) for ridge in _RIDGES)
     options = (ConceptSet(concepts, layer.take(detected), by, held_out, scorer) for layer in layers)
-    best = best_on_validation(options, features.seen, settings, cached, keep)
+    best = best_on_validation(options, features.seen, study)
     saliency = cached(fit_saliency)(features.seen)
     return features, replace(best, saliency=saliency, unanswered=labeller.take_unanswered())
 
 
-def estimate(
-    features: FeatureSet,
-    black_box: BlackBox,
-    annotators: Annotators,
-    settings: Settings,
-    cached: Stages,
-) -> tuple[int, Cost]:
-    count, cost = candidates.estimate(features, black_box, annotators, settings, cached)
-    dataset, labeller = features.dataset, annotators(settings.annotator)
+def estimate(study: Study) -> tuple[int, Cost]:
+    count, cost = candidates.estimate(study)
+    annotators, settings = study.annotators, study.settings
+    dataset, labeller = study.asked.features.dataset, annotators(settings.annotator)
     if settings.baseline.detector:
         return count, cost
     if cost.calls:  # The concepts are not known yet.
         each = count // len(dataset.classes) if settings.method == "vlg" else count
         rows = torch.arange(len(dataset.labels))
         questions = [Question(f"{UNNAMED} {k}", rows, rows[:0]) for k in range(each)]
-        return count, cost + labeller.labelling_cost(questions)
+        return count, cost + labeller.cost(questions)
     names, mask = _asked(dataset, annotators, settings)
-    return len(names), labeller.labelling_cost(_questions(dataset, names, mask, settings.seed))
+    return len(names), labeller.cost(_questions(dataset, names, mask, settings.seed))
 
 
 def _asked(
@@ -126,6 +116,7 @@ def _asked(
 
 def _questions(dataset: Dataset, names: list[str], mask: Tensor, seed: int) -> list[Question]:
     order = torch.randperm(len(dataset.labels), generator=maths.generator(seed))
+    order = order[dataset.used[order]]
     return [
         Question(name, rows[mask[dataset.labels[rows], k]], rows[:0])
         for rows in (order[order < dataset.n_train], order[order >= dataset.test.start])
@@ -137,15 +128,15 @@ def _as_targets(present: Tensor) -> Tensor:
     return present.float().masked_fill(present < 0, torch.nan)
 
 
-@stage("layer", version=1)
-def _learn_layer(
-    seen: FeatureSet, known: Tensor, crops: Crops, ridge: float, passes: int, keep: Tensor | None
-) -> Layer:
-    if crops is None:
-        return fit_layer(seen, lambda rows: _as_targets(known[rows]), ridge, passes, keep)
-    x, targets = torch.cat([seen.train, crops[0]]), torch.cat([_as_targets(known), crops[1]])
-    linear = fit_logits(x, targets.__getitem__, seen.whitener, ridge, passes)
-    return calibrated(*linear, seen.train, targets.__getitem__)
+@stage("layer")
+def _learn_layer(seen: FeatureSet, known: Tensor, crops: Crops, ridge: float, passes: int) -> Layer:
+    learning = seen
+    if crops is not None:
+        used = seen.dataset.used[seen.dataset.train]
+        learning = seen.of_vectors(torch.cat([seen.train[used], crops[0]]))
+        known = torch.cat([known[used], crops[1].to(known.dtype)])
+    labelled = Labelled([PHOTO], lambda rows: _as_targets(known[rows]), ridge)
+    return learn_detectors(learning, labelled, passes).standardised(seen.train)
 
 
 def _detect(

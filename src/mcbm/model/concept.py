@@ -8,7 +8,7 @@ import numpy as np
 
 from mcbm.runtime.errors import McbmError
 from mcbm.runtime.explanation import Kind
-from mcbm.runtime.names import find_name, fold
+from mcbm.runtime.names import find_name, fold, names_within
 from mcbm.store.records import key
 
 _ACROSS_CLASSES_FLOOR, _ACROSS_CLASSES_WEAK, _CLEARLY_SEEN = 0.75, -0.05, 0.8
@@ -73,7 +73,7 @@ class Concept:
     """What stands before the region's name in its own, if naming the region renames it."""
     kind: Kind = "named"
     admitted: bool = False
-    """Whether labels for its name bear the name out."""
+    """Whether its labels passed the tests of admission, which confirm the name."""
     class_share: float | None = None
     """The share of its variance, on training photos, that the class alone explains."""
     rules: dict[str, str] = field(default_factory=dict)
@@ -96,7 +96,7 @@ class Concept:
 
     @property
     def weak(self) -> bool:
-        """Whether it has no true name, or a check did not bear its name out."""
+        """Whether it has no name, or one that failed its check."""
         return self.is_pattern or (self.evidence is not None and self.evidence.weak)
 
     @property
@@ -132,6 +132,12 @@ class Ref:
     """If it is empty, the name decides."""
     name: str
     """At the time of the edit."""
+    regions: tuple[str, ...] = field(default=(), compare=False)
+    """The names of regions to which teaching holds the concept, if it is new."""
+
+    def held_to(self, region_names: Iterable[str | None]) -> "Ref":
+        """Settle that "lobed nucleus" reads the region "nucleus"."""
+        return replace(self, regions=tuple(names_within(self.name, region_names)))
 
     @classmethod
     def to(cls, concept: Concept) -> "Ref":
@@ -151,7 +157,7 @@ class Ref:
 
     def place(self, concepts: Sequence[Concept]) -> int:
         if (k := self.find(concepts)) is None:
-            raise McbmError(f"No concept surely is the one that was called {self.name!r}.")
+            raise McbmError(f"No concept in this fit matches {self.name!r} closely enough.")
         return k
 
 

@@ -44,7 +44,7 @@ class Unfamiliar(nn.Module):
         return self.nearness(self.cosines(features)) < self.threshold
 
 
-@stage("familiarity", version=2)
+@stage("familiarity")
 def learn_familiarity(seen: FeatureSet, rows: Tensor, validation: Tensor) -> Familiarity:
     """Keep the first of the training `rows`, and set the threshold among those.
 

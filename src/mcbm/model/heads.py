@@ -71,14 +71,11 @@ def concept_values(layer: Layer, features: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Rows:
-    """How edits change the photos that heads learn from."""
+class Copies:
+    """The features of edited copies of some training photos, which heads also learn from."""
 
-    used: Tensor
-    """Flags training and validation photos."""
-    copies_of: Tensor
-    copies: Tensor
-    """The features of edited copies of those training photos."""
+    rows: Tensor
+    vectors: Tensor
 
 
 @dataclass(frozen=True)
@@ -169,22 +166,23 @@ class HeadTask:
     layer: Layer
     settings: HeadSettings
     keep: Tensor | None
-    changed: Rows | None = None
+    copies: Copies | None = None
     followed: Followed | None = None
 
     @cached_property
     def cache_key(self) -> str:
-        return key(self.seen, self.layer, self.settings, self.keep, self.changed, self.followed)
+        return key(self.seen, self.layer, self.settings, self.keep, self.copies, self.followed)
 
     @cached_property
     def fitter(self) -> HeadFitter:
         seen, layer, settings, keep = self.seen, self.layer, self.settings, self.keep
         values, data = concept_values(layer, seen.vectors), seen.dataset
         labels, n_train, source = data.labels, data.n_train, torch.arange(len(values))
-        if changed := self.changed:
-            source = torch.cat([changed.copies_of, torch.arange(len(labels))])
-            used = changed.used[source]
-            values, source = torch.cat([layer(changed.copies), values])[used], source[used]
+        if copies := self.copies:
+            values = torch.cat([layer(copies.vectors), values])
+            source = torch.cat([copies.rows, source])
+        if copies or data.excluded:
+            values, source = values[data.used[source]], source[data.used[source]]
             labels, n_train = labels[source], int((source < n_train).sum())
             keep = None if keep is None else keep[source[:n_train]]
         if followed := self.followed:
@@ -198,12 +196,12 @@ class HeadTask:
         return HeadFitter(values, labels, n_train, settings, str(seen.device), keep, layer.costs)
 
 
-@stage("head", version=3)
+@stage("head")
 def learn_head(task: HeadTask, level: float, sparser: LevelHead | None) -> LevelHead:
     return task.fitter.fit(level, sparser)
 
 
-@stage("head", version=3)
+@stage("head")
 def relearn_head(task: HeadTask, near: LevelHead) -> LevelHead:
     return task.fitter.refit(near)
 

@@ -16,7 +16,6 @@ Targets = Callable[[slice], Tensor]
 
 WORD_SOFTNESS = 4.0
 _AT_ONCE = 512  # photos
-_RESIDENT_BELOW = 2**26  # labels; more are computed again on every pass
 
 
 @dataclass(frozen=True)
@@ -197,7 +196,7 @@ class ProbeModule(nn.Module):
 
 
 class ConceptLayer(nn.Module):
-    """A `Layer` as a module, which shares its tensors."""
+    """A `Layer` as a module."""
 
     present: Tensor
     absent: Tensor
@@ -248,41 +247,6 @@ class ConceptLayer(nn.Module):
         lead, typical = values - self.border, self.sharpness * (self.present - self.absent) / 2
         reach = torch.where(lead > 0, self.present - self.border, self.border - self.absent)
         return (typical * lead / reach).sigmoid()
-
-
-def fit_logits(
-    features: Tensor, targets: Targets, whitener: maths.Whitener, ridge: float, passes: int
-) -> tuple[Tensor, Tensor]:
-    """Minimise cross-entropy over the known labels; return the weight (K, D) and the bias.
-
-    Within a concept, present and absent labels weigh the same in total. `ridge` is the penalty
-    per label, so a concept with fewer labels is held closer to zero.
-    """
-    n, device = len(features), whitener.mean.device
-    concepts = targets(slice(0, 1)).shape[1]
-    ones, zeros = torch.zeros(2, concepts, device=device)
-    for rows in maths.chunks(n):
-        labels = targets(rows).to(device)
-        ones += labels.nansum(0)
-        zeros += (1 - labels).nansum(0)
-    typical = float((ones + zeros).mean().clamp_min(1))
-    each_side = (ones + zeros) / 2 * n / typical
-
-    def weights(rows: slice) -> tuple[Tensor, Tensor]:
-        labels = targets(rows).to(device)
-        present = labels.nan_to_num(0) * (each_side / ones.clamp_min(1e-6))
-        return present, present + (1 - labels).nan_to_num(0) * (each_side / zeros.clamp_min(1e-6))
-
-    resident = {
-        r.start: weights(r) for r in maths.chunks(n if n * concepts < _RESIDENT_BELOW else 0)
-    }
-
-    def loss(rows: slice, logits: Tensor) -> tuple[Tensor, Tensor]:
-        present, known = resident.get(rows.start) or weights(rows)
-        value = (known * functional.softplus(logits) - present * logits).sum()
-        return value, known * logits.sigmoid() - present
-
-    return whitener.fit(features, concepts, loss, ridge / typical, passes, curvature=0.2)
 
 
 def calibrated(

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from mcbm import maths
@@ -31,8 +30,6 @@ class ReportContent:
     settings: dict[str, Any]
     edited_exemplars: dict[int, Exemplars] = field(default_factory=dict)
     """By concept, for those that an edit has made or changed."""
-    excluded: frozenset[int] = frozenset()
-    """The rows of the data set that the user has excluded. They count nowhere."""
     findings: dict[str, Any] | None = None
     """What `Run.findings(pictures=True)` returns."""
     features: FeatureSet | None = None
@@ -41,10 +38,13 @@ class ReportContent:
     """The main measure after no edit, after one, and so on; None where it was not measured."""
 
     @cached_property
+    def excluded(self) -> frozenset[int]:
+        return frozenset(self.dataset.excluded)
+
+    @property
     def counted(self) -> Tensor:
         """Flags the test photos that have concept values and are not excluded."""
-        rows = torch.arange(len(self.values)) + self.dataset.test.start
-        return ~torch.isin(rows, torch.tensor(sorted(self.excluded), dtype=torch.long))
+        return self.dataset.used[self.dataset.test][: len(self.values)]
 
     @cached_property
     def predicted(self) -> Tensor:

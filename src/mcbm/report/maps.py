@@ -100,7 +100,7 @@ class Maps:
 
     def _keys(self) -> list[str]:
         """Return, for each concept, a hash of all that its maps depend on."""
-        parts, layer, encoder = self._parts, self._parts.layer, self._features.ids.rest
+        parts, layer, encoder = self._parts, self._parts.layer, self._features.ids.encoder
         if parts.estimates:
             shared = records.key(parts.estimates.centre, encoder)
             return [records.key(shared, direction) for direction in parts.estimates.directions]
@@ -119,7 +119,7 @@ class Maps:
         names = dict(zip(rows, photos.take(rows).ids, strict=True))
         for part in chunks(len(rows), _AT_ONCE):
             left = list(rows[part])
-            for encoder in dict.fromkeys((ids.rest, ids.first)):
+            for encoder in (ids.encoder, *(ids.then or ())[:1]):
                 cached = VectorCache(encoder, channel).peek([names[row] for row in left])
                 for row in left:
                     if names[row] in cached:

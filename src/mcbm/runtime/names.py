@@ -1,7 +1,7 @@
 """Comparing names as people type them."""
 
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from .errors import McbmError, nearest
 
@@ -23,3 +23,8 @@ def find_name(concepts: Sequence[str], name: str) -> int:
         return folded.index(fold(name))
     hint = nearest(name, concepts)
     raise McbmError(f"There is no concept {name!r}.{hint} `mcbm concepts list` shows them all.")
+
+
+def names_within(text: str, names: Iterable[str | None]) -> list[str]:
+    """Return the names that occur in a text as whole words, folded."""
+    return [fold(name) for name in names if name and f" {fold(name)} " in f" {fold(text)} "]

@@ -42,10 +42,10 @@ def _full_size(series: list[Any]) -> list[Any]:
     """Leave out masks, thumbnails, a pyramid's levels, and a scanned slide's label."""
     height, width = max(((s.keyframe.imagelength, s.keyframe.imagewidth) for s in series), key=sum)
 
-    def is_minor(candidate: Any) -> bool:
-        page = candidate.keyframe
+    def is_minor(series: Any) -> bool:
+        page = series.keyframe
         alike = abs(page.imagewidth * height - page.imagelength * width) <= max(height, width)
-        named = page.is_reduced or candidate.name in ("Label", "Macro", "Thumbnail")
+        named = page.is_reduced or series.name in ("Label", "Macro", "Thumbnail")
         return page.is_mask or (page.imagewidth < width and (alike or named))
 
     return [picture for picture in series if not is_minor(picture)]

@@ -3,23 +3,25 @@
 Format 1 has no regions, taught answers or stored vocabulary. Format 2 has no concept ids, and its
 grounded concepts are variants. Neither has a log: edits go by name and lie in the model, answers in
 taught.sqlite and queued edits in jobs.sqlite. Up to format 3, a probe's place is a number, and a
-grounded model estimates maps too. Records are migrated as they are read, and rewritten by an edit
-or a fit.
+grounded model estimates maps too. Before format 5, a mark is called a pattern, a taught concept's
+name says which region it reads, and test photos may have another precision than the others. Records
+are migrated as they are read, and rewritten by an edit or a fit.
 """
 
 import itertools
 import json
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from mcbm.runtime.names import fold, names_within
 from mcbm.store.database import Database
 from mcbm.store.files import atomic
 from mcbm.store.records import DamagedError, key, load_plain
 
-FORMAT = 4
+FORMAT = 5
 Plain = dict[str, Any]
 
 _NO_WORDS = "The vocabulary does not fit these photos"
@@ -39,9 +41,50 @@ def kept_settings(marker: Plain, run: Path) -> Plain:
 
 def model(record: Plain, run: Path) -> Plain:
     """Migrate the record of `model.safetensors`."""
-    if record.get("format") == FORMAT:
+    if (found := record.get("format") or 1) == FORMAT:
         return record
-    record = layers(record if record.get("format") == 3 else _model_3(record, run))
+    record = _model_3(record, run) if found < 3 else record
+    record = _model_4(layers(record)) if found < 4 else record
+    _edits([step["edit"] for step in record["edits"]], lambda: run / record["fitted"])
+    return record | {"format": FORMAT}
+
+
+def entries(run: Path, records: list[Plain]) -> list[Plain]:
+    """Migrate records of the log."""
+    edits = [record["work"] for record in records if "work" in record]
+    _edits(edits, lambda: run / load_plain(run / "model.safetensors")["fitted"])
+    return records
+
+
+def _edits(edits: list[Plain], fit_file: Callable[[], Path]) -> None:
+    for edit in edits:
+        _with_mark(edit)
+    lessons = [edit for edit in edits if edit["action"] == "teach"]
+    if unsettled := [edit for edit in lessons if "regions" not in edit["concept"]]:
+        names = [edit["new"] for edit in edits if edit["action"] == "name-region"]
+        with suppress(DamagedError):
+            names += load_plain(fit_file())["draft"].get("region_names", [])
+        for edit in unsettled:
+            edit["concept"]["regions"] = names_within(edit["concept"]["name"], names)
+
+
+def _with_mark(record: Plain) -> None:
+    if "pattern" in record:
+        record["mark"] = record.pop("pattern")
+
+
+def findings(record: Plain) -> Plain:
+    for shortcut in record["shortcuts"]:
+        _with_mark(shortcut["candidate"])
+    return record
+
+
+def keyed(arguments: Plain) -> Plain:
+    """Return a stage's arguments under the names that the keys in `learned/` were made from."""
+    return {"pattern" if name == "mark" else name: value for name, value in arguments.items()}
+
+
+def _model_4(record: Plain) -> Plain:
     parts = record["parts"]
     saliency, directions = parts.pop("saliency"), parts.pop("directions")
     if saliency and not parts.get("regions"):
@@ -53,7 +96,7 @@ def model(record: Plain, run: Path) -> Plain:
     if record["metrics"].get("named_share") is not None:
         supports = (concept["support"] for concept in parts["concepts"] if concept["located"])
         record["metrics"]["located_share"] = min(sum(supports, 0.0), 1.0)
-    return record | {"format": FORMAT}
+    return record
 
 
 def layers(record: Any) -> Any:
@@ -92,10 +135,15 @@ def _model_3(record: Plain, run: Path) -> Plain:
 
 def fit(record: Plain) -> Plain:
     """Migrate the record of `fitted-HASH.safetensors`."""
-    if record.get("format") == FORMAT:
+    if (found := record.get("format") or 1) == FORMAT:
         return record
-    record = record if record.get("format") == 3 else _fit_3(record)
-    return layers(record) | {"format": FORMAT}
+    record = layers(_fit_3(record) if found < 3 else record)
+    ids, corrections = record["features"], record.pop("relabelled", [])
+    ids["encoder"], rest, border = (ids.pop(name) for name in ("first", "rest", "border"))
+    if ids["encoder"] != rest:
+        ids["then"] = rest, border
+    asked = {"corrections": corrections, "features": ids}
+    return record | {"corrections": corrections, "asked": asked, "format": FORMAT}
 
 
 def _fit_3(record: Plain) -> Plain:
@@ -131,26 +179,22 @@ def _concepts(concepts: list[Plain], grounded: bool, labelled_by: str) -> None:
         concept["id"] = key("column", *origin)
 
 
-def _fold(name: str) -> str:
-    return " ".join(name.replace("_", " ").split()).casefold()
-
-
 class _Names:
     """Follows the names of concepts through edits that have no ids, and gives them those."""
 
     def __init__(self, concepts: list[Plain]) -> None:
-        self.live = {_fold(concept["name"]): dict(concept) for concept in concepts}
+        self.live = {fold(concept["name"]): dict(concept) for concept in concepts}
 
     def ref(self, name: str) -> Plain:
         """Refer to a concept by its id, or by its name if a shortcut's removal has relearned it."""
         unknown = "" if name.startswith("relearned pattern") else key("gone", name)
-        return {"id": self.live.get(_fold(name), {"id": unknown})["id"], "name": name}
+        return {"id": self.live.get(fold(name), {"id": unknown})["id"], "name": name}
 
     def edit(self, old: Plain, number: object) -> Plain:
         action, new = old["action"], old.get("new")
         refs = [self.ref(name) for name in old.get("names", [])]
         if action in ("add", "teach"):
-            target = self.live.get(_fold(new or ""), {"id": key("own", number)})
+            target = self.live.get(fold(new or ""), {"id": key("own", number)})
             refs = [{"id": target["id"], "name": new}]
         label, rule = old.get("rule") or (None, None)
         patterns = {
@@ -164,19 +208,14 @@ class _Names:
         action, new = edit["action"], edit.get("new") or ""
         if action in ("rename", "drop", "merge"):
             for ref in edit["concepts"]:
-                self.live.pop(_fold(ref["name"]), None)
+                self.live.pop(fold(ref["name"]), None)
         if action in ("rename", "merge", "add", "teach"):
-            self.live.setdefault(_fold(new or edit["concept"]["name"]), edit["concept"])
+            self.live.setdefault(fold(new or edit["concept"]["name"]), edit["concept"])
         if action == "name-region":
             looks = [(n, c) for n, c in self.live.items() if c.get("region") == edit["region"]]
-            for region_concept in [
-                self.live.pop(name) for name, concept in looks if concept.get("look")
-            ]:
-                names = (
-                    f"{region_concept['look']} {new}{f', {n}' * (n > 1)}"
-                    for n in itertools.count(1)
-                )
-                self.live[next(n for n in map(_fold, names) if n not in self.live)] = region_concept
+            for concept in [self.live.pop(name) for name, concept in looks if concept.get("look")]:
+                names = (f"{concept['look']} {new}{f', {n}' * (n > 1)}" for n in itertools.count(1))
+                self.live[next(n for n in map(fold, names) if n not in self.live)] = concept
 
 
 def _history(record: Plain, run: Path) -> Plain:
@@ -191,7 +230,7 @@ def _history(record: Plain, run: Path) -> Plain:
         else:
             names.follow(edit)
     for concept in record["parts"]["concepts"]:
-        concept["id"] = names.live.get(_fold(concept["name"]), concept)["id"] or concept["id"]
+        concept["id"] = names.live.get(fold(concept["name"]), concept)["id"] or concept["id"]
     applied = (step["edit"] for step in steps if step["id"] not in aside)
     removed = [edit["pattern"] for edit in applied if edit.get("pattern")]
     return {"edits": steps, "set_aside": aside, "removed": removed}
@@ -245,15 +284,13 @@ def _ordered(run: Path, saved: Plain, order: Plain) -> list[Plain]:
         photo = {"digest": order["digest"], "name": order["digest"][:8], "label": order["label"]}
         return [{"action": action, "photos": [photo]}]
     with suppress(DamagedError):
-        shortcuts = load_plain(run / "findings.safetensors")["shortcuts"]
+        shortcuts = findings(load_plain(run / "findings.safetensors"))["shortcuts"]
         chosen = [
             shortcut
             for shortcut in shortcuts
             if action == "remove_shortcuts" and shortcut["id"] in order["names"]
         ]
-        return [
-            {"action": "remove", "pattern": shortcut["candidate"]["pattern"]} for shortcut in chosen
-        ]
+        return [{"action": "remove", "mark": shortcut["candidate"]["mark"]} for shortcut in chosen]
     return []
 
 
@@ -279,9 +316,12 @@ def audit_answers(cache: Path, folder: Path) -> None:
                 shutil.copytree(old, partial)
 
 
-def backbone_ids(backbone: Any) -> list[str]:
-    """Return what the name of this backbone's folder may be made from, the current form first."""
-    return [backbone.identity, backbone.fingerprint]
+def backbone_names(backbone: Any) -> list[str]:
+    """Return the names that a backbone's folder may have in a run of any format."""
+    made_from = itertools.product(
+        (backbone.identity, backbone.fingerprint), ((backbone.spec.reading,), ())
+    )
+    return [f"backbone-{key(id, backbone.new_head, *end)}" for id, end in made_from]
 
 
 def thumbnail(name: str, text: str) -> tuple[str, bool]:

@@ -34,7 +34,7 @@ def title(entry: Entry) -> str:
     if isinstance(work, Task):
         return _TASKS[work.action]
     if isinstance(work, Remove) and entry.order:
-        return f"Remove the shortcut {entry.order['names'][0]} of {work.pattern.label!r}"
+        return f"Remove the shortcut {entry.order['names'][0]} of {work.mark.label!r}"
     text = in_short(work) if not isinstance(work, Reversal) else f"{work.action} “{work.text}”"
     return text[0].upper() + text[1:]
 
@@ -65,7 +65,7 @@ def _work(order: Order, now: Snapshot, history: History, run: Folder) -> Edit | 
             return Correct([_correction(order, now)], order.action)
         case "remove_shortcuts":
             findings = read_findings(run, now.fitted.dataset)
-            return Remove(chosen(findings, order.names)[0].candidate.pattern)
+            return Remove(chosen(findings, order.names)[0].candidate.mark)
         case "undo" | "redo":
             steps = {step.id: step.edit for step in (*history.steps, *history.undone)}
             text = in_short(steps[order.last]) if order.last in steps else "an earlier edit"

@@ -257,7 +257,7 @@ class OpenRun(Run):
 
     def _without_features(self, version: str, saved: Saved) -> Snapshot:
         fitted = read_fitted(self._folder, saved)
-        dataset, used = corrected(fitted.dataset, saved.corrections)
+        dataset = corrected(fitted.dataset, saved.corrections)
         content = ReportContent(
             saved.parts,
             fitted.draft,
@@ -267,7 +267,6 @@ class OpenRun(Run):
             saved.aucs,
             saved.metrics.plain(),
             fitted.settings,
-            excluded=frozenset((~used).nonzero()[:, 0].tolist()),
             findings=current_findings(self._folder, saved, fitted.dataset, pictures=True),
             accuracies=saved.history,
         )

@@ -36,8 +36,7 @@ class Snapshot:
         self._values = concept_values(parts.layer, self.features.vectors) if self.features else None
         self._maps = Maps(parts, self.features) if self.features else None
         self._predicted = labels if self._values is None else decide(parts.head(), self._values)[1]
-        self._excluded, self._disputed = torch.zeros(2, len(labels), dtype=torch.bool)
-        self._excluded[list(content.excluded)] = True
+        self._disputed = torch.zeros(len(labels), dtype=torch.bool)
         self._disputed[test] = self._predicted[test] != content.black_box
         self._order = by_interest(self._predicted != labels, self._disputed)
         self.summary["withoutPatterns"] = self._without_patterns()
@@ -101,7 +100,7 @@ class Snapshot:
         labels, right = self.dataset.labels, self._predicted == self.dataset.labels
         kept = torch.zeros_like(right)
         kept[getattr(self.dataset, query.split) if query.split else slice(None)] = True
-        kept &= self._excluded == (query.show == "excluded")
+        kept &= self.dataset.used != (query.show == "excluded")
         kept &= {"mistakes": ~right, "correct": right, "disputed": self._disputed}.get(
             query.show, True
         )

@@ -172,7 +172,7 @@ def _teachable(now: Snapshot, name: str, id: str) -> Ref:
     concept = Ref(id, tidy(name)) if id else Ref.by_name(tidy(name), concepts)
     if concept.find(concepts) is None:
         check_name(concept.name, [], now.dataset.classes)
-    return concept
+    return concept.held_to(now.saved.parts.region_names)
 
 
 def _has_both_answers(taught: Taught) -> bool:

@@ -4,31 +4,32 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from mcbm import maths, progress
-from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
-from mcbm.annotators.embedding.clip import Clip
-from mcbm.annotators.embedding.vocabulary import Phrase, Vocabulary, load_vocabulary
 from mcbm.annotators.registry import parse
-from mcbm.concepts import labels, probes
 from mcbm.concepts.concept_set import ConceptSet
+from mcbm.concepts.detectors import Labelled, learn_detectors
+from mcbm.concepts.graded import Graded, scored_photos
 from mcbm.concepts.labels import Labels
+from mcbm.concepts.names import Candidate
 from mcbm.config import SIGLIP, Compute, Settings
 from mcbm.data.crops import without_patient_data
 from mcbm.data.photos import Photos, check_photos
 from mcbm.features.feature_set import FeatureSet
+from mcbm.features.place import PHOTO, WINDOWS
 from mcbm.grounding import admit
 from mcbm.grounding.costs import costs_of
-from mcbm.grounding.learn import learn_detectors, named_concept
-from mcbm.grounding.propose import Candidate
-from mcbm.grounding.score import score_answers, score_phrases
+from mcbm.grounding.learn import learn_names, named_concept
+from mcbm.grounding.score import in_best_region, score_answers, score_phrases
 from mcbm.grounding.scorer import PhraseScorer
 from mcbm.model.concept import Concept
-from mcbm.model.layer import Targets, calibrated, described, fit_logits
+from mcbm.recipe import RECIPE
 from mcbm.store.files import atomic
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages, stage
+from mcbm.words.clip import Clip
+from mcbm.words.embedder import Embedder
+from mcbm.words.vocabulary import Phrase, Vocabulary, load_vocabulary
 from mcbm.workflows.saved import Fitted, read_fitted, read_saved
 
 EXAMPLES = "examples"
@@ -95,14 +96,14 @@ def _from_phrase(
     dataset, clip = features.dataset, Clip(model, replace(compute, device=str(features.device)))
     if int8:
         clip.use_int8()
-    annotator = EmbeddingAnnotator(clip, dataset, vocabulary)
+    embedder = Embedder(clip, dataset, vocabulary)
     if features.regions:
-        return _grounded_phrase(name, PhraseScorer(annotator, features.seen, region_names))
-    scorer, embeddings = annotator.scorer([name]), annotator.embeddings
-    ternary = labels.ternary_targets(scorer, embeddings)
-    graded = labels.graded_targets(scorer, embeddings, dataset.n_train)
-    added = _learn(name, features, features.train, graded, ternary, labels.GRADED_RIDGE, rectify)
-    return replace(added, held_out=Labels.of_test_photos(scorer, clip, dataset), scorer=scorer)
+        return _grounded_phrase(name, PhraseScorer(embedder, features.seen, region_names))
+    scorer = embedder.scorer([name])
+    layer = learn_detectors(features.seen, scored_photos(Graded(embedder, scorer)), rectify=rectify)
+    return ConceptSet(
+        [Concept(name)], layer, "", Labels.of_test_photos(scorer, clip, dataset), scorer
+    )
 
 
 def _grounded_phrase(name: str, scorer: PhraseScorer) -> ConceptSet:
@@ -115,11 +116,10 @@ def _grounded_phrase(name: str, scorer: PhraseScorer) -> ConceptSet:
             f"{name!r} was not clearly seen in the photos, so it does not count as a word. "
             "Teach it, or undo it."
         )
-    if scored.in_windows is not None and not seen.pool.windows:  # The model has only regions.
-        places, _ = probes.best_places(seen, scored.rows, scored.chances[:, None])
-        scored = replace(scored, reads=places, in_windows=None)
-    layer = replace(learn_detectors(seen, [scored], None), softness=None)
-    concept = replace(named_concept(scored, admitted, scorer.region_names), name=name)
+    if scored.reads == [WINDOWS] and not seen.pool.windows:
+        scored = in_best_region(seen, scored)
+    layer = replace(learn_names(seen, [scored]), softness=None)
+    concept = replace(named_concept(scored, scorer.region_names), name=name, admitted=admitted)
     return ConceptSet([concept], layer, "", Labels.of([], 1))
 
 
@@ -129,35 +129,20 @@ def _from_examples(seen: FeatureSet, name: str, photos: Photos, rectify: bool) -
     present, digests = seen.extractor()(photos), seen.dataset.photos.digests
     if seen.regions:
         present = torch.cat([present, seen.extractor()(photos, seen.regions).flatten(1)], dim=1)
-    rows = maths.sample_rows(seen.dataset.n_train, _COUNTER_EXAMPLES).tolist()
-    x = torch.cat([present, seen.vectors[[r for r in rows if digests[r] not in photos.digests]]])
-    flags = (torch.arange(len(x)) < len(present)).float()[:, None]
+    rows = maths.sample_rows(seen.dataset.n_train, _COUNTER_EXAMPLES)
+    others = [r for r in rows[seen.dataset.used[rows]].tolist() if digests[r] not in photos.digests]
+    both = seen.of_vectors(torch.cat([present, seen.vectors[others]]))
+    every = torch.arange(len(both.vectors))
+    known = Labels.of([(0, every, (every < len(present)).float())], 1)
+    ridge = (
+        RECIPE.paper.for_answers * len(every) / (2 * len(present))
+    )  # Fewer examples, a stronger penalty.
+    labelled, concept = Labelled([PHOTO], known, ridge), Concept(name)
     if seen.regions:
-        both = replace(seen, vectors=x, dataset=replace(seen.dataset, n_train=len(x)))
-        known = Labels.of([(0, torch.arange(len(x)), flags[:, 0])], 1)
         (scored,) = score_answers(both, [Candidate(Phrase(name), [], given=True)], known)
-        place, y = scored.reads[0], scored.chances[:, None]
-        fit = probes.regress(both.read(scored.rows, place), y, scored.ridge)
-        layer = probes.layer_of(both, place, fit.weight.T).standardised(seen.train)
-        layer = described(layer, x, known)
+        labelled = Labelled(scored.reads, known, scored.ridge)
         (admitted,) = admit.learnable(both, [scored])
-        concept = Concept(name, region=place.region, admitted=admitted)
-        layer = replace(layer, costs=costs_of(layer, seen))
-        return ConceptSet([concept], layer, "", Labels.of([], 1))
-    ridge = labels.HARD_RIDGE * len(x) / (2 * len(present))  # Fewer examples, a stronger penalty.
-    return _learn(name, seen, x, flags.__getitem__, flags.__getitem__, ridge, rectify)
-
-
-def _learn(
-    name: str,
-    features: FeatureSet,
-    x: Tensor,
-    targets: Targets,
-    known: Targets,
-    ridge: float,
-    rectify: bool,
-) -> ConceptSet:
-    whitener = maths.Whitener(x, torch.device("cpu"))
-    weight, bias = fit_logits(x, targets, whitener, ridge, Settings.layer_passes)
-    layer = calibrated(weight, bias, x, known, rectify).standardised(features.train)
-    return ConceptSet([Concept(name)], layer, "", Labels.of([], 1))
+        concept = Concept(name, region=scored.reads[0].region, admitted=admitted)
+    layer = learn_detectors(both, labelled, rectify=rectify).standardised(seen.train)
+    costs = costs_of(layer, seen) if seen.regions else None
+    return ConceptSet([concept], replace(layer, costs=costs), "", Labels.of([], 1))

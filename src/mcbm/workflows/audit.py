@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from mcbm.annotators.embedding.vocabulary import load_vocabulary
 from mcbm.annotators.registry import Annotators, describe
 from mcbm.annotators.table import TableAnnotator
 from mcbm.backbones.preprocess import Preprocess
@@ -14,6 +13,7 @@ from mcbm.store import migrate
 from mcbm.store.files import cache_folder, data_folder
 from mcbm.store.records import key
 from mcbm.store.run import Folder
+from mcbm.words.vocabulary import load_vocabulary
 
 
 def run_audit(data: str | Path, labels: Path, settings: AuditSettings) -> dict[str, Any]:

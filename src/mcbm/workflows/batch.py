@@ -1,6 +1,5 @@
 """The one path of every edit: into the log, onto the concepts, and out as a new model."""
 
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -96,12 +95,10 @@ def close_edits(log: Log, history: History, result: dict[str, Any] | None = None
 
 
 def _result(before: Saved, after: Saved) -> dict[str, Any]:
-    def kind(warning: str) -> str:
-        return re.sub(r"[-+]?[\d.]+", "", warning)
-
-    known = set(map(kind, before.metrics.warnings))
+    known = {before.warning_kinds.get(text, text) for text in before.metrics.warnings}
+    kinds = {text: after.warning_kinds.get(text, text) for text in after.metrics.warnings}
     return {
         "before": replace(before.metrics, main_measure=after.metrics.main_measure).main,
         "after": after.metrics.main,
-        "warnings": [warning for warning in after.metrics.warnings if kind(warning) not in known],
+        "warnings": [text for text, kind in kinds.items() if kind not in known],
     }

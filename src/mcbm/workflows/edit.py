@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from mcbm import options, progress
-from mcbm.annotators.embedding.clip import Clip
 from mcbm.annotators.registry import parse
 from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import Answers, ConceptSet
-from mcbm.concepts.pattern import Pattern
+from mcbm.concepts.corrections import corrected
+from mcbm.concepts.mark import Mark
 from mcbm.concepts.sampling import glimpse
 from mcbm.config import Compute, Settings
 from mcbm.data.photos import digest_of
@@ -24,13 +24,14 @@ from mcbm.editing.log import History, Log, Reversal
 from mcbm.editing.taught import lesson_state, without_concepts
 from mcbm.editing.teaching import Learner
 from mcbm.features.feature_set import FeatureSet
-from mcbm.inspection.removal import Indifference, Pairs, learn_pairs, without_pattern
+from mcbm.inspection.removal import Indifference, Pairs, learn_pairs, without_mark
 from mcbm.model.concept import Ref
 from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import fold
 from mcbm.store.records import key
 from mcbm.store.run import LEARNED, Folder
 from mcbm.store.stages import Stages
+from mcbm.words.clip import Clip
 from mcbm.workflows.add import image_text_model, learn_added
 from mcbm.workflows.saved import Fitted
 
@@ -46,7 +47,11 @@ class Editor:
         self, run: Folder, fitted: Fitted, features: FeatureSet, holding: Collection[str] = ()
     ) -> None:
         self.run, self.fitted, self.features, self._holding = run, fitted, features, holding
-        self.settings, self.learner = options.resolve(Settings, fitted.settings), Learner(features)
+        self._corrected = replace(features, dataset=corrected(fitted.dataset, fitted.corrections))
+        self.learning = self._corrected.seen
+        """What the fit's concepts learned from, and so also those that edits make."""
+        self.settings = options.resolve(Settings, fitted.settings)
+        self.learner = Learner(self._corrected)
         self._learned, self._pairs = Stages(run.path, LEARNED), dict[str, Pairs]()
         self._start_again()
 
@@ -115,13 +120,13 @@ class Editor:
             return concept_set
 
     def learn(self, concept_set: ConceptSet, name: str, examples: list[str]) -> ConceptSet:
-        inputs = self.run, self.fitted, self.features, self.settings, self._learned
+        inputs = self.run, self.fitted, self._corrected, self.settings, self._learned
         return learn_added(*inputs, name, examples, concept_set.region_names)
 
-    def without(self, concept_set: ConceptSet, pattern: Pattern) -> ConceptSet:
-        concept_set = replace(concept_set, removed=[*concept_set.removed, pattern])
-        pairs = self.pairs(concept_set.removed), self.pairs([pattern])
-        return without_pattern(concept_set, self.features.seen, *pairs)
+    def without(self, concept_set: ConceptSet, mark: Mark) -> ConceptSet:
+        concept_set = replace(concept_set, removed=[*concept_set.removed, mark])
+        pairs = self.pairs(concept_set.removed), self.pairs([mark])
+        return without_mark(concept_set, self.features.seen, *pairs)
 
     def cleaned(self, concept_set: ConceptSet, concept: Ref) -> ConceptSet:
         if not concept_set.removed or (k := lesson_state(concept_set, concept)[0]) is None:
@@ -130,19 +135,19 @@ class Editor:
         new = solver.corrected(concept_set.layer.take([k])).standardised(self.features.train)
         return replace(concept_set, layer=concept_set.layer.replaced([k], new))
 
-    def pairs(self, patterns: Sequence[Pattern]) -> Pairs:
-        """Return training photos' features with these patterns pasted in, and covered."""
-        for pattern in patterns:
-            if key(pattern) not in self._pairs:
-                self._pairs[key(pattern)] = self._learned(learn_pairs)(self.features.seen, pattern)
-        return Pairs.joined([self._pairs[key(pattern)] for pattern in patterns])
+    def pairs(self, marks: Sequence[Mark]) -> Pairs:
+        """Return training photos' features with these marks pasted in, and covered."""
+        for mark in marks:
+            if key(mark) not in self._pairs:
+                self._pairs[key(mark)] = self._learned(learn_pairs)(self.features.seen, mark)
+        return Pairs.joined([self._pairs[key(mark)] for mark in marks])
 
     def teachable(self, name: str) -> Ref:
         """Return the concept of this name, or the new one that answers would make."""
         concept = Ref.by_name(name, self.concepts.concepts, self.concepts.ids)
         if concept.find(self.concepts.concepts) is None:
             check_name(name, [], self.fitted.dataset.classes)
-        return concept
+        return concept.held_to(self.concepts.region_names)
 
     def lesson(self, name: str, photos: dict[bool | None, list[Path]]) -> Teach:
         """Check answers about photos, and return the edit that teaches them."""

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from mcbm import options, progress
-from mcbm.annotators.embedding.clip import Clip
 from mcbm.concepts.corrections import corrected
 from mcbm.concepts.labels import Labels
 from mcbm.config import Compute, ReadingSettings, Settings
@@ -27,6 +26,7 @@ from mcbm.model.heads import Head, concept_values
 from mcbm.model.layer import ConceptLayer
 from mcbm.runtime.errors import McbmError
 from mcbm.store.files import atomic
+from mcbm.words.clip import Clip
 from mcbm.workflows.add import image_text_model
 from mcbm.workflows.prepare import predict_test
 from mcbm.workflows.saved import Fitted, Saved
@@ -37,15 +37,14 @@ class Evaluated(NamedTuple):
 
     metrics: Metrics
     dataset: Dataset
-    used: Tensor
     values: Tensor
     black_box: Tensor | None
 
 
 def own_test_split(saved: Saved, fitted: Fitted, features: FeatureSet) -> Evaluated:
-    dataset, used = corrected(fitted.dataset, saved.corrections)
+    dataset = corrected(fitted.dataset, saved.corrections)
     values = concept_values(saved.parts.layer, features.test)
-    return Evaluated(saved.metrics, dataset, used, values, fitted.black_box_test)
+    return Evaluated(saved.metrics, dataset, values, fitted.black_box_test)
 
 
 def write_disagreements(path: Path, parts: Bottleneck, evaluated: Evaluated) -> None:
@@ -56,9 +55,8 @@ def write_disagreements(path: Path, parts: Bottleneck, evaluated: Evaluated) -> 
         )
     data, start = evaluated.dataset, evaluated.dataset.test.start
     explainer = explainer_of(parts, ConceptLayer(parts.layer), Head(parts.head()))
-    differ = (
-        metrics.decide(parts.head(), evaluated.values)[1] != evaluated.black_box
-    ) & evaluated.used[start:]
+    predicted = metrics.decide(parts.head(), evaluated.values)[1]
+    differ = (predicted != evaluated.black_box) & data.used[start:]
     with atomic(path) as partial, partial.open("w", encoding="utf-8-sig", newline="") as file:
         write_row(file, ["image", "label", "black_box", "concept_model", "probability", "reasons"])
         for row in differ.nonzero()[:, 0].tolist():
@@ -77,10 +75,9 @@ def evaluate(
     settings = options.resolve(Settings, fitted.settings)
     with progress.collect_warnings() as warnings:
         dataset = _unseen(data, options.resolve(ReadingSettings, given), fitted.dataset, extract)
-    exact_from = 0 if fitted.features.border < len(fitted.dataset.photos) else None
     if fitted.draft.regions:
         extract.pool_along(fitted.draft.regions)
-    features = FeatureSet.of(extract, dataset, exact_from).with_regions(fitted.draft.regions)
+    features = FeatureSet.of(extract, dataset).with_regions(fitted.draft.regions)
     black_box = predict_test(fitted.black_box, features) if fitted.black_box else None
     values = concept_values(saved.parts.layer, features.vectors)
     labels = _concept_labels(fitted, dataset, image_text_model(settings), extract.compute)
@@ -89,7 +86,7 @@ def evaluate(
     figures = metrics.measure(saved.parts, *photos, aucs, fitted.facts.backbone_parameters)
     # The controls belong to the run's own test split.
     record = replace(saved.metrics, **vars(figures), controls={}, warnings=warnings)
-    return Evaluated(record, dataset, torch.ones(len(values), dtype=torch.bool), values, black_box)
+    return Evaluated(record, dataset, values, black_box)
 
 
 def _unseen(

@@ -7,7 +7,7 @@ from mcbm.concepts.corrections import corrected, rows_of
 from mcbm.data.dataset import Dataset
 from mcbm.inspection.findings import Findings, describe
 from mcbm.inspection.slices import titles_of
-from mcbm.store import records
+from mcbm.store import migrate, records
 from mcbm.store.run import Folder
 from mcbm.workflows.saved import Saved
 
@@ -26,7 +26,7 @@ def model_key(saved: Saved) -> str:
 def read_findings(run: Folder, dataset: Dataset) -> Findings | None:
     """Return the last inspection's findings, if it was of these photos."""
     with suppress(records.DamagedError):
-        findings = records.load(run.path / FINDINGS_FILE, Findings)
+        findings = records.load(run.path / FINDINGS_FILE, Findings, migrate.findings)
         return findings if findings.photos == photos_key(dataset) else None
     return None
 
@@ -36,10 +36,9 @@ def current_findings(
 ) -> dict[str, Any] | None:
     if (findings := read_findings(run, dataset)) is None:
         return None
-    listed, (dataset, used) = dataset.labels, corrected(dataset, saved.corrections)
-    gone = set((~used).nonzero()[:, 0].tolist())
+    listed, dataset = dataset.labels, corrected(dataset, saved.corrections)
     touched = {row for rows in rows_of(dataset, saved.corrections) for row in rows}
-    checked = gone | {row for row in touched if dataset.labels[row] == listed[row]}
+    checked = {*dataset.excluded, *(row for row in touched if dataset.labels[row] == listed[row])}
     titles = titles_of(saved.parts.concepts)
-    described = describe(findings, dataset, gone, checked, saved.removed, titles, pictures)
+    described = describe(findings, dataset, checked, saved.removed, titles, pictures)
     return described | {"outdated": findings.model != model_key(saved)}

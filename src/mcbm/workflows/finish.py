@@ -30,10 +30,10 @@ from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.concept import Concept
 from mcbm.model.familiarity import Familiarity, learn_familiarity
 from mcbm.model.heads import (
+    Copies,
     Followed,
     HeadTask,
     LevelHead,
-    Rows,
     concept_values,
     learn_heads,
     relearn_head,
@@ -55,6 +55,10 @@ _MOSTLY = 0.8
 _ALL_LEVELS_UP_TO = 100_000  # training photos times classes; all heads then take a second or two
 _UNPLACED = 0.45  # of a concept's deviation; merging two kinds gives each at least a half
 _SEEN_IN, _MOST_CLASSES = 0.15, 3
+_FLATTERED = (
+    "You have relabelled or excluded {} test photos. If you chose them by the model's mistakes, "
+    "the test figures flatter it."
+)
 
 
 def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
@@ -63,21 +67,23 @@ def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
     Without `every_level`, a large run gets only the head in use, and a file for fitting the others.
     """
     fitted, settings = editor.fitted, editor.settings
-    dataset, used = corrected(fitted.dataset, editor.concepts.corrections)
+    dataset = corrected(fitted.dataset, editor.concepts.corrections)
     features = editor.features
     features = features if dataset is fitted.dataset else replace(features, dataset=dataset)
     concept_set = _with_peoples_evidence(editor.concepts, features, editor.run)
-    keep, changed = kept_rows(dataset.n_train, fitted.replicate), _changed_rows(editor, used)
+    keep, used = kept_rows(dataset.n_train, fitted.replicate), dataset.used
+    pairs = editor.pairs(concept_set.removed) if concept_set.removed else None
+    copies = Copies(pairs.rows, pairs.edited) if pairs else None
     scored = slice(None) if used[dataset.test].all() else used[dataset.test]
     truth = dataset.labels[dataset.test][scored]
 
     follows = _followed(editor)
 
     def task_for(layer: Layer) -> HeadTask:
-        return HeadTask(features.seen, layer, settings.head, keep, changed, follows)
+        return HeadTask(features.seen, layer, settings.head, keep, copies, follows)
 
     def is_unedited(task: HeadTask, unedited: Layer) -> bool:
-        return task.layer is unedited and features is editor.features and changed is None
+        return task.layer is unedited and features is editor.features and copies is None
 
     def heads_for(
         task: HeadTask, levels: Sequence[float], unedited: Layer, sources: Tensor
@@ -88,7 +94,7 @@ def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
         """
         if is_unedited(task, unedited) or not _mostly_kept(sources, len(unedited.bias)):
             return learn_heads(task, levels, cached)
-        before = replace(task, seen=editor.features.seen, layer=unedited, changed=None)
+        before = replace(task, seen=editor.features.seen, layer=unedited, copies=None)
         return [
             cached(relearn_head)(
                 task, replace(head, weight=head.weight[sources] * (sources >= 0)[:, None])
@@ -106,11 +112,10 @@ def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
         unedited = centred_on_presence(fitted.draft.layer, features.train)
         same = concept_set.layer is fitted.draft.layer
         layer = unedited if same else centred_on_presence(concept_set.layer, features.train)
-        learned_with = replace(features, dataset=corrected(fitted.dataset, fitted.relabelled)[0])
         target = features.seen
         if follows:
             target = replace(target, dataset=replace(target.dataset, labels=follows.classes[:, 0]))
-        relabelled = costs_after_relabelling(layer, concept_set.concepts, learned_with.seen, target)
+        relabelled = costs_after_relabelling(layer, concept_set.concepts, editor.learning, target)
         ruled = under_rules(replace(concept_set, layer=relabelled), dataset.classes)
         origin = unedited, _sources(concept_set, fitted.draft)
         task, large = task_for(ruled), dataset.n_train * len(dataset.classes) > _ALL_LEVELS_UP_TO
@@ -129,7 +134,7 @@ def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
             estimates_for(concept_set, features.train),
             concept_set.regions,
             concept_set.region_names,
-            _familiarity(features, used, cached),
+            _familiarity(features.seen, cached),
             _patches(concept_set),
         )
 
@@ -172,13 +177,11 @@ def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
             black_box_relies_on=_reliance(parts, fitted, features),
             edits=[str(step.edit) for step in editor.steps],
         )
+        kinds = {text: kind for kind, text in cautions(parts, record)}
         if count := int(((dataset.labels != fitted.dataset.labels) | ~used)[dataset.test].sum()):
-            progress.warn(
-                f"You have relabelled or excluded {count} test photos. If you chose them by the "
-                "model's mistakes, the test figures flatter it."
-            )
-        for caution in cautions(parts, record):
-            progress.warn(caution)
+            kinds[_FLATTERED.format(count)] = "test photos"
+        for text in kinds:
+            progress.warn(text)
     first = [NO_FIT] * no_words
     warnings = list(dict.fromkeys([*first, *fitted.warnings, *editor.warnings, *warnings]))
     others = OtherLevels(task.fitter, values[scored], truth) if deferred else None
@@ -196,6 +199,7 @@ def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
         concept_set.removed,
         [step.id for step in editor.set_aside],
         other_levels=others.file_name if others else None,
+        warning_kinds=kinds,
     )
 
 
@@ -256,19 +260,10 @@ def _mostly_kept(sources: Tensor, unedited: int) -> bool:
     return int((sources >= 0).sum()) >= _MOSTLY * max(len(sources), unedited)
 
 
-def _changed_rows(editor: Editor, used: Tensor) -> Rows | None:
-    seen, removed = editor.features.seen, editor.concepts.removed
-    used = used[seen.dataset.seen]
-    if removed:
-        pairs = editor.pairs(removed)
-        return Rows(used, pairs.rows, pairs.edited)
-    return None if used.all() else Rows(used, seen.dataset.labels[:0], seen.vectors[:0])
-
-
-def _familiarity(features: FeatureSet, used: Tensor, cached: Stages) -> Familiarity:
-    data = features.dataset
-    train, validation = training_sample(data, data.n_train), torch.arange(len(used))[data.val]
-    return cached(learn_familiarity)(features.seen, train[used[train]], validation[used[data.val]])
+def _familiarity(seen: FeatureSet, cached: Stages) -> Familiarity:
+    data = seen.dataset
+    validation = data.n_train + data.used[data.val].nonzero()[:, 0]
+    return cached(learn_familiarity)(seen, training_sample(data, data.n_train), validation)
 
 
 def _with_peoples_evidence(
@@ -311,18 +306,16 @@ def report_content(
         with suppress(McbmError):  # Maps need the backbone, and the photos or their cached cells.
             tops = cached(top_photos)(features.seen, parts.layer.take(new)) if new else []
             shown = dict(zip(new, tops, strict=True))
-    dataset, used = corrected(fitted.dataset, saved.corrections)
     return ReportContent(
         parts,
         fitted.draft,
-        dataset,
+        corrected(fitted.dataset, saved.corrections),
         concept_values(saved.parts.layer, features.test),
         fitted.black_box_test,
         saved.aucs,
         saved.metrics.plain(),
         fitted.settings,
         shown,
-        frozenset((~used).nonzero()[:, 0].tolist()),
         current_findings(run, saved, fitted.dataset, pictures=True),
         features,
         saved.history,

@@ -9,11 +9,10 @@ from typing import Any
 
 from mcbm import options, progress
 from mcbm.annotators.registry import parse
-from mcbm.backbones.quick_start import prepare_quick_start
 from mcbm.config import Settings
 from mcbm.evaluation.record import Facts
-from mcbm.features.feature_set import FeatureSet
 from mcbm.methods import METHODS, grounded, unplaced
+from mcbm.methods.study import Study
 from mcbm.model.model import Model
 from mcbm.report.page import render_page
 from mcbm.runtime.errors import McbmError
@@ -39,7 +38,7 @@ def fit(
 
     The runs of a comparison keep their stages in its `shared` folder, and each has a `replicate`.
     """
-    features, black_box, black_box_test, annotators, listed, relabelled = prepared
+    annotators, black_box = prepared.annotators, prepared.black_box
     if settings.random_words and settings.method in ("lf", "dn"):
         raise McbmError("--random-words is for the methods mcbm, vlg and vlg-ca.")
     if settings.follow == "black-box" and settings.method == "dn":
@@ -48,15 +47,12 @@ def fit(
     with progress.collect_warnings() as heard:
         earlier = Earlier(run)
         earlier.log.append()  # An older format's log is made from the model that is replaced here.
-        cached = Stages(shared) if shared else earlier.stages(features, settings)
-        learn = _method(features, settings).learn
-        method_features, concepts = learn(
-            features, black_box, annotators, settings, cached, replicate
-        )
+        study = _study(prepared, settings, run, earlier, shared, replicate)
+        (method_features, concepts), cached = _method(study).learn(study), study.cached
         if annotators.vocabulary.caution and parse(settings.annotator)[0] == "siglip":
             progress.warn(annotators.vocabulary.caution)
     concepts = earlier.carried_over(concepts, method_features)
-    method_features = replace(method_features, dataset=listed)
+    method_features = replace(method_features, dataset=prepared.listed)
     backbone, checker = method_features.extractor().backbone, annotators.roles(settings).checker
     as_stored = options.as_json(settings) | {"ray": None}
     if settings.base_url:  # An address may hold a password or a key.
@@ -67,22 +63,23 @@ def fit(
         method_features.ids,
         concepts,
         None if settings.method == "dn" else black_box,
-        black_box_test,
+        prepared.black_box_test,
         stored.keep_backbone(run, backbone, shared),
         Facts(
             method=settings.method,
             black_box_kind="own head" if black_box.own_head else "linear probe",
-            backbone_parameters=sum(p.numel() for p in backbone.parameters()),
+            backbone_parameters=backbone.size,
             usage=annotators.usage(),
             precision={
-                "backbone": method_features.extractor().fast.precision,
-                "annotator": checker.clip.extract.fast.precision if checker else None,
+                "backbone": method_features.extractor().rounded.precision,
+                "annotator": checker.clip.extract.rounded.precision if checker else None,
             },
         ),
         list(dict.fromkeys([*warnings, *heard])),
         replicate,
         annotators.vocabulary,
-        relabelled,
+        prepared.corrections,
+        prepared.asked,
     )
     editor = Editor(run, fitted, method_features)
     history, saved = editor.settle(earlier.log), finish(editor, cached, every_level=True)
@@ -90,22 +87,38 @@ def fit(
     page = None if replicate else render_page(content, backbone.spec.preprocess, run.path)
     stored.publish(run, saved, fitted, page, beside=earlier.remembered)
     close_edits(earlier.log, history)
-    prepare_quick_start(backbone, run.path / saved.backbone)
     changes = {"changes": differences} if (differences := earlier.changes(saved)) else {}
     return Model(backbone, saved.parts, saved.metrics.plain() | changes)
 
 
 def estimate(prepared: Prepared, settings: Settings, run: Folder) -> dict[str, Any]:
     """Count the requests to language models that have no stored answer."""
-    features, black_box, _, annotators, *_ = prepared
-    cached, method = Earlier(run).stages(features, settings), _method(features, settings)
-    concepts, cost = method.estimate(features, black_box, annotators, settings, cached)
+    study = _study(prepared, settings, run, Earlier(run))
+    concepts, cost = _method(study).estimate(study)
     usd = None if math.isnan(cost.usd) else cost.usd
-    return {"concepts": concepts, **asdict(cost), "usd": usd, "spent": annotators.usage()}
+    return {"concepts": concepts, **asdict(cost), "usd": usd, "spent": prepared.annotators.usage()}
 
 
-def _method(features: FeatureSet, settings: Settings) -> ModuleType:
-    if is_grounded(features.extractor().backbone, settings):
+def _study(
+    prepared: Prepared,
+    settings: Settings,
+    run: Folder,
+    earlier: Earlier,
+    shared: Path | None = None,
+    replicate: int | None = None,
+) -> Study:
+    features, black_box = prepared.as_paid_for or (prepared.features, prepared.black_box)
+    cached = Stages(shared) if shared else earlier.stages(features, settings)
+    asked = Study(features, black_box, prepared.annotators, settings, cached, replicate)
+    if prepared.as_paid_for is None:
+        return asked
+    now = prepared.features, prepared.black_box, prepared.annotators
+    return Study(*now, settings, Stages(shared or run.path), replicate, asked)
+
+
+def _method(study: Study) -> ModuleType:
+    settings = study.settings
+    if is_grounded(study.features.extractor().backbone, settings):
         return grounded
     lacks_a_map = settings.method == "mcbm" and settings.grounding == "auto"
     return unplaced if lacks_a_map else METHODS[settings.method]

@@ -26,9 +26,10 @@ from mcbm.data.dataset import Dataset, load_dataset
 from mcbm.data.layouts import Data
 from mcbm.runtime.errors import McbmError
 from mcbm.runtime.reading import Reading
+from mcbm.store import migrate
 from mcbm.store.files import sweep_cache
 from mcbm.store.run import Folder
-from mcbm.workflows.saved import Fitted, backbone_names, read_fitted, read_saved
+from mcbm.workflows.saved import Fitted, read_fitted, read_saved
 
 _MEASURED, _CHECKED = 24, 3  # photos
 _SAME_BACKBONE = ("backbone", "weights", "code", "layer", "preprocess")
@@ -125,5 +126,5 @@ def _holds(folder: Path, net: nn.Module) -> bool:
         saved = check_backbone(folder)
         twin = Backbone(net, saved.spec, saved.new_head)
         twin.reference = saved.reference or {}
-        return folder.name in backbone_names(twin)
+        return folder.name in migrate.backbone_names(twin)
     return False

@@ -42,16 +42,18 @@ def inspect(
     run: Folder, saved: Saved, fitted: Fitted, features: FeatureSet, table: Path | None
 ) -> None:
     """Inspect the saved model, and store the findings in the run."""
-    dataset, used = corrected(features.dataset, saved.corrections)
-    features, rows = replace(features, dataset=dataset), used.nonzero()[:, 0]
-    groups = torch.tensor([split_of(dataset, row) for row in range(len(used))]) + 3 * dataset.labels
+    dataset = corrected(features.dataset, saved.corrections)
+    features, rows = replace(features, dataset=dataset), dataset.used.nonzero()[:, 0]
+    groups = 3 * dataset.labels + torch.tensor(
+        [split_of(dataset, r) for r in range(len(dataset.used))]
+    )
     with progress.collect_warnings() as warnings:
         columns = metadata.read_metadata(table, dataset) if table else {}
         metadata.warn_if_predictive(columns, dataset.labels)
         findings = Findings(
             photos_key(dataset),
             model_key(saved),
-            _shortcuts(run, saved, fitted, features.seen, used[dataset.seen]),
+            _shortcuts(run, saved, fitted, features.seen),
             _slices(saved.parts, features, rows[rows >= dataset.n_train], columns),
             doubtful_labels(features.pooled, dataset.labels, rows[rows < dataset.test.start]),
             near_duplicates(miniatures(dataset.photos), groups, rows),
@@ -60,33 +62,27 @@ def inspect(
     records.save(run.path / FINDINGS_FILE, findings)
 
 
-def _shortcuts(
-    run: Folder, saved: Saved, fitted: Fitted, seen: FeatureSet, used: Tensor
-) -> list[Shortcut]:
-    """Rank by effect, weighted by how foreign a pattern looks. A known pattern keeps its id."""
+def _shortcuts(run: Folder, saved: Saved, fitted: Fitted, seen: FeatureSet) -> list[Shortcut]:
+    """Rank by effect, weighted by how foreign a mark looks. A known mark keeps its id."""
     if "maps" not in seen.extractor().backbone.shapes:
         progress.warn("Shortcuts were not searched for: the backbone has no spatial feature map.")
         return []
     last, removed = read_findings(run, fitted.dataset), saved.removed
     earlier = last.shortcuts if last else []
-    gone = [shortcut for shortcut in earlier if shortcut.candidate.pattern in removed]
+    gone = [shortcut for shortcut in earlier if shortcut.candidate.mark in removed]
     candidates = [shortcut.candidate for shortcut in gone]
     candidates += [
         new
-        for new in Stages(run.path)(find_candidates)(seen, seen.dataset.classes, used, CANDIDATES)
-        if not any(new.pattern.is_like(shortcut.candidate.pattern) for shortcut in gone)
+        for new in Stages(run.path)(find_candidates)(seen, seen.dataset.classes, CANDIDATES)
+        if not any(new.mark.is_like(shortcut.candidate.mark) for shortcut in gone)
     ]
     shortcuts, theirs = [], fitted.black_box
-    for candidate in progress.track(candidates, "Pasting and covering patterns", len(candidates)):
-        experiment = Experiment(seen, candidate.pattern, used)
+    for candidate in progress.track(candidates, "Pasting and covering marks", len(candidates)):
+        experiment = Experiment(seen, candidate.mark)
         trial = _trial(experiment, saved.parts)
         black_box = experiment.effect(black_box_model(theirs)) if theirs else None
         old = next(
-            (
-                shortcut
-                for shortcut in earlier
-                if shortcut.candidate.pattern.is_like(candidate.pattern)
-            ),
+            (shortcut for shortcut in earlier if shortcut.candidate.mark.is_like(candidate.mark)),
             None,
         )
         earlier = [shortcut for shortcut in earlier if shortcut is not old]
@@ -154,26 +150,23 @@ def repeat_experiments(
     ]
     if not changed or (findings := read_findings(run, features.dataset)) is None:
         return []
-    dataset, used = corrected(features.dataset, after.corrections)
-    seen = replace(features, dataset=dataset).seen
+    seen = replace(features, dataset=corrected(features.dataset, after.corrections)).seen
 
     # One that was removed before this inspection may have been found again, in other places.
     unlisted = [
-        p
-        for p in changed
-        if all(p != shortcut.candidate.pattern for shortcut in findings.shortcuts)
+        p for p in changed if all(p != shortcut.candidate.mark for shortcut in findings.shortcuts)
     ]
 
     def repeated(shortcut: Shortcut) -> Shortcut:
-        pattern = shortcut.candidate.pattern
-        was_removed = shortcut.after_removal is not None and pattern not in after.removed
-        if not (was_removed or pattern in changed or any(map(pattern.is_like, unlisted))):
+        mark = shortcut.candidate.mark
+        was_removed = shortcut.after_removal is not None and mark not in after.removed
+        if not (was_removed or mark in changed or any(map(mark.is_like, unlisted))):
             return shortcut
-        experiment = Experiment(seen, pattern, used[dataset.seen])
+        experiment = Experiment(seen, mark)
         now = _trial(experiment, after.parts)
-        if pattern not in after.removed:
+        if mark not in after.removed:
             return replace(shortcut, trial=now)
-        earlier = shortcut.trial if pattern in before.removed else _trial(experiment, before.parts)
+        earlier = shortcut.trial if mark in before.removed else _trial(experiment, before.parts)
         return replace(shortcut, trial=earlier, after_removal=now)
 
     try:
@@ -185,11 +178,11 @@ def repeat_experiments(
     return [
         {
             "id": shortcut.id,
-            "label": shortcut.candidate.pattern.label,
+            "label": shortcut.candidate.mark.label,
             "effect_before": shortcut.trial.effect.size,
             "effect": shortcut.after_removal.effect.size,
         }
         for shortcut in findings.shortcuts
-        if shortcut.after_removal and shortcut.candidate.pattern in changed
-        if shortcut.candidate.pattern in after.removed
+        if shortcut.after_removal and shortcut.candidate.mark in changed
+        if shortcut.candidate.mark in after.removed
     ]

@@ -39,12 +39,12 @@ def locate_photos(run: Folder, place: Path) -> None:
 def _search(place: Path, names: set[str], digests: set[str]) -> dict[str, list[Path]]:
     """Return the files with these digests. Files of other names are read only if need be."""
     progress.say("Listing the photos.")
-    files, by_name = list(find_images(place)), defaultdict[str, list[Path]](list)
+    files, by_digest = list(find_images(place)), defaultdict[str, list[Path]](list)
     for same_name in (True, False):
         group = [file for file in files if (file.name in names) == same_name]
-        if len(by_name) < len(digests):
+        if len(by_digest) < len(digests):
             for file in progress.track(group, "Comparing photos", len(group)):
                 with suppress(OSError):
                     if (digest := digest_of(file)) in digests:
-                        by_name[digest].append(file)
-    return by_name
+                        by_digest[digest].append(file)
+    return by_digest

@@ -9,9 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from mcbm import maths, progress
-from mcbm.annotators.embedding.annotator import EmbeddingAnnotator
-from mcbm.annotators.embedding.vocabulary import Vocabulary, load_vocabulary
-from mcbm.annotators.registry import Annotators, parse
+from mcbm.annotators.registry import ANSWERS_FILE, Annotators, parse
 from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.black_box import BlackBox, decide, fit_probe
 from mcbm.backbones.devices import pick_device
@@ -23,11 +21,11 @@ from mcbm.config import LEVELS, Settings
 from mcbm.data.dataset import Dataset
 from mcbm.data.given import kept_in
 from mcbm.data.layouts import Data
-from mcbm.features.extract import Extractor
+from mcbm.features.extract import Extractor, FeatureIds
 from mcbm.features.feature_set import FeatureSet
-from mcbm.features.precision import settle_precision, try_int8
+from mcbm.features.precision import try_int8
+from mcbm.grounding.colours import scored_rows
 from mcbm.grounding.gate import blurred_count
-from mcbm.grounding.looks import scored_rows
 from mcbm.grounding.windows import square_count
 from mcbm.methods.grounded import find_regions
 from mcbm.model.heads import FITTING_HEADS
@@ -35,8 +33,11 @@ from mcbm.options import Inherited
 from mcbm.runtime.errors import McbmError
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages, stage
+from mcbm.words.embedder import Embedder
+from mcbm.words.vocabulary import Vocabulary, load_vocabulary
 from mcbm.workflows.inputs import earlier_fit, load_inputs
-from mcbm.workflows.refit import Earlier, relabelled
+from mcbm.workflows.refit import Earlier, corrections_in, usable
+from mcbm.workflows.saved import Asked
 
 _OTHER_STAGES = 0.25  # a guess at their time, as a share of the encoders'
 _SCALING_TRIAL = 96  # photos
@@ -45,14 +46,17 @@ _EARLY_CHECK = 1024  # photos on which a large set's own head is tried before al
 
 class Prepared(NamedTuple):
     features: FeatureSet
+    """With the user's `corrections`."""
     black_box: BlackBox
     black_box_test: Tensor
     """Its predictions for the test photos."""
     annotators: Annotators
     listed: Dataset
     """The photos with the labels that they came with."""
-    relabelled: list[Correction]
-    """The user's corrections, which `features` has in its labels."""
+    corrections: list[Correction]
+    asked: Asked
+    as_paid_for: tuple[FeatureSet, BlackBox] | None
+    """As they were when the paid questions were chosen, if they have changed since."""
 
 
 def vocabulary_for(settings: Settings) -> Vocabulary:
@@ -93,25 +97,23 @@ def prepare(
     grounded = is_grounded(backbone, settings)
     with folder.writing(), progress.forecasting():
         listed, steps = kept_in(folder.path, dataset), backbone.spec.preprocess
-        dataset, _ = corrected(listed, labels := relabelled(folder, listed))
-        annotators = Annotators(
-            settings,
-            settings,
-            dataset,
-            vocabulary,
-            steps,
-            folder.path,
-            will_send,
-            inherited.unpicked,
+        corrections, earlier = corrections_in(folder, listed), earlier_fit(folder)
+        paid = earlier.asked if earlier and (folder.path / ANSWERS_FILE).exists() else None
+        dataset = corrected(listed, corrections)
+        shown = (
+            corrected(listed, usable(paid.corrections, listed)) if paid and not local else dataset
         )
-        for annotator in map(annotators, roles):
-            if isinstance(annotator, EmbeddingAnnotator) and not local:
-                annotator.clip.encode_all_phrases()
+        annotators = Annotators(
+            settings, settings, shown, vocabulary, steps, folder.path, will_send, inherited.unpicked
+        )
+        for embedder in filter(None, (annotators(text).embedder for text in roles)):
+            if not local:
+                embedder.clip.encode_all_phrases()
+            if grounded:
+                embedder.clip.extract.keep_cells()
         extract = Extractor(backbone, settings, "the backbone")
         extract.keep_maps_if_small(len(dataset.photos))
         cells_fit = not grounded or extract.keep_cells(len(dataset.photos))
-        earlier = earlier_fit(folder)
-        settle_precision(extract, dataset, earlier.features if earlier else None)
         if local:
             _plan_local_fit(extract, annotators.embedder(settings.annotator), dataset, settings)
         if local and not cells_fit:
@@ -121,20 +123,41 @@ def prepare(
             _check_scaling(backbone, dataset, order, settings)
         if order is not None:
             _check_own_head(extract, dataset, own_head, order, settings.classes is not None)
-        # Test photos get the precision of `predict`, so that the metrics are the shipped model's.
-        features = FeatureSet.of(extract, dataset, dataset.test.start)
-        black_box = own_head or replace(
-            Stages(folder.path)(learn_probe)(features.seen, settings.layer_passes),
-            own_head=order is not None,
-            outputs=order,
-        )
+
+        def black_box_of(features: FeatureSet) -> BlackBox:
+            return own_head or replace(
+                Stages(folder.path)(learn_probe)(features.seen, settings.layer_passes),
+                own_head=order is not None,
+                outputs=order,
+            )
+
+        features = FeatureSet.of(extract, dataset)
+        black_box, then = black_box_of(features), replace(features, dataset=shown)
+        if earlier and paid and not local and earlier.dataset.photos.ids == listed.photos.ids:
+            then = _as_cached(then, paid.features)
+        changed = then.cache_key != features.cache_key
         yield Prepared(
-            features, black_box, predict_test(black_box, features), annotators, listed, labels
+            features,
+            black_box,
+            predict_test(black_box, features),
+            annotators,
+            listed,
+            corrections,
+            paid or Asked(corrections, features.ids),
+            (then, black_box_of(then)) if changed else None,
         )
+
+
+def _as_cached(features: FeatureSet, ids: FeatureIds) -> FeatureSet:
+    """Take the same backbone's features in another precision, if the cache still has them."""
+    ids = replace(ids, regions=None, region_width=0)
+    same_backbone = ids.then and ids.then[0] == features.ids.encoder
+    vectors = ids.read(features.dataset.photos) if same_backbone else None
+    return features if vectors is None else replace(features, vectors=vectors, ids=ids)
 
 
 def _plan_local_fit(
-    extract: Extractor, embedder: EmbeddingAnnotator, dataset: Dataset, settings: Settings
+    extract: Extractor, embedder: Embedder, dataset: Dataset, settings: Settings
 ) -> None:
     """Choose the annotator's precision, and say how long the fit will take."""
     photos, annotate = dataset.photos, embedder.clip.extract
@@ -146,11 +169,8 @@ def _plan_local_fit(
         sketched = torch.cat([scored_rows(dataset), labelled_test_rows(dataset)])
         rows = sketched if embedder.vocabulary.has_sketch else glimpse(dataset)
         squares = square_count(dataset)
-    seconds = (
-        extract.expect(photos.take(seen.tolist()), along=blurred_count(dataset) * bool(squares))
-        + extract.expect(photos.take(range(len(seen), len(photos))), exact=True)
-        + annotate.expect(photos.take(rows.tolist()), along=squares)
-    )
+    seconds = extract.expect(photos, along=blurred_count(dataset) * bool(squares))
+    seconds += annotate.expect(photos.take(rows.tolist()), along=squares)
     progress.expect(FITTING_HEADS, len(LEVELS), _OTHER_STAGES * seconds / len(LEVELS))
     if left := progress.time_left():
         progress.say(f"The fit has {left}.")
@@ -160,18 +180,17 @@ def _pool_in_the_same_pass(
     extract: Extractor, dataset: Dataset, annotators: Annotators, settings: Settings, run: Folder
 ) -> None:
     """Find the regions first, on samples. That needs no features of the other photos."""
-    ids, device = extract.ids(dataset.photos, dataset.test.start), extract.backbone.device
+    ids, device = extract.ids, extract.backbone.device
     early = FeatureSet(dataset, torch.empty(len(dataset.photos), 0), ids, device, lambda: extract)
     cached = Earlier(run).stages(early, settings)
-    extract.pool_along(
-        find_regions(early.seen, annotators.roles(settings), settings, cached).regions
-    )
+    namer = annotators.roles(settings).namer
+    extract.pool_along(find_regions(early.seen, namer, settings.seed, cached).regions)
 
 
 def predict_test(black_box: BlackBox, features: FeatureSet) -> Tensor:
     if black_box.outputs is None:
         return black_box.predict(features.pooled[features.dataset.test])
-    outputs = features.extractor()(features.dataset.photos, "outputs", features.ids.border)
+    outputs = features.extractor()(features.dataset.photos, "outputs")
     return black_box.predict_outputs(outputs[features.dataset.test])
 
 
@@ -215,9 +234,9 @@ def _check_own_head(
     check_order(predicted, dataset.labels[rows], dataset.classes, stated)
 
 
-@stage("probe", version=1)
+@stage("probe")
 def learn_probe(seen: FeatureSet, passes: int) -> BlackBox:
     progress.say("Fitting a linear probe to the features.")
-    labels, n_train = seen.dataset.labels, seen.dataset.n_train
-    balance = maths.is_imbalanced(labels)
-    return fit_probe(seen.vectors, labels, seen.whitener, n_train, balance, passes)
+    features, labels, n_train = seen.pooled_in_use()
+    whitener = maths.Whitener(features[:n_train], seen.device)
+    return fit_probe(features, labels, whitener, n_train, maths.is_imbalanced(labels), passes)

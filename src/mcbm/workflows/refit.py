@@ -1,7 +1,7 @@
 """What a fit takes over from the run that it replaces, and what it has changed."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,11 +13,12 @@ from mcbm.concepts.corrections import Correction, corrected
 from mcbm.concepts.latents import discover
 from mcbm.config import Settings
 from mcbm.data.dataset import Dataset
-from mcbm.discovery.regions import clusters_of
+from mcbm.discovery.regions import one_each
 from mcbm.editing.behaviour import Behaviour
 from mcbm.editing.edits import Correct, NameRegion
 from mcbm.editing.refit import with_earlier_detectors, with_known_ids, worked_on
 from mcbm.features.feature_set import FeatureSet
+from mcbm.features.regions import WINDOW_COUNT
 from mcbm.grounding.patterns import learn_patterns
 from mcbm.grounding.regions import Clusters, NamedRegions, cluster_cells, name_regions
 from mcbm.runtime.errors import McbmError
@@ -38,19 +39,17 @@ class _Known:
     behaviour: Behaviour
 
 
-def relabelled(run: Folder, dataset: Dataset) -> list[Correction]:
-    """Return the corrected labels that a fit learns its concepts from.
-
-    Paid questions follow from the labels, so a run that has some goes on without them.
-    """
+def corrections_in(run: Folder, dataset: Dataset) -> list[Correction]:
+    """Return the corrected labels and the exclusions that a fit learns with."""
     edits = (step.edit for step in stored.open_log(run).read().without_queue().steps)
-    labels = [
-        correction for edit in edits if isinstance(edit, Correct) for correction in edit.photos
-    ]
-    labels = [correction for correction in labels if correction.label in dataset.classes]
+    return usable([c for edit in edits if isinstance(edit, Correct) for c in edit.photos], dataset)
+
+
+def usable(corrections: list[Correction], dataset: Dataset) -> list[Correction]:
+    kept = [c for c in corrections if c.label is None or c.label in dataset.classes]
     with suppress(McbmError):
-        corrected(dataset, labels)
-        return [] if (run.path / ANSWERS_FILE).exists() else labels
+        corrected(dataset, kept)
+        return kept
     return []
 
 
@@ -76,7 +75,7 @@ class Earlier:
         """What to store with the new model, for the fit after it."""
 
     def _of_backbone(self, features: FeatureSet) -> Fitted | None:
-        names = stored.backbone_names(features.extractor().backbone)
+        names = migrate.backbone_names(features.extractor().backbone)
         return self.fitted if self.fitted and self.fitted.backbone in names else None
 
     def stages(self, features: FeatureSet, settings: Settings) -> Stages:
@@ -89,8 +88,8 @@ class Earlier:
         cached = Stages(self._run.path)
         if not (earlier := self._of_backbone(features)):
             return cached
-        old, new, draft = earlier.dataset, features.seen.dataset, earlier.draft
-        given = options.as_json(settings)
+        old = corrected(earlier.dataset, earlier.asked.corrections if earlier.asked else [])
+        new, draft, given = features.seen.dataset, earlier.draft, options.as_json(settings)
         if (
             (self._run.path / ANSWERS_FILE).exists()
             and draft.discovery
@@ -98,14 +97,16 @@ class Earlier:
             and (old.photos.ids[old.seen], old.n_train) == (new.photos.ids, new.n_train)
             and torch.equal(old.labels[old.seen], new.labels)
         ):
-            cached.given[discover] = draft.discovery
-            if draft.regions and draft.window_patterns:
-                clusters = clusters_of(draft.regions)
+            if not (regions := draft.regions):
+                cached.given[discover] = draft.discovery
+            elif draft.window_patterns:
+                clusters = one_each(regions.mean, regions.projection, regions.centres)
                 cached.given[cluster_cells] = Clusters(clusters, draft.subject_clusters)
                 cached.given[learn_patterns] = draft.window_patterns
         named = any(isinstance(edit, NameRegion) for edit in self._edits)
         if draft.regions and (named or worked_on(self._edits) & draft.ids):
-            cached.given[name_regions] = NamedRegions(draft.regions, draft.region_names, {})
+            kept = replace(draft.regions, windows=WINDOW_COUNT)
+            cached.given[name_regions] = NamedRegions(kept, draft.region_names, {})
         return cached
 
     def carried_over(self, concept_set: ConceptSet, features: FeatureSet) -> ConceptSet:
@@ -145,7 +146,7 @@ class Earlier:
         data = features.seen.dataset
         rows = Behaviour.rows_of(data)
         sample = Dataset(data.photos.take(rows), data.labels[rows], data.classes, len(rows), 0)
-        return FeatureSet.of(extract, sample, None).with_regions(fitted.draft.regions)
+        return FeatureSet.of(extract, sample).with_regions(fitted.draft.regions)
 
     def changes(self, after: Saved) -> dict[str, Any] | None:
         """Say how the new model differs from the run's last, if it had one of another fit."""

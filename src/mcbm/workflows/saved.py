@@ -5,20 +5,19 @@ import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
-from mcbm.annotators.embedding.vocabulary import Vocabulary
 from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.black_box import BlackBox
 from mcbm.backbones.devices import pick_device
 from mcbm.backbones.loading import check_backbone, open_backbone, save_backbone
 from mcbm.concepts.concept_set import Answers, ConceptSet
 from mcbm.concepts.corrections import Correction
-from mcbm.concepts.pattern import Pattern
+from mcbm.concepts.mark import Mark
 from mcbm.config import Compute
 from mcbm.data.dataset import Dataset
 from mcbm.data.given import found_in
@@ -28,10 +27,18 @@ from mcbm.evaluation.record import Facts, Metrics
 from mcbm.features.extract import Extractor, FeatureIds
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.bottleneck import Bottleneck
-from mcbm.runtime.reading import UNMANAGED
 from mcbm.store import migrate, records
 from mcbm.store.files import atomic, remove
 from mcbm.store.run import LEARNED, MODEL_FILE, Folder, marker_text
+from mcbm.words.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What a run's paid questions were chosen from. A later fit chooses from the same."""
+
+    corrections: list[Correction]
+    features: FeatureIds
 
 
 @dataclass(frozen=True)
@@ -52,8 +59,9 @@ class Fitted:
     replicate: int | None = None
     vocabulary: Vocabulary | None = None
     """Without it, the settings say which to load."""
-    relabelled: list[Correction] = field(default_factory=list)
+    corrections: list[Correction] = field(default_factory=list)
     """The corrections with which its concepts were learned. `dataset` is without them."""
+    asked: Asked | None = None
     format: int = migrate.FORMAT
 
     @cached_property
@@ -81,13 +89,15 @@ class Saved:
     """What was taught, under the names that the concepts have now."""
     corrections: list[Correction] = field(default_factory=list)
     """Those of the edits that apply to this fit."""
-    removed: list[Pattern] = field(default_factory=list)
+    removed: list[Mark] = field(default_factory=list)
     set_aside: list[str] = field(default_factory=list)
     """The ids of the edits that do not apply to this fit."""
     earlier_scores: list[float | None] = field(default_factory=list)
     """This fit's main measure before each edit; None where the heads were not fitted."""
     other_levels: str | None = None
     """If `parts` has only the head in use: the file from which the others can be fitted."""
+    warning_kinds: dict[str, str] = field(default_factory=dict)
+    """By text, for the warnings whose figures change with edits."""
     format: int = migrate.FORMAT
 
     @property
@@ -114,31 +124,20 @@ class Saved:
         )
 
 
-def backbone_names(backbone: Backbone) -> list[str]:
-    """Return the name of the backbone's folder, and others that it may have in a stored run."""
-    ids = migrate.backbone_ids(backbone)
-    ends = [[backbone.spec.reading]] * (backbone.spec.reading != UNMANAGED) + [[]]
-    return [
-        f"backbone-{records.key(backbone_id, backbone.new_head, *end)}"
-        for end in ends
-        for backbone_id in ids
-    ]
-
-
 def keep_backbone(folder: Folder, backbone: Backbone, twins: Path | None = None) -> str:
     """Put the backbone in the run, linking to a copy below `twins` if there is one."""
-    name = backbone_names(backbone)[0]
+    name = backbone.name
     with suppress(records.DamagedError):
         check_backbone(folder.path / name)
         return name
     remove(folder.path / name)
     for twin in list(twins.glob(f"*/*/{name}"))[:1] if twins else []:
-        with suppress(OSError, records.DamagedError), atomic(folder.path / name) as partial:
+        with suppress(OSError, records.DamagedError), atomic(folder.path / name) as copy:
             check_backbone(twin)
-            shutil.copytree(twin, partial, copy_function=os.link)
+            shutil.copytree(twin, copy, copy_function=os.link)
     if not (folder.path / name).exists():
-        with atomic(folder.path / name) as partial:
-            save_backbone(backbone, partial)
+        with atomic(folder.path / name) as copy:
+            save_backbone(backbone, copy)
     return name
 
 
@@ -179,7 +178,7 @@ def open_extractor(
 ) -> Extractor:
     backbone = open_backbone(folder.path / fitted.backbone, user_net).to(pick_device(device))
     compute = Compute(device=device, precision=fitted.settings["precision"])
-    return Extractor(backbone, compute, "the backbone").follow(fitted.features)
+    return Extractor(backbone, compute, "the backbone")
 
 
 def read_features(
@@ -192,7 +191,7 @@ def read_features(
     )
     regions = fitted.draft.regions
     if (vectors := ids.read(fitted.dataset.photos)) is None:
-        return FeatureSet.of(extractor(), fitted.dataset, ids.border).with_regions(regions)
+        return FeatureSet.of(extractor(), fitted.dataset).with_regions(regions)
     return FeatureSet(fitted.dataset, vectors, ids, pick_device(device), extractor, regions)
 
 
@@ -201,4 +200,5 @@ def open_log(folder: Folder) -> Log:
         folder.upgrade()
         migrate.after_log(folder.path, folder.path / LEARNED)
 
-    return Log(folder.path, lambda: migrate.log(folder.path), cache(started))
+    run = folder.path
+    return Log(run, partial(migrate.log, run), cache(started), partial(migrate.entries, run))

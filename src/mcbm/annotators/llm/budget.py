@@ -44,8 +44,9 @@ def price_of(model: str, settings: LlmSettings | None = None) -> Price | None:
 class Budget:
     """Shared by all of a run's requests. What was spent earlier is read from the store."""
 
-    def __init__(self, store: AnswerStore, limit: float | None) -> None:
-        self.store, self.limit = store, limit
+    def __init__(self, store: AnswerStore, limit: float | None, dry: bool = False) -> None:
+        """In a `dry` run nothing may be sent."""
+        self.store, self.limit, self.dry = store, limit, dry
         self.spent = store.totals()["usd"]
         self._held: list[float] = []
         self._changed = threading.Condition()

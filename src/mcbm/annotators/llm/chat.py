@@ -8,12 +8,15 @@ from itertools import chain
 import torch
 from torch import Tensor
 
+from mcbm.annotators.annotator import Annotator
 from mcbm.annotators.llm import prompts, sentences
 from mcbm.annotators.llm.client import Client
-from mcbm.annotators.roles import Annotator, Cost, Examples, Proposal, Question, RegionExamples
+from mcbm.annotators.respondent import Cost, Proposal, Question
 from mcbm.backbones.preprocess import Preprocess
+from mcbm.concepts.examples import Examples
 from mcbm.data.photos import Photos
 from mcbm.discovery.regions import typical_photos
+from mcbm.grounding.regions import RegionExamples
 from mcbm.maths import chunks
 from mcbm.runtime.names import fold
 from mcbm.store.records import key
@@ -23,7 +26,6 @@ _REGION_PHOTOS = 9
 
 
 class ChatAnnotator(Annotator):
-    generative = True
     side: int
 
     def __init__(
@@ -48,31 +50,21 @@ class ChatAnnotator(Annotator):
     def embed_names(self, names: list[str]) -> tuple[Tensor, float]:
         return sentences.embed_names(names, self.domain, self.client.settings, self.client)
 
-    def naming_cost(self, latents: Sequence[Examples]) -> Cost:
-        return self.client.cost(map(self.naming_request, latents))
-
-    def region_naming_cost(self, shown: RegionExamples) -> Cost:
-        return self.client.cost(self._region_requests(shown).values())
-
-    def _region_requests(self, shown: RegionExamples) -> dict[int, prompts.Request]:
-        requests = {}
+    def name_regions(self, shown: RegionExamples) -> dict[str, list[int]]:
+        requests, named = {}, defaultdict(list)
         for cluster, masks in enumerate(shown.masks.unbind(1)):
             if len(order := typical_photos(masks, _REGION_PHOTOS)) > 1:
                 photos = self.photos.take(shown.rows[order].tolist())
                 requests[cluster] = prompts.region_request(
                     photos, masks[order], cluster, self.view, self.domain
                 )
-        return requests
-
-    def name_regions(self, shown: RegionExamples) -> dict[str, list[int]]:
-        requests, named = self._region_requests(shown), defaultdict(list)
         replies = self.client.ask(list(requests.values()), "Naming regions")
         for cluster, name in zip(requests, replies, strict=True):
             if name and prompts.MIXED not in fold(name):
                 named[fold(name).removeprefix("the ")].append(cluster)
         return dict(named)
 
-    def labelling_cost(self, questions: Sequence[Question]) -> Cost:
+    def cost(self, questions: Sequence[Question]) -> Cost:
         return self.client.cost(r for q in questions for r in self.labelling_requests(q))
 
     def naming_request(self, latent: Examples, refused: Sequence[str] = ()) -> prompts.Request:
@@ -95,20 +87,18 @@ class ChatAnnotator(Annotator):
             for rows in batches
         ]
 
-    def propose(
-        self, latents: Sequence[Examples], forbidden: Callable[[str], bool]
+    def suggest(
+        self, looks: Sequence[Examples], forbidden: Callable[[str], bool]
     ) -> list[list[Proposal]]:
-        proposals: list[list[Proposal]] = [[] for _ in latents]
-        refused: dict[int, list[str]] = {n: [] for n, shown in enumerate(latents) if len(shown.top)}
+        proposals: list[list[Proposal]] = [[] for _ in looks]
+        refused: dict[int, list[str]] = {n: [] for n, shown in enumerate(looks) if len(shown.top)}
         for _ in range(_NAME_TRIES):
-            requests = [self.naming_request(latents[n], names) for n, names in refused.items()]
+            requests = [self.naming_request(looks[n], names) for n, names in refused.items()]
             replies = zip(refused.items(), self.client.ask(requests, "Naming latents"), strict=True)
             refused = {}
             for (number, earlier), name in replies:
                 if isinstance(name, list):
-                    proposals[number] = [
-                        Proposal(candidate) for candidate in name if not forbidden(candidate)
-                    ]
+                    proposals[number] = [Proposal(text) for text in name if not forbidden(text)]
                 elif name is not None and forbidden(name):
                     refused[number] = [*earlier, name]
                 elif name is not None:

@@ -14,7 +14,7 @@ from mcbm import progress
 from mcbm.annotators.llm.budget import Budget, Price
 from mcbm.annotators.llm.prompts import BadReplyError, Request
 from mcbm.annotators.llm.tokens import MOST_PER_PICTURE, TokenCounter
-from mcbm.annotators.roles import Cost
+from mcbm.annotators.respondent import Cost, Unasked
 from mcbm.config import LlmSettings
 from mcbm.runtime.errors import McbmError
 from mcbm.store.answers import MAX_REPLY_BYTES, SERVER_FAULTS, TOO_LONG, Answer
@@ -83,6 +83,8 @@ class Client:
                 results[identity] = request.read(answer.text)
                 self._tokens.learn(request, answer)
                 self._answered += 1
+        if waiting and self.budget.dry:
+            raise Unasked(self.cost(unique.values()))
         self.backend.stopping.clear()
         with progress.bar(description, len(waiting)) as advance:
             # The first goes alone: it shows a bad key, and what such a request really costs.

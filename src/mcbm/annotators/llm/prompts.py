@@ -15,8 +15,8 @@ from PIL import Image
 from torch import Tensor
 
 from mcbm.annotators.llm import pictures
-from mcbm.annotators.roles import Examples
 from mcbm.backbones.preprocess import Preprocess
+from mcbm.concepts.examples import Examples
 from mcbm.data.photos import Photos
 from mcbm.data.pictures import spotlight
 from mcbm.data.tables import truth

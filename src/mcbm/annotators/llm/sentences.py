@@ -11,6 +11,7 @@ from mcbm import progress
 from mcbm.annotators.llm.budget import Price, price_of
 from mcbm.annotators.llm.client import Client, RejectedError
 from mcbm.annotators.llm.local import LocalModel
+from mcbm.annotators.respondent import Cost, Unasked
 from mcbm.backbones import hub
 from mcbm.config import LlmSettings
 from mcbm.maths import chunks
@@ -50,6 +51,8 @@ def _remote(texts: list[str], model: str, client: Client) -> Tensor:
         request = key("embeddings", model, texts[part])
         if (answer := budget.store.get(request)) is None:
             most = sum(len(text.encode()) for text in texts[part])
+            if budget.dry:
+                raise Unasked(Cost(1, most, 0, price.of(most, 0)))
             with budget.holding(partial(price.of, most, 0)):
                 embedded, tokens = client.backend.embed(model, texts[part])
                 answer = Answer(json.dumps(embedded), "", tokens, 0, price.of(tokens or most, 0))

@@ -24,7 +24,7 @@ import {
 
 const SLIGHT = 0.03; // an effect
 
-/** The patterns that look foreign and still sway the model. @param {Findings | null} findings */
+/** The marks that look foreign and still sway the model. @param {Findings | null} findings */
 export const suspects = (findings) =>
   findings?.shortcuts.filter(
     (shortcut) =>
@@ -56,7 +56,7 @@ function ShortcutCard({ shortcut }) {
     : shortcut.foreign.length
       ? ["weak", "looks foreign"]
       : ["", "may be a true feature"];
-  const title = html`${shortcut.id}: a pattern that speaks for <${ClassLink} name=${shortcut.label} /> <${Badge} kind=${verdict[0]}>${verdict[1]}<//>`;
+  const title = html`${shortcut.id}: a mark that speaks for <${ClassLink} name=${shortcut.label} /> <${Badge} kind=${verdict[0]}>${verdict[1]}<//>`;
   return html`
     <${Card} title=${title} kind="shortcut">
       ${shortcut.foreign.length > 0 && html`<p>What looks foreign: ${shortcut.foreign.join("; ")}.</p>`}
@@ -133,12 +133,12 @@ function Twins({ twins }) {
 const kindsOf = (findings) => ({
   shortcuts: {
     title: "Shortcuts",
-    noun: "pattern",
+    noun: "mark",
     size: 5,
     items: findings.shortcuts,
     pressing: suspects(findings).length,
     about:
-      "Local patterns that go with one class. Each was pasted into other classes' photos and covered in its own. The effect is the larger of the two changes in the class's probability. A class's true features have an effect too, so those that look foreign come first.",
+      "Local marks that go with one class. Each was pasted into other classes' photos and covered in its own. The effect is the larger of the two changes in the class's probability. A class's true features have an effect too, so those that look foreign come first.",
     draw: (/** @type {Shortcut[]} */ page) =>
       html`<div class="stack">${page.map((shortcut) => html`<${ShortcutCard} key=${shortcut.id} shortcut=${shortcut} />`)}</div>`,
   },
@@ -204,7 +204,7 @@ export function FindingsView() {
       ([name, group]) => html`
       <a class="card figure" href=${link("findings", { kind: name })} aria-current=${name === open}>
         <span>${group.title}</span><strong>${group.pressing}</strong>
-        ${name === "shortcuts" && html`<small>suspect, of ${counted(group.items.length, "pattern")}</small>`}
+        ${name === "shortcuts" && html`<small>suspect, of ${counted(group.items.length, "mark")}</small>`}
       </a>`,
     )}
     </nav>

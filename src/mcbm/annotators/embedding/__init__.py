@@ -1,1 +1,0 @@
-"""The annotator that chooses phrases with an image-text model, such as SigLIP."""

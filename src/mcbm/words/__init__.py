@@ -1,0 +1,1 @@
+"""Phrases, and the image-text model that compares them with photos."""
