@@ -42,7 +42,6 @@ class _Patterns:
     width_per_class: int = 5  # About as many latents as a decision has reasons.
     widths: tuple[int, int] = (32, 1024)  # Few classes still have many looks; more is slow.
     kept_windows: int = 20  # Of a photo's 49, for speed; the gate all but shuts the others.
-    colour: float = 0.25  # The weight of a window's colours; at 1 they crowd out the rest.
     drawn: int = 20_000  # Windows for the autoencoder: 20 a latent at its widest.
     active: int = 2  # Latents a window; so few make each latent one look.
     sae_steps: int = 200  # Its latents are only the start of the tuning,

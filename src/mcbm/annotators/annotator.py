@@ -12,7 +12,7 @@ from mcbm.model.layer import Layer
 
 
 class Annotator(Respondent):
-    """Does them by putting questions to itself. A kind that knows a better way overrides them."""
+    """Builds them from `suggest` and `answer`. A kind that has a better way overrides them."""
 
     def propose(self, task: Task) -> Proposed:
         """Return names for the task's looks."""

@@ -51,7 +51,7 @@ def plan(
 
 
 def most_asked(task: Task, candidates: list[Candidate], labeller: Respondent) -> list[Question]:
-    """In the adaptive mode the photos are not known in advance, only how many at most."""
+    """Return questions that cost at least as much as the real ones, which may be adaptive."""
     train, test = plan(task, candidates, labeller)
     if task.settings.questions.adaptive:
         most, test = adaptive.allot(train, test, (labeller.side or 1) ** 2)

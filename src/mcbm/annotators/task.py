@@ -49,7 +49,7 @@ class Task:
         return self.cached(place_quality)(self.looks)
 
     def candidate(self, name: str, latents: list[int]) -> Candidate:
-        """A grounded name reads the region that it names, or else those that predict its looks."""
+        """Make a candidate. If grounded, it reads the region it names, or those of its latents."""
         phrase, regions = self.vocabulary.phrase_for(name), list[int]()
         if self.grounded:
             part = part_of(phrase, self.region_names)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mcbm import progress
 from mcbm.backbones.backbone import Backbone, Spec, trial_batch
 from mcbm.backbones.loading import check_backbone
-from mcbm.backbones.tracing import to_onnx
+from mcbm.backbones.tracing import session, to_onnx
 from mcbm.runtime.errors import McbmError, brief
 from mcbm.store import records
 from mcbm.store.files import cache_folder, caching_in
@@ -53,17 +53,9 @@ class GraphBackbone(Backbone):
     finer = None  # The graph gives that map unasked.
 
     def __init__(self, graph: Graph, spec: Spec, net: nn.Module | None = None) -> None:
-        import onnxruntime
-
         super().__init__(net or nn.Identity(), spec)
-        onnxruntime.disable_telemetry_events()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = 1  # A photo a thread scales better, and none spins idle.
-        options.log_severity_level = 3  # errors
-        try:
-            self._session = onnxruntime.InferenceSession(
-                graph.graph.numpy().tobytes(), options, ["CPUExecutionProvider"]
-            )
+        try:  # A photo a thread scales better than several threads a photo.
+            self._session = session(graph.graph.numpy().tobytes(), threads=1)
         except Exception as error:  # ONNX Runtime's errors have no common base.
             raise McbmError(f"ONNX Runtime cannot run this model: {brief(error)}") from error
 
@@ -88,7 +80,7 @@ def fastest(backbone: Backbone) -> Backbone:
         progress.say("Exporting the network, so that it runs faster. This is done once.")
         (graph := _checked_export(backbone)).save(_file(backbone.name))
     with suppress(McbmError):
-        return GraphBackbone(graph, backbone.spec)
+        return GraphBackbone(graph, backbone.spec, backbone.net)
     return backbone
 
 

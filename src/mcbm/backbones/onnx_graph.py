@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnx
 import onnx.inliner
-import onnxruntime
 from onnx import helper, numpy_helper
 
+from mcbm.backbones.tracing import session
 from mcbm.runtime.errors import McbmError
 
 INPUT, OUTPUTS = "mcbm_image", ("mcbm_finer", "mcbm_maps", "mcbm_features", "mcbm_outputs")
@@ -24,15 +24,6 @@ class Tapped(NamedTuple):
     """From `INPUT`, a batch with its channels first, to those of `OUTPUTS` that it has."""
     size: tuple[int, int]
     head: tuple[np.ndarray, np.ndarray] | None
-
-
-def session(model: Any, threads: int = 0) -> onnxruntime.InferenceSession:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 4
-    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    return onnxruntime.InferenceSession(
-        model.SerializeToString(), options, ["CPUExecutionProvider"]
-    )
 
 
 def tap(model: Any, side: int | None) -> Tapped:

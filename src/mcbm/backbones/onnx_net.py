@@ -16,6 +16,7 @@ from mcbm.backbones import onnx_graph
 from mcbm.backbones.backbone import Spec
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.backbones.taps import Taps
+from mcbm.backbones.tracing import session
 from mcbm.config import PreprocessOverrides
 from mcbm.runtime.errors import McbmError, brief
 
@@ -52,7 +53,7 @@ class OnnxNet(nn.Module):
 
     @cached_property
     def _session(self) -> Any:
-        return onnx_graph.session(self.model(), torch.get_num_threads())
+        return session(self.model(), torch.get_num_threads())
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_session"}

@@ -1,9 +1,10 @@
-"""PyTorch's ONNX exporter, without its chatter."""
+"""PyTorch's ONNX exporter and ONNX Runtime, without their chatter."""
 
 import contextlib
 import io
 import logging
 import warnings
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,3 +27,15 @@ def to_onnx(module: nn.Module, pixels: Tensor, outputs: list[str], **options: An
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     return program
+
+
+def session(model: Any, threads: int = 0) -> Any:
+    """Open an ONNX model, its bytes or its file with ONNX Runtime, on the CPU and quietly."""
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    source = model if isinstance(model, bytes | Path) else model.SerializeToString()
+    return onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])

@@ -24,11 +24,11 @@ def taught(result: Figures) -> None:
         f"within a class {_auc(result, 'within_class_auc')}."
     )
     if result["named"]:
-        print("The answers bear the name out, so it counts towards the share in words.")
+        print("The answers confirm the name, so it counts towards the share in words.")
     elif result["too_few"]:
         print("There are too few answers to tell, so it does not count as named yet.")
     else:
-        print("The answers do not bear the name out, so it does not count as named.")
+        print("The answers do not confirm the name, so it does not count as named.")
     print("More answers no longer help.\n" if result["enough"] else "More answers would help.\n")
     change(result)
 

@@ -134,6 +134,6 @@ class ConceptSet:
 
 
 def estimates_for(concept_set: ConceptSet, train: Tensor) -> Estimates | None:
-    """Only concepts that are not grounded get estimated maps."""
+    """Return what estimates the maps of a model that is not grounded."""
     saliency = None if concept_set.regions else concept_set.saliency
     return saliency.estimates(directions_of(concept_set.layer, train)) if saliency else None

@@ -10,7 +10,7 @@ import torch
 from mcbm.data.dataset import Dataset
 from mcbm.data.photos import digest_of
 from mcbm.runtime.errors import McbmError, nearest
-from mcbm.runtime.names import fold
+from mcbm.runtime.names import spelled_as
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,12 @@ def short_name(path: str | Path) -> str:
 
 def corrections_for(dataset: Dataset, given: dict[Path, str | None]) -> list[Correction]:
     listed = dict(zip(dataset.photos.paths, dataset.photos.digests, strict=True))
-    known, spelling = set(listed.values()), {fold(name): name for name in dataset.classes}
-    corrections = []
+    known, corrections = set(listed.values()), []
     for path, label in given.items():
         digest = digest_of(path) if path.is_file() else listed.get(str(path.absolute()))
         if digest is None or digest not in known:
             raise McbmError(f"{path} is not one of the run's photos.")
-        if label is not None and label not in dataset.classes:
-            label = spelling.get(fold(label), label)
+        label = label and spelled_as(label, dataset.classes)
         corrections.append(Correction(digest, short_name(path.absolute()), label))
     return corrections
 

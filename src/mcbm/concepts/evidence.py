@@ -52,7 +52,7 @@ def by_people(values: Tensor, present: Tensor, classes: Tensor, independent: boo
 
 
 def _concordance_interval(concordance: float | None, labels: Tensor) -> list[float] | None:
-    """By Fisher's transformation of the correlation."""
+    """Return a 95% interval, by Fisher's transformation of the correlation."""
     if concordance is None:
         return None
     z = math.atanh(min(max(math.sin(math.pi * (concordance - 0.5)), -0.9999), 0.9999))

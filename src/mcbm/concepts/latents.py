@@ -50,7 +50,7 @@ def fit_saliency(seen: FeatureSet) -> Saliency | None:
 
 @dataclass(frozen=True)
 class Looks(ABC):
-    """Latents or patterns, before they have names. They also choose the photos to ask about."""
+    """Latents or patterns, before they have names. Their codes choose the photos to ask about."""
 
     features: FeatureSet
     seed: int

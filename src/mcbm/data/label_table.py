@@ -78,17 +78,9 @@ def _check_one_label_each(table: Table, labels: dict[int, str]) -> None:
 
     def listing(separator: re.Pattern[str]) -> str | None:
         split = {label: parts(label, separator) for label in sorted(lines, key=lines.__getitem__)}
-        alone = {
-            part for class_parts in split.values() if len(class_parts) == 1 for part in class_parts
-        }
-        return next(
-            (
-                label
-                for label, class_parts in split.items()
-                if len(class_parts) > 1 and class_parts <= alone
-            ),
-            None,
-        )
+        alone = set[str]().union(*(words for words in split.values() if len(words) == 1))
+        lists = (label for label, words in split.items() if len(words) > 1 and words <= alone)
+        return next(lists, None)
 
     if label := listing(_LISTS):
         raise table.error(lines[label], f"{label!r} lists classes, so the table {MULTI_LABEL}")

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from mcbm import maths
-from mcbm.features.cells import COLOURS
 from mcbm.features.place import BEST_WINDOWS, Place
 from mcbm.recipe import RECIPE
 
@@ -58,13 +57,11 @@ def _whitening(x: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
     """
     rows = maths.sample_rows(len(x), 512)
     flat, share = x[rows].flatten(0, 1), gate[rows].flatten() / gate[rows].sum()
-    centre, scale = share @ flat, torch.ones_like(flat[0])
-    scale[-len(COLOURS) :] = RECIPE.patterns.colour
-    flat = (flat - centre) * scale
+    flat = flat - (centre := share @ flat)
     variances, axes = torch.linalg.eigh((flat.T @ (flat * share[:, None])).cpu())
     gains = (variances.relu() + variances.mean().clamp_min(1e-9)).rsqrt()
     gains /= (variances * gains**2).sum().clamp_min(1e-9).sqrt()
-    return centre, scale[:, None] * ((axes * gains) @ axes.T).to(x)
+    return centre, ((axes * gains) @ axes.T).to(x)
 
 
 def _telling(shown: _Windows, random: torch.Generator) -> Tensor:

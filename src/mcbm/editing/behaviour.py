@@ -55,7 +55,7 @@ class Behaviour:
 
 
 def likeness(old: Behaviour, new: Behaviour) -> Tensor:
-    """Return (old, new): the correlation of two concepts where they surely match, and else 0."""
+    """Return (old, new): the correlation of two concepts if it is clearly high, and else 0."""
     x, y = old.on(new.photos).double(), new.chances.double()
     known = x.isfinite().double()
     n, centred = known.sum(0)[:, None], (x - x.nanmean(0)).nan_to_num()
@@ -73,6 +73,6 @@ def likeness(old: Behaviour, new: Behaviour) -> Tensor:
 
 
 def pair_up(alike: Tensor) -> dict[int, int]:
-    """From a `likeness`, return the old concept of each new one that has one to itself."""
+    """Match new concepts to old ones, one to one, so that their `likeness` is greatest."""
     pairs = zip(*scipy.optimize.linear_sum_assignment(alike.numpy(), maximize=True), strict=True)
     return {int(new): int(old) for old, new in pairs if alike[old, new] > 0}

@@ -34,8 +34,8 @@ def with_known_ids(
 ) -> tuple[ConceptSet, dict[str, str]]:
     """Give each `reserved` id to the concept that behaves as its owner did, or to none.
 
-    What is a dropped concept again is left out, unless it takes that one's id. Also return, by
-    each concept's id, that of the earlier one that it matches.
+    A concept that repeats a dropped one gets its id, so that the drop applies; a second repeat is
+    left out. Also return, by each concept's id, the id of the earlier one that it matches.
     """
     origins, nearest = dict[int, str](), dict[int, str]()
     if earlier:

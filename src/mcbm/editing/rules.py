@@ -9,7 +9,7 @@ from mcbm.concepts.concept_set import ConceptSet
 from mcbm.model.concept import Concept
 from mcbm.model.layer import Layer
 from mcbm.runtime.errors import McbmError, nearest
-from mcbm.runtime.names import fold
+from mcbm.runtime.names import spelled_as
 
 RULES = ("for", "against", "never", "free")
 
@@ -19,11 +19,10 @@ def with_rule(
 ) -> ConceptSet:
     if rule not in RULES:
         raise McbmError(f"There is no rule {rule!r}. Choose from {', '.join(RULES)}.")
-    alike = [label] if label in classes else [c for c in classes if fold(c) == fold(label)]
-    if not alike:
+    if (label := spelled_as(label, classes)) not in classes:
         raise McbmError(f"There is no class {label!r}.{nearest(label, classes)}")
     concepts = list(concept_set.concepts)
-    rules = concepts[k].rules | {alike[0]: rule}
+    rules = concepts[k].rules | {label: rule}
     concepts[k] = replace(
         concepts[k], rules={c: kept for c, kept in rules.items() if kept != "free"}
     )
@@ -31,7 +30,7 @@ def with_rule(
 
 
 def merged_rules(members: list[Concept]) -> dict[str, str]:
-    """Every rule goes on holding. Only a weight of zero obeys two that differ."""
+    """Keep every member's rules. Two that conflict become "never", which obeys both."""
     rules: dict[str, str] = {}
     for label, rule in (item for concept in members for item in concept.rules.items()):
         if rules.setdefault(label, rule) != rule:

@@ -19,7 +19,7 @@ _FEWEST_CHECKED = 3  # answers of each kind
 def lesson_state(concept_set: ConceptSet, ref: Ref) -> tuple[int | None, Taught]:
     """Return the concept's place, if it exists, and what teaching it starts from.
 
-    Answers are about a name. So if no concept has the id, they go on from those of that name.
+    If no concept has the id, teaching continues from the answers given under the same name.
     """
     k = ref.find(concept_set.concepts)
     k = Ref("", ref.name).find(concept_set.concepts) if k is None else k

@@ -96,7 +96,7 @@ class Extractor:
     def __init__(
         self, backbone: Backbone, compute: Compute, name: str, annotator: bool = False
     ) -> None:
-        """An `annotator` reads photos at their own bit depth, and may round on its own accord."""
+        """An `annotator` reads photos at their own bit depth, and "auto" lowers its precision."""
         self.backbone = backbone
         self.compute = compute
         self.name = name

@@ -79,7 +79,7 @@ class Kinds:
 
 
 class _Fold:
-    """Has a black box and patterns of its own, since the fit's have learned from every photo."""
+    """A fold of the cross-validation. It learns its own black box and patterns."""
 
     def __init__(
         self, seen: FeatureSet, rows: Tensor, held: Tensor, words: Layer | None, how: Learning
@@ -126,7 +126,7 @@ class _Fold:
 def choose_leaning(
     seen: FeatureSet, words: Layer | None, how: Learning, lean: float | None, balance: bool | None
 ) -> Leaning:
-    """Make whole-photo patterns as dear, and then any `lean` as low, as cross-validation allows."""
+    """Cross-validate the price of whole-photo patterns, and then the `lean` unless it is given."""
     rows = learning_rows(seen)
     labels, classes = seen.dataset.labels[rows], len(seen.dataset.classes)
     if len(rows) < classes + RECIPE.prices.folds:
@@ -171,14 +171,14 @@ def _standard_error(accuracy: float, photos: int) -> float:
 
 
 def least_overall(accuracies: dict[float, float], black_box: float, photos: int) -> float:
-    """Whole-photo patterns are only for accuracy that the black box has, and places lack."""
+    """Return the dearest price whose accuracy matches the black box, or else the best price."""
     wanted = min(max(accuracies.values()), black_box)
     enough = wanted - _standard_error(wanted, photos)
     return min(overall for overall, accuracy in accuracies.items() if accuracy >= enough)
 
 
 def good_enough(best: float, photos: int) -> float:
-    """Words may cost a little accuracy if they add few mistakes, and always a standard error."""
+    """Return the lowest accuracy that words may bring the model down to."""
     allowed = min(RECIPE.prices.most_lost * best, RECIPE.prices.more_mistakes * (1 - best))
     return best - max(_standard_error(best, photos), allowed)
 
@@ -189,7 +189,7 @@ def least_lean(curve: list[tuple[float, float]], enough: float) -> float:
     if reached >= enough or len(curve) == 1:
         return low
     high, accuracy = curve[-2]
-    if not low:  # Words alone are another model altogether, and nothing lies in between.
+    if not low:  # A lean of 0 has no patterns at all, so do not interpolate towards it.
         return high
     return round(high - (high - low) * (accuracy - enough) / (accuracy - reached), 3)
 

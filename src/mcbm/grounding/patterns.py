@@ -115,7 +115,7 @@ class Patterns(Looks):
         return None if (home := self.homes[j]) is None else self.region_names[home]
 
     def concept(self, j: int) -> Concept:
-        """Its name has a region's only if it lies there, and that has a name."""
+        """Return "pattern 12", or "pattern 12 in wings" if it lies in a region with a name."""
         name, home, (detectors,) = f"pattern {j + 1}", self.homes[j], self.layer.probes
         return Concept(
             f"{name} in {where}" if (where := self._lies_in(j)) else name,

@@ -30,7 +30,7 @@ class Survey:
 
     @classmethod
     def of(cls, seen: FeatureSet, layer: Layer, gated: Place) -> "Survey":
-        """Only the photos in which a concept is present count for it."""
+        """Measure each concept on the photos in which it is present."""
         rows, module = training_sample(seen.dataset, _PHOTOS), ConceptLayer(layer)
         present = layer(seen.vectors[rows]) > module.border
         points, matters, inside, areas = [], [], [], []

@@ -28,7 +28,7 @@ def lies_within(survey: Survey) -> list[tuple[int, int]]:
 
 
 def _same_place(survey: Survey, j: int, k: int) -> bool:
-    """A concept of the whole photo, which has no peak, is in the same place as any other."""
+    """Say whether two peaks are mostly near. A concept without a peak is near any other."""
     both = survey.present[:, j] & survey.present[:, k]
     apart = (survey.peaks[both, j] - survey.peaks[both, k]).abs().amax(1) > RECIPE.twins.near
     return int(apart.sum()) <= (1 - RECIPE.twins.often) * len(apart)

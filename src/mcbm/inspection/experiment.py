@@ -39,7 +39,7 @@ class Effect:
 
     @classmethod
     def of(cls, pasted: Tensor, covered: Tensor) -> "Effect":
-        """From each photo's difference to its control."""
+        """Summarise the differences between each edited photo and its control."""
         varied = (
             effects.double().numpy()
             for effects in (pasted, covered)

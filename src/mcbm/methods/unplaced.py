@@ -18,7 +18,7 @@ from mcbm.recipe import RECIPE
 
 
 def learn(study: Study) -> tuple[FeatureSet, ConceptSet]:
-    """A latent that has no name, or a weak one, is a pattern."""
+    """Run the paper's method, and keep latents with no name, or a weak one, as patterns."""
     features, settings, cached, seen = (
         study.features,
         study.settings,

@@ -107,7 +107,7 @@ def _asked(
             lists = candidates.best_matching(names, embedder.scorer(names), *photos, length)
         folded = [fold(name) for name in names]
         mask = torch.tensor(
-            [[n in class_names for n in folded] for class_names in ({*map(fold, o)} for o in lists)]
+            [[n in listed for n in folded] for listed in ({*map(fold, o)} for o in lists)]
         )
         names = [name for name, used in zip(names, mask.any(0), strict=True) if used]
         mask = mask[:, mask.any(0)]

@@ -15,7 +15,7 @@ from mcbm.backbones.backbone import trial_batch
 from mcbm.backbones.onnx_graph import opset_of
 from mcbm.backbones.onnx_net import OnnxNet
 from mcbm.backbones.preprocess import Preprocess
-from mcbm.backbones.tracing import to_onnx
+from mcbm.backbones.tracing import session, to_onnx
 from mcbm.model.maps import with_whole_photo
 from mcbm.model.model import Model
 from mcbm.runtime.errors import McbmError
@@ -106,10 +106,8 @@ def _described(steps: Preprocess) -> dict[str, Any]:
 
 @torch.no_grad()
 def _largest_difference(model: nn.Module, file: Path, pixels: Tensor) -> float:
-    import onnxruntime
-
-    onnxruntime.disable_telemetry_events()
-    session = onnxruntime.InferenceSession(file, providers=["CPUExecutionProvider"])
-    theirs = (torch.from_numpy(x).float() for x in session.run(None, {"image": pixels.numpy()}))
+    theirs = (
+        torch.from_numpy(x).float() for x in session(file).run(None, {"image": pixels.numpy()})
+    )
     pairs = zip((x.float() for x in model(pixels)), theirs, strict=True)
     return max(float(((a - b) / (1 + a.abs())).abs().max()) for a, b in pairs)

@@ -50,14 +50,17 @@ class Maps:
     def shown(self, wanted: Wanted) -> Wanted:
         """Keep the concepts that have a map, and are present in the photo."""
         mapped = list(map(self._parts.has_map, self._parts.concepts))
-        values = self._parts.layer(self._features.vectors[list(wanted)])
+        blocks = torch.tensor(list(wanted), dtype=torch.long).split(_AT_ONCE)
+        values = torch.cat([self._parts.layer(self._features.vectors[rows]) for rows in blocks])
         present = zip(wanted.items(), (values > self._module.border).tolist(), strict=True)
         return {row: [k for k in asked if has[k] and mapped[k]] for (row, asked), has in present}
 
-    @torch.inference_mode()
     def of_concepts(self, wanted: Wanted) -> Found:
-        texts: Found = {row: {} for row in wanted}
-        wanted, estimates = self.shown(wanted), self._parts.estimates
+        return self._computed(self.shown(wanted))
+
+    @torch.inference_mode()
+    def _computed(self, wanted: Wanted) -> Found:
+        texts, estimates = {row: dict[int, str]() for row in wanted}, self._parts.estimates
         rows = [row for row, asked in wanted.items() if asked]
         for row, cells in self._read("maps" if estimates else "cells", rows):
             if estimates:
@@ -87,7 +90,7 @@ class Maps:
         }
         made = {
             names[row, k]: text
-            for row, by_concept in self.of_concepts(new).items()
+            for row, by_concept in self._computed(new).items()
             for k, text in by_concept.items()
         }
         known |= made

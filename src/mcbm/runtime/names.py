@@ -28,3 +28,8 @@ def find_name(concepts: Sequence[str], name: str) -> int:
 def names_within(text: str, names: Iterable[str | None]) -> list[str]:
     """Return the names that occur in a text as whole words, folded."""
     return [fold(name) for name in names if name and f" {fold(name)} " in f" {fold(text)} "]
+
+
+def spelled_as(name: str, known: Sequence[str]) -> str:
+    """Return the known name that this one means, or else itself."""
+    return name if name in known else next((k for k in known if fold(k) == fold(name)), name)

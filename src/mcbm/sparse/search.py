@@ -56,8 +56,10 @@ def fit_to_nec(
     return beside_input(fit_path(problem, target, None, alpha), problem)
 
 
-def _worth_going_on(path: list[_Point], largest: float, target: float) -> bool:
+def _worth_going_on(path: list[_Point], largest: float, problem: Problem, target: float) -> bool:
     """Say whether a smaller penalty may reach the target. Separable data stop gaining weights."""
+    if path[-1].head.lam <= problem.precision:
+        return False
     halvings, recent = round(math.log2(largest / path[-1].head.lam)), path[-4:]
     if halvings < _SURE_HALVINGS or len(recent) == 1:
         return halvings < _MOST_HALVINGS
@@ -142,9 +144,8 @@ class _Search(NamedTuple):
         # The size stalls while dear weights wait for a lower penalty, which is no reason to stop.
         dearest = float(costs[0].nan_to_num(posinf=0).max().clamp_min(1))
         counted_from = min(largest, _AFTER_DEAREST * max(float(-slope.min()), 1e-9) / dearest)
-        while path[-1].size <= target and _worth_going_on(path, counted_from, target):
-            if (last := path[-1].head).lam <= problem.precision:
-                break
+        while path[-1].size <= target and _worth_going_on(path, counted_from, problem, target):
+            last = path[-1].head
             path.append(self.visit(max(last.lam / 2, problem.precision), last))
         over = path.pop() if path[-1].size > target else None
         return self.closest(path, over)

@@ -51,9 +51,7 @@ class Clip:
 
     def _text_encoder(self) -> list[object]:
         """Identify the text encoder's weights and tokeniser, which the fingerprint leaves out."""
-        files = (
-            file for file_set in _TOKENISER for file in sorted(Path(self.model).glob(file_set))
-        )
+        files = (file for glob in _TOKENISER for file in sorted(Path(self.model).glob(glob)))
         return [getattr(self.backbone.net, "text_mark", None), *map(digest_of, files)]
 
     @property

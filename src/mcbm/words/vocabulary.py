@@ -164,11 +164,7 @@ def load_vocabulary(domain: str | None, file: Path | None = None) -> Vocabulary:
     """Return the user's file, or the built-in vocabulary that fits the domain."""
     words = set(re.findall(r"\w+", fold(domain or "")))
     words |= {word.removesuffix("s") for word in words}
-    fitting = (
-        vocabulary
-        for vocabulary in map(_built_in, _DOMAINS)
-        if words.intersection(vocabulary.matches)
-    )
+    fitting = (known for known in map(_built_in, _DOMAINS) if words.intersection(known.matches))
     base = next(fitting, _built_in("general"))
     subject = base.subject or domain or "something"
     wider: list[Phrase] = []
@@ -203,12 +199,7 @@ def load_vocabulary(domain: str | None, file: Path | None = None) -> Vocabulary:
             f"{file} has a phrase of over {MAX_NAME_LENGTH} characters ({long[0][:40]}...). "
             "Put one short phrase on each line."
         )
-    if unknown := [
-        part
-        for wider_parts in base.wider.values()
-        for part in wider_parts
-        if part not in base.parts
-    ]:
+    if unknown := [part for part in chain(*base.wider.values()) if part not in base.parts]:
         raise McbmError(f"In {file}, [wider] names {unknown[0]!r}, which is not in [parts].")
     if unknown := sorted({p.field for p in phrases} - {"", *general().fields}):
         raise McbmError(f"In {file}, field is {unknown[0]!r}. Use {some(general().fields, 20)}.")

@@ -7,7 +7,7 @@ from mcbm.editing.edits import Correct, Drop, Edit, Merge, NameRegion, Remove, R
 from mcbm.editing.log import Entry, History, Reversal, Task
 from mcbm.model.concept import Ref
 from mcbm.runtime.errors import McbmError
-from mcbm.runtime.names import fold, tidy
+from mcbm.runtime.names import fold, spelled_as, tidy
 from mcbm.store.run import Folder
 from mcbm.workbench.requests import Order
 from mcbm.workbench.snapshot import Snapshot
@@ -89,10 +89,6 @@ def _correction(order: Order, now: Snapshot) -> Correction:
     photos, classes = now.dataset.photos, now.dataset.classes
     if not (now.has(order.photo) and photos.digests[order.photo] == order.digest):
         raise McbmError("The run does not have that photo, or has been fitted again since.")
-    label = {fold(name): name for name in classes}.get(fold(order.label), order.label)
-    label = order.label if order.label in classes else label
-    name = short_name(photos.paths[order.photo])
-    current_label = classes[now.dataset.labels[order.photo]]
-    return Correction(
-        order.digest, name, {"relabel": label, "confirm": current_label}.get(order.action)
-    )
+    current = classes[now.dataset.labels[order.photo]]
+    label = {"relabel": spelled_as(order.label, classes), "confirm": current}.get(order.action)
+    return Correction(order.digest, short_name(photos.paths[order.photo]), label)

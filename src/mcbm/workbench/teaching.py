@@ -81,7 +81,7 @@ class Teaching:
         self._log.append(Entry(lesson, id=answer.id or uuid4().hex))
         with self._storing:
             if page := self._last_page(now, concept):
-                page.open = {entry for entry in page.open if digests[entry] != answer.digest}
+                page.open = {row for row in page.open if digests[row] != answer.digest}
                 if len(page.open) <= _LEFT and not page.following:
                     page.following = self._chooser.submit(self._choose_ahead, now, page)
 

@@ -269,7 +269,7 @@ def _familiarity(seen: FeatureSet, cached: Stages) -> Familiarity:
 def _with_peoples_evidence(
     concept_set: ConceptSet, features: FeatureSet, run: Folder
 ) -> ConceptSet:
-    """A concept that has the name of an attribute in the last checked table is judged by it."""
+    """Score each concept against the column of its name in the table of `concepts check`."""
     if not (run.path / PEOPLE_FILE).exists():
         return concept_set
     people, concepts = (

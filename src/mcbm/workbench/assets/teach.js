@@ -76,7 +76,7 @@ function Quality({ lesson: { name, named, quality, region, highest, maps }, answ
         <${Figure} label="ROC-AUC" value=${fixed(quality?.auc)}>${between(quality?.auc_interval)}<br />${quality?.within_class_auc == null ? "Chance is 0.5" : `Within a class: ${fixed(quality.within_class_auc)}${between(quality.within_class_auc_interval)}`}<//>
       </div>
       <p><${Badge} kind=${quality?.enough ? "passed" : ""}>${advice}<//></p>
-      ${yes > 0 && no > 0 && html`<${Note}>${named ? "Your answers bear the name out, so it counts as named." : quality?.too_few ? "There are too few answers to tell." : "Your answers do not bear the name out."}<//>`}
+      ${yes > 0 && no > 0 && html`<${Note}>${named ? "Your answers confirm the name, so it counts as named." : quality?.too_few ? "There are too few answers to tell." : "Your answers do not confirm the name."}<//>`}
       ${
         highest.length > 0 &&
         html`

@@ -47,7 +47,7 @@ function ConceptTools({ concept: { name, unnamed } }) {
     ...(unnamed && {
       "Name it": () => html`
         <${TextForm} label="What its pictures show" action="Name and teach" limit=${NAME_LIMIT} onSubmit=${nameAndTeach} />
-        <${Note}>You are then asked which photos show it. It counts as named once your answers bear the name out.<//>`,
+        <${Note}>You are then asked which photos show it. It counts as named once your answers confirm the name.<//>`,
     }),
     Rename: () =>
       html`<${TextForm} label="New name" action="Save the name" value=${name} limit=${NAME_LIMIT} onSubmit=${(/** @type {string} */ text) => act({ action: "rename", new: text })} />`,
