@@ -141,6 +141,11 @@ def test_the_chosen_lean_is_the_least_that_is_good_enough(accuracies, expected):
     )
 
 
+def test_words_may_cost_more_where_they_replace_whole_photo_patterns():
+    assert lean.good_enough(0.8, 100_000, overall=True) == pytest.approx(0.764)
+    assert lean.good_enough(0.98, 100_000, overall=True) == pytest.approx(0.97)
+
+
 def test_a_pattern_is_drawn_beside_patches_but_not_of_excluded_photos(grounded_run, explained):
     path, why = min(explained.items(), key=lambda pair: pair[1].named_share)
     at, item = next((k, c) for k, c in enumerate(why.contributions) if c.kind == "pattern")

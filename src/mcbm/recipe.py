@@ -144,6 +144,7 @@ class _Prices:
     # Just over 1 offsets that the head overrates tuned patterns.
     overall: tuple[float, ...] = (1.1, 0.4, 0.0)
     most_lost: float = 0.03  # The share of the accuracy that words may cost,
+    most_lost_overall: float = 0.045  # or this where they replace reasons that have no place,
     more_mistakes: float = 0.5  # unless that adds more than this share to the mistakes.
     folds: int = 5  # Each learns its own patterns, so more would be slow.
     spare_patterns: int = 48  # Kept though unused, for denser heads and for edits.

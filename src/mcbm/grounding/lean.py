@@ -159,7 +159,7 @@ def choose_leaning(
     for tried in RECIPE.prices.leans:
         curve.append((tried, accuracy(tried, overall)))
         # What places have cost already counts against what words may cost.
-        enough = good_enough(max(reachable, *(score for _, score in curve)), len(rows))
+        enough = good_enough(max(reachable, *(score for _, score in curve)), len(rows), overall > 0)
         if curve[-1][1] < enough:
             break
     return Leaning(least_lean(curve, enough), overall)
@@ -177,9 +177,10 @@ def least_overall(accuracies: dict[float, float], black_box: float, photos: int)
     return min(overall for overall, accuracy in accuracies.items() if accuracy >= enough)
 
 
-def good_enough(best: float, photos: int) -> float:
+def good_enough(best: float, photos: int, overall: bool = False) -> float:
     """Return the lowest accuracy that words may bring the model down to."""
-    allowed = min(RECIPE.prices.most_lost * best, RECIPE.prices.more_mistakes * (1 - best))
+    share = RECIPE.prices.most_lost_overall if overall else RECIPE.prices.most_lost
+    allowed = min(share * best, RECIPE.prices.more_mistakes * (1 - best))
     return best - max(_standard_error(best, photos), allowed)
 
 
