@@ -29,7 +29,7 @@ def training_features(source, backbone, count=None):
     rows = maths.sample_rows(data.seen.stop, count) if count else torch.arange(data.seen.stop)
     data = replace(data, photos=data.photos.take(rows), labels=data.labels[rows])
     network = load_backbone(settings, torch.device("cpu"), None, [])
-    return FeatureSet.of(Extractor(network, settings, "the backbone"), data, None)
+    return FeatureSet.of(Extractor(network, settings, "the backbone"), data)
 
 
 def swaps_found(features, seed):

@@ -1,7 +1,9 @@
 """What all kinds of annotator have in common."""
 
+import threading
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from mcbm.annotators import registry
 from mcbm.annotators.annotator import Annotator
 from mcbm.annotators.respondent import Proposal
 from mcbm.concepts.detectors import Labelled, learn_detectors
+from mcbm.data.photos import Photos
 from mcbm.features.place import PHOTO, WINDOWS, Place
 from mcbm.features.regions import WINDOW_COUNT
 from mcbm.model.layer import ConceptLayer
@@ -78,6 +81,27 @@ def test_corrections_reach_concepts_with_paid_answers_and_cost_nothing(
     assert not server.calls and {n for n in before if not n.startswith("pattern")} <= set(after)
     for name in before.keys() & after.keys():
         assert (before[name](features.test) - after[name](features.test)).abs().max() > 1e-3
+
+
+def test_new_questions_leave_out_excluded_photos(own_photos, quick, server, tmp_path, monkeypatch):
+    paid = {"annotator": "openai:x", "base_url": server.url, "controls": False}
+    settings = quick | paid | {"out": tmp_path / "run", "questions": {"samples": 20}}
+    mcbm.fit(own_photos, **settings)
+    excluded = sorted((own_photos / "train" / "alfa").iterdir())[:15]
+    mcbm.Run(tmp_path / "run").exclude(excluded)
+    next((own_photos / "train" / "bravo").iterdir()).unlink()  # Now new questions are due.
+    opened, real = set(), Photos.open
+
+    def noted(photos, row, *rest):
+        if threading.current_thread() is not threading.main_thread():  # as requests are drawn
+            opened.add(Path(photos.paths[row]))
+        return real(photos, row, *rest)
+
+    monkeypatch.setattr(Photos, "open", noted)
+    server.calls.clear()
+    mcbm.fit(own_photos, **settings)
+    assert server.calls and any(path.parent.name == "alfa" for path in opened)
+    assert opened.isdisjoint(excluded)
 
 
 @pytest.mark.parametrize("place", [PHOTO, Place.of(0), WINDOWS, None])

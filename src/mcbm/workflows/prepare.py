@@ -97,12 +97,9 @@ def prepare(
     grounded = is_grounded(backbone, settings)
     with folder.writing(), progress.forecasting():
         listed, steps = kept_in(folder.path, dataset), backbone.spec.preprocess
-        corrections, earlier = corrections_in(folder, listed), earlier_fit(folder)
-        paid = earlier.asked if earlier and (folder.path / ANSWERS_FILE).exists() else None
+        corrections, paid = corrections_in(folder, listed), _paid_for(folder, listed)
         dataset = corrected(listed, corrections)
-        shown = (
-            corrected(listed, usable(paid.corrections, listed)) if paid and not local else dataset
-        )
+        shown = corrected(listed, paid.corrections) if paid and not local else dataset
         annotators = Annotators(
             settings, settings, shown, vocabulary, steps, folder.path, will_send, inherited.unpicked
         )
@@ -133,7 +130,7 @@ def prepare(
 
         features = FeatureSet.of(extract, dataset)
         black_box, then = black_box_of(features), replace(features, dataset=shown)
-        if earlier and paid and not local and earlier.dataset.photos.ids == listed.photos.ids:
+        if paid and not local:
             then = _as_cached(then, paid.features)
         changed = then.cache_key != features.cache_key
         yield Prepared(
@@ -146,6 +143,15 @@ def prepare(
             paid or Asked(corrections, features.ids),
             (then, black_box_of(then)) if changed else None,
         )
+
+
+def _paid_for(run: Folder, listed: Dataset) -> Asked | None:
+    """Return what the run's paid questions were chosen from, unless the photos have changed."""
+    if not ((run.path / ANSWERS_FILE).exists() and (earlier := earlier_fit(run)) and earlier.asked):
+        return None
+    old, asked = earlier.dataset, earlier.asked
+    same = old.photos.ids[old.seen] == listed.photos.ids[listed.seen]
+    return replace(asked, corrections=usable(asked.corrections, listed)) if same else None
 
 
 def _as_cached(features: FeatureSet, ids: FeatureIds) -> FeatureSet:

@@ -96,6 +96,7 @@ class Earlier:
             and all(earlier.settings[name] == given[name] for name in _SAE_INPUTS)
             and (old.photos.ids[old.seen], old.n_train) == (new.photos.ids, new.n_train)
             and torch.equal(old.labels[old.seen], new.labels)
+            and torch.equal(old.used[old.seen], new.used)
         ):
             if not (regions := draft.regions):
                 cached.given[discover] = draft.discovery
