@@ -9,7 +9,7 @@ from PIL import Image
 import mcbm
 from mcbm import maths
 from mcbm.words.subjects import fields_of_classes, vocabulary_fits
-from mcbm.words.vocabulary import ANYTHING, Phrase, family, general, load_vocabulary
+from mcbm.words.vocabulary import ANYTHING, Phrase, family, general, kinds_of, load_vocabulary
 
 
 class KnownWords:
@@ -73,3 +73,9 @@ def test_no_colour_is_said_of_grey_photos_and_the_summary_says_what_was_refused(
     out = cli("fit", own_photos, **settings)[1]
     assert {concept["kind"] for concept in mcbm.Run(tmp_path / "run").concepts()} == {"pattern"}
     assert "'grey paint', 'black patch', 'red colour'" in out and "teach it" in out
+
+
+def test_a_users_plain_phrase_is_a_kind_of_the_thing_that_it_ends_in(tmp_path):
+    (tmp_path / "phrases.txt").write_text("white petals\nruffled petals\nleaves like petals do")
+    phrases = load_vocabulary(None, tmp_path / "phrases.txt").phrases
+    assert kinds_of("petals", phrases) == ["white petals", "ruffled petals"]

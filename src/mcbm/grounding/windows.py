@@ -31,6 +31,7 @@ from mcbm.words.vocabulary import (
     decoys,
     family,
     general,
+    kinds_of,
     random_words,
 )
 
@@ -101,11 +102,6 @@ class WindowScorer:
             family(Phrase(phrase.thing)) if self.can_tell and phrase.thing not in ANYTHING else ()
         )
 
-    def _kinds_of(self, phrase: Phrase) -> list[str]:
-        """Return the field's phrases, such as "ruffled petals", that count for "red petals" too."""
-        alike = (p for p in self._field_phrases if phrase.colour and p.thing == phrase.thing)
-        return [text for kind in alike if kind.thing for text in family(kind)]
-
     def _contest(self, phrases: Sequence[Phrase]) -> Callable[[Tensor, Tensor], Tensor]:
         """Return the function from embeddings (N, D) and their features to chances (N, phrases)."""
         wanted, rivals = list(map(self._looked_for, phrases)), self._rivals
@@ -116,7 +112,8 @@ class WindowScorer:
         pairs += [
             (k, words[kind])
             for k, phrase in enumerate(phrases)
-            for kind in self._kinds_of(phrase)
+            if phrase.colour  # "Ruffled petals" count as the petals of "red petals" too.
+            for kind in kinds_of(phrase.thing, self._field_phrases)
             if wanted[k] and kind not in wanted[k]
         ]
         owner, word = torch.tensor(pairs, dtype=torch.long).view(-1, 2).T

@@ -233,6 +233,11 @@ def family(phrase: Phrase) -> tuple[str, ...]:
     return next((known[form] for form in forms if form in known), (phrase.text,))
 
 
+def kinds_of(thing: str, phrases: Iterable[Phrase]) -> list[str]:
+    """Return the texts, such as "ruffled petals", that name a kind of this thing."""
+    return [text for phrase in phrases for text in family(phrase) if text.endswith(f" {thing}")]
+
+
 def decoys(text: str) -> list[str]:
     """Return wrong phrases with the same noun, such as "knitted tail" for "forked tail".
 
