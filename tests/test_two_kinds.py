@@ -146,6 +146,11 @@ def test_words_may_cost_more_where_they_replace_whole_photo_patterns():
     assert lean.good_enough(0.98, 100_000, overall=True) == pytest.approx(0.97)
 
 
+def test_words_get_a_standard_error_even_if_places_have_lost_more():
+    assert lean.good_enough(0.98, 115, reachable=1.0) < 0.97
+    assert lean.good_enough(0.89, 100_000, reachable=0.9) == pytest.approx(0.873)
+
+
 def test_a_pattern_is_drawn_beside_patches_but_not_of_excluded_photos(grounded_run, explained):
     path, why = min(explained.items(), key=lambda pair: pair[1].named_share)
     at, item = next((k, c) for k, c in enumerate(why.contributions) if c.kind == "pattern")

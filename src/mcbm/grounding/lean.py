@@ -158,8 +158,7 @@ def choose_leaning(
     curve: list[tuple[float, float]] = []
     for tried in RECIPE.prices.leans:
         curve.append((tried, accuracy(tried, overall)))
-        # What places have cost already counts against what words may cost.
-        enough = good_enough(max(reachable, *(score for _, score in curve)), len(rows), overall > 0)
+        enough = good_enough(max(score for _, score in curve), len(rows), overall > 0, reachable)
         if curve[-1][1] < enough:
             break
     return Leaning(least_lean(curve, enough), overall)
@@ -177,11 +176,15 @@ def least_overall(accuracies: dict[float, float], black_box: float, photos: int)
     return min(overall for overall, accuracy in accuracies.items() if accuracy >= enough)
 
 
-def good_enough(best: float, photos: int, overall: bool = False) -> float:
-    """Return the lowest accuracy that words may bring the model down to."""
-    share = RECIPE.prices.most_lost_overall if overall else RECIPE.prices.most_lost
-    allowed = min(share * best, RECIPE.prices.more_mistakes * (1 - best))
-    return best - max(_standard_error(best, photos), allowed)
+def good_enough(best: float, photos: int, overall: bool = False, reachable: float = 0) -> float:
+    """Return the lowest accuracy that words may bring the model down to, from its `best`.
+
+    What that lacks of a `reachable` accuracy counts against them, but one standard error is free.
+    """
+    top, prices = max(best, reachable), RECIPE.prices
+    share = prices.most_lost_overall if overall else prices.most_lost
+    allowed = min(share * top, prices.more_mistakes * (1 - top))
+    return min(top - allowed, best - _standard_error(best, photos))
 
 
 def least_lean(curve: list[tuple[float, float]], enough: float) -> float:
