@@ -49,6 +49,16 @@ class Squares(NamedTuple):
     embeddings: Tensor
 
 
+def _main_colours(things: Tensor, coloured: Tensor, colours: list[int]) -> Tensor:
+    """Return (N, phrases): how much of each thing has its phrase's colour, beside its main colour.
+
+    A window with a daisy's petals also holds its yellow centre, but most of the petals are white.
+    """
+    amounts = things.mT @ coloured
+    shares = functional.pad(amounts / amounts.amax(2, keepdim=True), (0, 1), value=1)
+    return shares[:, torch.arange(len(colours)), colours].nan_to_num()
+
+
 @dataclass(frozen=True)
 class WindowScorer:
     embedder: Embedder
@@ -103,7 +113,7 @@ class WindowScorer:
         )
 
     def _contest(self, phrases: Sequence[Phrase]) -> Callable[[Tensor, Tensor], Tensor]:
-        """Return the function from embeddings (N, D) and their features to chances (N, phrases)."""
+        """Return the function from windows' embeddings and features to (N, windows, phrases)."""
         wanted, rivals = list(map(self._looked_for, phrases)), self._rivals
         words = {word: k for k, word in enumerate(dict.fromkeys(chain(rivals, *wanted)))}
         texts = close_ups(self.embedder.clip, list(words)).T / RECIPE.scoring.temperature
@@ -125,7 +135,7 @@ class WindowScorer:
         hues = colour_directions(self.embedder, self.squares.embeddings)
 
         def chances(embeddings: Tensor, features: Tensor) -> Tensor:
-            scores = embeddings @ texts - usual
+            scores = embeddings.flatten(0, 1) @ texts - usual
             top = scores[:, : len(rivals)].amax(1, keepdim=True)
             odds = (scores - top).clamp_(-_REACH, _REACH).exp_()  # exp is slow where it underflows.
             odds = (odds / odds[:, : len(rivals)].sum(1, keepdim=True)).clamp_(max=math.exp(9))
@@ -133,18 +143,21 @@ class WindowScorer:
                 1, owner, odds[:, word] * weight
             )
             chance = (share / (share + RECIPE.scoring.likely)).masked_fill(anywhere, 1)
+            things = chance.unflatten(0, embeddings.shape[:2])
             coloured = colour_chances(embeddings @ hues, features)
-            return chance * functional.pad(coloured, (0, 1), value=1)[:, colours]
+            main = _main_colours(things, coloured, colours).masked_fill(anywhere, 1)
+            return things * functional.pad(coloured, (0, 1), value=1)[..., colours] * main[:, None]
 
         return chances
 
     def on_squares(self, phrases: Sequence[Phrase]) -> Tensor:
         """Return (squares, phrases), by the image-text model itself."""
-        return self._contest(phrases)(self.squares.embeddings, self.squares.features)
+        _, features, embeddings = self.squares
+        return self._contest(phrases)(embeddings[:, None], features[:, None])[:, 0]
 
     def on_photos(self, phrases: Sequence[Phrase], embeddings: Tensor) -> Tensor:
         """Like `on_squares`, for whole photos and for phrases that name no colour."""
-        return self._contest(phrases)(embeddings, self.squares.features[:1])
+        return self._contest(phrases)(embeddings[:, None], self.squares.features[:1])[:, 0]
 
     def in_windows(
         self, phrases: Sequence[Phrase], features: FeatureSet, rows: Tensor
@@ -152,8 +165,8 @@ class WindowScorer:
         """Yield (rows, windows, phrases), a few rows at a time."""
         contest = self._contest(phrases)
         for part in rows.split(1 + _AT_ONCE // (len(phrases) + len(self._rivals))):
-            x = (windows := features.read(part, WINDOWS)).flatten(0, 1)
-            yield contest(x @ self._lift, x).unflatten(0, windows.shape[:2])
+            windows = features.read(part, WINDOWS)
+            yield contest(windows @ self._lift, windows)
 
     def chances(self, phrases: Sequence[Phrase], test: tuple[FeatureSet, Tensor] | None) -> Tensor:
         """Return (photos, phrases), for the scored photos or for some rows of `test`."""
