@@ -119,20 +119,23 @@ def test_signed_costs_and_constraints_match_a_bounded_solver(seed):
     random, classes = np.random.default_rng(seed), 2 + seed % 4
     (x, y), lam = sample(seed, classes=classes), 10 ** random.uniform(-2.3, -1)
     costs = random.choice([1, 1, 3, np.inf], size=(2, x.shape[1], classes))
-    finite = np.where(np.isinf(costs), 0, costs)
+    finite, ridge = np.where(np.isinf(costs), 0, costs), 0.03 * (seed % 3)
 
     def penalised(flat):
         parts, bias = flat[:-classes].reshape(costs.shape), flat[-classes:]
         weight = parts[0] - parts[1]
         error = (softmax(x @ weight + bias, 1) - np.eye(classes)[y]) / len(y)
-        slope = x.T @ error + lam * 0.1 * weight
-        value = objective(x, y, weight, bias, lam * 0.1, 0) + lam * 0.9 * (finite * parts).sum()
+        slope = x.T @ error + (lam * 0.1 + ridge) * weight
+        value = (
+            objective(x, y, weight, bias, lam * 0.1 + ridge, 0) + lam * 0.9 * (finite * parts).sum()
+        )
         return value, np.r_[(np.stack([slope, -slope]) + lam * 0.9 * finite).ravel(), error.sum(0)]
 
     bounds = [(0, 0 if np.isinf(c) else None) for c in costs.ravel()] + [(None, None)] * classes
     tight = {"ftol": 1e-15, "gtol": 1e-10, "maxiter": 9999}
     oracle = minimize(penalised, np.zeros(len(bounds)), jac=True, bounds=bounds, options=tight)
-    head = solve_from(problem.Problem(x, y, costs=torch.tensor(costs)), None, lam, 0.9, 1e-6, 200)
+    priced = problem.Problem(x, y, costs=torch.tensor(costs), ridge=ridge)
+    head = solve_from(priced, None, lam, 0.9, 1e-6, 200)
     weight, parts = head.weight.numpy(), oracle.x[:-classes].reshape(costs.shape)
     assert head.converged
     assert (weight[np.isinf(costs[0])] <= 0).all() and (weight[np.isinf(costs[1])] >= 0).all()

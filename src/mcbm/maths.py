@@ -82,10 +82,8 @@ def auc_within(scores: Tensor, present: Tensor, groups: Tensor) -> float | None:
         rows = (groups == group) & present.isfinite()
         flags = present[rows] > 0.5
         if group_pairs := int(flags.sum()) * int((~flags).sum()):
-            wins, pairs = (
-                wins + group_pairs * float(auc(scores[rows, None], flags[:, None])),
-                pairs + group_pairs,
-            )
+            wins = wins + group_pairs * float(auc(scores[rows, None], flags[:, None]))
+            pairs = pairs + group_pairs
     return wins / pairs if pairs else None
 
 

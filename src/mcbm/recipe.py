@@ -138,6 +138,9 @@ class _Prices:
     rare: float = 0.1  # Only a name that a class hardly has may count against it,
     against: float = 20.0  # and dearly, since "not red" tells a reader little.
     more_usual: float = 0.2  # A name that differs less between classes would only fit noise.
+    # A ridge, divided by photos times classes. Patterns are tuned to part the head's own photos, so
+    # without it a weight can grow without bound. It gains a point on things and on blood.
+    ridge: float = 6.0
     without_words: float = 0.6  # The lean; under 1, so that words taught later are preferred.
     # Closer together where the accuracy starts to fall.
     leans: tuple[float, ...] = (1.0, 0.7, 0.56, 0.49, 0.44, 0.4, 0.36, 0.33, 0.3, 0.27, 0.24, 0.0)
@@ -145,7 +148,8 @@ class _Prices:
     overall: tuple[float, ...] = (1.1, 0.4, 0.0)
     most_lost: float = 0.03  # The share of the accuracy that words may cost,
     most_lost_overall: float = 0.045  # or this where they replace reasons that have no place,
-    more_mistakes: float = 0.5  # unless that adds more than this share to the mistakes.
+    more_mistakes: float = 0.5  # unless that adds more than this share to the mistakes,
+    few: int = 4  # and more than this many, which a sign test cannot tell from chance.
     folds: int = 5  # Each learns its own patterns, so more would be slow.
     spare_patterns: int = 48  # Kept though unused, for denser heads and for edits.
 

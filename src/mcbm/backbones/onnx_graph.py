@@ -184,10 +184,8 @@ def _over_batches(
     for role, (name, tap_shape) in taps.items():
         is_map, name = _is_map(tap_shape, size), step("Cast", name, to=_FLOAT)
         if is_map and len(tap_shape) == 4 and _channels_last(tap_shape, size):
-            name, tap_shape = (
-                step("Transpose", name, perm=(0, 3, 1, 2)),
-                (1, tap_shape[3], *tap_shape[1:3]),
-            )
+            name = step("Transpose", name, perm=(0, 3, 1, 2))
+            tap_shape = (1, tap_shape[3], *tap_shape[1:3])
         tap_shape = tap_shape[1:] if is_map else (int(np.prod(tap_shape)),)
         each.append(helper.make_tensor_value_info(reshape(name, tap_shape), _FLOAT, tap_shape))
         whole.append(helper.make_tensor_value_info(role, _FLOAT, ("batch", *tap_shape)))

@@ -83,9 +83,7 @@ def score_names(
 ) -> list[Evidence]:
     rows = maths.sample_rows(len(seen.vectors), maths.CHUNK)
     embeddings = judge.clip.photos(seen.dataset.photos.take(rows.tolist()))
-    named, random = (
-        judge.scorer(names)(embeddings),
-        judge.random_scorer(RANDOM_WORDS, 0)(embeddings),
-    )
+    named = judge.scorer(names)(embeddings)
+    random = judge.random_scorer(RANDOM_WORDS, 0)(embeddings)
     values, labels = layer(seen.vectors[rows]), seen.dataset.labels[rows]
     return against_random_words(values, named, random, labels, independent)

@@ -133,10 +133,8 @@ def _coco(file: Path) -> Iterator[Box]:
     names = {kind["id"]: str(kind["name"]) for kind in content.get("categories", [])}
     for annotation in content["annotations"]:
         if annotation.get("bbox") and not annotation.get("iscrowd"):
-            image, (x, y, width, height) = (
-                images[annotation["image_id"]],
-                map(float, annotation["bbox"]),
-            )
+            image = images[annotation["image_id"]]
+            (x, y, width, height) = map(float, annotation["bbox"])
             corners, kind = (x, y, x + width, y + height), annotation.get("category_id", "")
             size = float(image.get("width") or 0), float(image.get("height") or 0)
             yield _box(image["file_name"], corners, names.get(kind, str(kind)), *size)

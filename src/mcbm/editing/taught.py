@@ -89,10 +89,8 @@ def without_concepts(concept_set: ConceptSet, gone: Collection[int]) -> ConceptS
 
 
 def answers_by_name(concept_set: ConceptSet) -> dict[str, Answers]:
-    names, answers = (
-        {concept.id: concept.name for concept in concept_set.concepts},
-        dict[str, Answers](),
-    )
+    names = {concept.id: concept.name for concept in concept_set.concepts}
+    answers = dict[str, Answers]()
     for lesson in sorted(concept_set.taught.values(), key=lambda lesson: lesson.id in names):
         name = names.get(lesson.id, lesson.name)
         answers[name] = answers.get(name, {}) | lesson.answers

@@ -133,10 +133,8 @@ def _cases(people: TableAnnotator, photos: int, references: int, seed: int) -> I
             k + 1 + int(torch.randint(max(1, labels.shape[1] - 1), (), generator=random))
         ) % labels.shape[1]
         positives, lacking = rows(labels[:, k] == 1), labels[:, k] == 0
-        tainted, clean = (
-            rows(lacking & (labels[:, other] == 1)),
-            rows(lacking & (labels[:, other] != 1)),
-        )
+        tainted = rows(lacking & (labels[:, other] == 1))
+        clean = rows(lacking & (labels[:, other] != 1))
         if len(positives) < fewest_present or len(tainted) + len(clean) < fewest_absent:
             continue
         shown = positives[half:][:references]

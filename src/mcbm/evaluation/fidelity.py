@@ -1,5 +1,7 @@
 """How far the concepts describe the black box's own decisions."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -39,6 +41,15 @@ def followed(black_box: BlackBox, seen: FeatureSet) -> Followed:
     shares, classes = (torch.cat(column) for column in zip(*tops, strict=True))
     traces = torch.full((len(labels), 1), _TRACE)
     return Followed(torch.cat([classes, labels[:, None]], 1), torch.cat([shares, traces], 1))
+
+
+def as_followed(black_box: BlackBox, seen: FeatureSet) -> FeatureSet:
+    """Label the photos as the black box does. A class that it never gives keeps its photos."""
+    data, predicted = seen.dataset, followed(black_box, seen).classes[:, 0]
+    given = torch.isin(data.labels, predicted[data.train][data.used[data.train]])
+    labels = predicted.where(given, data.labels)
+    whole = len(labels[data.train][data.used[data.train]].unique()) == len(data.classes)
+    return replace(seen, dataset=replace(data, labels=labels)) if whole else seen
 
 
 def forward_selection(x: Tensor, y: Tensor, count: int) -> tuple[Tensor, Tensor]:

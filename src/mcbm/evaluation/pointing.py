@@ -94,8 +94,6 @@ def pointing(
         ordered = sorted(groups.items(), key=lambda item: -len(item[1]))
         return {name: rates(members) for name, members in ordered if name is not None}
 
-    by_class, by_concept = (
-        by([trial.label for trial in trials]),
-        by([trial.concept for trial in trials]),
-    )
+    by_class = by([trial.label for trial in trials])
+    by_concept = by([trial.concept for trial in trials])
     return rates(trials) | {"by_class": by_class, "by_concept": by_concept}

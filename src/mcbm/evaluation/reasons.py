@@ -54,10 +54,8 @@ def check_reasons(
         corrected = corrected.where(~absent, corrected.minimum(layer.absent))
         return float((decide(head, corrected)[1] == classes).float().mean())
 
-    has, lacks = (
-        elsewhere((labels == 1) & (rate >= RARE)),
-        elsewhere((labels == 0) & (rate < USUAL)),
-    )
+    has = elsewhere((labels == 1) & (rate >= RARE))
+    lacks = elsewhere((labels == 0) & (rate < USUAL))
     carried = ((has - lacks) / (values - lacks).clamp_min(1e-6)).clamp(0, 1)
     return {
         "reasons": {

@@ -50,10 +50,8 @@ def learn_gate(seen: FeatureSet, black_box: BlackBox) -> Place:
 
 def _most_telling(seen: FeatureSet, rows: Tensor) -> Tensor:
     """Return the centre (rows, 2) of the window that speaks most for each photo's class."""
-    windows, classes = (
-        seen.read(rows, WINDOWS),
-        seen.dataset.labels[rows].unique(return_inverse=True)[1],
-    )
+    windows = seen.read(rows, WINDOWS)
+    classes = seen.dataset.labels[rows].unique(return_inverse=True)[1]
     members = functional.one_hot(classes).float().repeat_interleave(windows.shape[1], dim=0)
     weight = maths.ridge(windows.flatten(0, 1), members, RECIPE.detectors.for_squares).weight
     return window_centres()[torch.einsum("nwf,fn->nw", windows, weight[:, classes]).argmax(1)]

@@ -25,7 +25,7 @@ from mcbm.store.stages import stage
 
 _PROBE_PASSES = 25
 _ROUGH_ROUNDS = 4  # of the solver; more of them hardly change an accuracy
-_KEPT_AT_NCC = [5.0, 7.0]
+_DENSER = 1.4  # times the NCC, for a head whose patterns are kept too
 
 
 @dataclass(frozen=True)
@@ -115,16 +115,21 @@ class _Fold:
         right = (self.black_box.predict(self.pooled[self.fitted :]) == truth).float()
         return float((right * maths.class_weights(truth) if head.balance else right).mean())
 
-    def accuracy(self, leaning: Leaning, head: HeadSettings) -> float:
+    def accuracy(self, leaning: Leaning, head: HeadSettings, ncc: float) -> float:
         problem = self.values, self.labels, self.fitted, head, str(self.seen.device)
-        fitter = HeadFitter(*problem, None, self._layer(leaning).costs, _ROUGH_ROUNDS)
-        self.last = fitter.refit(self.last) if self.last else fitter.fit(LEVELS[0])
+        fitter = HeadFitter(*problem, rounds=_ROUGH_ROUNDS).for_layer(self._layer(leaning))
+        self.last = fitter.refit(self.last) if self.last else fitter.fit(ncc)
         return self.last.validation_accuracy
 
 
 @stage("lean")
 def choose_leaning(
-    seen: FeatureSet, words: Layer | None, how: Learning, lean: float | None, balance: bool | None
+    seen: FeatureSet,
+    words: Layer | None,
+    how: Learning,
+    lean: float | None,
+    head: HeadSettings,
+    ncc: float,
 ) -> Leaning:
     """Cross-validate the price of whole-photo patterns, and then the `lean` unless it is given."""
     rows = learning_rows(seen)
@@ -135,7 +140,8 @@ def choose_leaning(
     numbers[classes + labels[classes:].argsort(stable=True)] = (
         torch.arange(len(rows) - classes) % RECIPE.prices.folds
     )
-    head = HeadSettings(balance=maths.is_imbalanced(labels) if balance is None else balance)
+    if head.balance is None:
+        head = replace(head, balance=maths.is_imbalanced(labels))
     counted = progress.track(
         range(RECIPE.prices.folds), "Trading words and places against accuracy", RECIPE.prices.folds
     )
@@ -143,7 +149,7 @@ def choose_leaning(
 
     @cache
     def accuracy(lean: float, overall: float) -> float:
-        return fmean(fold.accuracy(Leaning(lean, overall), head) for fold in folds)
+        return fmean(fold.accuracy(Leaning(lean, overall), head, ncc) for fold in folds)
 
     black_box = fmean(fold.black_box_accuracy(head) for fold in folds)
     overall, reachable = 0.0, black_box
@@ -183,7 +189,7 @@ def good_enough(best: float, photos: int, overall: bool = False, reachable: floa
     """
     top, prices = max(best, reachable), RECIPE.prices
     share = prices.most_lost_overall if overall else prices.most_lost
-    allowed = min(share * top, prices.more_mistakes * (1 - top))
+    allowed = min(share * top, max(prices.more_mistakes * (1 - top), prices.few / photos))
     return min(top - allowed, best - _standard_error(best, photos))
 
 
@@ -200,7 +206,7 @@ def least_lean(curve: list[tuple[float, float]], enough: float) -> float:
 
 @stage("chosen")
 def useful_patterns(
-    seen: FeatureSet, kinds: Kinds, gated: Place, leaning: Leaning, balance: bool | None
+    seen: FeatureSet, kinds: Kinds, gated: Place, leaning: Leaning, head: HeadSettings, ncc: float
 ) -> list[int]:
     """Return the words, the patterns that a sparse head uses, and the most telling placed ones."""
     rows, (words, placed, _) = learning_rows(seen), kinds.counts
@@ -210,7 +216,7 @@ def useful_patterns(
     features, labels = seen.vectors[rows], seen.dataset.labels[rows]
     values = concept_values(centred_on_presence(layer, features), features)
     twice = values.repeat(2, 1), labels.repeat(2), len(labels)  # They stand in for validation too.
-    fitter = HeadFitter(*twice, HeadSettings(balance=balance), str(seen.device), None, layer.costs)
-    sparser, denser = fitter.fit_each(_KEPT_AT_NCC)
+    fitter = HeadFitter(*twice, head, str(seen.device)).for_layer(layer)
+    sparser, denser = fitter.fit_each([level := max(ncc, LEVELS[0]), _DENSER * level])
     used = sparser.weight.any(1) | denser.weight.any(1)
     return kept[used | (kept < words + min(placed, RECIPE.prices.spare_patterns))].tolist()

@@ -30,10 +30,8 @@ def learn_names(seen: FeatureSet, names: list[Scored]) -> Layer:
     for group in ([names[k] for k in members] for members in groups):
         first, y = group[0], torch.stack([name.chances for name in group], dim=1)
         by_window = [name.in_windows for name in group if name.in_windows is not None]
-        labels, known = (
-            torch.stack(by_window, dim=2) if by_window else y,
-            (y > RECIPE.scoring.present).float(),
-        )
+        labels = torch.stack(by_window, dim=2) if by_window else y
+        known = (y > RECIPE.scoring.present).float()
         labelled = Labelled(
             first.reads, labels.__getitem__, first.ridge, first.rows, known.__getitem__
         )

@@ -49,7 +49,7 @@ class NamedRegions:
     regions: Regions
     names: list[str | None]
     unanswered: dict[str, int]
-    on_subject: int = 0
+    on_subject: int
     """As in `Clusters`."""
 
 
@@ -63,11 +63,8 @@ def cluster_cells(seen: FeatureSet, seed: int) -> Clusters:
 @stage("regions")
 def name_regions(seen: FeatureSet, clusters: Clusters, namer: RegionNamer | None) -> NamedRegions:
     """Clusters with one name become one region. The others, and the whole subject, get numbers."""
-    rows, view = (
-        training_sample(seen.dataset, RECIPE.regions.photos),
-        seen.extractor().backbone.spec.preprocess,
-    )
-    cells = seen.cells(rows)
+    rows = training_sample(seen.dataset, RECIPE.regions.photos)
+    cells, view = seen.cells(rows), seen.extractor().backbone.spec.preprocess
     shown = RegionExamples(
         rows, RegionPool(clusters.regions).masks_of(cells), view, clusters.on_subject
     )
@@ -82,7 +79,7 @@ def name_regions(seen: FeatureSet, clusters: Clusters, namer: RegionNamer | None
     regions = united(clusters.regions, [*named.values(), *numbered], cells)
     unanswered = namer.take_unanswered() if namer else {}
     regions = replace(regions, windows=WINDOW_COUNT)
-    return NamedRegions(regions, [*named, *[None] * len(numbered)], unanswered)
+    return NamedRegions(regions, [*named, *[None] * len(numbered)], unanswered, len(subject))
 
 
 @stage("exemplars")

@@ -41,10 +41,8 @@ def doubtful_labels(features: Tensor, labels: Tensor, rows: Tensor) -> list[Doub
     by_class = rows[labels[rows].argsort(stable=True)]
     for part in (by_class[block::blocks] for block in range(blocks)):
         # A root tames the few large features of a ReLU network.
-        x, y = (
-            functional.normalize(features[part].sign() * features[part].abs().sqrt()),
-            labels[part],
-        )
+        x = functional.normalize(features[part].sign() * features[part].abs().sqrt())
+        y = labels[part]
         ridge = ridge or max(
             _RIDGES, key=lambda r: int((left_out_scores(x, y, r).argmax(1) == y).sum())
         )

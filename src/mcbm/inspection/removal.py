@@ -101,10 +101,8 @@ class Indifference:
             start = torch.cat(
                 [(layer.bias + layer.weight @ mean)[:, None], layer.weight * scale], 1
             )
-            pooled, reads = (
-                detectors.layer_of(self.seen, PHOTO, solve(PHOTO, start)),
-                layer.weight.any(1),
-            )
+            pooled = detectors.layer_of(self.seen, PHOTO, solve(PHOTO, start))
+            reads = layer.weight.any(1)
             bias = pooled.bias.where(reads, layer.bias)
             layer = replace(layer, weight=pooled.weight * reads[:, None], bias=bias)
         moved = (

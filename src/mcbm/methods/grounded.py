@@ -16,6 +16,7 @@ from mcbm.concepts.latents import find_latents
 from mcbm.concepts.names import Candidate
 from mcbm.config import Settings
 from mcbm.discovery.tuning import Trial
+from mcbm.evaluation.fidelity import as_followed
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.place import Place
 from mcbm.grounding import exemplars, lean, patterns, regions
@@ -75,10 +76,8 @@ def learn(study: Study) -> tuple[FeatureSet, ConceptSet]:
         study.features.seen, study.black_box, _focused(settings), cached
     )
     whole = patterns.overall_looks(discovery.sae, overall.features.train)
-    kinds, given = (
-        lean.Kinds(words, found.patterns.layer, whole),
-        any(n.candidate.given for n in names),
-    )
+    kinds = lean.Kinds(words, found.patterns.layer, whole)
+    given = any(name.candidate.given for name in names)
     layer, leaning, used = _priced(study, found, kinds, discovery.chosen, given)
     concepts += map(found.patterns.concept, range(kinds.counts[1]))
     concepts += [patterns.overall_concept(discovery.sae, j) for j in range(kinds.counts[2])]
@@ -117,10 +116,7 @@ def find_regions(
     seen: FeatureSet, namer: Annotator | None, seed: int, cached: Stages
 ) -> regions.NamedRegions:
     able = namer if namer and cached(has_words)(seen, namer) else None
-    clusters = cached(regions.cluster_cells)(seen, seed)
-    return replace(
-        cached(regions.name_regions)(seen, clusters, able), on_subject=clusters.on_subject
-    )
+    return cached(regions.name_regions)(seen, cached(regions.cluster_cells)(seen, seed), able)
 
 
 def _regions(study: Study) -> regions.NamedRegions:
@@ -164,12 +160,14 @@ def _priced(
         wanted = wanted or RECIPE.prices.without_words
     sae = replace(settings.sae, width=chosen.width, penalty=chosen.penalty, focus=chosen.focus)
     how = lean.Learning(found.gated, sae, settings.sae.width, settings.seed)
-    leaning, balance = lean.Leaning(0, 0), settings.head.balance
+    leaning, head = lean.Leaning(0, 0), (settings.head, settings.ncc)
+    if settings.follow == "black-box":
+        seen = as_followed(study.black_box, seen)
     if wanted != 0:
-        leaning = cached(lean.choose_leaning)(seen, kinds.words, how, wanted, balance)
+        leaning = cached(lean.choose_leaning)(seen, kinds.words, how, wanted, *head)
     if kinds.words and not leaning.lean:
         return kinds.words, 0, list(range(len(kinds.words.bias)))
-    used = cached(lean.useful_patterns)(seen, kinds, found.gated, leaning, balance)
+    used = cached(lean.useful_patterns)(seen, kinds, found.gated, leaning, *head)
     return kinds.layer(leaning, len(seen.dataset.classes)).take(used), leaning.lean, used
 
 

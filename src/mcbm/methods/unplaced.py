@@ -19,12 +19,10 @@ from mcbm.recipe import RECIPE
 
 def learn(study: Study) -> tuple[FeatureSet, ConceptSet]:
     """Run the paper's method, and keep latents with no name, or a weak one, as patterns."""
-    features, settings, cached, seen = (
-        study.features,
-        study.settings,
-        study.cached,
-        study.features.seen,
-    )
+    features = study.features
+    settings = study.settings
+    cached = study.cached
+    seen = study.features.seen
     if study.roles.labeller.concepts or settings.random_words:  # These names stand alone.
         return paper.learn(study)
     discovery = find_latents(seen, study.black_box, settings, cached)[0]
@@ -41,10 +39,8 @@ def learn(study: Study) -> tuple[FeatureSet, ConceptSet]:
     if not rest:
         return features, named
     words = named.layer.with_softness(math.nan) if named.concepts else None
-    kinds, leaning = (
-        lean.Kinds(words, None, overall.take(rest)),
-        lean.Leaning(RECIPE.prices.without_words, 1),
-    )
+    kinds = lean.Kinds(words, None, overall.take(rest))
+    leaning = lean.Leaning(RECIPE.prices.without_words, 1)
     unnamed = [patterns.overall_concept(discovery.sae, latent) for latent in rest]
     shown = cached(exemplars.top_photos)(seen, overall.take(rest))
     pictures = cached(exemplars.cut_patches)(seen, overall.take(rest), shown)

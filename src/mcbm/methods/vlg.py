@@ -144,10 +144,8 @@ def _detect(
 ) -> Crops:
     """Fill in `present` for all photos, and crop some training photos to a detected box."""
     dataset, options, random = features.dataset, settings.baseline, maths.generator(settings.seed)
-    detector, backbone = (
-        Detector(options.detector or "", features.device),
-        features.extractor().fast,
-    )
+    detector = Detector(options.detector or "", features.device)
+    backbone = features.extractor().fast
     crop_features, crop_labels = [], []
     with progress.bar("Detecting concepts", len(present)) as advance:
         for label, name in enumerate(dataset.classes):

@@ -14,6 +14,7 @@ from mcbm import maths, progress
 from mcbm.config import HeadSettings
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.layer import Layer
+from mcbm.recipe import RECIPE
 from mcbm.sparse import measures
 from mcbm.sparse.problem import Problem
 from mcbm.sparse.search import fit_near, fit_path
@@ -100,6 +101,13 @@ class HeadFitter:
     costs: Tensor | None = None
     rounds: int = 60
     """The most that the solver takes for one penalty."""
+    ridge: float = 0
+    """As in the recipe. The paper's head has none."""
+
+    def for_layer(self, layer: Layer) -> "HeadFitter":
+        """Take the penalties that suit the layer whose values these are."""
+        ridge = 0 if layer.softness is None else RECIPE.prices.ridge
+        return replace(self, costs=layer.costs, ridge=ridge)
 
     @cached_property
     def _balance(self) -> bool:
@@ -112,7 +120,8 @@ class HeadFitter:
         weight = maths.class_weights(y) if self._balance else torch.ones(len(y))
         weight = weight if self.keep is None else weight * self.keep
         signed = None if self.costs is None else self.costs.transpose(0, 1)
-        return Problem(x, y, weight, torch.device(self.device), signed)
+        ridge = self.ridge / float(weight.sum() * (y.max() + 1))
+        return Problem(x, y, weight, torch.device(self.device), signed, ridge)
 
     @property
     def _search(self) -> tuple[float | None, float, int]:
@@ -193,7 +202,9 @@ class HeadTask:
             values = torch.cat([values[rows], values[n_train:]])
             labels, n_train = torch.cat([classes[rows, ranks], classes[n_train:, 0]]), len(rows)
             settings = replace(settings, balance=False)  # The black box has its own balance.
-        return HeadFitter(values, labels, n_train, settings, str(seen.device), keep, layer.costs)
+        return HeadFitter(values, labels, n_train, settings, str(seen.device), keep).for_layer(
+            layer
+        )
 
 
 @stage("head")

@@ -173,10 +173,8 @@ def _deep_colour(path: Path) -> Samples:
     with _open(path) as first, _open(path) as second:
         second.tile = [tile._replace(args=f"{str(tile.args)[:-1]}L") for tile in second.tile]
         high, low = (np.asarray(ImageOps.exif_transpose(picture)) for picture in (first, second))
-        alpha, profile = (
-            high[..., 3] / 255 if first.mode == "RGBA" else None,
-            first.info.get("icc_profile"),
-        )
+        alpha = high[..., 3] / 255 if first.mode == "RGBA" else None
+        profile = first.info.get("icc_profile")
     return Samples((high * np.uint16(256) + low)[..., :3], alpha=alpha, profile=profile)
 
 

@@ -30,9 +30,9 @@ class Penalty(NamedTuple):
     l2: Tensor
 
     @classmethod
-    def scaled(cls, costs: Tensor, lam: float, alpha: float) -> "Penalty":
+    def scaled(cls, costs: Tensor, lam: float, alpha: float, ridge: float) -> "Penalty":
         """Build the penalty from `costs` (2, C, K + 1). The last column, the bias, is free."""
-        l2 = torch.full_like(costs[0, 0], lam * (1 - alpha))
+        l2 = torch.full_like(costs[0, 0], lam * (1 - alpha) + ridge)
         l2[-1] = 0
         return cls(L1(*torch.where(costs.isinf(), torch.inf, lam * alpha * costs)), l2)
 

@@ -41,7 +41,8 @@ class Problem:
     """Mean cross-entropy of a linear classifier on x (N, K), for class numbers y (N,).
 
     `costs` (2, K, C) scales each weight's L1 penalty: the first where the weight is positive, the
-    second where it is negative. Infinity forbids that sign, as an exact constraint.
+    second where it is negative. Infinity forbids that sign, as an exact constraint. `ridge` is
+    an L2 penalty that stays, whatever the elastic net's strength.
     """
 
     def __init__(
@@ -51,8 +52,9 @@ class Problem:
         sample_weight: Tensor | ArrayLike | None = None,
         device: torch.device | None = None,
         costs: Tensor | None = None,
+        ridge: float = 0,
     ) -> None:
-        self.x = torch.as_tensor(x).detach()
+        self.x, self.ridge = torch.as_tensor(x).detach(), ridge
         self.device = device or self.x.device
         if self.device.type == "mps":  # It has neither float64 nor the sparse products.
             self.device = torch.device("cpu")
@@ -103,7 +105,7 @@ class Problem:
         )
         share = self.share[rows] * (counts / each).clamp_min(1)[self.y[rows]]
         x = self.x[rows.to(self.x.device)]
-        return Problem(x, self.y[rows], share, self.device, self.costs[..., :-1].mT)
+        return Problem(x, self.y[rows], share, self.device, self.costs[..., :-1].mT, self.ridge)
 
     def _forward(self, columns: Tensor, values: Tensor) -> Iterator[tuple[_Block, Tensor]]:
         """Yield each block with its class probabilities."""

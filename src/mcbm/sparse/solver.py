@@ -79,7 +79,7 @@ def solve_from(
     stage = lam if start else float(at.gradient.abs().max())
     for done in range(max_rounds + 1):
         stage = lam if done == max_rounds or stage * _STAGE < max(lam, enough) else stage * _STAGE
-        penalty = Penalty.scaled(problem.costs, stage, alpha)
+        penalty = Penalty.scaled(problem.costs, stage, alpha, problem.ridge)
         violation = penalty.l1.violation(at.point, at.gradient + penalty.l2 * at.point)
         residual = max(0.0, float(violation.max()))
         if stage == lam and (residual <= enough or done == max_rounds):

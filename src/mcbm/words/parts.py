@@ -17,10 +17,8 @@ _PART_SIZE = 0.12  # on the sketch
 _UPRIGHT = 0.7  # Subjects lean, which shrinks differences in height.
 _DISTANCE_WEIGHT, _HEIGHT_WEIGHT, _RATE_WEIGHT = 30.0, 10.0, 2.0
 _STARTS = 20
-_JOINS, _CLEARLY = (
-    6.0,
-    1.0,
-)  # the most that a further cluster may lose, and its lead over other parts
+_JOINS = 6.0
+_CLEARLY = 1.0
 _MOST_MISFIT = 0.06  # variance of the log distances' errors
 
 

@@ -48,9 +48,9 @@ class Snapshot:
         mixed = 0 < len(named) < len(parts.concepts)
         if self._values is None or self.saved.metrics.vocabulary_fits or not mixed:
             return None
-        costs = None if parts.layer.costs is None else parts.layer.costs[named]
         photos = self._values[data.seen][:, named], data.labels[data.seen], data.n_train
-        head = HeadFitter(*photos, HeadSettings(), "cpu", None, costs).fit(parts.level)
+        fitter = HeadFitter(*photos, HeadSettings(), "cpu").for_layer(parts.layer.take(named))
+        head = fitter.fit(parts.level)
         return {"now": parts.head().validation_accuracy, "without": head.validation_accuracy}
 
     def has(self, row: int) -> bool:

@@ -272,10 +272,8 @@ def _with_peoples_evidence(
     """Score each concept against the column of its name in the table of `concepts check`."""
     if not (run.path / PEOPLE_FILE).exists():
         return concept_set
-    people, concepts = (
-        records.load(run.path / PEOPLE_FILE, PeoplesLabels),
-        list(concept_set.concepts),
-    )
+    people = records.load(run.path / PEOPLE_FILE, PeoplesLabels)
+    concepts = list(concept_set.concepts)
     labels, named = people.of(features.dataset), people.named(concepts)
     values = concept_values(concept_set.layer.take(list(named)), features.vectors)
     for column, (k, attribute) in zip(values.T, named.items(), strict=True):

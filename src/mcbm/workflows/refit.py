@@ -107,7 +107,9 @@ class Earlier:
         named = any(isinstance(edit, NameRegion) for edit in self._edits)
         if draft.regions and (named or worked_on(self._edits) & draft.ids):
             kept = replace(draft.regions, windows=WINDOW_COUNT)
-            cached.given[name_regions] = NamedRegions(kept, draft.region_names, {})
+            cached.given[name_regions] = NamedRegions(
+                kept, draft.region_names, {}, draft.subject_clusters
+            )
         return cached
 
     def carried_over(self, concept_set: ConceptSet, features: FeatureSet) -> ConceptSet:

@@ -185,10 +185,8 @@ def read_features(
     folder: Folder, fitted: Fitted, user_net: nn.Module | str | None, device: str
 ) -> FeatureSet:
     """Return a run's features. The backbone is opened only if the cache lacks some."""
-    extractor, ids = (
-        cache(lambda: open_extractor(folder, fitted, user_net, device)),
-        fitted.features,
-    )
+    extractor = cache(lambda: open_extractor(folder, fitted, user_net, device))
+    ids = fitted.features
     regions = fitted.draft.regions
     if (vectors := ids.read(fitted.dataset.photos)) is None:
         return FeatureSet.of(extractor(), fitted.dataset).with_regions(regions)
