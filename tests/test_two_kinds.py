@@ -128,10 +128,10 @@ def test_patterns_take_over_where_words_run_out(pair_photos, by_default, tmp_pat
 @pytest.mark.parametrize(
     ("accuracies", "expected"),
     [
-        ([0.9, 0.9, 0.89, 0.88], 0),  # Words alone add a fifth to the mistakes.
+        ([0.9, 0.9, 0.89, 0.885], 0),  # Words alone add 15% to the mistakes.
         ([0.9, 0.9, 0.89, 0.5], 0.4),
         ([0.98, 0.975, 0.965], 0.5),  # 0.97 adds half.
-        ([0.5, 0.495, 0.475], 0.5),  # 0.485 loses 3%.
+        ([0.5, 0.495, 0.485], 0.5),  # 0.49 loses 2%.
     ],
 )
 def test_the_chosen_lean_is_the_least_that_is_good_enough(accuracies, expected):
@@ -148,7 +148,11 @@ def test_words_may_cost_more_where_they_replace_whole_photo_patterns():
 
 def test_words_get_a_standard_error_even_if_places_have_lost_more():
     assert lean.good_enough(0.98, 115, reachable=1.0) < 0.97
-    assert lean.good_enough(0.89, 100_000, reachable=0.9) == pytest.approx(0.873)
+    assert lean.good_enough(0.89, 100_000, reachable=0.9) == pytest.approx(0.882)
+
+
+def test_a_few_lost_photos_are_no_reason_to_give_up_words():
+    assert 109 / 115 < lean.good_enough(113 / 115, 115) < 110 / 115
 
 
 def test_a_pattern_is_drawn_beside_patches_but_not_of_excluded_photos(grounded_run, explained):

@@ -146,10 +146,11 @@ class _Prices:
     leans: tuple[float, ...] = (1.0, 0.7, 0.56, 0.49, 0.44, 0.4, 0.36, 0.33, 0.3, 0.27, 0.24, 0.0)
     # Just over 1 offsets that the head overrates tuned patterns.
     overall: tuple[float, ...] = (1.1, 0.4, 0.0)
-    most_lost: float = 0.03  # The share of the accuracy that words may cost,
-    most_lost_overall: float = 0.045  # or this where they replace reasons that have no place,
-    more_mistakes: float = 0.5  # unless that adds more than this share to the mistakes,
-    few: int = 4  # and more than this many, which a sign test cannot tell from chance.
+    most_lost: float = 0.02  # Of the accuracy, by words; with a margin, new photos keep 97%.
+    most_lost_overall: float = 0.045  # The same where they replace reasons that have no place.
+    more_mistakes: float = 0.5  # Nor may words add more than this share to the mistakes.
+    few: int = 4  # But a sign test cannot tell so few lost photos from chance,
+    few_share: float = 0.03  # so they are free, up to this share of all.
     folds: int = 5  # Each learns its own patterns, so more would be slow.
     spare_patterns: int = 48  # Kept though unused, for denser heads and for edits.
 

@@ -185,12 +185,13 @@ def least_overall(accuracies: dict[float, float], black_box: float, photos: int)
 def good_enough(best: float, photos: int, overall: bool = False, reachable: float = 0) -> float:
     """Return the lowest accuracy that words may bring the model down to, from its `best`.
 
-    What that lacks of a `reachable` accuracy counts against them, but one standard error is free.
+    What that lacks of a `reachable` accuracy counts against them, but what chance may cause is free.
     """
     top, prices = max(best, reachable), RECIPE.prices
     share = prices.most_lost_overall if overall else prices.most_lost
-    allowed = min(share * top, max(prices.more_mistakes * (1 - top), prices.few / photos))
-    return min(top - allowed, best - _standard_error(best, photos))
+    allowed = min(share * top, prices.more_mistakes * (1 - top))
+    free = max(_standard_error(best, photos), min(prices.few / photos, prices.few_share))
+    return min(top - allowed, best - free)
 
 
 def least_lean(curve: list[tuple[float, float]], enough: float) -> float:
