@@ -27,7 +27,7 @@ def run(cub, work, split="test"):
         annotator=f"table:{table if table.exists() else cub}", device="cpu", grounding="off"
     )
     with prepare(cub, settings, folder := Folder(work / "adaptive")) as prepared:
-        features, box, _, annotators, *_ = prepared
+        features, box, annotators = prepared.features, prepared.black_box, prepared.annotators
         seen, rows = features.seen, getattr(features.dataset, split)
         study = Study(features, box, annotators, settings, Stages(folder.path))
         task = study.task(features, find_latents(seen, box, settings, study.cached)[1], [])

@@ -5,10 +5,10 @@ from statistics import median
 import torch
 
 from benchmarks.timing import timed
+from mcbm.concepts.learner import Learner
 from mcbm.data.dataset import Dataset
 from mcbm.data.photos import Photos
 from mcbm.editing.asking import choose_photos
-from mcbm.editing.teaching import Learner
 from mcbm.features.extract import FeatureIds
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import Regions
@@ -31,7 +31,7 @@ def seconds_a_page(count):
     def page():
         rows = choose_photos(learner, answers, None, None, 15, lambda _: None, lambda _: None)
         answers.update({str(row): bool(inside[row, 3, 1] > 0) for row in rows})
-        learner.learn(answers, None, None)
+        learner.learn(answers, {}, None, None)
 
     return median(timed(page)[0] for _ in range(PAGES))
 

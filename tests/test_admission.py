@@ -5,7 +5,7 @@ import torch
 
 import mcbm
 from mcbm import maths
-from mcbm.editing.teaching import Learner
+from mcbm.concepts.learner import Learner
 from mcbm.grounding import admit
 from mcbm.store.run import Folder
 from mcbm.words.vocabulary import decoys
@@ -61,7 +61,8 @@ def test_answers_by_coin_do_not_bear_a_name_out(grounded):
 
     def passes(answer):
         rows = torch.randperm(features.dataset.n_train, generator=random)[:45].tolist()
-        return learner.learn({photos.digests[row]: answer(row) for row in rows}, None, None)[-1]
+        answers = {photos.digests[row]: answer(row) for row in rows}
+        return learner.check(answers, {}, None, None).evidence.confirmed
 
     assert (
         sum(passes(lambda _: bool(torch.rand(1, generator=random) < 0.5)) for _ in range(100)) < 5

@@ -130,8 +130,9 @@ def test_evaluate_on_the_same_photos_repeats_the_metrics(fitted, photos, cli):
         "ncc_avg",
     ):
         assert again[name] == stored[name]
-    status, out, err = cli("evaluate", fitted, photos / "train")
-    assert status == 0 and "NCC=avg" in out and "flatter" in err
+    assert "NCC=avg" in cli("evaluate", fitted, photos / "test")[1]
+    status, _, err = cli("evaluate", fitted, photos / "train")
+    assert status == 1 and "has learned from all photos" in err
 
 
 def test_own_code_runs_only_when_asked_for(photos, quick, cli, tmp_path):

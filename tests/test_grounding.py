@@ -9,6 +9,7 @@ from random import Random
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image, ImageOps
 
 import mcbm
@@ -16,6 +17,7 @@ from mcbm.annotators.llm.pictures import enlarged, framed, outlined
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.data import drawn
 from mcbm.features import extract
+from mcbm.grounding.windows import _main_colours
 from mcbm.report import page as report_page
 from mcbm.store.run import Folder
 from mcbm.workflows.saved import read_fitted, read_saved
@@ -244,3 +246,10 @@ def test_a_recoloured_shape_moves_only_its_colours_concepts(grounded):
         assert {colour for colour in colours if prediction.concepts[f"{colour} paint"] > 0} == {
             *pair
         }
+
+
+def test_a_colour_counts_for_a_thing_by_its_share_beside_the_things_main_colour():
+    petals = torch.tensor([1.0, 1.0, 1.0, 1.0, 0.0])[None, :, None].expand(1, 5, 3)
+    white_or_yellow = torch.tensor([[[1.0, 0], [1, 0], [1, 0], [0, 1], [0, 1]]])
+    shares = _main_colours(petals, white_or_yellow, [0, 1, -1])
+    assert shares[0].tolist() == pytest.approx([1, 1 / 3, 1])

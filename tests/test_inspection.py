@@ -214,10 +214,12 @@ def test_unfamiliar_photos_are_flagged_everywhere_and_still_labelled(run, photos
     assert flags.tolist() == [one.unfamiliar for one in model.predict([odd, *usual])]
 
 
-def test_the_report_holds_only_the_first_of_many_findings(run, photos, monkeypatch):
+def test_the_report_holds_only_the_first_of_many_findings(own_photos, quick, tmp_path, monkeypatch):
     monkeypatch.setattr("mcbm.report.summary._MOST_LISTED", 2)
-    first, second = sorted((photos / "train").iterdir())[:2]
-    mcbm.Run(run).relabel(dict.fromkeys(sorted(first.iterdir())[:5], second.name))
+    first, second = sorted((own_photos / "train").iterdir())[:2]
+    for path in sorted(first.iterdir())[:5]:
+        shutil.move(path, second)
+    mcbm.fit(own_photos, out=(run := tmp_path / "run"), **quick, controls=False)
     doubts = mcbm.Run(run).inspect()["doubtful_labels"]
     text = (run / "report.html").read_text("utf-8").split('id="data">')[1].split("</script>")[0]
     shown = json.loads(text)["run"]["findings"]
@@ -266,3 +268,41 @@ def test_window_detectors_ignore_a_removed_mark_and_keep_their_other_values(run_
     moved = [(layer(marked) - layer(plain)).square().mean() for layer in (before, after)]
     assert moved[1] < moved[0] / 4
     assert (after(plain) - before(plain)).square().mean() < moved[0] / 10
+
+
+def test_a_removal_takes_the_marks_concept_with_its_rule_and_says_so(run_copy, stamped, cli):
+    run, photos = mcbm.Run(run_copy), list(map(Image.open, stamped.glob("test/bravo/*")))
+
+    def pushed():
+        plain, marked = (
+            mcbm.load(run_copy).predict(shown) for shown in (photos, map(varied.with_stamp, photos))
+        )
+        pairs = list(zip(plain, marked, strict=True))
+        return {
+            n: np.mean([b.concepts[n] - a.concepts[n] for a, b in pairs]) for n in plain[0].concepts
+        }
+
+    moved = pushed()
+    with run.batch():
+        run.rename(max(moved, key=moved.get), "the stamp"), run.rule("the stamp", "bravo", "never")
+    id = next(c["id"] for c in run.concepts() if c["name"] == "the stamp")
+    status, _, err = cli("inspect", run_copy, "--remove", "s1")
+    assert status == 0 and {c["id"] for c in run.concepts() if c["rules"]} <= {id}
+    assert ("the stamp" in mcbm.load(run_copy).concepts) != ("'the stamp'" in err)
+
+
+def test_the_cost_that_is_shown_for_a_suspect_is_that_of_its_removal(run_copy):
+    run = mcbm.Run(run_copy)
+    suspect = next(shortcut for shortcut in run.findings()["shortcuts"] if shortcut["suspect"])
+    change = run.remove_shortcuts(suspect["id"])
+    lost = change["before"]["accuracy"] - change["after"]["accuracy"]
+    assert suspect["id"] == "s1" and suspect["cost"] == pytest.approx(lost)
+
+
+def test_a_doubtful_photo_is_settled_by_any_class(own_photos, quick, tmp_path):
+    wrong = shutil.move(own_photos / "train/alfa/alfa-train0.png", own_photos / "train/bravo")
+    mcbm.fit(own_photos, out=tmp_path / "run", **quick, controls=False)
+    run = mcbm.Run(tmp_path / "run")
+    assert wrong in [doubt["image"] for doubt in run.inspect()["doubtful_labels"]]
+    run.relabel({wrong: "charlie"}), run.confirm(wrong)
+    assert wrong not in [doubt["image"] for doubt in run.inspect()["doubtful_labels"]]

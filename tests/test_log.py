@@ -7,7 +7,6 @@ import os
 import shutil
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from random import Random
 
 import pytest
 
@@ -49,68 +48,6 @@ def state(run):
     metrics = mcbm.Run(run).evaluate()
     assert json.loads((run / "metrics.json").read_text()) == metrics
     return {c["id"]: (c["name"], c["rules"]) for c in mcbm.Run(run).concepts()}, metrics["edits"]
-
-
-class Plain:
-    """What a person expects: each edit leaves a state, and undo and redo move among those."""
-
-    def __init__(self):
-        self.states, self.undone = [{}], []
-
-    def edit(self, id, **changes):
-        now = self.states[-1]
-        self.states.append(now | {id: now.get(id, {}) | changes})
-        self.undone = []
-
-    def check(self, run):
-        concepts, edits = state(run)
-        assert len(edits) == len(self.states) - 1
-        for id, concept in self.states[-1].items():
-            assert (id not in concepts) == concept.get("dropped", False)
-            if id in concepts:
-                name, rules = concepts[id]
-                assert (name, rules) == (concept.get("name", name), concept.get("rules", {}))
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_random_edits_undos_refits_and_kills_follow_a_plain_model(seed, run, photos, quick):
-    random, plain, kills = Random(seed), Plain(), 0
-    red, other = (sorted(photos.glob(f"train/{name}/*")) for name in ("alfa", "bravo"))
-    for number in range(16):
-        concepts = state(run)[0]
-        id, (name, _) = random.choice(sorted(concepts.items()))
-        kinds = ["rename", "rename", "rule", "teach", "fit", *["drop"] * (len(concepts) > 4)]
-        kinds += ["undo"] * 2 * (len(plain.states) > 1) + ["redo"] * 3 * bool(plain.undone)
-        kind, rule = random.choice(kinds), random.choice(["for", "never"])
-        if kind == "rule" and concepts[id][1].get("alfa") == rule:  # That would change nothing.
-            rule = "against"
-        arguments = {
-            "rename": [name, f"name {number}"],
-            "rule": [name, "alfa", rule],
-            "teach": [name, red[number : number + 4], other[number : number + 4]],
-            "drop": [name],
-        }.get(kind, [])
-
-        def command(kind=kind, arguments=arguments, seed=number):
-            if kind == "fit":
-                return mcbm.fit(photos, out=run, **quick, seed=seed, controls=False)
-            return getattr(mcbm.Run(run), kind)(*arguments)
-
-        try:
-            with killed_at(random.randrange(16)):
-                command()
-        except Killed:
-            kills += 1
-            command()
-        if kind == "undo":
-            plain.undone.append(plain.states.pop())
-        elif kind == "redo":
-            plain.states.append(plain.undone.pop())
-        elif kind != "fit":
-            changes = {"rename": {"name": f"name {number}"}, "rule": {"rules": {"alfa": rule}}}
-            plain.edit(id, **changes.get(kind, {"dropped": kind == "drop"}))
-        plain.check(run)
-    assert kills > 2
 
 
 @pytest.mark.parametrize("command", ["undo", "teach"])

@@ -8,7 +8,8 @@ from scipy.stats import mannwhitneyu
 import mcbm
 from mcbm import maths
 from mcbm.concepts.evidence import against_random_words, by_people
-from mcbm.editing.teaching import Learner
+from mcbm.concepts.learner import Learner
+from mcbm.editing.asking import choose_photos
 from mcbm.inspection.experiment import CANDIDATES, Effect
 from mcbm.inspection.labels import doubtful_labels
 from mcbm.store.run import Folder
@@ -81,25 +82,33 @@ def learner(grounded):
     return Learner(mcbm.Run(grounded)._features(read_saved(Folder(grounded)))[1])
 
 
-def test_coin_flips_teach_nothing_and_true_answers_are_soon_enough(learner):
+def taught_in_rounds(learner, pages, answer):
+    """Answer the pages that `ask` would choose, and return the quality and the evidence."""
+    answers, rounds, digests = {}, {}, learner.seen.dataset.photos.digests
+    for page in range(pages):
+        for row in choose_photos(learner, answers, None, None, 15, *[lambda _: None] * 2):
+            answers[digests[row]], rounds[digests[row]] = answer(row), page
+    return learner.learn(answers, rounds, None, None)[2:]
+
+
+def test_coin_flips_on_the_photos_that_are_asked_about_teach_nothing(learner):
+    noise = [taught_in_rounds(learner, 4, lambda _: bool(torch.rand(()) < 0.5)) for _ in range(100)]
+    assert np.mean([quality.auc for quality, _ in noise]) < 0.53
+    assert sum(quality.auc_interval[0] > 0.5 for quality, _ in noise) <= 5
+    assert sum(found.confirmed or found.passed or quality.enough for quality, found in noise) <= 5
+
+
+def test_true_answers_are_soon_enough(learner):
     photos = learner.seen.dataset.photos
-
-    def taught(count, answer):
-        rows = torch.randperm(len(photos))[:count].tolist()
-        return learner.learn({photos.digests[row]: answer(row) for row in rows}, None, None)[2:]
-
-    noise = [taught(60, lambda _: bool(torch.rand(()) < 0.5)) for _ in range(60)]
-    assert np.mean([quality.auc for quality, *_ in noise]) < 0.53
-    assert sum(admitted or quality.enough for quality, _, admitted in noise) <= 3
-    assert sum(evidence.passed for _, evidence, _ in noise) <= 3
 
     def red(row):
         return "red" in varied.colours_of(photos.paths[row])
 
-    quality, evidence, admitted = taught(60, red)
-    assert admitted and evidence.passed and quality.enough and not evidence.independent
+    quality, evidence = taught_in_rounds(learner, 4, red)
+    assert evidence.confirmed and evidence.passed and quality.enough and not evidence.independent
     assert quality.auc_interval[0] <= quality.auc <= quality.auc_interval[1]
-    assert taught(3, red)[0].too_few
+    few = {photos.digests[row]: red(row) for row in torch.randperm(len(photos))[:3].tolist()}
+    assert learner.learn(few, {}, None, None)[2].too_few
 
 
 @pytest.mark.parametrize("grounding", ["on", "off"])

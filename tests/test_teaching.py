@@ -16,7 +16,7 @@ from sklearn.gaussian_process.kernels import DotProduct
 from sklearn.metrics import roc_auc_score
 
 import mcbm
-from mcbm.editing import teaching
+from mcbm.concepts.learner import NOISE, Learner
 from mcbm.recipe import RECIPE
 from mcbm.store.run import Folder
 from mcbm.workflows.saved import read_saved
@@ -69,7 +69,7 @@ def test_taught_concepts_follow_their_colour_within_classes_and_decide_alone(
 def test_the_posterior_is_scikit_learns_gaussian_process(fitted):
     run = mcbm.Run(fitted)
     features = run._features(read_saved(Folder(fitted)))[1]
-    learner, rows = teaching.Learner(features), torch.arange(0, 100, 4)
+    learner, rows = Learner(features), torch.arange(0, 100, 4)
     present = (features.dataset.labels[rows] == 1).float()
     pool = features.vectors[learner.pool].double()
     x = ((features.vectors - pool.mean(0)) / pool.var(0, correction=0).sum().sqrt()).numpy()
@@ -79,7 +79,7 @@ def test_the_posterior_is_scikit_learns_gaussian_process(fitted):
     x = x @ (np.eye(x.shape[1]) + axes.T @ axes / 2)
 
     def oracle(used, at):
-        process = GaussianProcessRegressor(DotProduct(1), alpha=teaching.NOISE, optimizer=None)
+        process = GaussianProcessRegressor(DotProduct(1), alpha=NOISE, optimizer=None)
         mean = float(present.mean())
         return process.fit(x[rows[used]], present[used] - mean).predict(x[at]) + mean
 
@@ -95,7 +95,7 @@ def test_the_posterior_is_scikit_learns_gaussian_process(fitted):
 def test_a_rare_concept_finds_its_positives_and_says_when_it_is_learned(
     own_photos, quick, tmp_path
 ):
-    for path in sorted(own_photos.glob("train/alfa/*"))[:4]:
+    for path in sorted(own_photos.glob("train/alfa/*"))[:7]:
         varied.with_mark(Image.open(path)).save(path.with_stem(f"marked-{path.stem}"))
     mcbm.fit(own_photos, out=tmp_path / "run", **quick, controls=False)
     run, results = mcbm.Run(tmp_path / "run"), []
@@ -105,7 +105,7 @@ def test_a_rare_concept_finds_its_positives_and_says_when_it_is_learned(
             marked = [path for path in page if "marked" in path.name]
             results.append(run.teach("a bar", marked, set(page) - set(marked)))
     counts = [result["present"] for result in results]
-    assert counts[1] >= 2 or counts[2] >= 3  # Random photos would give 1.1 and 1.6.
+    assert counts[1] >= 4 or counts[2] >= 5  # Random photos would give 1.9 and 2.8.
     assert not results[0]["enough"] and results[-1]["enough"]
 
 
@@ -137,7 +137,7 @@ def test_answers_can_be_changed_undone_and_read_as_a_table(
     status, out, _ = cli(
         "concepts", "teach", grounded_run, "=x", "--present", *red[::5], "--absent", *rest[::5]
     )
-    assert status == 0 and "Cross-validated" in out and "after" in out
+    assert status == 0 and "held-out answers" in out and "after" in out
     asked = cli("concepts", "ask", grounded_run, "=x", count=7)[1].splitlines()
     assert len(asked) == 7 and not {*map(Path, asked)} & {*red[::5], *rest[::5]}
     first = exported(run, tmp_path / "a.csv")

@@ -59,7 +59,7 @@ def estimate(
 ) -> dict[str, Any]:
     """Return the concepts, calls, tokens and cost of the same `fit`, and send nothing.
 
-    The free stages that this takes are kept in `out`, and the fit goes on from them.
+    It writes nothing to `out`. Its free stages are kept in the cache, for the fit to go on from.
     """
     from mcbm.workflows import fit as fitting
     from mcbm.workflows.prepare import prepare

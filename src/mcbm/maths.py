@@ -1,6 +1,7 @@
 """Small pieces of mathematics that several stages share. All of them stream over rows."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,23 @@ def generator(seed: int) -> torch.Generator:
 def sample_rows(n: int, limit: int, seed: int = 0) -> Tensor:
     """Return at most `limit` of n row numbers, ascending."""
     return torch.randperm(n, generator=generator(seed))[:limit].sort().values
+
+
+@dataclass(frozen=True)
+class Picked:
+    """Some rows of a large tensor, which are read only when they are indexed."""
+
+    whole: Tensor
+    rows: Tensor
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, part: slice | Tensor) -> Tensor:
+        return self.whole[self.rows[part]]
+
+
+Rows = Tensor | Picked
 
 
 def moments(rows_of: Callable[[slice], Tensor], n: int) -> tuple[Tensor, Tensor]:
@@ -87,9 +105,11 @@ def auc_within(scores: Tensor, present: Tensor, groups: Tensor) -> float | None:
     return wins / pairs if pairs else None
 
 
-def auc_interval(auc: float | None, present: Tensor, groups: Tensor) -> list[float] | None:
+def auc_interval(
+    auc: float | None, present: Tensor, groups: Tensor, z: float = Z_95
+) -> list[float] | None:
     """Return a 95% interval for `auc_within`: all true values from which it is no further than
-    1.96 of Hanley and McNeil's standard errors, in Newcombe's symmetric form."""
+    `z` of Hanley and McNeil's standard errors, in Newcombe's symmetric form."""
     if auc is None:
         return None
     known = present.isfinite()
@@ -100,7 +120,7 @@ def auc_interval(auc: float | None, present: Tensor, groups: Tensor) -> list[flo
     true, pairs, size = torch.linspace(0, 1, 1001).double(), ones * zeros, (ones + zeros) / 2 - 1
     shape = (1 - true) / (2 - true) + true / (1 + true)
     variance = true * (1 - true) * (pairs.sum() + (pairs * size).sum() * shape) / pairs.sum() ** 2
-    inside = [auc, *true[(true - auc) ** 2 <= Z_95**2 * variance].tolist()]
+    inside = [auc, *true[(true - auc) ** 2 <= z**2 * variance].tolist()]
     return [min(inside), max(inside)]
 
 
@@ -169,7 +189,7 @@ class Whitener:
     strength serve every backbone.
     """
 
-    def __init__(self, features: Tensor, device: torch.device) -> None:
+    def __init__(self, features: Rows, device: torch.device) -> None:
         sample = features[sample_rows(len(features), 4 * CHUNK)].float()
         mean = sample.mean(0)
         sample -= mean

@@ -18,6 +18,7 @@ Watcher = Callable[[str, int, int], None]
 """Is told the present step, how many of its parts are done, and how many it has (or 0)."""
 _watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 _listeners: ContextVar[tuple[list[str], ...]] = ContextVar("listeners", default=())
+_muted = ContextVar("muted", default=False)
 
 
 class _Log:
@@ -111,7 +112,7 @@ def watched_by(watcher: Watcher) -> Iterator[None]:
 def warn(message: str) -> None:
     """Print a warning, once, and hand it to everyone who is collecting them."""
     listeners = _listeners.get()
-    if not any(message in heard for heard in listeners):
+    if not (_muted.get() or any(message in heard for heard in listeners)):
         console.print(f"warning: {message}", style="yellow")
     for heard in listeners:
         if message not in heard:
@@ -127,6 +128,16 @@ def collect_warnings(known: Iterable[str] = ()) -> Iterator[list[str]]:
         yield heard
     finally:
         _listeners.reset(token)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Print no warnings meanwhile, since they are of a model that is only tried out."""
+    token = _muted.set(True)
+    try:
+        yield
+    finally:
+        _muted.reset(token)
 
 
 @contextmanager

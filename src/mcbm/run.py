@@ -16,10 +16,11 @@ from mcbm.api import open_model
 from mcbm.backbones.loading import check_backbone
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.concepts.concept_set import ConceptSet, Quality
-from mcbm.concepts.corrections import corrected, corrections_for, rows_of
+from mcbm.concepts.corrections import corrected, corrections_for, excluded_by
 from mcbm.data.boxes import read_boxes
 from mcbm.editing.edits import (
     Add,
+    Check,
     Correct,
     Drop,
     Edit,
@@ -31,8 +32,9 @@ from mcbm.editing.edits import (
     Rule,
     Teach,
 )
-from mcbm.editing.log import Reversal
-from mcbm.editing.taught import answers_by_name, lesson_state
+from mcbm.editing.log import Entry, Outcome, Reversal
+from mcbm.editing.taught import lesson_state, lessons_by_name
+from mcbm.errors import some
 from mcbm.evaluation.check import PeoplesLabels, check, check_decisions
 from mcbm.evaluation.pointing import boxes_by_row, pointing
 from mcbm.features.feature_set import FeatureSet
@@ -45,17 +47,17 @@ from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import tidy
 from mcbm.store import records
 from mcbm.store.files import write_text
-from mcbm.store.run import PEOPLE_FILE, Folder
+from mcbm.store.run import LEARNED, Folder
 from mcbm.store.stages import Stages
 from mcbm.workflows import inspect as inspection
 from mcbm.workflows import names as naming
 from mcbm.workflows.add import keep_examples
-from mcbm.workflows.batch import Batch, Change
+from mcbm.workflows.batch import Batch, Change, made
 from mcbm.workflows.edit import Editor
 from mcbm.workflows.evaluate import evaluate, own_test_split, write_disagreements
 from mcbm.workflows.findings import current_findings, read_findings
-from mcbm.workflows.finish import report_content
 from mcbm.workflows.levels import with_every_level
+from mcbm.workflows.reporting import report_content
 from mcbm.workflows.saved import (
     Fitted,
     Saved,
@@ -65,6 +67,7 @@ from mcbm.workflows.saved import (
     read_fitted,
     read_saved,
 )
+from mcbm.workflows.table import rows_of_photos
 
 Paths = str | Path | Iterable[str | Path]
 
@@ -84,6 +87,7 @@ class Run:
         self._log = open_log(self._folder)
         self._batch: Batch | None = None
         self._change: Change = {}
+        self._made: list[Entry] = []
         self._loaded: dict[str, tuple[Fitted, FeatureSet]] = {}
 
     def concepts(self) -> list[dict[str, Any]]:
@@ -94,10 +98,16 @@ class Run:
         """Return each region's id, its name or None, and the concepts that read it."""
         return naming.list_regions(self._folder)
 
+    def table(self) -> list[dict[str, Any]]:
+        """Return a row for each photo that is not excluded: its split, label and results."""
+        saved = read_saved(self._folder)
+        return list(rows_of_photos(saved, *self._features(saved)))
+
     @contextmanager
     def batch(self) -> Iterator[None]:
         """Make many edits, and refit once at the end. An error keeps the edits before it."""
-        with self._editing():
+        with self._editing() as batch:
+            batch.keeps_answers = True
             yield
 
     def ask(self, name: str, count: int = 15) -> list[Path]:
@@ -131,17 +141,20 @@ class Run:
         saved, out = read_saved(self._folder), Path(out)
         if out.suffix.lower() != ".csv":
             raise McbmError(f"The answers are written as CSV, so {out.name} must end in .csv.")
-        answers, steps = saved.answers, self._log.read().without_queue().steps
+        steps = self._log.read().without_queue().steps
+        answers, rounds, corrections = saved.answers, saved.rounds, saved.corrections
         if self._batch or steps != saved.edits:
-            answers = answers_by_name(self._editor().concepts)
+            now = self._editor().concepts
+            taught, corrections = lessons_by_name(now), now.corrections
+            answers = {name: lesson.answers for name, lesson in taught.items()}
+            rounds = {name: lesson.rounds for name, lesson in taught.items()}
         if not answers:
             raise McbmError(f"Nothing has been taught in {self._folder.path}.")
         listed = read_fitted(self._folder, saved).dataset.photos
         lessons = (step.edit for step in steps if isinstance(step.edit, Teach))
         paths = {digest: path for lesson in lessons for digest, path in lesson.paths.items()}
-        sheets.write_answers(
-            out, answers, paths | dict(zip(listed.digests, listed.paths, strict=True))
-        )
+        paths |= zip(listed.digests, listed.paths, strict=True)
+        sheets.write_answers(out, answers, rounds, paths, excluded_by(corrections))
         return out
 
     def rule(self, concept: str, label: str, rule: str) -> Change:
@@ -159,19 +172,23 @@ class Run:
     def check(self, table: str | Path) -> dict[str, Any]:
         """Score the concepts, and the reasons that the model gives, against people's labels.
 
-        A match by name becomes the concept's evidence.
+        This is an edit: a match by name becomes the concept's evidence.
         """
         with self._editing() as batch:
-            editor = batch.editor
-            dataset, concept_set = editor.fitted.dataset, editor.concepts
-            read = TableAnnotator(Path(table).expanduser(), dataset)
+            editor, path = batch.editor, Path(table).expanduser()
+            concept_set = editor.concepts
+            dataset = corrected(editor.fitted.dataset, concept_set.corrections)
+            read = TableAnnotator(path, dataset)
             people = PeoplesLabels(read.concepts, dataset.photos.digests, read.labels)
             values = concept_values(concept_set.layer, editor.features.vectors)
-            records.save(self._folder.path / PEOPLE_FILE, people)
             result = check(concept_set.concepts, values, dataset, people)
-        saved = read_saved(self._folder)
-        labelled = corrected(dataset, saved.corrections)
-        return result | check_decisions(saved.parts, editor.features.vectors, labelled, people)
+            file = f"{LEARNED}/people-{records.key(people)}.safetensors"
+            records.save(self._folder.path / file, people)
+            batch.submit(("check", file), partial(Check, file, path.name))
+        parts = read_saved(self._folder).parts
+        return (
+            result | check_decisions(parts, editor.features.vectors, dataset, people) | self._change
+        )
 
     def rename(self, old: str, new: str) -> Change:
         return self._edit(("rename", old, new), lambda now: Rename(_ref(now, old), tidy(new)))
@@ -192,11 +209,15 @@ class Run:
         return self._edit(("merge", names, new), lambda now: Merge(_refs(now, names), new))
 
     def add(self, phrase: str, examples: Paths = ()) -> Change:
-        """Add a concept, learned from its phrase or, if there are any, from example photos."""
-        name, files = tidy(phrase), keep_examples(self._folder, _paths(examples))
-        return self._edit(
+        """Add a concept, learned from its phrase or, if there are any, from example photos.
+
+        Examples that are test photos, or are excluded, are "left_out".
+        """
+        name, (files, left_out) = tidy(phrase), keep_examples(self._folder, _paths(examples))
+        change = self._edit(
             ("add", name, files), lambda now: Add(Ref.by_name(name, now.concepts, now.ids), files)
         )
+        return change | {"left_out": left_out} if change and files else change
 
     def inspect(self, metadata: str | Path | None = None) -> dict[str, Any]:
         """Search for shortcuts, failing slices, doubtful labels and near duplicates.
@@ -231,19 +252,19 @@ class Run:
         return self._correct("relabel", {Path(path): tidy(c) for path, c in classes.items()})
 
     def exclude(self, *photos: Paths) -> Change:
-        """Leave photos out of the heads, the metrics and the report. No file is changed."""
+        """Leave photos and their copies out of all that is learned or shown. No file is changed."""
         return self._correct("exclude", {path: None for paths in photos for path in _paths(paths)})
+
+    def include(self, *photos: Paths) -> Change:
+        """Take an exclusion back."""
+        return self._correct("include", {path: None for paths in photos for path in _paths(paths)})
 
     def confirm(self, *photos: Paths) -> Change:
         """Mark photos' labels as right, so that they leave the list of doubtful ones."""
         with self._editing() as batch:
             now = corrected(batch.editor.fitted.dataset, batch.editor.concepts.corrections)
             given = corrections_for(now, {path: None for paths in photos for path in _paths(paths)})
-            labels = (now.classes[now.labels[rows[0]]] for rows in rows_of(now, given))
-            confirmed = [
-                replace(correction, label=label)
-                for correction, label in zip(given, labels, strict=True)
-            ]
+            confirmed = [replace(photo, label=now.label_of[photo.digest]) for photo in given]
             batch.submit(edit := Correct(confirmed, "confirm"), lambda: edit)
         return self._change
 
@@ -316,6 +337,7 @@ class Run:
         """
         saved = read_saved(self._folder)
         fitted, features = self._features(saved)
+        features = replace(features, dataset=corrected(fitted.dataset, saved.corrections))
         if questions is not None:
             editor, counts = self._editor(), sheets.shared_out(saved.parts, questions)
             asked = {name: editor.ask(editor.teachable(name), n) for name, n in counts.items()}
@@ -350,7 +372,7 @@ class Run:
         return self._change and self._change | {"edit": done.text}
 
     def _correct(
-        self, action: Literal["relabel", "exclude"], given: dict[Path, str | None]
+        self, action: Literal["relabel", "exclude", "include"], given: dict[Path, str | None]
     ) -> Change:
         if not given:
             raise McbmError("Name at least one photo.")
@@ -371,7 +393,7 @@ class Run:
         if self._batch:
             return self._batch.editor
         editor = Editor(self._folder, *self._features(read_saved(self._folder)))
-        editor.follow(self._log.read().without_queue())
+        editor.follow(self._log.read().without_queue().steps)
         return editor
 
     @contextmanager
@@ -388,14 +410,25 @@ class Run:
                 batch = self._batch = Batch(editor, self._log, before)
                 try:
                     yield batch
-                except Exception:
-                    if batch.has_edits:
+                except BaseException as error:
+                    if batch.submitted:
                         batch.publish(self._page)
+                        error.add_note(
+                            f"Made before this: {some(e.work for e in batch.submitted)}."
+                        )
                     raise
                 else:
                     self._change = batch.publish(self._page)
+                    self._made += batch.submitted
                 finally:
                     self._batch = None
+
+    def _untold(self) -> str | None:
+        """Note that the result of its edits could not be printed, and return what to say."""
+        outcomes = self._log.read().outcomes
+        if entries := [e for e in self._made if e.id in outcomes and not outcomes[e.id].error]:
+            self._log.append(Outcome([entry.id for entry in entries], untold=True))
+        return made(entries) if entries else None
 
     def _features(self, saved: Saved) -> tuple[Fitted, FeatureSet]:
         if saved.fitted not in self._loaded:

@@ -84,7 +84,9 @@ def annotate(
     return Annotated(Labels.of(answers, count), labeller.take_unanswered())
 
 
-def scores_of(task: Task, candidates: list[Candidate], annotated: Annotated) -> Scores:
+def scores_of(
+    task: Task, candidates: list[Candidate], annotated: Annotated, admitting: bool = True
+) -> Scores:
     """Keep the names that were labelled both present and absent."""
     data, seen, cached = task.features.dataset, task.looks.features, task.cached
     learnable = annotated.labels.within(data.train).learnable()
@@ -107,5 +109,6 @@ def scores_of(task: Task, candidates: list[Candidate], annotated: Annotated) -> 
     )
     if task.grounded:  # They face no decoys, whose labels would have to be paid for.
         names = cached(score_answers)(seen, scores.candidates, train)
-        scores = Scores.admitted(names, cached(admit.learnable)(seen, names), test)
+        passed = cached(admit.learnable)(seen, names) if admitting else [False] * len(names)
+        scores = Scores.admitted(names, passed, test)
     return replace(scores, unanswered=annotated.unanswered)

@@ -1,7 +1,7 @@
 """From "siglip", "openai:MODEL", "hf:MODEL" or "table:FILE" to an annotator."""
 
 from collections.abc import Callable, Collection
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -18,13 +18,12 @@ from mcbm.backbones.devices import pick_device
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.config import SIGLIP, AnnotatorSettings, Compute, Settings
 from mcbm.data.dataset import Dataset
+from mcbm.data.photos import Photos, Veiled
 from mcbm.runtime.errors import McbmError, nearest
-from mcbm.store.answers import AnswerStore
+from mcbm.store.answers import ANSWERS_FILE, AnswerStore
 from mcbm.words.clip import Clip
 from mcbm.words.embedder import Embedder
 from mcbm.words.vocabulary import Vocabulary
-
-ANSWERS_FILE = "answers.sqlite"
 
 
 def parse(text: str) -> tuple[str, str]:
@@ -69,9 +68,13 @@ class Annotators:
         folder: Path,
         will_send: bool = True,
         unpicked: Collection[str] = (),
+        hidden: frozenset[str] = frozenset(),
     ) -> None:
-        """The `unpicked` remote models give their stored answers, and are sent nothing."""
-        self.unpicked = unpicked
+        """The `unpicked` remote models give their stored answers, and are sent nothing.
+
+        No remote model is sent the photos with the `hidden` digests.
+        """
+        self.unpicked, self.hidden = unpicked, hidden
         self.settings, self.compute, self.dataset = settings, compute, dataset
         self.vocabulary, self.view, self.will_send = vocabulary, view, will_send
         self._answers = folder / ANSWERS_FILE
@@ -136,7 +139,9 @@ def _hosted(run: Annotators, model: str) -> Annotator:
     if run.will_send and picked:
         server.check_key()
     client, grid = Client(server, run.budget, price, settings.llm), settings.questions.grid
-    return ChatAnnotator(client, run.dataset.photos, run.view, settings.domain, grid)
+    plain = {field.name: getattr(run.dataset.photos, field.name) for field in fields(Photos)}
+    photos = Veiled(**plain, hidden=run.hidden)
+    return ChatAnnotator(client, photos, run.view, settings.domain, grid)
 
 
 KINDS: dict[str, Callable[[Annotators, str], Annotator]] = {

@@ -1,5 +1,6 @@
 """The photos chosen for each concept, as a sheet for people to fill in."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from mcbm import maths, progress
 from mcbm.annotators.llm import pictures
 from mcbm.annotators.questions import plan_questions
-from mcbm.concepts.concept_set import Answers
+from mcbm.concepts.concept_set import Answers, Rounds
 from mcbm.concepts.latents import presence_codes
 from mcbm.config import QuestionSettings
 from mcbm.data.photos import Photos
@@ -34,7 +35,7 @@ def as_for_a_model(
     if parts.regions:
         units = presence_codes(parts.layer.take(chosen), features)
     else:
-        codes = Codes.of(sae, features.pooled, torch.device("cpu"))
+        codes = Codes.of(sae, features.pooled, torch.device("cpu")).only(dataset.used)
         units = codes.grouped([parts.concepts[k].latents for k in chosen], dataset.train)
     settings = QuestionSettings(samples=samples)
     plans = zip(*plan_questions(names, units, features, settings, 0), strict=True)
@@ -69,12 +70,20 @@ def write_sheet(out: Path, asked: dict[str, list[int]], listed: Photos) -> Path:
     return out / "sheet.csv"
 
 
-def write_answers(out: Path, answers: dict[str, Answers], paths: dict[str, str]) -> None:
+def write_answers(
+    out: Path,
+    answers: dict[str, Answers],
+    rounds: dict[str, Rounds],
+    paths: dict[str, str],
+    excluded: Collection[str],
+) -> None:
     """Write taught answers as a table of the sheet's form. "Cannot tell" is left blank."""
     with atomic(out) as partial, partial.open("w", encoding="utf-8-sig", newline="") as file:
-        write_row(file, ["image", "concept", "present"])
+        write_row(file, ["image", "concept", "present", "round"])
         for name, given in answers.items():
-            for digest, present in given.items():
-                write_row(
-                    file, [paths.get(digest, digest), name, "" if present is None else int(present)]
+            for digest, present in (item for item in given.items() if item[0] not in excluded):
+                mark, turn = (
+                    "" if present is None else int(present),
+                    rounds.get(name, {}).get(digest, ""),
                 )
+                write_row(file, [paths.get(digest, digest), name, mark, turn])

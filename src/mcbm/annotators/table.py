@@ -1,5 +1,6 @@
 """Concept labels made by people: a table, a filled-in sheet, or CUB's attribute files."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
@@ -13,12 +14,14 @@ from mcbm.annotators.annotator import Annotator
 from mcbm.annotators.labelling import Annotated, scores_of
 from mcbm.annotators.respondent import Proposal, Question
 from mcbm.annotators.task import Task
+from mcbm.concepts.concept_set import Rounds
 from mcbm.concepts.evidence import by_people
 from mcbm.concepts.examples import Examples
 from mcbm.concepts.labels import Labels
 from mcbm.concepts.latents import Looks
+from mcbm.concepts.learner import check_columns
 from mcbm.concepts.names import Candidate, Proposed, Scores
-from mcbm.data.attributes import attribute_key, read_attributes
+from mcbm.data.attributes import attribute_key, read_attributes, read_rounds
 from mcbm.data.dataset import Dataset
 from mcbm.data.lookup import PhotoIndex
 from mcbm.errors import some
@@ -66,7 +69,11 @@ class TableAnnotator(Annotator):
                 f"{source} labels photos that are not in the data set: {some(strangers, 3)}."
             )
 
-        self.concepts = list(cells)
+        self.concepts, self._checked = list(cells), dict[str, Evidence]()
+        self._rounds = defaultdict[str, Rounds](dict)
+        for photo, concept, turn in read_rounds(source):
+            if (row := row_of(photo)) is not None:
+                self._rounds[fold(concept)][photos.digests[row]] = turn
         self.n_train = n_train
         self.labels = torch.full((len(photos), len(cells)), -1, dtype=torch.int8)
         for number, column in enumerate(cells.values()):
@@ -96,11 +103,19 @@ class TableAnnotator(Annotator):
             ((k, rows, self._column(n)[rows]) for k, n in enumerate(names)), len(names)
         )
         aucs = _latent_aucs(task.looks, labels.within(task.features.dataset.train))
-        scores = scores_of(task, given, Annotated(labels, {}))
-        return replace(scores, learned=dict(zip(names, aucs, strict=True)))
+        scores = scores_of(task, given, Annotated(labels, {}), admitting=False)
+        kept, seen = [candidate.name for candidate in scores.candidates], task.looks.features
+        columns = self.labels[: len(seen.vectors), list(map(self.concepts.index, kept))]
+        checks = task.cached(check_columns)(seen, columns, [self._rounds[fold(n)] for n in kept])
+        self._checked = dict(zip(kept, checks, strict=True))
+        pairs = zip(scores.placed, checks, strict=False)
+        placed = [replace(name, admitted=bool(check.confirmed)) for name, check in pairs]
+        return replace(scores, placed=placed, learned=dict(zip(names, aucs, strict=True)))
 
     def judge(self, task: Task, layer: Layer, named: list[Candidate]) -> list[Evidence]:
-        """Use all its photos, or only the validation photos if the layer has learned from it."""
+        """Names that it has labelled are checked as taught ones are. Others face its photos."""
+        if self._checked:
+            return [self._checked[candidate.name] for candidate in named]
         seen = task.looks.features
         rows = torch.arange(0 if task.independent else self.n_train, len(seen.vectors))
         rows = rows[seen.dataset.used[rows]]

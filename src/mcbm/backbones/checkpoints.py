@@ -9,8 +9,8 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from mcbm import progress
 from mcbm.backbones import formats, inert
+from mcbm.backbones.doubts import doubt
 from mcbm.errors import some
 from mcbm.runtime.errors import McbmError
 
@@ -107,8 +107,9 @@ def unwrapped(state: State, expected: Collection[str], origin: object) -> State:
         else:
             left_out.append(name)
     if left_out:
-        progress.warn(
+        doubt(
             f"{origin} also holds {some(left_out)}, outside the network. If your code changes the "
-            "pixels or the logits with them, give that code as --backbone package.module:factory."
+            "pixels or the logits with them, give that code as --backbone "
+            "package.module:factory. If it does not, remove them from the file."
         )
     return kept

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from mcbm import progress
 from mcbm.backbones.calling import main_value, pool, tensors_in, value_at
+from mcbm.backbones.doubts import doubt
+from mcbm.errors import some
 
 Trace = list[tuple[str, Any, Tensor]]
 """Each module's name, input and output, in the order in which they ended."""
@@ -54,9 +55,10 @@ def find_head(
     heads.sort(key=lambda head: head.place is not None)
     # A distilled model returns its two halves beside their mean.
     if any(not set(head.layers) <= set(heads[0].layers) for head in heads):
-        progress.warn(
-            "The backbone has several outputs with a value for each class. That of "
-            f"{heads[0].layers[0]!r} is used. For another, wrap the model to return only that one."
+        doubt(
+            "The backbone has several outputs with a value for each class, from "
+            f"{some(repr(head.layers[0]) for head in heads)}. Wrap it to return only the "
+            "one that decides."
         )
     others = sorted((head for head, _ in last), key=lambda head: head.place is not None)
     return next(iter(heads or others), FoundHead(None))

@@ -14,11 +14,11 @@ import torch
 from PIL import Image
 from torch import nn
 
-from mcbm import progress
 from mcbm.backbones import preprocess, processors
 from mcbm.backbones.backbone import Spec
 from mcbm.backbones.calling import convention_of
 from mcbm.backbones.checkpoints import State, unwrapped
+from mcbm.backbones.doubts import doubt
 from mcbm.backbones.weights import mismatch
 from mcbm.errors import some
 from mcbm.runtime.errors import McbmError, brief
@@ -103,7 +103,7 @@ def transformers_net(source: str, state: State | None = None) -> nn.Module:
         raise mismatch("--weights" if state else source, f"it lacks {some(sorted(missing), 3)}")
     unused = [name for name in loading["unexpected_keys"] if state and name.endswith("weight")]
     if unused:
-        progress.warn(
+        doubt(
             f"{type(net).__name__} has no place for {some(sorted(unused), 3)} of --weights. If "
             "that is your head, give your model as --backbone package.module:factory."
         )

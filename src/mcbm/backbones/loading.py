@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from mcbm import progress
-from mcbm.backbones import agreement, formats, hub, zoo
+from mcbm.backbones import agreement, doubts, formats, hub, zoo
 from mcbm.backbones.backbone import Backbone, Head, Reference, Spec
 from mcbm.backbones.checkpoints import read_weights
 from mcbm.backbones.purpose import Purpose, as_earlier, is_cut, tapped, whole_if_long
@@ -48,25 +48,31 @@ def load_backbone(
     If it computes what is `known`, or what the cache has on record, it keeps that identity.
     """
     purpose = purpose or Purpose()
-    (net, spec, transform), new_head = _build(settings, module)
+    stored = module is None and Path(settings.backbone, SPEC_FILE).exists()
+    with doubts.refused(purpose.needs_head):
+        (net, spec, transform), new_head = _build(settings, module)
     net = net.float().to(device).eval()
     steps = spec.preprocess.overridden(settings.preprocess)
     steps = replace(steps, bit_depth=purpose.bit_depth)
     spec = replace(spec, preprocess=steps, reading=purpose.reading)
     if new_head is None:  # A fine-tuned head reads the features that it was trained on.
-        spec = tapped(net, spec, settings.layer or spec.taps.layer, purpose.classes, device)
-    stored = module is None and Path(settings.backbone, SPEC_FILE).exists()
+        with doubts.refused(purpose.needs_head and not stored):
+            spec = tapped(net, spec, settings.layer or spec.taps.layer, purpose.classes, device)
     if purpose.photos and not stored:
         as_built = Backbone(net, spec, new_head)
         agreement.check_repeatable(as_built, purpose.photos)
         if transform and settings.preprocess == PreprocessOverrides():
             agreement.check_same(as_built, transform, purpose.photos)
     free = settings.preprocess.resize is None
-    spec = as_earlier(net, whole_if_long(spec, purpose) if free and not stored else spec, purpose)
+    trained_so = new_head is not None or bool(stored and purpose.earlier and purpose.earlier.paid)
+    spec = as_earlier(
+        net, whole_if_long(spec, purpose) if free and not trained_so else spec, purpose
+    )
     if free and is_cut(spec.preprocess, purpose):
         progress.warn(
-            "This backbone keeps the centre crop that it was stored with, which cuts over half off "
-            "many of these photos. To see all of them, pass --preprocess.resize 0."
+            "This backbone keeps the centre crop that it was fine-tuned or paid for with, which "
+            "cuts over half off many of these photos. To see all of them, pass "
+            "--preprocess.resize 0."
         )
     backbone = Backbone(net, spec, new_head)
     backbone.splits = saved_splits(Path(settings.backbone)) if stored else {}
@@ -147,6 +153,7 @@ def open_backbone(folder: Path, user_net: nn.Module | str | None = None) -> Back
     """Open a saved backbone. If its architecture is a user's code, `user_net` must supply that."""
     saved = check_backbone(folder)
     backbone = Backbone(_rebuild(folder, saved.spec, user_net), saved.spec, saved.new_head)
+    backbone.splits = saved.splits
     if saved.reference is None:
         return backbone
     try:

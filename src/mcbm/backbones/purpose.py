@@ -39,6 +39,8 @@ class Purpose:
     sizes: Sequence[tuple[int, int]] = ()
     """Of a sample of its photos."""
     reading: Reading = UNMANAGED
+    needs_head: bool = False
+    """Whether the network's own head, if it fits, is to be explained."""
 
 
 def is_cut(steps: Preprocess, purpose: Purpose) -> bool:

@@ -9,6 +9,7 @@ import platform
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from cyclopts import CycloptsError
 
@@ -26,25 +27,29 @@ def main(arguments: Sequence[str] | None = None) -> int:
         keep_freed_memory()
     if isinstance(sys.stdout, io.TextIOWrapper):  # Not every terminal can show every name.
         sys.stdout.reconfigure(errors="backslashreplace")
+    editing.opened.clear()
     try:
-        return (
-            app(arguments, exit_on_error=False, print_error=False, result_action="return_value")
-            or 0
+        status = app(
+            arguments, exit_on_error=False, print_error=False, result_action="return_value"
         )
+        print(end="", flush=True)  # A closed stdout must show now, while it can still be reported.
+        return status or 0
     except CycloptsError as error:
         plain = re.sub(r"(?s)\d+ validation errors? for .*?\n +(.*?) \[type=.*", r"\1.", str(error))
-        return _fail(f"{plain} See --help.", 2)
+        return _fail(error, f"{plain} See --help.", 2)
     except McbmError as error:
-        return _fail(str(error), 1)
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        return _fail(error, str(error), 1)
+    except BrokenPipeError as error:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return _fail(error, None, 141)
     except OSError as error:
         return _fail(
-            f"{error}. Check the disk's free space and the permissions, and run it again.", 1
+            error, f"{error}. Check the disk's free space and the permissions, and run it again.", 1
         )
-    except KeyboardInterrupt:
-        return _fail("Interrupted. The same command goes on from the last finished step.", 130)
+    except KeyboardInterrupt as error:
+        return _fail(
+            error, "Interrupted. The same command goes on from the last finished step.", 130
+        )
 
 
 def keep_freed_memory() -> None:
@@ -54,6 +59,10 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 256 << 20)
 
 
-def _fail(message: str, status: int) -> int:
-    print(f"error: {message}", file=sys.stderr)
+def _fail(error: BaseException, message: str | None, status: int) -> int:
+    """Print the message, and whether the command's edits were made."""
+    lines = [message and f"error: {message}", *getattr(error, "__notes__", ())]
+    with suppress(McbmError):
+        lines += [run._untold() for run in editing.opened]
+    print(*filter(None, lines), sep="\n", end="\n" * any(lines), file=sys.stderr)
     return status

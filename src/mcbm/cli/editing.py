@@ -23,12 +23,15 @@ class _Opening:
 
 
 Opening = Annotated[_Opening | None, FLAT]
+opened: list["Run"] = []
+"""By the present command."""
 
 
 def open_run(run: Path, how: _Opening | None) -> "Run":
     from mcbm.run import Run
 
-    return Run(run, **vars(how or _Opening()))
+    opened.append(Run(run, **vars(how or _Opening())))
+    return opened[-1]
 
 
 @concepts.command(name="list")
@@ -193,6 +196,9 @@ def rule(
 
 @concepts.command
 def check(run: Path, table: Path, /, *, json: Json = False, how: Opening = None) -> None:
-    """Score the concepts against a table of people's labels, and name the attributes they lack."""
+    """Score the concepts against a table of people's labels, and name the attributes they lack.
+
+    This is an edit: the table becomes the evidence for the names.
+    """
     result = open_run(run, how).check(table)
     printing.as_json(result) if json else teaching.checked(result)

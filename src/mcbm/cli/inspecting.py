@@ -1,7 +1,6 @@
 """`mcbm inspect`"""
 
 from pathlib import Path
-from typing import Any
 
 from mcbm.cli import printing
 from mcbm.cli.app import Json, Many, app
@@ -23,6 +22,7 @@ def inspect(
     remove: Many | None = None,
     relabel: Many | None = None,
     exclude: Many | None = None,
+    include: Many | None = None,
     how: Opening = None,
 ) -> None:
     """Find shortcuts, failing slices, doubtful labels and duplicates; or act on what was found.
@@ -32,28 +32,33 @@ def inspect(
         metadata: A table with a row per photo and columns such as site or device, to slice by.
         remove: Make the model indifferent to these shortcuts, by their ids. This is an edit.
         relabel: PATH=CLASS: give photos their true class. An edit, which changes no file.
-        exclude: Leave these photos out of the head, the metrics and the report. An edit, too.
+        exclude: Leave these photos out of all that is learned or shown. An edit, too.
+        include: Take their exclusion back.
     """
     if bad := [item for item in relabel or [] if "=" not in item]:
         raise McbmError(f"--relabel takes PATH=CLASS, not {bad[0]!r}.")
-    if metadata and (remove or relabel or exclude):
+    if metadata and (remove or relabel or exclude or include):
         raise McbmError("--metadata goes with an inspection, not with an edit. Run them in turn.")
     opened = open_run(run, how)
-    if not (remove or relabel or exclude):
+    if not (remove or relabel or exclude or include):
         findings = opened.inspect(metadata)
         printing.as_json(findings) if json else _findings(findings, run)
         return
-    steps: list[dict[str, Any]] = []
-    if relabel:
-        from mcbm.workflows.saved import read_saved
+    from mcbm.workflows.saved import read_saved
 
-        classes = read_saved(Folder(run)).parts.classes
-        steps.append(opened.relabel(dict(_split(item, classes) for item in relabel)))
-    if exclude:
-        steps.append(opened.exclude(*exclude))
-    if remove:
-        steps.append(opened.remove_shortcuts(*remove))
-    result = steps[-1] | {"before": steps[0]["before"]}
+    if remove and opened.findings() is None:
+        opened.inspect()
+    with opened.batch():
+        if include:
+            opened.include(*include)
+        if relabel:
+            classes = read_saved(Folder(run)).parts.classes
+            opened.relabel(dict(_split(item, classes) for item in relabel))
+        if exclude:
+            opened.exclude(*exclude)
+        if remove:
+            opened.remove_shortcuts(*remove)
+    result = opened._change
     printing.as_json(result) if json else _edited(result)
 
 
@@ -105,6 +110,11 @@ def _findings(findings: Figures, run: Path) -> None:
             for s in findings["shortcuts"]
         ],
     )
+    for shortcut in (shortcut for shortcut in findings["shortcuts"] if shortcut["suspect"]):
+        print(
+            f"{shortcut['id']} may be a shortcut. Removing it would change the test accuracy by "
+            f"{-100 * shortcut['cost']:+.1f} points: --remove {shortcut['id']}\n"
+        )
     _section(
         "Failing slices of the held-out photos",
         ("Photos with", "Count", "Accuracy (95% interval)", "The others"),

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from rich.cells import cell_len
 
 from mcbm.data.tables import write_row
-from mcbm.errors import ESTIMATED, NO_FIT, some
+from mcbm.errors import ESTIMATED, NO_FIT, counted, some
 
 if TYPE_CHECKING:
     from mcbm.model.explanation import Explanation
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 Figures = dict[str, Any]
 
 _CLASSES = 20
+_UNCHECKED = (
+    "Nobody has checked how often the names are right on test photos: `concepts check` does."
+)
 
 
 def _doubt(unfamiliar: bool | None) -> str:
@@ -65,15 +68,24 @@ def _usage(usage: Figures | None) -> None:
         print(f"Language model use so far: {usage['calls']:,} calls, {tokens}{cost}.")
 
 
+def _right(truth: Figures) -> str:
+    share = with_interval(truth["share"], truth["interval"], ".0%")
+    photos = counted(truth["photos"], "test photo")
+    return f"right {share} of the time when cited, by people's labels of {photos}"
+
+
 def _headline(m: Figures, extra: Sequence[tuple[str, Figures]] = ()) -> None:
     models = [
         (f"Concept model, NCC {m['ncc']:.2f}", m),
         *extra,
         (f"Black box ({m['black_box_kind']})", m["black_box"]),
     ]
-    rows = [
+    rows: list[Sequence[str]] = [
         (name, _accuracy(f, "accuracy"), _accuracy(f, "balanced_accuracy")) for name, f in models
     ]
+    if floor := m["baseline"]:
+        scores = (f"{floor[name]:.1%}" for name in ("accuracy", "balanced_accuracy"))
+        rows.append((f"Always answering {floor['label']!r}", *scores))
     table([(f"{m['photos']:,} test photos", "Accuracy (95% interval)", "Balanced accuracy"), *rows])
     patterns, unchecked = m["patterns_used"], m.get("unchecked_names_used", 0)
     kinds = {
@@ -86,6 +98,8 @@ def _headline(m: Figures, extra: Sequence[tuple[str, Figures]] = ()) -> None:
     print()
     if (share := m["named_share"]) is not None:
         print(f"In words: {share:.0%} of what speaks for a decision comes from named concepts.")
+    if m["named_used"] or m["names_right"]:
+        print(f"The names are {_right(m['names_right'])}." if m["names_right"] else _UNCHECKED)
     if m["grounded"] and (share := m["located_share"]) is not None:
         print(f"Located: {share:.0%} comes from concepts that show where they are in the photo.")
     elif not m["grounded"]:
@@ -95,15 +109,20 @@ def _headline(m: Figures, extra: Sequence[tuple[str, Figures]] = ()) -> None:
         repeated = f", and repeats {round(share * (mistakes or 0))} of its {mistakes} mistakes"
         print(f"It agrees with the black box on {m['agreement']:.1%}{repeated * bool(mistakes)}.")
     used = f"{m['concepts_used']} of {m['concepts']} concepts are in use"
-    print(f"{used}{f': {counts}' * bool(counts)}. Labelled by {m['labelled_by']}.")
-    if m["controls"]:
+    labelled = f" Labelled by {m['labelled_by']}." * (m["patterns_used"] < m["concepts_used"])
+    print(f"{used}{f': {counts}' * bool(counts)}.{labelled}")
+    if m["controls"] and not m["at_chance"]:
         earned = (
-            f"{100 * c['earned']:+.1f} over {n.replace('_', ' ')}" for n, c in m["controls"].items()
+            f"{100 * c['earned']:+.1f} over {n.replace('_', ' ')}"
+            + " (may be chance)" * (c["earned"] > 0 and c["significant"] is False)
+            for n, c in m["controls"].items()
         )
         print(f"Points of {m['main_measure'].replace('_', ' ')} earned: {', '.join(earned)}.")
 
 
 def summary(metrics: Figures, out: Path) -> None:
+    if metrics["at_chance"]:
+        print(f"{metrics['at_chance']}\n")
     if not metrics["vocabulary_fits"]:
         print(f"{NO_FIT}\n")
     _headline(metrics)
@@ -134,11 +153,14 @@ def _changes(changes: Figures) -> None:
     scores = changes["accuracy_by_class"]
     moved = sorted(scores, key=lambda c: -abs((scores[c][1] or 0) - (scores[c][0] or 0)))
     rows = [(name, *(number(score, ".1%") for score in scores[name])) for name in moved[:_CLASSES]]
-    table([("Accuracy of", "Before", "Now"), *rows])
+    shared = f" on {changes['photos']:,} test photos of both" * bool(changes["photos"])
+    table([(f"Accuracy{shared}", "Before", "Now"), *rows])
     print("The other classes changed less; --json gives them all.\n" * (len(moved) > _CLASSES))
 
 
 def evaluation(m: Figures) -> None:
+    if m["at_chance"]:
+        print(f"{m['at_chance']}\n")
     _headline(m, [("Concept model, NCC=avg", m["ncc_avg"])])
     auc, size = m["concept_auc"], m["parameters"]
     print()
@@ -276,11 +298,18 @@ def _standing(concept: Figures) -> str:
     return with_interval(score, interval, "+.2f") + " weak" * concept["weak"]
 
 
+def _cited(concept: Figures) -> str:
+    if truth := concept["right_when_cited"]:
+        return with_interval(truth["share"], truth["interval"], ".0%")
+    return "" if concept["kind"] == "pattern" else "nobody has checked"
+
+
 def concepts(listed: list[Figures]) -> None:
     rows = [
         (
             c["name"],
             _standing(c),
+            _cited(c),
             number(c["class_share"], ".0%"),
             number(c["auc"]),
             some((f"{'NOT ' * (weight < 0)}{name}" for name, weight in c["classes"].items()), 3),
@@ -289,7 +318,13 @@ def concepts(listed: list[Figures]) -> None:
     ]
     kinds = sorted({c["evidence"] for c in listed if c["evidence"]})
     kind = f" ({' or '.join(kinds)})" * bool(kinds)
-    table([("Concept", f"Name score{kind}", "Due to class", "AUC", "Used by"), *rows])
+    table(
+        [
+            ("Concept", f"Name score{kind}", "Right when cited", "Due to class", "AUC", "Used by"),
+            *rows,
+        ]
+    )
+    print("\nA name score of zero or more means better than chance, and not that the name is true.")
 
 
 def change(figures: Figures) -> None:
@@ -301,10 +336,11 @@ def change(figures: Figures) -> None:
             f"{m['ncc']:.2f}",
             str(m["concepts"]),
             number(m["named_share"], ".0%"),
+            number(m["located_share"], ".0%"),
         )
         for when, m in (("before", figures["before"]), ("after", figures["after"]))
     ]
-    table([("", "Accuracy", "Balanced", "NCC", "Concepts", "In words"), *rows])
+    table([("", "Accuracy", "Balanced", "NCC", "Concepts", "In words", "Located"), *rows])
 
 
 def audit(result: Figures) -> None:

@@ -20,7 +20,7 @@ def taught(result: Figures) -> None:
     place = f", in region {result['region']}" if result["region"] else ""
     print(f"{result['name']}: {result['present']} present and {result['absent']} absent{place}.")
     print(
-        f"Cross-validated ROC-AUC {_auc(result, 'auc')}; "
+        f"ROC-AUC on held-out answers {_auc(result, 'auc')}; "
         f"within a class {_auc(result, 'within_class_auc')}."
     )
     if result["named"]:

@@ -18,6 +18,8 @@ from mcbm.words.embedder import Scorer
 
 Answers = dict[str, bool | None]
 """By the hash of the photo's content. None is "cannot tell"."""
+Rounds = dict[str, int]
+"""By the same hash: when it was answered. The answers of one round did not choose its photos."""
 Held = list[int] | None
 """The regions that a concept's name holds it to. Regions of one name count as one."""
 
@@ -45,17 +47,17 @@ class Aucs:
     within_class_auc_interval: list[float] | None = None
 
     @classmethod
-    def of(cls, values: Tensor, present: Tensor, classes: Tensor) -> "Aucs":
+    def of(cls, values: Tensor, present: Tensor, classes: Tensor, z: float = maths.Z_95) -> "Aucs":
         auc, within = (
             maths.auc_within(values, present, groups) for groups in (0 * classes, classes)
         )
-        interval = maths.auc_interval(auc, present, 0 * classes)
-        return cls(auc, interval, within, maths.auc_interval(within, present, classes))
+        interval = maths.auc_interval(auc, present, 0 * classes, z)
+        return cls(auc, interval, within, maths.auc_interval(within, present, classes, z))
 
 
 @dataclass(frozen=True)
 class Quality(Aucs):
-    """Cross-validated. It reads low, since the photos that are asked about are the hard ones."""
+    """On held-out answers. It reads low: the first had few to learn from, and all are hard."""
 
     answers: int = 0
     present: int = 0
@@ -77,6 +79,13 @@ class Taught:
     quality: Quality | None = None
     dropped: bool = False
     """The concept is gone, and only its answers are kept."""
+    pages: dict[str, str] = field(default_factory=dict)
+    """By photo, in the order of answering: the page or the call in which that was."""
+
+    @property
+    def rounds(self) -> Rounds:
+        numbers = {page: n for n, page in enumerate(dict.fromkeys(self.pages.values()), start=1)}
+        return {digest: numbers[page] for digest, page in self.pages.items()}
 
 
 @dataclass(frozen=True)
@@ -116,6 +125,8 @@ class ConceptSet:
     """All that were found, before any was chosen. Paid questions follow from them."""
     subject_clusters: int = 0
     """How many of the regions' first clusters lie on the photos' subject."""
+    people: str | None = None
+    """The file, in the run, with the labels of the last `concepts check`."""
 
     @property
     def ids(self) -> set[str]:
@@ -133,7 +144,7 @@ class ConceptSet:
         return both if k is None else both.take([count if i == k else i for i in range(count)])
 
 
-def estimates_for(concept_set: ConceptSet, train: Tensor) -> Estimates | None:
+def estimates_for(concept_set: ConceptSet, train: maths.Rows) -> Estimates | None:
     """Return what estimates the maps of a model that is not grounded."""
     saliency = None if concept_set.regions else concept_set.saliency
     return saliency.estimates(directions_of(concept_set.layer, train)) if saliency else None

@@ -54,7 +54,8 @@ def learn_detectors(
     known = in_use(labelled.known or labelled.labels)
     if seen.regions is None:
         linear = fit_logits(x, in_use(labelled.labels), seen.whitener, ridge, passes)
-        return calibrated(*linear, x, known, rectify)
+        layer = calibrated(*linear, x, known, rectify)
+        return layer if used.all() else layer.standardised(seen.learned)
     y = labelled.labels(slice(0, len(rows)))
     kept = used[: len(y)].nonzero()[:, 0]
     inputs = torch.cat([seen.read(rows[kept], place) for place in places], dim=-1)

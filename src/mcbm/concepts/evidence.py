@@ -42,13 +42,16 @@ def concordance(values: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
     return 0.5 + (a.T @ b).clamp(-1, 1).asin() / math.pi
 
 
-def by_people(values: Tensor, present: Tensor, classes: Tensor, independent: bool) -> Evidence:
+def by_people(
+    values: Tensor, present: Tensor, classes: Tensor, independent: bool, z: float = maths.Z_95
+) -> Evidence:
     """Score values against answers of 1, 0 or NaN: within classes, unless too few differ there."""
     ones, zeros = (torch.bincount(classes, flags.float()) for flags in (present == 1, present == 0))
     within = int(ones.minimum(zeros).sum()) >= _FEWEST_DIFFERENT
     groups = classes if within else 0 * classes
     auc = maths.auc_within(values, present, groups)
-    return Evidence(auc, None, independent, within, True, maths.auc_interval(auc, present, groups))
+    interval = maths.auc_interval(auc, present, groups, z)
+    return Evidence(auc, None, independent, within, True, interval)
 
 
 def _concordance_interval(concordance: float | None, labels: Tensor) -> list[float] | None:

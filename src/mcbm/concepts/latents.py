@@ -45,6 +45,7 @@ def fit_saliency(seen: FeatureSet) -> Saliency | None:
     if "maps" not in seen.extractor().backbone.shapes:
         return None
     rows = maths.sample_rows(seen.dataset.n_train, _SALIENCY_PHOTOS)
+    rows = rows[seen.dataset.used[rows]]
     return Saliency.of(seen.vectors[rows], seen.maps(rows).mean((1, 2), dtype=torch.float32))
 
 
@@ -106,9 +107,13 @@ def presence_codes(layer: Layer, features: FeatureSet) -> Codes:
 
 
 def find_latents(
-    seen: FeatureSet, black_box: BlackBox, settings: Settings, cached: Stages
+    seen: FeatureSet,
+    black_box: BlackBox,
+    settings: Settings,
+    cached: Stages,
+    pinned: tuning.Discovery | None = None,
 ) -> tuple[tuning.Discovery, Latents]:
-    discovery = cached(discover)(seen, black_box, settings.sae, settings.seed)
+    discovery = pinned or cached(discover)(seen, black_box, settings.sae, settings.seed)
     discovery = discovery.first(settings.max_concepts)
     return discovery, Latents(seen, settings.seed, discovery.sae, cached(fit_saliency)(seen))
 

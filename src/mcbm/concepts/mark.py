@@ -1,6 +1,6 @@
 """A possible shortcut, such as a stamp. It is stored as places in photos, to suit any backbone."""
 
-from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +12,7 @@ from mcbm.data.dataset import Dataset
 
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom, as fractions of the upright, uncropped photo."""
+_GLIMPSE = 0.2  # of a mark's box, whose cells take in some of its surroundings
 
 
 @dataclass(frozen=True)
@@ -54,12 +55,19 @@ class Mark:
     """In training photos of that class, the clearest first."""
 
     def in_terms_of(self, dataset: Dataset) -> "Mark":
-        """Return the mark for this data set. If its class was renamed, take the new name."""
-        if self.label in dataset.classes:
-            return self
-        digests, photos = {place.digest for place in self.places}, dataset.photos.digests
-        labels = Counter(int(dataset.labels[row]) for row, d in enumerate(photos) if d in digests)
-        return replace(self, label=dataset.classes[labels.most_common(1)[0][0]]) if labels else self
+        """Return the mark for this data set, in which its class may have another name."""
+        label = dataset.class_now(self.label, (place.digest for place in self.places))
+        places = [replace(place, digest=dataset.now(place.digest)) for place in self.places]
+        return Mark(label or self.label, places)
+
+    def may_show(self, digest: str, label: str, box: Sequence[float]) -> bool:
+        """Say whether a box of a photo holds part of it. In its class, it is where it mostly is."""
+        own = [place.box for place in self.places if place.digest == digest]
+        if not own and label != self.label:
+            return False
+        at = np.median(own or [place.box for place in self.places], axis=0)
+        shared = (np.minimum(at[2:], box[2:]) - np.maximum(at[:2], box[:2])).clip(0).prod()
+        return bool(shared > _GLIMPSE * (at[2:] - at[:2]).prod())
 
     def is_like(self, other: "Mark") -> bool:
         """Say whether most places of the two, in photos that both have, overlap."""

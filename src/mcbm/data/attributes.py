@@ -200,3 +200,14 @@ def _cub_cells(folder: Path) -> Iterator[Cell]:
                 )
             if fields[3] != _CUB_NOT_VISIBLE:
                 yield files[fields[0]], names[fields[1]], fields[2] == "1"
+
+
+def read_rounds(source: Path) -> Iterator[tuple[str, str, int]]:
+    """Yield a photo, an attribute and its round of questions, if the table has such a column."""
+    if source.is_file() and source.name != _CUB_LABELS:
+        table = read_table(source)
+        columns = [table.find(names) for names in (IMAGE_COLUMNS, ["concept"], ["round"])]
+        for row in table.rows.values() if all(columns) else ():
+            photo, concept, turn = (row[found[0]] for found in columns)
+            if spelling(turn).isdecimal():
+                yield photo, concept, int(spelling(turn))

@@ -12,9 +12,10 @@ from torch import Tensor
 from mcbm import progress
 from mcbm.config import DataSettings
 from mcbm.data.crops import cut_out
+from mcbm.data.known import Known, short_name
 from mcbm.data.layouts import Data, read_layout, title_of
 from mcbm.data.listing import Example, Listing
-from mcbm.data.photos import Photos, check_photos
+from mcbm.data.photos import Photos, check_photos, pixels_by_path
 from mcbm.data.scale import on_one_scale
 from mcbm.data.splits import assign_splits
 from mcbm.errors import some
@@ -24,6 +25,7 @@ from mcbm.runtime.names import fold
 from mcbm.runtime.reading import Reading
 
 MIN_TRAINING_PHOTOS = 10
+_STILL = 0.25  # of its photos: a class that has kept this share has only been split
 _SPLITS = ("train", "val", "test")
 
 
@@ -38,11 +40,35 @@ class Dataset:
     n_val: int
     excluded: tuple[int, ...] = added(())
     """The rows that nothing learns from, and that count nowhere."""
+    replaced: dict[str, str] | None = added(None)
+    """As in `Known`."""
 
     @cached_property
     def used(self) -> Tensor:
         """Flags the rows that are not excluded."""
         return ~torch.isin(torch.arange(len(self.labels)), torch.tensor(self.excluded))
+
+    @cached_property
+    def hidden(self) -> frozenset[str]:
+        """The digests of the excluded photos."""
+        return frozenset(self.photos.digests[row] for row in self.excluded)
+
+    def now(self, digest: str) -> str:
+        """Return the digest that a photo has today."""
+        return (self.replaced or {}).get(digest, digest)
+
+    @cached_property
+    def label_of(self) -> dict[str, str]:
+        """By digest."""
+        labels = map(self.classes.__getitem__, self.labels.tolist())
+        return dict(zip(self.photos.digests, labels, strict=True))
+
+    def class_now(self, name: str, digests: Iterable[str]) -> str | None:
+        """Return today's name of the class that had these photos. If all are gone, go by name."""
+        labels = Counter(filter(None, (self.label_of.get(self.now(d)) for d in digests)))
+        if labels[name] >= _STILL * labels.total():
+            return name if name in self.classes else None
+        return labels.most_common(1)[0][0]
 
     def without(self, rows: Iterable[int]) -> "Dataset":
         return replace(self, excluded=tuple(sorted({*self.excluded, *rows})))
@@ -70,17 +96,26 @@ class Dataset:
         digests = self.photos.digests
         return {d: split for split in _SPLITS[::-1] for d in digests[getattr(self, split)]}
 
+    @property
+    def known(self) -> Known:
+        photos = self.photos
+        by_pixels = dict(zip(photos.pixels or (), photos.digests, strict=False))
+        names = () if photos.pixels else map(short_name, photos.paths)
+        by_path = dict(zip(names, photos.digests, strict=False))
+        return Known(self.splits, by_pixels, by_path, self.replaced or {})
+
 
 def load_dataset(
     data: Data,
     settings: DataSettings,
     seed: int,
     test: Data = None,
-    known: Mapping[str, str] | None = None,
+    tuned_on: Mapping[str, str] | None = None,
+    known: Known | None = None,
 ) -> Dataset:
     """`test` is a data set in memory, which the settings cannot hold.
 
-    `known` has, by digest, the splits with which the backbone was fine-tuned.
+    `tuned_on` has, by digest, the splits with which the backbone was fine-tuned.
     """
     listing, source = read_layout(data, settings.columns, settings.images), title_of(data)
     examples, test = listing.examples, settings.test if test is None else test
@@ -92,6 +127,10 @@ def load_dataset(
         examples += [replace(example, split="test") for example in extra]
     reading = _chosen(settings)
     examples, digests = readable(examples, settings.skip_unreadable, reading)
+    known, pixels = known or Known(), pixels_by_path(digests, reading)
+    digests = known.recognise(digests, pixels)
+    replaced = known.successors(digests)
+    earlier = known.splits | {new: known.splits[old] for old, new in replaced.items()}
     trained = {example.label for example in examples if example.split in (None, "train")}
     classes = [name for name in listing.order if name in trained] or sorted(trained)
     classes += sorted(trained.difference(classes))
@@ -102,7 +141,9 @@ def load_dataset(
         )
     examples = match_classes(examples, classes)
     photos = on_one_scale(_photos_of(examples, digests, reading), len(examples), settings.bit_depth)
-    examples = assign_splits(examples, photos, seed, known or {}, settings.join_near_copies)
+    examples = assign_splits(
+        examples, photos, seed, earlier, tuned_on or {}, settings.join_near_copies
+    )
     examples.sort(key=lambda example: _SPLITS.index(example.split or ""))
     counts = Counter(example.split for example in examples)
     if counts["train"] < MIN_TRAINING_PHOTOS or not counts["val"] or not counts["test"]:
@@ -114,7 +155,9 @@ def load_dataset(
         )
     _warn_of_thin_classes(examples, classes)
     sizes = counts["train"], counts["val"]
-    return assemble(examples, digests, classes, *sizes, settings.bit_depth, reading)
+    dataset = assemble(examples, digests, classes, *sizes, settings.bit_depth, reading)
+    photos = replace(dataset.photos, pixels=[pixels[example.path] for example in examples])
+    return replace(dataset, photos=photos, replaced=replaced or None)
 
 
 def _chosen(settings: DataSettings) -> Reading:

@@ -12,10 +12,11 @@ FOLDER = "given-photos"
 
 def kept_in(run: Path, dataset: Dataset) -> Dataset:
     """Put the photos that exist only in the cache into the run."""
-    cached, paths = cache_folder("unpacked", "memory"), list(dataset.photos.paths)
+    cached, paths = cache_folder("unpacked"), list(dataset.photos.paths)
     for row, path in enumerate(map(Path, paths)):
-        if path.parent == cached and path.exists():
-            paths[row] = str(copy := run.absolute() / FOLDER / path.name)
+        if path.parent.parent == cached and path.exists():
+            inner = path.name if path.parent.name == "memory" else path.relative_to(cached)
+            paths[row] = str(copy := run.absolute() / FOLDER / inner)
             if not copy.exists():
                 with atomic(copy) as partial:
                     shutil.copyfile(path, partial)
@@ -27,8 +28,9 @@ def found_in(run: Path, dataset: Dataset) -> Dataset:
     folder = run.absolute() / FOLDER
     if not folder.exists():
         return dataset
-    paths = map(Path, dataset.photos.paths)
-    return _at([str(folder / p.name if p.parent.name == FOLDER else p) for p in paths], dataset)
+    ends = (path.replace("\\", "/").rpartition(f"/{FOLDER}/") for path in dataset.photos.paths)
+    pairs = zip(ends, dataset.photos.paths, strict=True)
+    return _at([str(folder / end) if kept else path for (_, kept, end), path in pairs], dataset)
 
 
 def _at(paths: list[str], dataset: Dataset) -> Dataset:

@@ -1,4 +1,4 @@
-"""Photo files, known by the hash of their content."""
+"""Photo files, known by the hash of their content, and failing that by their pixels."""
 
 import hashlib
 import json
@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import islice
+from functools import cached_property, partial
+from itertools import chain, cycle, islice
 from pathlib import Path
 
 from PIL import Image
@@ -15,8 +15,8 @@ from PIL import Image
 from mcbm import progress
 from mcbm.fields import added
 from mcbm.runtime.errors import McbmError
-from mcbm.runtime.images import Traits, UnreadableImageError, open_image, traits
-from mcbm.runtime.reading import UNMANAGED, Reading
+from mcbm.runtime.images import Traits, UnreadableImageError, open_image, opened, traits
+from mcbm.runtime.reading import UNMANAGED, Reading, Samples
 from mcbm.store import index
 from mcbm.store.files import cache_folder, stamp
 from mcbm.store.records import key
@@ -28,10 +28,13 @@ _CHUNK = 2048
 class Photos:
     paths: list[str]
     digests: list[str]
+    """Of each file as the run first saw it. A new tag or comment in it changes nothing."""
     bits: int | None = added(None)
     """The depth at which those of more than 8 bits are read."""
     reading: Reading = added(UNMANAGED)
     """It is colour-managed only if that matters to one of them, so that others keep their ids."""
+    pixels: list[str] | None = added(None)
+    """A hash of what each shows, if that is known."""
 
     @classmethod
     def of(cls, paths: Sequence[Path], reading: Reading = UNMANAGED) -> "Photos":
@@ -52,7 +55,23 @@ class Photos:
     def take(self, rows: Iterable[int]) -> "Photos":
         rows = [int(row) for row in rows]
         paths, digests = [self.paths[row] for row in rows], [self.digests[row] for row in rows]
-        return replace(self, paths=paths, digests=digests)
+        pixels = self.pixels and [self.pixels[row] for row in rows]
+        return replace(self, paths=paths, digests=digests, pixels=pixels)
+
+    @cached_property
+    def _digest_by(self) -> dict[str, str]:
+        """By itself, by the photo's path, and by its pixels."""
+        keys = chain(self.digests, self.paths, self.pixels or ())
+        return dict(zip(keys, cycle(self.digests)))
+
+    def find(self, path: Path) -> str | None:
+        """Return the digest of the photo that a file shows, or that lay at a path."""
+        if not path.is_file():
+            return self._digest_by.get(str(path.absolute()))
+        with suppress(UnreadableImageError):
+            by = self._digest_by
+            return by.get(digest_of(path)) or by.get(pixels_of(path, self.reading))
+        return None
 
     @property
     def ids(self) -> list[str]:
@@ -79,12 +98,27 @@ class Photos:
     def open(self, row: int, at_least: int = 1024) -> Image.Image:
         """Decode a photo, making sure that it still is the one that was listed."""
         path = Path(self.paths[row])
-        if not path.is_file() or digest_of(path) != self.digests[row]:
+        same = path.is_file() and (
+            digest_of(path) == self.digests[row]
+            or (self.pixels and pixels_of(path, self.reading) == self.pixels[row])
+        )
+        if not same:
             raise UnreadableImageError(
                 f"{path} has moved or changed since it was listed. Put it back, or run "
                 "`mcbm fit` again on the photos as they are now."
             )
         return open_image(path, at_least, self.bits, self.reading)
+
+
+@dataclass(frozen=True)
+class Veiled(Photos):
+    """Photos that may leave the machine. Those that are `hidden` open as blank pictures."""
+
+    hidden: frozenset[str] = frozenset()
+
+    def open(self, row: int, at_least: int = 1024) -> Image.Image:
+        blank = self.digests[row] in self.hidden
+        return Image.new("RGB", (64, 64), "white") if blank else super().open(row, at_least)
 
 
 def _choice(reading: Reading) -> str:
@@ -95,6 +129,29 @@ def _choice(reading: Reading) -> str:
 def digest_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+
+
+def pixels_of(path: Path, reading: Reading) -> str:
+    """Hash what a photo shows. A large JPEG counts at an eighth of its size, which is quick."""
+    reading = Reading(bands=reading.bands, page=reading.page)
+    with opened(path, reading) as picture:  # A deep photo loses bits when it is shown.
+        deep = picture.values.tobytes() if isinstance(picture, Samples) else b""
+    shown = open_image(path, at_least=32, reading=reading)
+    return hashlib.sha256(str(shown.size).encode() + shown.tobytes() + deep).hexdigest()[:24]
+
+
+def pixels_by_path(digests: dict[Path, str], reading: Reading) -> dict[Path, str]:
+    """Like `pixels_of`, for files that `check_photos` has seen, and so mostly from the cache."""
+    known = index.look_up(_pixel_index(reading), digests.values())
+    new = {digest: path for path, digest in digests.items() if digest not in known}
+    with ThreadPoolExecutor(4) as pool:
+        hashes = pool.map(partial(pixels_of, reading=reading), new.values())
+        index.insert(_pixel_index(reading), read := dict(zip(new, hashes, strict=True)))
+    return {path: known.get(digest) or read[digest] for path, digest in digests.items()}
+
+
+def _pixel_index(reading: Reading) -> Path:
+    return cache_folder() / f"pixels-{key(_choice(reading))[:8]}.sqlite"
 
 
 def check_photos(
@@ -111,13 +168,14 @@ def check_photos(
     problems = []
     with ThreadPoolExecutor(4) as pool, progress.bar("Checking photos", len(new)) as advance:
         for start in range(0, len(new), _CHUNK):
-            chunk = new[start : start + _CHUNK]
+            chunk, pixels = new[start : start + _CHUNK], dict[str, str]()
             for path, result in zip(chunk, pool.map(partial(_check, reading), chunk), strict=True):
-                if isinstance(result, str):
-                    digests[path] = result
+                if isinstance(result, tuple):
+                    digests[path], pixels[result[0]] = result
                 else:
                     problems.append(f"\n  {result}")
             index.insert(checked, {stamps[p]: digests[p] for p in chunk if p in digests})
+            index.insert(_pixel_index(reading), pixels)
             advance(len(chunk))
     if problems and not skip_unreadable:
         raise McbmError(
@@ -129,9 +187,9 @@ def check_photos(
     return digests
 
 
-def _check(reading: Reading, path: Path) -> str | UnreadableImageError:
+def _check(reading: Reading, path: Path) -> tuple[str, str] | UnreadableImageError:
     try:
-        open_image(path, at_least=32, reading=reading)
+        pixels = pixels_of(path, reading)
     except UnreadableImageError as error:
         return error
-    return digest_of(path)
+    return digest_of(path), pixels

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from mcbm import progress
 from mcbm.data.photos import Photos
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.reading import DARK, Reading, Span, depth_holding, misfit
 
 
@@ -24,37 +25,58 @@ def on_one_scale(photos: Photos, seen: int, bits: int | None) -> Photos:
     return replace(photos, bits=depth, reading=reading)
 
 
-def announce(photos: Photos) -> None:
-    """Say on what scale deep photos are read, and warn if it does not suit them."""
-    bits, spans = photos.bits, [trait.span for trait in photos.traits() if trait.span]
-    if spans and photos.reading.value_range:
-        black, white = photos.reading.value_range
-        progress.say(
-            f"{len(spans)} photos are read with {black:g} as black and {white:g} as white. "
-            "--value-range sets other values."
+def announce(photos: Photos, seen: int, chosen: bool) -> None:
+    """Say on what scale deep photos are read.
+
+    Unless the user has `chosen` it, refuse one that spoils the first `seen`, which it learns from.
+    """
+    spans, limits = [trait.span for trait in photos.traits()], photos.reading.value_range
+    if not (count := sum(map(bool, spans))):
+        return
+    bits = photos.bits or 16
+    black, white = limits or (0, 2**bits - 1)
+    progress.say(
+        f"{count} photos are read with {black:g} as black and {white:g} as white. --value-range "
+        "sets other values."
+        if limits
+        else f"{count} photos have more than 8 bits a channel. They are read as {bits}-bit: "
+        f"{white:,} is white. --bit-depth sets another depth."
+    )
+    problem = _spoiled(list(filter(None, spans[:seen])), photos)
+    if problem and not chosen:
+        again = f"--value-range {black:g} {white:g}" if limits else f"--bit-depth {bits}"
+        raise McbmError(f"{problem} To read them as they are all the same, pass {again}.")
+    if problem := problem or _spoiled(list(filter(None, spans)), photos):
+        progress.warn(problem)
+
+
+def _spoiled(spans: list[Span], photos: Photos) -> str | None:
+    """Say how the scale spoils photos with these spans of values, if it does."""
+    if photos.reading.value_range:
+        lost = sum(misfit(None, span, photos.bits, photos.reading) is not None for span in spans)
+        return (
+            f"{lost} photos have values well outside the run's range. --value-range widens it."
+            if lost
+            else None
         )
-    elif deep := [depth_holding(high) for _, high in spans]:
-        read = bits or 16
-        progress.say(
-            f"{len(deep)} photos have more than 8 bits a channel. They are read as {read}-bit: "
-            f"{2**read - 1:,} is white. --bit-depth sets another depth."
+    bits, deep = photos.bits or 16, [depth_holding(high) for _, high in spans]
+    if clipped := sum(depth > bits for depth in deep) if photos.bits else 0:
+        return (
+            f"{clipped} photos have values above {2**bits - 1:,}, which all become white. "
+            f"--bit-depth {max(deep)} keeps them apart."
         )
-        if clipped := sum(span > read for span in deep) if bits else 0:
-            progress.warn(
-                f"{clipped} photos have values above {2**read - 1:,}, which all become white. "
-                f"--bit-depth {max(deep)} keeps them apart."
-            )
-        if negative := sum(low < 0 for low, _ in spans):
-            progress.warn(
-                f"{negative} photos have values below zero, which all become black. "
-                "--value-range keeps them apart."
-            )
-        dark = [span for span in deep if 1 < span <= read - DARK]
-        if 2 * len(dark) > len(deep):
-            progress.warn(
-                f"{len(dark)} photos use at most {max(dark)} of {read} bits, so are nearly black. "
-                f"Pass --bit-depth {max(dark)}."
-            )
+    if negative := sum(low < 0 for low, _ in spans):
+        return (
+            f"{negative} photos have values below zero, which all become black. "
+            "--value-range keeps them apart."
+        )
+    dark = [depth for depth in deep if 1 < depth <= bits - DARK]
+    if 2 * len(dark) > len(deep):
+        return (
+            f"{len(dark)} photos use at most {max(dark)} of {bits} bits, so are nearly black. "
+            f"Pass --bit-depth {max(dark)}."
+        )
+    return None
 
 
 def warn_of_other_depth(

@@ -23,9 +23,18 @@ Ties = Sequence[Hashable]
 
 
 def assign_splits(
-    examples: list[Example], photos: Photos, seed: int, known: Mapping[str, str], near_copies: bool
+    examples: list[Example],
+    photos: Photos,
+    seed: int,
+    earlier: Mapping[str, str],
+    tuned_on: Mapping[str, str],
+    near_copies: bool,
 ) -> list[Example]:
-    """Give every example a split: the one that the data set states, else the `known` one."""
+    """Give every example the split that the data set states, or else the one that it has had.
+
+    That is the one which the backbone was `tuned_on`, or that of an `earlier` fit.
+    """
+    known = {**earlier, **tuned_on}
     given = {example.split for example in examples}
     digests = dict(zip((example.path for example in examples), photos.digests, strict=True))
     wholes = (example.cut_from and f"the boxes of {example.cut_from}" for example in examples)
@@ -38,7 +47,7 @@ def assign_splits(
     examples = [replace(e, split=rename.get(e.split, e.split)) for e in examples]
     ties: list[Ties] = [photos.digests, sources, [example.group for example in examples]]
     if near_copies and not {"val", "test"} <= given:
-        ties.append(_near_copies(examples, photos))
+        ties.append(_near_copies(examples, photos, not given & {"val", "test"}))
     if not given & {"val", "test"}:
         progress.warn(
             "The data set has no test split, so 20% of its photos are held out as one. If your "
@@ -48,7 +57,7 @@ def assign_splits(
     if not any(example.split == "val" for example in examples):
         examples = _hold_out(examples, digests, ties, "val", VALIDATION_SHARE, seed, known)
     seen = {digests[example.path] for example in examples if example.split != "test"}
-    seen |= {digest for digest, split in known.items() if split != "test"}
+    seen |= {digest for digest, split in tuned_on.items() if split != "test"}
     if copies := {e.path for e in examples if e.split == "test" and digests[e.path] in seen}:
         progress.warn(
             f"{len(copies)} test photos are duplicates of photos that the model or its backbone "
@@ -70,7 +79,7 @@ def _patients(photos: Photos) -> Ties:
     return [patient and f"the patient of {patient}" for patient in patients]
 
 
-def _near_copies(examples: list[Example], photos: Photos) -> Ties:
+def _near_copies(examples: list[Example], photos: Photos, for_test: bool) -> Ties:
     """Join training photos as loosely as still leaves something of each class to hold out."""
     rows = [row for row, example in enumerate(examples) if example.split == "train"]
     labels = [examples[row].label for row in rows]
@@ -83,10 +92,11 @@ def _near_copies(examples: list[Example], photos: Photos) -> Ties:
                 progress.say(f"{joined} photos are near copies of others, and stay in their split.")
             number = dict(zip(rows, sets + 1, strict=True))
             return [number.get(row) for row in range(len(examples))]
-    if len(rows) > 1:
-        progress.warn(
-            f"Nearly all photos of {some(sorted(whole))} are near copies of one another, so those "
-            "that are held out flatter the model. Add other photos, or give a --test set."
+    if for_test and len(rows) > 1:
+        raise McbmError(
+            f"Nearly all photos of {some(sorted(whole))} are near copies of one another, so none "
+            "can test the model fairly. Add other photos, or give a --test set. If they are "
+            "different things that look alike, pass --no-join-near-copies."
         )
     return [None] * len(examples)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mcbm.discovery.sae import Sae
-from mcbm.maths import chunks
+from mcbm.maths import Rows, chunks
 
 _MOST_PER_PHOTO = 256  # bounds memory even if the SAE is far from sparse
 
@@ -22,7 +22,7 @@ class Codes:
         self.photos, self.units = matrix.shape
 
     @classmethod
-    def of(cls, sae: Sae, features: Tensor, device: torch.device) -> "Codes":
+    def of(cls, sae: Sae, features: Rows, device: torch.device) -> "Codes":
         sae = sae.to(device)
         return cls.of_blocks(sae.encode(features[rows]) for rows in chunks(len(features), 1024))
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mcbm.concepts.concept_set import Answers, Held
-from mcbm.editing.teaching import NOISE, Learner
+from mcbm.concepts.learner import NOISE, Learner
 from mcbm.model.layer import Layer
 
 _CANDIDATES = 600

@@ -18,19 +18,21 @@ _NEAR_COPY = 0.9  # correlation on training photos
 
 
 def merged(
-    concept_set: ConceptSet, chosen: list[int], name: str | None, train: Tensor
+    concept_set: ConceptSet, chosen: list[int], name: str | None, train: maths.Rows
 ) -> ConceptSet:
     """Put their average last, with the first one's id."""
     if len(chosen) < 2:
         raise McbmError("Merging needs at least two different concepts.")
     first, *_ = members = [concept_set.concepts[k] for k in chosen]
-    concept = first.renamed(name) if name else replace(first, edited=True, admitted=False)
+    concept = first.renamed(name) if name else replace(first, edited=True)
     doubts = (member.evidence for member in members if member.weak and not name)
     concept = replace(
         concept,
         rules=merged_rules(members),
         latents=[latent for member in members for latent in member.latents],
         evidence=next(doubts, None),
+        admitted=False,
+        former=None,
     )
     if len({member.region for member in members}) > 1:
         concept = replace(concept, region=None, look=None)
@@ -41,7 +43,7 @@ def merged(
     return without_concepts(both, chosen)
 
 
-def joined(concept_set: ConceptSet, added: ConceptSet, id: str, train: Tensor) -> ConceptSet:
+def joined(concept_set: ConceptSet, added: ConceptSet, id: str, train: maths.Rows) -> ConceptSet:
     sample = train[maths.sample_rows(len(train), maths.CHUNK)]
     likeness = torch.cosine_similarity(concept_set.layer(sample), added.layer(sample), dim=0)
     if likeness.max() > _NEAR_COPY:
@@ -65,7 +67,7 @@ def joined(concept_set: ConceptSet, added: ConceptSet, id: str, train: Tensor) -
     )
 
 
-def erased(layer: Layer, dropped: Layer, features: Tensor, labels: Tensor) -> Layer:
+def erased(layer: Layer, dropped: Layer, features: maths.Rows, labels: Tensor) -> Layer:
     """Take out of every concept what comes and goes with the dropped ones within a class.
 
     Across classes, a shortcut goes along with all that is true of its class. Only photos of one

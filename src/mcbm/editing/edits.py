@@ -3,32 +3,35 @@
 import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Literal, Protocol
+from typing import Annotated, Literal, Protocol, Self
 
 import pydantic
 
 from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import Answers, ConceptSet, numbering
-from mcbm.concepts.corrections import Correction, corrected
+from mcbm.concepts.corrections import EXCLUDED, Correction, corrected
+from mcbm.concepts.learner import Learner
 from mcbm.concepts.mark import Mark
 from mcbm.data.dataset import Dataset
+from mcbm.data.known import ClassSamples, class_samples
 from mcbm.data.text import MAX_NAME_LENGTH
 from mcbm.editing import combining
 from mcbm.editing.rules import with_rule
 from mcbm.editing.taught import lesson_state, teach, without_concepts
-from mcbm.editing.teaching import Learner
 from mcbm.errors import counted, some
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import Regions
 from mcbm.model.concept import Concept, Ref, region_title
 from mcbm.runtime.errors import McbmError
-from mcbm.runtime.names import fold, tidy
+from mcbm.runtime.names import fold, spelled_as, tidy
+from mcbm.store.records import key
 
 
 class Context(Protocol):
     """What edits need beside the concepts."""
 
     features: FeatureSet
+    learning: FeatureSet
     learner: Learner
 
     def learn(self, concept_set: ConceptSet, name: str, examples: list[str]) -> ConceptSet:
@@ -39,6 +42,9 @@ class Context(Protocol):
 
     def cleaned(self, concept_set: ConceptSet, concept: Ref) -> ConceptSet:
         """Make a new concept indifferent to the marks that were removed before."""
+
+    def checked(self, concept_set: ConceptSet, file: str) -> ConceptSet:
+        """Take people's labels, from a file of the run, as the evidence for names."""
 
 
 class _Edit:
@@ -55,6 +61,14 @@ class _Edit:
     def changes(self, before: ConceptSet, after: ConceptSet, dataset: Dataset) -> bool:
         """Say whether applying it has made any difference."""
         return True
+
+    def anchored(self, dataset: Dataset) -> Self:
+        """Note some photos of each class that it names, before it goes into the log."""
+        return self
+
+    def in_terms_of(self, dataset: Dataset) -> Self:
+        """Return it with the names that its classes, and the digests that its photos, have now."""
+        return self
 
 
 @dataclass(frozen=True)
@@ -132,9 +146,9 @@ class Drop(_OfSeveral):
         if not self.erase:
             return rest
         dropped = concept_set.layer.take([ref.place(concept_set.concepts) for ref in self.concepts])
-        train, dataset = context.features.train, context.features.dataset
-        layer = combining.erased(rest.layer, dropped, train, dataset.labels[dataset.train])
-        return replace(rest, layer=layer)
+        train, data = context.learning.learned, context.learning.dataset
+        labels = data.labels[data.train][data.used[data.train]]
+        return replace(rest, layer=combining.erased(rest.layer, dropped, train, labels))
 
 
 @dataclass(frozen=True)
@@ -167,7 +181,7 @@ class Merge(_OfSeveral):
         if self.new is not None:
             rest = [concept for k, concept in enumerate(concept_set.concepts) if k not in chosen]
             check_name(self.new, rest, context.features.dataset.classes)
-        return combining.merged(concept_set, chosen, self.new, context.features.train)
+        return combining.merged(concept_set, chosen, self.new, context.learning.learned)
 
 
 @dataclass(frozen=True)
@@ -186,7 +200,9 @@ class Add(_OfOne):
     def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
         check_name(self.concept.name, concept_set.concepts, context.features.dataset.classes)
         added = context.learn(concept_set, self.concept.name, self.examples)
-        concept_set = combining.joined(concept_set, added, self.concept.id, context.features.train)
+        concept_set = combining.joined(
+            concept_set, added, self.concept.id, context.learning.learned
+        )
         return context.cleaned(concept_set, Ref.to(concept_set.concepts[-1]))
 
 
@@ -197,6 +213,8 @@ class Teach(_OfOne):
     """Where each photo was."""
     page: str = ""
     """Answers that follow each other on one page of the workbench are one edit."""
+    joined: dict[str, str] = field(default_factory=dict, compare=False)
+    """If it is several lessons: as `pages`."""
     action: Literal["teach"] = "teach"
 
     def __str__(self) -> str:
@@ -213,10 +231,28 @@ class Teach(_OfOne):
 
     def then(self, later: "Teach") -> "Teach":
         earlier = {d: answer for d, answer in self.answers.items() if d not in later.answers}
-        return replace(self, answers=earlier | later.answers, paths=self.paths | later.paths)
+        new = {
+            d: page
+            for d, page in later.pages.items()
+            if (d, later.answers[d]) not in self.answers.items()
+        }
+        pages = {digest: page for digest, page in self.pages.items() if digest not in new} | new
+        return replace(
+            self, answers=earlier | later.answers, paths=self.paths | later.paths, joined=pages
+        )
+
+    @property
+    def pages(self) -> dict[str, str]:
+        """By photo: the page or the call that it was answered in."""
+        return self.joined or dict.fromkeys(self.answers, self.page or key(self.answers))
+
+    def in_terms_of(self, dataset: Dataset) -> Self:
+        answers = {dataset.now(digest): answer for digest, answer in self.answers.items()}
+        pages = {dataset.now(digest): page for digest, page in self.pages.items()}
+        return replace(self, answers=answers, joined=pages)
 
     def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
-        concept_set = teach(concept_set, self.concept, self.answers, context.learner)
+        concept_set = teach(concept_set, self.concept, self.answers, self.pages, context.learner)
         return context.cleaned(concept_set, self.concept)
 
 
@@ -224,7 +260,16 @@ class Teach(_OfOne):
 class Rule(_OfOne):
     label: str
     rule: str
+    classes: ClassSamples = field(default_factory=dict, compare=False)
     action: Literal["rule"] = "rule"
+
+    def anchored(self, dataset: Dataset) -> Self:
+        label = spelled_as(self.label, dataset.classes)
+        return replace(self, label=label, classes=class_samples(dataset.label_of, [label]))
+
+    def in_terms_of(self, dataset: Dataset) -> Self:
+        label = dataset.class_now(self.label, self.classes.get(self.label, ()))
+        return replace(self, label=label or self.label)
 
     def __str__(self) -> str:
         return f"rule {self.concept.name!r} and {self.label!r}: {self.rule}"
@@ -272,8 +317,7 @@ class NameRegion(_Edit):
             old = concepts[k]
             options = (f"{old.look} {title}{f', {n}' * (n > 1)}" for n in itertools.count(1))
             taken.add(fold(name := next(text for text in options if fold(text) not in taken)))
-            holds = fold(name) == fold(old.name) or old.id in concept_set.taught
-            concepts[k] = replace(old if holds else old.unchecked(), name=name)
+            concepts[k] = old.called(name, old.id in concept_set.taught)
         return replace(concept_set, concepts=concepts, region_names=names)
 
 
@@ -285,18 +329,27 @@ class Remove(_Edit):
     def __str__(self) -> str:
         return f"remove a shortcut of {self.mark.label!r}"
 
+    def in_terms_of(self, dataset: Dataset) -> Self:
+        return replace(self, mark=self.mark.in_terms_of(dataset))
+
     def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
-        mark = self.mark.in_terms_of(context.features.dataset)
-        if mark in concept_set.removed:
+        if self.mark in concept_set.removed:
             raise McbmError("That shortcut is removed already.")
-        return context.without(concept_set, mark)
+        return context.without(concept_set, self.mark)
 
 
 @dataclass(frozen=True)
 class Correct(_Edit):
     photos: list[Correction]
-    action: Literal["relabel", "exclude", "confirm"]
+    action: Literal["relabel", "exclude", "include", "confirm"]
     """A label that is confirmed stays as it is, and is no longer doubted."""
+    classes: ClassSamples = field(default_factory=dict, compare=False)
+
+    def __str__(self) -> str:
+        if self.action == "exclude":  # Their names must be shown nowhere.
+            return f"exclude {counted(len(self.photos), 'photo')}"
+        named = (photo.name + f" as {photo.label!r}" * bool(photo.label) for photo in self.photos)
+        return f"{self.action} {some(named, 3)}"
 
     def changes(self, before: ConceptSet, after: ConceptSet, dataset: Dataset) -> bool:
         if self.action == "confirm":
@@ -304,16 +357,49 @@ class Correct(_Edit):
         old, new = (corrected(dataset, state.corrections) for state in (before, after))
         return not (old.labels.equal(new.labels) and old.excluded == new.excluded)
 
-    def __str__(self) -> str:
-        named = (photo.name + f" as {photo.label!r}" * bool(photo.label) for photo in self.photos)
-        return f"{self.action} {some(named, 3)}"
+    def anchored(self, dataset: Dataset) -> Self:
+        labels = (photo.label for photo in self.photos)
+        return replace(self, classes=class_samples(dataset.label_of, labels))
+
+    def in_terms_of(self, dataset: Dataset) -> Self:
+        """A photo whose true class is no longer there is left out, and not learned as another."""
+        now = {name: dataset.class_now(name, digests) for name, digests in self.classes.items()}
+        hidden, photos = dataset.hidden, []
+        for photo in self.photos:
+            digest, label = dataset.now(photo.digest), now.get(photo.label or "", photo.label)
+            photos.append(Correction(digest, EXCLUDED if digest in hidden else photo.name, label))
+        return replace(self, photos=photos)
+
+    def onto(self, earlier: list[Correction]) -> list[Correction]:
+        if self.action != "include":
+            return [*earlier, *self.photos]
+        back = {photo.digest for photo in self.photos}
+        return [old for old in earlier if old.label is not None or old.digest not in back]
 
     def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
-        corrected(context.features.dataset, corrections := [*concept_set.corrections, *self.photos])
+        corrected(context.features.dataset, corrections := self.onto(concept_set.corrections))
         return replace(concept_set, corrections=corrections)
 
 
-Edit = Rename | Drop | Keep | Merge | Add | Teach | Rule | NameRegion | Remove | Correct
+@dataclass(frozen=True)
+class Check(_Edit):
+    file: str
+    """In the run. It holds the table's labels."""
+    table: str
+    """The table's own name."""
+    action: Literal["check"] = "check"
+
+    def __str__(self) -> str:
+        return f"check against {self.table!r}"
+
+    def changes(self, before: ConceptSet, after: ConceptSet, dataset: Dataset) -> bool:
+        return before.people != after.people
+
+    def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
+        return context.checked(concept_set, self.file)
+
+
+Edit = Rename | Drop | Keep | Merge | Add | Teach | Rule | NameRegion | Remove | Correct | Check
 NO_CHANGE = "It changes nothing, so it is not recorded."
 BY_ACTION = pydantic.Discriminator("action")
 

@@ -8,16 +8,18 @@ import json
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
-from functools import cache
+from itertools import chain, takewhile
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 from uuid import uuid4
 
 import pydantic
 
+from mcbm import progress
 from mcbm.editing.edits import BY_ACTION, Edit, Step, Teach
 from mcbm.runtime.errors import McbmError
 from mcbm.store.database import Database, StorageError
+from mcbm.store.records import key
 
 FILE = "log.sqlite"
 _ADVICE = (
@@ -35,6 +37,9 @@ class Reversal:
 
     def __str__(self) -> str:
         return f"{self.action} `{self.text}`"
+
+    def anchored(self, _: object) -> "Reversal":
+        return self
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,8 @@ class Outcome:
     """If there is one, those entries have no effect."""
     result: dict[str, Any] = field(default_factory=dict)
     id: str = field(default_factory=_new_id)
+    untold: bool = False
+    """They were made, but their command could not say so. If it is repeated, it only does that."""
 
 
 Record = Entry | Outcome
@@ -82,6 +89,8 @@ class History:
             id: record for record in records if isinstance(record, Outcome) for id in record.of
         }
         self.open = [entry for entry in self.entries if entry.id not in self.outcomes]
+        closed = (entry for entry in self.entries if entry.id in self.outcomes)
+        self.untold = [entry for entry in closed if self.outcomes[entry.id].untold]
         self.steps: list[Step] = []
         self.undone: list[Step] = []
         """Those that can be redone, the next one last."""
@@ -120,11 +129,39 @@ class History:
         return History([record for record in self.records if record.id not in waiting])
 
 
+class Published(NamedTuple):
+    """What the run's model has taken in."""
+
+    steps: list[Step]
+    last_entry: str
+
+
+def _lacking(history: History, model: Published) -> list[Record]:
+    """Return the records that bring a log which is older than the model up to it."""
+    ids, last = {record.id for record in history.records}, model.last_entry
+    if ids >= {*(step.id for step in model.steps), last} - {""}:
+        return []
+    pairs = zip(history.steps, model.steps, strict=False)
+    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+    entries = [
+        Entry(Reversal("undo", step.id, str(step.edit)), id=f"{last}-undo-{step.id}")
+        for step in reversed(history.steps[shared:])
+    ]
+    entries += [
+        Entry(step.edit, id=f"{last}-" * (step.id in ids) + step.id)
+        for step in model.steps[shared:]
+    ]
+    if entries:
+        progress.say(f"{FILE} is older than the model, so the later edits are taken from there.")
+    done = [entry.id for entry in (*history.open, *entries)]
+    return [*entries, Outcome(done, id=last if last and last not in done else f"{key(done)}-done")]
+
+
 class Log:
     """Any thread or process may append at any time. An id that is there already does nothing.
 
     Until the first append, the log reads as `start()`. That append stores those records too, and
-    then calls `started`. All records are `migrated` as they are read.
+    then calls `started`. All records are `migrated` as they are read, and stored so.
     """
 
     def __init__(
@@ -132,34 +169,70 @@ class Log:
         run: Path,
         start: Callable[[], list[Any]],
         started: Callable[[], None],
-        migrated: Callable[[list[Any]], list[Any]] = list,
+        migrated: Callable[[list[Any]], list[Any]],
+        published: Callable[[], Published],
     ) -> None:
         self._database = Database(run / FILE, "log (id TEXT PRIMARY KEY, record TEXT)", _ADVICE)
-        self._start = cache(lambda: _RECORDS.validate_python(migrated(start())))
-        self._started, self._migrated = started, migrated
+        self._start, self._started = start, started
+        self._migrated, self._published = migrated, published
         self._records: list[Record] = []
-        self._reading = threading.Lock()
+        self._unstored: list[Record] | None = None
+        self._outdated: dict[str, str] = {}
+        """By id, the new text of the records that were migrated."""
+        self._reading = threading.RLock()
 
-    def _stored(self) -> list[Record]:
-        query = "SELECT record FROM log WHERE rowid > ? ORDER BY rowid"
+    def _fetch(self) -> bool:
+        """Read the new rows. Return False if the file is no longer the one that was read."""
+        query, last = (
+            "SELECT id, record FROM log WHERE rowid >= ? ORDER BY rowid",
+            self._records[-1:],
+        )
+        rows = self._database.run(query, len(self._records)) if self._database.file.exists() else []
+        if [row[0] for row in rows[: len(last)]] != [record.id for record in last]:
+            return False
+        try:
+            stored = dict(rows[len(last) :])
+            plain = self._migrated(list(map(json.loads, stored.values())))
+            self._records += _RECORDS.validate_python(plain)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise StorageError(f"{self._database.file} is damaged. {_ADVICE}") from error
+        texts = zip(stored, map(json.dumps, plain), strict=True)
+        self._outdated |= {id: text for id, text in texts if text != stored[id]}
+        return True
+
+    def _read(self) -> tuple[list[Record], list[Record]]:
+        """Return the stored records, and those that follow from the model but are not stored."""
         with self._reading:
-            if self._database.file.exists():
-                rows = self._database.run(query, len(self._records))
-                try:
-                    plain = self._migrated([json.loads(row[0]) for row in rows])
-                    self._records += _RECORDS.validate_python(plain)
-                except (ValueError, LookupError, TypeError, AttributeError) as error:
-                    raise StorageError(f"{self._database.file} is damaged. {_ADVICE}") from error
-            return list(self._records)
+            if not self._fetch():
+                self._records, self._unstored, self._outdated = [], None, {}
+            if self._unstored is None:
+                model = self._published()  # It is written after the log, so is read before it.
+                self._fetch()
+                start = (
+                    [] if self._records else _RECORDS.validate_python(self._migrated(self._start()))
+                )
+                self._unstored = start + _lacking(History(self._records + start), model)
+            if self._unstored:
+                ids = {record.id for record in self._records}
+                self._unstored = [record for record in self._unstored if record.id not in ids]
+            return list(self._records), self._unstored
 
     def read(self) -> History:
-        return History(self._stored() or self._start())
+        return History([*chain(*self._read())])
+
+    def catch_up(self) -> None:
+        """Store all that the model has and the log lacks, before that model is replaced."""
+        with self._reading:
+            self._unstored = None
+        self.append()
 
     def append(self, *records: Record) -> None:
-        start = [] if self._stored() else self._start()
-        if rows := [(record.id, json.dumps(asdict(record))) for record in (*start, *records)]:
+        rows = [(r.id, json.dumps(asdict(r))) for r in (*self._read()[1], *records)]
+        if (outdated := [(text, id) for id, text in self._outdated.items()]) or rows:
             with self._database.transaction() as database:
+                database.executemany("UPDATE log SET record = ? WHERE id = ?", outdated)
                 database.executemany("INSERT OR IGNORE INTO log VALUES (?, ?)", rows)
+            self._outdated = {}
             self._started()
 
     def close(

@@ -7,7 +7,8 @@ import torch
 
 from mcbm import progress
 from mcbm.concepts.concept_set import Answers, ConceptSet, Held, Taught
-from mcbm.editing.teaching import Learner
+from mcbm.concepts.corrections import excluded_by
+from mcbm.concepts.learner import Learner
 from mcbm.grounding.costs import costs_of
 from mcbm.model.concept import Concept, Ref, joined_with
 from mcbm.runtime.errors import McbmError
@@ -32,36 +33,42 @@ def lesson_state(concept_set: ConceptSet, ref: Ref) -> tuple[int | None, Taught]
     taught = concept_set.taught.get(concept.id) if concept else gone.get(fold(name))
     if concept and taught and not taught.dropped:
         return k, replace(taught, name=name)
-    answers = taught.answers if taught else {}
+    answers, pages = (taught.answers, taught.pages) if taught else ({}, {})
     if k is not None and concept:  # Only a name that was found in a place holds the concept there.
         region = concept.region if concept.admitted or concept.kind == "variant" else None
-        return k, Taught(
-            concept.id, name, answers, concept_set.layer.take([k]), _held(concept_set, region)
-        )
+        base, held = concept_set.layer.take([k]), _held(concept_set, region)
+        return k, Taught(concept.id, name, answers, base, held, pages=pages)
     names = enumerate(concept_set.region_names)
     region = next((r for r, title in names if title and fold(title) in ref.regions), None)
     id = taught.id if taught else Concept(name, id=ref.id).among(concept_set.ids).id
-    return None, Taught(id, name, answers, None, _held(concept_set, region))
+    return None, Taught(id, name, answers, None, _held(concept_set, region), pages=pages)
 
 
 def _held(concept_set: ConceptSet, region: int | None) -> Held:
     return None if region is None else joined_with(concept_set.region_names, region)
 
 
-def teach(concept_set: ConceptSet, ref: Ref, answers: Answers, learner: Learner) -> ConceptSet:
+def teach(
+    concept_set: ConceptSet, ref: Ref, answers: Answers, pages: dict[str, str], learner: Learner
+) -> ConceptSet:
+    """`pages` says on which each answer was given. One that only repeats keeps its first."""
     k, taught = lesson_state(concept_set, ref)
     earlier = {digest: answer for digest, answer in taught.answers.items() if digest not in answers}
-    taught = replace(taught, answers=earlier | answers)
+    new = {d: page for d, page in pages.items() if (d, answers[d]) not in taught.answers.items()}
+    pages = {digest: page for digest, page in taught.pages.items() if digest not in new} | new
+    taught, hidden = (
+        replace(taught, answers=earlier | answers, pages=pages),
+        excluded_by(concept_set.corrections),
+    )
+    usable = {digest: answer for digest, answer in taught.answers.items() if digest not in hidden}
     concept_set = replace(concept_set, taught=concept_set.taught | {taught.id: taught})
-    if not len(learner.known(taught.answers)[0]):  # Only "cannot tell", or photos that are gone.
+    if not len(learner.known(usable)[0]):  # Only "cannot tell", or photos that are gone.
         if k is None or taught.quality is None:
             return concept_set
         if taught.base is None:
             return without_concepts(concept_set, [k])
         return concept_set.placed(k, concept_set.concepts[k], taught.base)
-    layer, region, quality, figures, admitted = learner.learn(
-        taught.answers, taught.base, taught.held
-    )
+    layer, region, quality, figures = learner.learn(usable, taught.rounds, taught.base, taught.held)
     concept_set.taught[taught.id] = replace(taught, quality=quality)
     fewest = min(quality.present, quality.absent)
     if concept_set.layer.floor is not None:
@@ -71,7 +78,7 @@ def teach(concept_set: ConceptSet, ref: Ref, answers: Answers, learner: Learner)
     layer = replace(layer, costs=costs if fewest or taught.base else costs + torch.inf)
     evidence = figures if fewest >= _FEWEST_CHECKED else None
     concept = Concept(taught.name, id=taught.id) if k is None else concept_set.concepts[k]
-    concept = replace(concept, evidence=evidence, admitted=admitted, region=region)
+    concept = replace(concept.unchecked().judged(figures), evidence=evidence, region=region)
     return concept_set.placed(k, replace(concept, column=None, edited=True), layer)
 
 
@@ -88,13 +95,15 @@ def without_concepts(concept_set: ConceptSet, gone: Collection[int]) -> ConceptS
     return replace(concept_set.take(rest), taught=concept_set.taught | kept)
 
 
-def answers_by_name(concept_set: ConceptSet) -> dict[str, Answers]:
-    names = {concept.id: concept.name for concept in concept_set.concepts}
-    answers = dict[str, Answers]()
+def lessons_by_name(concept_set: ConceptSet) -> dict[str, Taught]:
+    """Return what was taught, under the names that the concepts have now."""
+    names, lessons = {c.id: c.name for c in concept_set.concepts}, dict[str, Taught]()
     for lesson in sorted(concept_set.taught.values(), key=lambda lesson: lesson.id in names):
-        name = names.get(lesson.id, lesson.name)
-        answers[name] = answers.get(name, {}) | lesson.answers
-    return answers
+        old = lessons.get(name := names.get(lesson.id, lesson.name), lesson)
+        lessons[name] = replace(
+            lesson, answers=old.answers | lesson.answers, pages=old.pages | lesson.pages
+        )
+    return lessons
 
 
 def warn_of_one_sided(concept_set: ConceptSet) -> None:

@@ -30,9 +30,10 @@ class PeoplesLabels:
     """(photos, attributes): 1, 0, or -1 where not annotated."""
 
     def of(self, dataset: Dataset) -> Tensor:
-        place = {digest: row for row, digest in enumerate(self.digests)}
+        place = {dataset.now(digest): row for row, digest in enumerate(self.digests)}
         padded = torch.cat([self.labels, torch.full_like(self.labels[:1], -1)])
-        return padded[[place.get(digest, -1) for digest in dataset.photos.digests]]
+        labels = padded[[place.get(digest, -1) for digest in dataset.photos.digests]]
+        return labels.masked_fill(~dataset.used[:, None], -1)
 
     def named(self, concepts: Sequence[Concept]) -> dict[int, int]:
         """Return the attribute of each concept that has an attribute's name."""
@@ -90,7 +91,6 @@ def check_decisions(
 ) -> dict[str, Any]:
     """Score the reasons for the test photos, by the attributes of their names."""
     named, given = people.named(parts.concepts), people.of(dataset)
-    given[~dataset.used] = -1
     labels = torch.full((len(given), len(parts.concepts)), -1, dtype=given.dtype)
     labels[:, list(named)] = given[:, list(named.values())]
     rows = torch.arange(len(given))[dataset.test]

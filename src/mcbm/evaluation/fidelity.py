@@ -79,7 +79,8 @@ def reliance(parts: Bottleneck, black_box: BlackBox, features: FeatureSet) -> di
     """Regress the black box's logits on the concepts, and score that on test photos."""
     data = features.dataset
     count, test = max(maths.CHUNK, _PHOTOS_PER_CLASS * len(data.classes)), data.test
-    held = test.start + maths.sample_rows(test.stop - test.start, count)
+    held = test.start + data.used[test].nonzero()[:, 0]
+    held = held[maths.sample_rows(len(held), count)]
     (x, y), (x_held, y_held) = (
         (parts.layer(features.vectors[rows]), black_box_logits(black_box, features, rows))
         for rows in (training_sample(data, count), held)

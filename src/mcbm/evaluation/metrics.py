@@ -11,7 +11,16 @@ from torch import Tensor
 from mcbm import maths
 from mcbm.concepts.labels import Labels
 from mcbm.config import LEVELS
-from mcbm.evaluation.record import Accuracies, ConceptAuc, Level, Measure, Measured, Parameters
+from mcbm.data.dataset import Dataset
+from mcbm.evaluation.record import (
+    Accuracies,
+    Baseline,
+    ConceptAuc,
+    Level,
+    Measure,
+    Measured,
+    Parameters,
+)
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.familiarity import unfamiliar_share
 from mcbm.model.heads import Head, LevelHead
@@ -55,6 +64,12 @@ def accuracies(predicted: Tensor, truth: Tensor) -> Accuracies:
     )
 
 
+def clearly_better(right: Tensor, other: Tensor, weights: Tensor) -> bool:
+    """Say whether one model is right more often than another, by a paired test at 2.5%."""
+    gains = (right.float() - other.float()) * weights
+    return bool(gains.sum() > maths.Z_95 * gains.norm())
+
+
 def wilson(share: float, photos: float) -> list[float]:
     pull = maths.Z_95**2 / photos
     centre, half = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull**2 / 4)
@@ -69,16 +84,17 @@ def calibration_error(confidence: Tensor, right: Tensor) -> float:
 
 
 def concept_aucs(
-    parts: Bottleneck, values: Tensor, labels: Labels, first_row: int
+    parts: Bottleneck, values: Tensor, labels: Labels, dataset: Dataset
 ) -> list[float | None]:
-    """Score each concept against the annotator's labels of these photos, if of both kinds."""
+    """Score each concept against the annotator's labels of the test photos, if of both kinds."""
     answers = labels.answers()
     aucs: list[float | None] = []
     for k, concept in enumerate(parts.concepts):
         auc = math.nan
         if concept.column is not None and concept.column < len(answers):
             _, rows, present = answers[concept.column]
-            auc = float(maths.auc(values[rows - first_row, k, None], present[:, None] > 0))
+            rows, present = rows[dataset.used[rows]], present[dataset.used[rows]]
+            auc = float(maths.auc(values[rows - dataset.test.start, k, None], present[:, None] > 0))
         aucs.append(None if math.isnan(auc) else auc)
     return aucs
 
@@ -129,6 +145,7 @@ def measure(
     if probes := parts.layer.probes:  # A grounded concept's pooled weights are zeros.
         added += sum(group.weight.numel() + len(group.place.gate or ()) for group in probes)
         added -= int((~parts.layer.weight.any(1)).sum()) * parts.layer.weight.shape[1]
+    counts = torch.bincount(truth)
     worst = known[: math.ceil(len(known) / 10)]
     repeated = None if black_box is None else (predicted == black_box)[black_box != truth].float()
     return Measured(
@@ -155,4 +172,9 @@ def measure(
         },
         parameters=Parameters(backbone_parameters, added, backbone_parameters + added),
         unfamiliar=unfamiliar_share(parts.familiarity, pooled),
+        baseline=Baseline(
+            parts.classes[int(counts.argmax())],
+            int(counts.max()) / len(truth),
+            1 / len(truth.unique()),
+        ),
     )

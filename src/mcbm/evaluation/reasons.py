@@ -1,12 +1,14 @@
 """Are the reasons that a model gives true by people's labels, and are they why it decides?"""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mcbm.evaluation.metrics import decide
+from mcbm.evaluation.metrics import decide, wilson
 from mcbm.model.bottleneck import Bottleneck
+from mcbm.model.concept import Concept, Truth
 from mcbm.model.layer import ConceptLayer
 from mcbm.runtime.explainer import support
 
@@ -73,3 +75,26 @@ def check_reasons(
 
 def _by_class(values: Tensor, classes: Tensor, count: int) -> Tensor:
     return torch.zeros(count, values.shape[1]).index_add_(0, classes, values)
+
+
+def with_truth(
+    parts: Bottleneck, values: Tensor, labels: Tensor
+) -> tuple[list[Concept], Truth | None]:
+    """Say how often each name is right where it is cited, and how often all are.
+
+    `labels` is as in `check_reasons`. A photo's reasons go together, so intervals count photos.
+    """
+    head, border = parts.head(), ConceptLayer(parts.layer).border
+    cited = (support(values, head.weight.T[decide(head, values)[1]], border) > 0) & (labels >= 0)
+
+    def truth(cited: Tensor, labels: Tensor) -> Truth | None:
+        if not (photos := int(cited.any(1).sum())):
+            return None
+        share = float(labels[cited].double().mean())
+        return Truth(share, wilson(share, photos), photos)
+
+    concepts = [
+        replace(concept, truth=truth(cited[:, [k]], labels[:, [k]]))
+        for k, concept in enumerate(parts.concepts)
+    ]
+    return concepts, truth(cited, labels)

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from mcbm.discovery.quality import Quality
+from mcbm.model.concept import Truth
 
 Measure = Literal["accuracy", "balanced_accuracy"]
 
@@ -33,6 +34,17 @@ class Control(Accuracies):
     concepts: int
     earned: float
     """The model's lead over it."""
+    significant: bool | None = None
+    """Whether chance cannot account for that lead."""
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """Always answering the commonest class of the photos that are scored."""
+
+    label: str
+    accuracy: float
+    balanced_accuracy: float
 
 
 @dataclass(frozen=True)
@@ -98,6 +110,8 @@ class Measured(Accuracies):
     per_class_recall: dict[str, float]
     parameters: Parameters
     unfamiliar: float | None = None
+    baseline: Baseline | None = None
+    names_right: Truth | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,5 +144,28 @@ class Metrics(Facts, Measured):
     def main(self) -> float:
         return self.by(self.main_measure)
 
+    @property
+    def at_chance(self) -> list[str]:
+        """The models that are not clearly better than the baseline."""
+        models = {"the concept model": self, "the black box": self.black_box}
+        floor = getattr(self.baseline, self.main_measure, 0)
+        return [
+            name
+            for name, model in models.items()
+            if model and getattr(model, f"{self.main_measure}_interval")[0] <= floor
+        ]
+
     def plain(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self) | {"at_chance": chance_warning(self)}
+
+
+def chance_warning(metrics: Metrics) -> str | None:
+    if not (metrics.baseline and (models := metrics.at_chance)):
+        return None
+    floor, both = getattr(metrics.baseline, metrics.main_measure), len(models) > 1
+    return (
+        f"{' and '.join(models).capitalize()} {'are' if both else 'is'} not clearly better than "
+        f"chance: always answering {metrics.baseline.label!r} scores {floor:.1%} on these "
+        f"{metrics.photos:,} photos. Do not rely on its decisions or its reasons. Check the "
+        "labels, add photos, or try another --backbone."
+    )

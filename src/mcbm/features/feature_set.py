@@ -77,6 +77,19 @@ class FeatureSet:
         return self.vectors[self.dataset.train]
 
     @property
+    def learned(self) -> maths.Rows:
+        """The training rows that are not excluded. Means and scales come from these."""
+        return self._in_use(self.train)
+
+    @property
+    def learned_pooled(self) -> maths.Rows:
+        return self._in_use(self.pooled[self.dataset.train])
+
+    def _in_use(self, train: Tensor) -> maths.Rows:
+        used = self.dataset.used[self.dataset.train]
+        return train if used.all() else maths.Picked(train, used.nonzero()[:, 0])
+
+    @property
     def test(self) -> Tensor:
         return self.vectors[self.dataset.test]
 
@@ -87,7 +100,7 @@ class FeatureSet:
     @cached_property
     def pooled_moments(self) -> tuple[Tensor, Tensor]:
         """The training photos' mean, and their typical distance from it."""
-        mean, spread = maths.moments(self.pooled.__getitem__, self.dataset.n_train)
+        mean, spread = maths.moments((rows := self.learned_pooled).__getitem__, len(rows))
         return mean, spread.norm().clamp_min(1e-12)
 
     @cached_property
@@ -144,7 +157,7 @@ class FeatureSet:
 
     @cached_property
     def whitener(self) -> maths.Whitener:
-        return maths.Whitener(self.pooled[self.dataset.train], self.device)
+        return maths.Whitener(self.learned_pooled, self.device)
 
     def maps(self, rows: Tensor) -> Tensor:
         """Return these photos' feature maps: (rows, H, W, channels)."""

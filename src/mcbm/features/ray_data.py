@@ -1,5 +1,6 @@
 """Embedding photos on Ray Data. Workers read the photos; the driver alone writes the cache."""
 
+import json
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -41,8 +42,8 @@ class _Worker:
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         results = []
-        for paths, digests in zip(batch["paths"], batch["digests"], strict=True):
-            photos = replace(self.like, paths=[*map(str, paths)], digests=[*map(str, digests)])
+        for listed in batch["photos"]:
+            photos = replace(self.like, **json.loads(listed))
             encoded = self.encode(self.backbone, photos)
             results.append(safetensors.torch.save({k: v.contiguous() for k, v in encoded.items()}))
         return {"number": batch["number"], "result": np.array(results, dtype=object)}
@@ -122,7 +123,8 @@ def _run(
         gpus = 0
     # One CPU stays free: actors that take them all would starve Ray's own tasks.
     threads = min(4, max(1, cpus - 1))
-    items = [{"number": n, "paths": b.paths, "digests": b.digests} for n, b in enumerate(batches)]
+    listed = ({"paths": b.paths, "digests": b.digests, "pixels": b.pixels} for b in batches)
+    items = [{"number": n, "photos": json.dumps(photos)} for n, photos in enumerate(listed)]
     device = backbone.device
     shared = ray.put(backbone.cpu())
     backbone.to(device)

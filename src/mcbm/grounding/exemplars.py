@@ -1,9 +1,14 @@
 """The training photos that show a grounded concept best: their maps, and patches of them."""
 
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
 import torch
+from torch import Tensor
 
 from mcbm import maths
 from mcbm.concepts.concept_set import Exemplars
+from mcbm.concepts.mark import Mark
 from mcbm.data.pictures import data_url
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import PooledCells, patch_around
@@ -15,10 +20,10 @@ _PHOTOS, _PATCHES, _PIXELS = 5, 4, 96
 
 
 @stage("exemplars")
-def top_photos(seen: FeatureSet, layer: Layer) -> list[Exemplars]:
+def top_photos(seen: FeatureSet, layer: Layer, count: int = _PHOTOS) -> list[Exemplars]:
     train, exemplars = seen.train, []
     used = seen.dataset.used[:, None]
-    tops = maths.top_rows(lambda r: layer(train[r]).where(used[r], -torch.inf), len(train), _PHOTOS)
+    tops = maths.top_rows(lambda r: layer(train[r]).where(used[r], -torch.inf), len(train), count)
     fetched = tops[sorted(layer.probed)].unique()
     cells = seen.cells(fetched) if layer.probes else fetched
     for k, rows in enumerate(tops):
@@ -31,22 +36,29 @@ def top_photos(seen: FeatureSet, layer: Layer) -> list[Exemplars]:
 
 
 @stage("patches")
-def cut_patches(seen: FeatureSet, layer: Layer, exemplars: list[Exemplars]) -> list[dict[str, str]]:
-    """Show each concept where it is present, by the photos' digests.
+def cut_patches(
+    seen: FeatureSet, layer: Layer, exemplars: list[Exemplars], marks: Sequence[Mark] = ()
+) -> list[dict[str, str]]:
+    """Show each concept where it is present and no removed mark is, by the photos' digests.
 
     That is the square around its map's peak, or without a map the whole photo.
     """
-    photos, view = seen.dataset.photos, seen.extractor().backbone.spec.preprocess
+    data, view = seen.dataset, seen.extractor().backbone.spec.preprocess
     border, patches = ConceptLayer(layer).border, []
+
+    def cut(shown: Exemplars, present: Tensor) -> Iterator[tuple[str, str]]:
+        for n in present.nonzero()[:, 0].tolist():
+            picture, box = data.photos.open(row := shown.rows[n]), [0.0, 0.0, 1.0, 1.0]
+            if shown.heat is not None:
+                inner = patch_around(peaks(shown.heat[n, None]).nan_to_num(0.5))[0]
+                start, end = torch.tensor(view.box(picture.size)).view(2, 2)
+                box = (start + inner.view(2, 2) * (end - start)).flatten().tolist()
+                picture = view.part(picture, inner.tolist(), (_PIXELS,) * 2)
+            digest, label = data.photos.digests[row], data.classes[data.labels[row]]
+            if not any(mark.may_show(digest, label, box) for mark in marks):
+                yield digest, data_url(picture, _PIXELS)
+
     for k, shown in enumerate(exemplars):
-        rows = shown.rows[:_PATCHES]
-        pictures = list(map(photos.open, rows))
-        if shown.heat is not None:
-            boxes = patch_around(peaks(shown.heat[:_PATCHES]).nan_to_num(0.5)).tolist()
-            pictures = [
-                view.part(*pair, (_PIXELS,) * 2) for pair in zip(pictures, boxes, strict=True)
-            ]
-        present = layer.take([k])(seen.vectors[rows])[:, 0] > border[k]
-        found = zip(rows, pictures, present, strict=True)
-        patches.append({photos.digests[r]: data_url(p, _PIXELS) for r, p, has in found if has})
+        present = layer.take([k])(seen.vectors[shown.rows])[:, 0] > border[k]
+        patches.append(dict(islice(cut(shown, present & data.used[shown.rows]), _PATCHES)))
     return patches

@@ -185,7 +185,7 @@ def least_overall(accuracies: dict[float, float], black_box: float, photos: int)
 def good_enough(best: float, photos: int, overall: bool = False, reachable: float = 0) -> float:
     """Return the lowest accuracy that words may bring the model down to, from its `best`.
 
-    What that lacks of a `reachable` accuracy counts against them, but what chance may cause is free.
+    What that lacks of a `reachable` accuracy counts against them. A loss within chance is free.
     """
     top, prices = max(best, reachable), RECIPE.prices
     share = prices.most_lost_overall if overall else prices.most_lost

@@ -45,7 +45,7 @@ def learn_names(seen: FeatureSet, names: list[Scored]) -> Layer:
                 cost[0, ~name.classes] = torch.inf
         parts.append(replace(part, costs=costs))
     order = torch.tensor([*chain(*groups)]).argsort()
-    return Layer.joined(parts).take(order).standardised(seen.train).with_softness(WORD_SOFTNESS)
+    return Layer.joined(parts).take(order).standardised(seen.learned).with_softness(WORD_SOFTNESS)
 
 
 @stage("words")

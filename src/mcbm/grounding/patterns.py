@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from mcbm import progress
+from mcbm import maths, progress
 from mcbm.concepts.detectors import layer_of
 from mcbm.concepts.examples import Examples, naming_examples
 from mcbm.concepts.latents import Looks, presence_codes
@@ -57,12 +57,12 @@ def window_patterns(
 @stage("patterns")
 def learn_patterns(seen: FeatureSet, gated: Place, width: int | None, seed: int) -> Layer:
     progress.say("Finding patterns in the windows that matter.")
-    return window_patterns(seen, learning_rows(seen), gated, width, seed).standardised(seen.train)
+    return window_patterns(seen, learning_rows(seen), gated, width, seed).standardised(seen.learned)
 
 
-def overall_looks(sae: Sae, train: Tensor) -> Layer:
+def overall_looks(sae: Sae, train: maths.Rows) -> Layer:
     """Return the latents before their ReLU, so that a pattern is present where its latent fires."""
-    counts, sums = Codes.of(sae, train, train.device).totals(slice(0, len(train)))
+    counts, sums = Codes.of(sae, train, torch.device("cpu")).totals(slice(0, len(train)))
     typical = (sums / counts.clamp_min(1)).float().clamp_min(1e-6)
     softness = torch.full_like(typical, RECIPE.overall.softness)
     linear = sae.encoder, sae.bias - sae.encoder @ sae.centre

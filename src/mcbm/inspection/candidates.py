@@ -31,6 +31,7 @@ class Candidate:
     """Why it looks foreign."""
     weight: float
     """How foreign it looks, times how well it sets its class apart."""
+    firmly_foreign: bool = False
 
 
 @stage("marks")
@@ -62,6 +63,7 @@ def find_candidates(seen: FeatureSet, names: list[str], count: int) -> list[Cand
             float(matches.elsewhere.float().mean()),
             looks.signs,
             weight,
+            looks.is_firm,
         )
         for weight, looks, matches, class_rows, name in ranked[:count]
     ]

@@ -1,6 +1,6 @@
 """What an inspection found, as it is stored and as users get it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from mcbm.inspection.experiment import Effect
 from mcbm.inspection.labels import Doubt
 from mcbm.inspection.slices import Slice, Title, in_words
 
+NO_EFFECT = 0.03
 _SHOWN = 24  # photos of a shortcut or a slice
 SPLITS = ("train", "validation", "test")
 
@@ -29,6 +30,9 @@ class Picture:
     photos: list[str] | None = None
     """The digests of those that it shows, or shows a part of, if they are known."""
 
+    def shows_none_of(self, digests: Set[str]) -> bool:
+        return digests.isdisjoint(self.photos or digests)
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -43,6 +47,15 @@ class Shortcut:
     black_box: Effect | None
     trial: Trial
     after_removal: Trial | None = None
+    cost: float | None = None
+    """The test accuracy that its removal would cost, if that was tried."""
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether the evidence is firm: it is in many photos, is foreign and sways the model."""
+        effect, candidate = self.trial.effect, self.candidate
+        sways = bool(effect.significant) and effect.size >= NO_EFFECT
+        return sways and candidate.firmly_foreign
 
 
 @dataclass(frozen=True)
@@ -77,10 +90,11 @@ def describe(
     paths, labels, names = dataset.photos.paths, dataset.labels.tolist(), dataset.classes
     gone = set(dataset.excluded)
     path_of = {d: paths[row] for row, d in enumerate(dataset.photos.digests) if row not in gone}
-    hidden = {dataset.photos.digests[row] for row in gone} - path_of.keys()
     return {
         "shortcuts": [
-            _shortcut(shortcut, path_of, hidden, shortcut.candidate.mark in removed, pictures)
+            _shortcut(
+                shortcut, path_of, dataset.hidden, shortcut.candidate.mark in removed, pictures
+            )
             for shortcut in findings.shortcuts
         ],
         "slices": [
@@ -122,11 +136,11 @@ def describe(
 
 
 def _shortcut(
-    shortcut: Shortcut, path_of: dict[str, str], hidden: set[str], removed: bool, pictures: bool
+    shortcut: Shortcut, path_of: dict[str, str], hidden: Set[str], removed: bool, pictures: bool
 ) -> dict[str, Any]:
     candidate, trial = shortcut.candidate, (removed and shortcut.after_removal) or shortcut.trial
     places = [place for place in candidate.mark.places if place.digest in path_of][:_SHOWN]
-    shown = [picture for picture in trial.pictures if hidden.isdisjoint(picture.photos or hidden)]
+    shown = [picture for picture in trial.pictures if picture.shows_none_of(hidden)]
     examples = [{n: v for n, v in asdict(picture).items() if n != "photos"} for picture in shown]
     described = {
         "id": shortcut.id,
@@ -138,6 +152,8 @@ def _shortcut(
         "share": candidate.share,
         "share_elsewhere": candidate.share_elsewhere,
         "removed": removed,
+        "suspect": shortcut.is_suspect and not removed,
+        "cost": None if removed else shortcut.cost,
         "effect_before": shortcut.trial.effect.size if removed else None,
         "photos": [{"image": path_of[place.digest], "box": list(place.box)} for place in places],
     }

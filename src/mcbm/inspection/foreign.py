@@ -20,6 +20,8 @@ class Foreignness(NamedTuple):
     """The correlation of its fine detail from photo to photo, less that with other classes."""
     fixed: bool
     outside: bool
+    enough: bool
+    """Whether it is in enough photos to tell. A few share details or a place by chance."""
 
     @property
     def signs(self) -> list[str]:
@@ -29,20 +31,28 @@ class Foreignness(NamedTuple):
             "in a fixed place": self.fixed and (self.outside or self.likeness > _IDENTICAL),
             "away from the middle": self.outside,
         }
-        return [sign for sign, holds in tests.items() if holds]
+        return [sign for sign, holds in tests.items() if holds and self.enough]
+
+    @property
+    def is_firm(self) -> bool:
+        """Whether the signs are firm. A subject can lie off the middle, but not in one place."""
+        return self.enough and (self.likeness > _IDENTICAL or (self.fixed and self.outside))
 
     @property
     def score(self) -> float:
         """From 0 to 1."""
         identical = torch.tensor((self.likeness - _IDENTICAL) / 0.03).sigmoid()
-        return max(float(identical), 0.15 * self.outside + 0.45 * (self.outside and self.fixed))
+        by_place = 0.15 * self.outside + 0.45 * (self.outside and self.fixed)
+        return max(float(identical), by_place) * self.enough
 
 
 def foreignness(matches: Matches, crops: Tensor, picks: Tensor, others: Tensor) -> Foreignness:
     """`crops` (N, H, W, 3) are the photos `found.photos[picks]`; `others` are of other classes."""
     points = (matches.peaks + 0.5) / torch.tensor(matches.masks.shape[1:])
-    outside = ((points - 0.5).abs().amax(1) > _MIDDLE).float().mean() > 0.7
-    return Foreignness(_likeness(crops, others, points[picks]), matches.fixed, bool(outside))
+    _, height, width = matches.masks.shape
+    away = ((points - 0.5).abs().amax(1) > _MIDDLE) & ~matches.masks[:, height // 2, width // 2]
+    likeness, outside = _likeness(crops, others, points[picks]), bool(away.float().mean() > 0.7)
+    return Foreignness(likeness, matches.fixed, outside, len(points) >= COMPARED)
 
 
 def _likeness(crops: Tensor, others: Tensor, points: Tensor) -> float:

@@ -13,6 +13,8 @@ from mcbm.concepts import detectors
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.concepts.mark import Mark
 from mcbm.concepts.sampling import stratified
+from mcbm.data.dataset import Dataset
+from mcbm.errors import some
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.place import PHOTO, Place, best_windows, gate_of
 from mcbm.inspection import patches
@@ -43,6 +45,10 @@ class Pairs:
     def joined(parts: Sequence["Pairs"]) -> "Pairs":
         return Pairs(*map(torch.cat, zip(*(vars(part).values() for part in parts), strict=True)))
 
+    def of(self, dataset: Dataset) -> "Pairs":
+        """Leave out those of excluded photos."""
+        return Pairs(*(rows[dataset.used[self.rows]] for rows in vars(self).values()))
+
 
 @stage("pairs", version=1)
 def learn_pairs(seen: FeatureSet, mark: Mark) -> Pairs:
@@ -68,7 +74,7 @@ class Indifference:
     def __init__(self, seen: FeatureSet, pairs: Pairs) -> None:
         data, before = seen.dataset, seen.vectors[pairs.rows]
         rows = maths.sample_rows(data.n_train, _UNEDITED)
-        rows = rows[~torch.isin(rows, pairs.rows[pairs.covered])]
+        rows = rows[~torch.isin(rows, pairs.rows[pairs.covered]) & data.used[rows]]
         self.seen = seen
         self.marked = torch.where(pairs.covered[:, None], before, pairs.edited)
         self.unmarked = torch.where(pairs.covered[:, None], pairs.edited, before)
@@ -167,8 +173,8 @@ def without_mark(
 ) -> ConceptSet:
     """Correct all concepts for all `pairs`.
 
-    One that was about the `last` mark is learned anew from the rest of its photos, and so
-    loses its name.
+    One that was about the `last` mark goes, with its name and its rules. In its place comes a
+    pattern, which is learned from the rest of its photos.
     """
     covered = last.edited[last.covered]
     rise = (
@@ -178,6 +184,7 @@ def without_mark(
     layer = solver.corrected(concept_set.layer)
     taken = (rise > _TAKEN_OVER).nonzero()[:, 0].tolist()
     if taken := [k for k in taken if concepts[k].id not in concept_set.taught]:
+        progress.warn(_gone([concepts[k] for k in taken], concept_set.removed[-1]))
         new, places = solver.relearned(concept_set.layer.take(taken))
         layer, numbers = layer.replaced(taken, new), itertools.count(1)
         names, looks = {fold(c.name) for c in concepts}, {c.look for c in concepts}
@@ -189,9 +196,21 @@ def without_mark(
                 if look not in looks and fold(name := f"{look} {title}") not in names:
                     break
             relearned = Concept(name, edited=True, region=region, look=look, kind="pattern")
-            concepts[k] = replace(relearned, id=concepts[k].id, rules=concepts[k].rules)
+            concepts[k] = replace(relearned, id=concepts[k].id)
     shown = {c.id for k, c in enumerate(concepts) if k not in taken}
     kept = {id: urls for id, urls in concept_set.patches.items() if id in shown}
     return replace(
-        concept_set, concepts=concepts, layer=layer.standardised(seen.train), patches=kept
+        concept_set, concepts=concepts, layer=layer.standardised(seen.learned), patches=kept
+    )
+
+
+def _gone(concepts: list[Concept], mark: Mark) -> str:
+    def described(concept: Concept) -> str:
+        rules = some(f"{rule!r} for {label!r}" for label, rule in concept.rules.items())
+        return repr(concept.name) + f" with its rule {rules}" * bool(rules)
+
+    concepts = sorted(concepts, key=lambda concept: concept.is_pattern and not concept.rules)
+    return (
+        f"The shortcut of {mark.label!r} is removed, and so is what detected it: "
+        f"{some(map(described, concepts), 10)}. Relearned patterns read the rest of those photos."
     )

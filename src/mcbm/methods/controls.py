@@ -11,8 +11,8 @@ from mcbm.concepts.labels import Labels
 from mcbm.model.layer import Layer, calibrated
 
 
-def random_projection(train: Tensor, count: int, seed: int) -> Layer:
-    weight = torch.randn(count, train.shape[1], generator=maths.generator(seed))
+def random_projection(train: maths.Rows, count: int, seed: int) -> Layer:
+    weight = torch.randn(count, train[:1].shape[1], generator=maths.generator(seed))
     return calibrated(weight, torch.zeros(count), train, Labels.of([], count))
 
 

@@ -24,6 +24,7 @@ from mcbm.grounding.gate import learn_gate
 from mcbm.grounding.learn import learn_names, learn_words, named_concept
 from mcbm.methods.controls import derangement, random_projection, with_random_words
 from mcbm.methods.estimating import dry_run
+from mcbm.methods.pinned import Pinned
 from mcbm.methods.study import Study
 from mcbm.model.concept import Concept
 from mcbm.model.layer import Layer
@@ -47,7 +48,7 @@ def learn(study: Study) -> tuple[FeatureSet, ConceptSet]:
     settings, cached, (namer, labeller, judge, _) = study.settings, study.cached, study.roles
 
     # 1. Find looks: regions, and patterns in the windows that matter to the black box.
-    places = _regions(study)
+    places = _regions(study.asked)
     shown = find_looks(study.asked, places)
     found = find_looks(study, places) if study.as_paid_for else shown
     task, seen = study.asked.task(shown.features, shown.patterns, places.names), found.features.seen
@@ -67,7 +68,7 @@ def learn(study: Study) -> tuple[FeatureSet, ConceptSet]:
         concepts = [concept.unchecked() for concept in concepts]
     elif words and judge:
         checks = judge.judge(task, words, [name.candidate for name in names])
-        concepts = [replace(c, evidence=check) for c, check in zip(concepts, checks, strict=True)]
+        concepts = list(map(Concept.judged, concepts, checks))
     if study.as_paid_for:
         _, words = learn_from(study.learning(seen), scores.placed, found.gated, stay)
 
@@ -75,7 +76,7 @@ def learn(study: Study) -> tuple[FeatureSet, ConceptSet]:
     discovery, overall = find_latents(
         study.features.seen, study.black_box, _focused(settings), cached
     )
-    whole = patterns.overall_looks(discovery.sae, overall.features.train)
+    whole = patterns.overall_looks(discovery.sae, overall.features.learned)
     kinds = lean.Kinds(words, found.patterns.layer, whole)
     given = any(name.candidate.given for name in names)
     layer, leaning, used = _priced(study, found, kinds, discovery.chosen, given)
@@ -113,26 +114,30 @@ estimate = partial(dry_run, learn)
 
 
 def find_regions(
-    seen: FeatureSet, namer: Annotator | None, seed: int, cached: Stages
+    seen: FeatureSet, namer: Annotator | None, seed: int, cached: Stages, pinned: Pinned
 ) -> regions.NamedRegions:
+    if pinned.regions:
+        return pinned.regions
     able = namer if namer and cached(has_words)(seen, namer) else None
-    return cached(regions.name_regions)(seen, cached(regions.cluster_cells)(seen, seed), able)
+    clusters = pinned.clusters or cached(regions.cluster_cells)(seen, seed)
+    return cached(regions.name_regions)(seen, clusters, able)
 
 
 def _regions(study: Study) -> regions.NamedRegions:
-    seen, seed, cached = study.asked.features.seen, study.settings.seed, study.asked.cached
+    seen, how = study.features.seen, (study.settings.seed, study.cached, study.pinned)
     try:
-        return find_regions(seen, study.roles.namer, seed, cached)
+        return find_regions(seen, study.roles.namer, *how)
     except Unasked as unasked:
         study.skipped.append(unasked.cost)
-        return find_regions(seen, None, seed, cached)
+        return find_regions(seen, None, *how)
 
 
 def find_looks(study: Study, places: regions.NamedRegions) -> Found:
     settings, cached = study.settings, study.cached
     features = study.features.with_regions(places.regions)
     gated = cached(learn_gate)(seen := features.seen, study.black_box)
-    every = cached(patterns.learn_patterns)(seen, gated, settings.sae.width, settings.seed)
+    learn_anew = partial(cached(patterns.learn_patterns), seen, gated, settings.sae.width)
+    every = study.pinned.patterns or learn_anew(settings.seed)
     best = every.take(slice(settings.max_concepts))
     homes = cached(patterns.find_homes)(seen, best, places.names)
     return Found(
@@ -184,5 +189,6 @@ def _controls(
         # A name decides which classes may cite its detector.
         order = [*derangement(words, seed).tolist(), *range(words, len(concepts))]
         controls["shuffled_names"] = replace(layer, costs=layer.take(order).costs)
-    train = seen.pooled[seen.dataset.train]
-    return controls | {"random_projection": random_projection(train, len(concepts), seed)}
+    return controls | {
+        "random_projection": random_projection(seen.learned_pooled, len(concepts), seed)
+    }

@@ -27,7 +27,9 @@ def learn(study: Study) -> tuple[FeatureSet, ConceptSet]:
     seen = asked.features.seen
 
     # 1. Concept extraction
-    discovery, latents = find_latents(seen, asked.black_box, settings, asked.cached)
+    discovery, latents = find_latents(
+        seen, asked.black_box, settings, asked.cached, asked.pinned.discovery
+    )
     task = asked.task(asked.features, latents, [])
 
     # 2. Concept naming
@@ -74,7 +76,7 @@ def _layer(study: Study, scores: Scores) -> Layer:
 
 def _judged(concept: Concept, evidence: Evidence | None) -> Concept:
     enough = evidence is not None and evidence.auc is not None and not evidence.too_few
-    return replace(concept, evidence=evidence, admitted=enough)
+    return replace(concept, admitted=enough).judged(evidence)
 
 
 def _controls(study: Study, task: Task, named: list[Candidate]) -> dict[str, Layer]:
@@ -84,5 +86,5 @@ def _controls(study: Study, task: Task, named: list[Candidate]) -> dict[str, Lay
         shuffled = [replace(candidate, phrase=named[k].phrase) for candidate, k in others]
         controls["random_words"] = _layer(study, labeller.score(with_random_words(task), named))
         controls["shuffled_names"] = _layer(study, labeller.score(task, shuffled))
-    train = study.features.seen.train
+    train = study.features.seen.learned
     return controls | {"random_projection": random_projection(train, len(named), seed)}

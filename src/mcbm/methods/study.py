@@ -12,6 +12,7 @@ from mcbm.backbones.black_box import BlackBox
 from mcbm.concepts.latents import Looks
 from mcbm.config import Settings
 from mcbm.features.feature_set import FeatureSet, kept_rows
+from mcbm.methods.pinned import Pinned
 from mcbm.store.stages import Stages
 
 
@@ -25,6 +26,7 @@ class Study:
     cached: Stages
     replicate: int | None = None
     """The seed of a comparison."""
+    pinned: Pinned = field(default_factory=Pinned)
     as_paid_for: "Study | None" = None
     """The study from which paid questions were chosen, if corrections have come since."""
     skipped: list[Cost] = field(default_factory=list)

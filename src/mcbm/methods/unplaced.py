@@ -25,8 +25,8 @@ def learn(study: Study) -> tuple[FeatureSet, ConceptSet]:
     seen = study.features.seen
     if study.roles.labeller.concepts or settings.random_words:  # These names stand alone.
         return paper.learn(study)
-    discovery = find_latents(seen, study.black_box, settings, cached)[0]
-    overall = patterns.overall_looks(discovery.sae, seen.train)
+    discovery = find_latents(seen, study.black_box, settings, cached, study.pinned.discovery)[0]
+    overall = patterns.overall_looks(discovery.sae, seen.learned)
     if cached(has_words)(seen, study.roles.namer):
         named = paper.learn(study)[1]
         named = named.take([k for k, concept in enumerate(named.concepts) if not concept.weak])

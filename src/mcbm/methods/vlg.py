@@ -136,7 +136,7 @@ def _learn_layer(seen: FeatureSet, known: Tensor, crops: Crops, ridge: float, pa
         learning = seen.of_vectors(torch.cat([seen.train[used], crops[0]]))
         known = torch.cat([known[used], crops[1].to(known.dtype)])
     labelled = Labelled([PHOTO], lambda rows: _as_targets(known[rows]), ridge)
-    return learn_detectors(learning, labelled, passes).standardised(seen.train)
+    return learn_detectors(learning, labelled, passes).standardised(seen.learned)
 
 
 def _detect(

@@ -31,6 +31,8 @@ class Evidence:
     """Whether the judge is a person, whose answers or table give the ROC-AUC."""
     interval: list[float] | None = None
     """Of 95% for the `auc`. Older runs have none."""
+    confirmed: bool | None = None
+    """Whether the answers that trained the concept confirm its name, if this is of those."""
 
     @property
     def score(self) -> float | None:
@@ -60,6 +62,23 @@ class Evidence:
 
 
 @dataclass(frozen=True)
+class Truth:
+    """How often people's labels of test photos say "present" where a name is cited."""
+
+    share: float
+    interval: list[float]
+    photos: int
+
+
+@dataclass(frozen=True)
+class FormerName:
+    name: str
+    kind: Kind
+    evidence: Evidence | None
+    admitted: bool
+
+
+@dataclass(frozen=True)
 class Concept:
     name: str
     latents: list[int] = field(default_factory=list)
@@ -86,6 +105,9 @@ class Concept:
     """Whether its value is a sum over cells, which then is its map."""
     id: str = ""
     """It stays through edits, and through fits once an edit has it. By default, from the name."""
+    truth: Truth | None = None
+    former: FormerName | None = None
+    """Its first name with its check, which holds again if the name comes back."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "id", self.id or key(fold(self.name)))
@@ -111,13 +133,27 @@ class Concept:
         return self.weak or (self.admitted and judged)
 
     def unchecked(self) -> "Concept":
-        return replace(self, evidence=None, admitted=False)
+        return replace(self, evidence=None, admitted=False, former=None)
+
+    def judged(self, evidence: Evidence | None) -> "Concept":
+        confirmed = evidence and evidence.confirmed
+        admitted = self.admitted if confirmed is None else confirmed
+        return replace(self, evidence=evidence, admitted=bool(admitted))
+
+    def called(self, name: str, answered: bool = False) -> "Concept":
+        """Return it under a name. A check goes with its name, unless it came from answers."""
+        if answered or fold(name) == fold(self.name):
+            return replace(self, name=name)
+        if self.former and fold(name) == fold(self.former.name):
+            return replace(replace(self, **vars(self.former)), name=name, former=None)
+        former = self.former or FormerName(self.name, self.kind, self.evidence, self.admitted)
+        return replace(self.unchecked(), name=name, former=former)
 
     def renamed(self, name: str, answered: bool = False) -> "Concept":
-        """Return a renamed copy, which keeps its evidence only if that came from answers."""
-        base = self if answered else self.unchecked()
-        kind: Kind = "named" if self.is_pattern else self.kind
-        return replace(base, name=name, kind=kind, edited=True, look=None)
+        """Like `called`, for a person's own name, which makes a pattern a named concept."""
+        new = replace(self.called(name, answered), edited=True, look=None)
+        is_new = fold(name) != fold((self.former or self).name)
+        return replace(new, kind="named") if new.is_pattern and is_new else new
 
     def among(self, ids: Collection[str]) -> "Concept":
         """Return it with an id that is none of these."""

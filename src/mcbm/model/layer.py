@@ -147,7 +147,7 @@ class Layer:
         weight, bias = self.weight - factors @ other.weight, self.bias - factors @ other.bias
         return replace(self, weight=weight, bias=bias, probes=probes)
 
-    def standardised(self, features: Tensor) -> "Layer":
+    def standardised(self, features: maths.Rows) -> "Layer":
         """Rescale to mean 0 and deviation 1 on these features.
 
         Codes are centred too. Left at zero, they would add nothing to most classes, and a dense
@@ -250,7 +250,7 @@ class ConceptLayer(nn.Module):
 
 
 def calibrated(
-    weight: Tensor, bias: Tensor, features: Tensor, labels: Targets, rectify: bool = False
+    weight: Tensor, bias: Tensor, features: maths.Rows, labels: Targets, rectify: bool = False
 ) -> Layer:
     """Standardise a linear map, and learn from `labels` what its values mean."""
     one, floor = torch.ones_like(bias), torch.zeros_like(bias) if rectify else None
@@ -258,7 +258,7 @@ def calibrated(
     return described(layer, features, labels)
 
 
-def described(layer: Layer, features: Tensor, labels: Targets) -> Layer:
+def described(layer: Layer, features: maths.Rows, labels: Targets) -> Layer:
     """Learn from `labels` which values mean present and absent."""
     sums = torch.zeros(2, 3, len(layer.bias))
     for rows in maths.chunks(len(features)):
@@ -274,7 +274,7 @@ def described(layer: Layer, features: Tensor, labels: Targets) -> Layer:
     return replace(layer, present=present, absent=absent, sharpness=sharpness)
 
 
-def directions_of(layer: Layer, features: Tensor) -> Tensor:
+def directions_of(layer: Layer, features: maths.Rows) -> Tensor:
     """Return how the pooled features move, on average, with each concept: (K, D)."""
     sample = features[maths.sample_rows(len(features), maths.CHUNK)]
     pooled = sample[:, : layer.weight.shape[1]]

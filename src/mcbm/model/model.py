@@ -22,7 +22,7 @@ from mcbm.model.heads import Head
 from mcbm.model.layer import ConceptLayer
 from mcbm.model.maps import cell_maps
 from mcbm.runtime.errors import McbmError
-from mcbm.runtime.explainer import EXTRAS, Changes, Explainer, Seen, limits
+from mcbm.runtime.explainer import EXTRAS, Changes, Explainer, Seen, flagged, limits
 from mcbm.runtime.explanation import Prediction
 from mcbm.runtime.images import (
     Photo,
@@ -32,6 +32,7 @@ from mcbm.runtime.images import (
     photos_in,
     traits,
 )
+from mcbm.runtime.reading import is_spoiled
 from mcbm.store import migrate
 
 Images = Photo | Array | Iterable[Photo | Array]
@@ -67,13 +68,14 @@ class Model(nn.Module):
     def preprocess(self, image: Photo | Array) -> Tensor:
         """Return a photo as the (3, H, W) tensor that `forward` takes batches of."""
         steps = self._backbone.spec.preprocess
-        return steps.normalise(steps.stack([self._open(image)]))[0].contiguous()
+        return steps.normalise(steps.stack([self._open(image)[0]]))[0].contiguous()
 
-    def _open(self, image: Photo | Array) -> Image.Image:
+    def _open(self, image: Photo | Array) -> tuple[Image.Image, bool]:
+        """Return the photo, and whether it is off the run's scale."""
         photo = to_image(image) if isinstance(image, Array) else image
         bits, reading = self._backbone.spec.preprocess.bit_depth, self._backbone.spec.reading
-        warn_of_other_depth([(path_of(photo), traits(photo, reading).span)], bits, reading)
-        return open_image(photo, bits=bits, reading=reading)
+        warn_of_other_depth([(path_of(photo), span := traits(photo, reading).span)], bits, reading)
+        return open_image(photo, bits=bits, reading=reading), is_spoiled(span, bits, reading)
 
     def forward(
         self,
@@ -155,8 +157,9 @@ class Model(nn.Module):
             crops, depths = [], []
             for photo in batch:
                 try:
-                    depths.append((path_of(photo), traits(photo, reading).span))
+                    span = traits(photo, reading).span
                     crops.append(steps.stack([open_image(photo, bits=bits, reading=reading)]))
+                    depths.append((path_of(photo), span))
                     outcomes.append(path_of(photo))
                 except UnreadableImageError as error:
                     outcomes.append(error)
@@ -168,7 +171,8 @@ class Model(nn.Module):
         batches = (photos[part] for part in chunks(len(photos), batch_size(backbone.device)))
         for outcomes, crops, depths in ahead(decode, batches, backbone.device):
             warned = warned or warn_of_other_depth(depths, bits, reading)
-            rows = _by_photo(within_memory(backbone, decide, torch.cat(crops)) if crops else {})
+            results = _by_photo(within_memory(backbone, decide, torch.cat(crops)) if crops else {})
+            rows = map(flagged, results, (is_spoiled(span, bits, reading) for _, span in depths))
             for outcome in outcomes:
                 readable = not isinstance(outcome, UnreadableImageError)
                 yield explainer.predict(next(rows), outcome) if readable else outcome
@@ -188,9 +192,9 @@ class Model(nn.Module):
         self, image: Photo | Array, changes: Changes | None = None, ncc: float | None = None
     ) -> tuple[Explanation, dict[str, Tensor]]:
         """Return also what was computed on the way."""
-        steps, photo = self._backbone.spec.preprocess, self._open(image)
+        steps, (photo, spoiled) = self._backbone.spec.preprocess, self._open(image)
         trace = self._run(steps.stack([photo]), ncc=ncc, set=changes)
-        seen = self._seen(trace | {"concepts": trace["unchanged"]})
+        seen = flagged(self._seen(trace | {"concepts": trace["unchanged"]}), spoiled)
         why = self._explainer(ncc).explain(seen, changes, steps.box(photo.size))
         shown = {c.name: self._parts.patches.get(c.id, []) for c in self._parts.concepts}
         patches = [[] if item.named else shown[item.concept] for item in why.contributions]

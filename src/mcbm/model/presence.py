@@ -15,7 +15,7 @@ from mcbm.model.layer import ConceptLayer, Layer
 _AS_IT_IS = torch.tensor([0.0, 0.0, 1.0, 1.0])
 
 
-def centred_on_presence(layer: Layer, features: Tensor) -> Layer:
+def centred_on_presence(layer: Layer, features: maths.Rows) -> Layer:
     """Bend each concept to 0 at its border, with mean 0 and deviation 1 on these features.
 
     At a softness of 4, no value is over a quarter above that of a typical photo that has it.

@@ -1,5 +1,6 @@
 """A model's concepts and regions as plain data."""
 
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,7 @@ def describe_concepts(model: Outline, aucs: list[float | None]) -> list[dict[str
                 "random_word_auc": evidence and evidence.random_auc,
                 "evidence": evidence and ("independent" if evidence.independent else "consistency"),
                 "by_people": bool(evidence and evidence.by_people),
+                "right_when_cited": concept.truth and asdict(concept.truth),
                 "rules": concept.rules,
                 "auc": auc,
                 "latents": concept.latents,

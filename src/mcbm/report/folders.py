@@ -21,7 +21,7 @@ def _common_folder(dataset: Dataset) -> Path:
 def dataset_name(dataset: Dataset) -> str | None:
     """Return the name of the folder that holds the photos, unless mcbm unpacked them itself."""
     folder = _common_folder(dataset)
-    if folder.name == given.FOLDER or folder.is_relative_to(cache_folder().absolute()):
+    if given.FOLDER in folder.parts[-2:] or folder.is_relative_to(cache_folder().absolute()):
         return None
     plain = folder.name.lower() in _PLAIN_FOLDERS and folder.parent != Path.home()
     return (folder.parent if plain else folder).name or None

@@ -1,5 +1,6 @@
 """Small copies of photos, kept in the run so that a report can be rebuilt without them."""
 
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -64,3 +65,11 @@ def _of_any_size(folder: Path) -> dict[str, Thumbnail]:
         for name, text in stored.items():
             by_digest[name.partition("-")[0]] = Thumbnail(*migrate.thumbnail(name, text))
     return by_digest
+
+
+def forget_thumbnails(run: Path, digests: Collection[str]) -> None:
+    for file in list(run.glob("stages/thumbnails-*.safetensors")):
+        stored = next(records.load_all([file], dict[str, str]), {})
+        kept = {name: url for name, url in stored.items() if name.partition("-")[0] not in digests}
+        if len(kept) < len(stored) or not stored:
+            records.save(file, kept)

@@ -51,6 +51,11 @@ class ConceptFacts:
         return 0.5 + math.tanh(typical * lead / reach / 2) / 2
 
 
+def flagged(seen: Seen, unfamiliar: bool) -> Seen:
+    """Make a photo `unfamiliar`, whatever its features say."""
+    return {**seen, "mcbm.unfamiliar": np.array(True)} if unfamiliar else seen
+
+
 def support(values: Array, weights: Array, border: Array) -> Array:
     """Return each present concept's share of all that speaks for a class. All are (..., K)."""
     speaking = (values * weights).clip(0)

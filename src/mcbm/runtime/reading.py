@@ -117,6 +117,11 @@ def check_pixels(count: int) -> None:
         raise Image.DecompressionBombError
 
 
+def is_spoiled(span: Span | None, bits: int | None, reading: Reading) -> bool:
+    """Say whether a deep photo is off the run's scale, so that the model sees another picture."""
+    return bool(span and misfit(None, span, bits, reading))
+
+
 def misfit(photo: object, span: Span | None, bits: int | None, reading: Reading) -> str | None:
     """Say how a photo whose values have this `span` does not suit a run, if it does not."""
     photo, used = photo or "A photo", span and depth_holding(span[1])

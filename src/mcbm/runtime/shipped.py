@@ -11,11 +11,11 @@ import onnxruntime
 from PIL import Image
 
 from .errors import McbmError, brief
-from .explainer import EXTRAS, Changes, Explainer, Seen
+from .explainer import EXTRAS, Changes, Explainer, Seen, flagged
 from .explanation import Explanation, Prediction
 from .images import Photo, open_image, path_of, photos_in, traits
 from .preprocess import Steps
-from .reading import Reading, misfit
+from .reading import Reading, is_spoiled, misfit
 
 FORMAT = 2
 
@@ -62,13 +62,14 @@ class Shipped:
 
     def _see(self, photo: Photo) -> tuple[Seen, Image.Image]:
         bits, reading = self._steps.bit_depth, self._reading
-        if problem := misfit(path_of(photo), traits(photo, reading).span, bits, reading):
+        if problem := misfit(path_of(photo), span := traits(photo, reading).span, bits, reading):
             warnings.warn(problem, stacklevel=3)
         image = open_image(photo, bits=bits, reading=reading)
         pixels = self._steps.scaled(self._steps.crops([image])).transpose(0, 3, 1, 2)
         results = self._session.run(None, {"image": np.ascontiguousarray(pixels)})
         names = (output.name for output in self._session.get_outputs())
-        return {name: result[0] for name, result in zip(names, results, strict=True)}, image
+        seen = {name: result[0] for name, result in zip(names, results, strict=True)}
+        return flagged(seen, is_spoiled(span, bits, reading)), image
 
     def predict(self, images: Photo | Iterable[Photo]) -> list[Prediction]:
         """Classify files, folders or PIL images."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from mcbm.store import migrate
 from mcbm.store.database import Database
 
+ANSWERS_FILE = "answers.sqlite"
 MAX_REPLY_BYTES = 8 * 2**20
 TOO_LONG = "too long"
 SERVER_FAULTS = ("timed out", "server error", TOO_LONG, "filtered")
@@ -35,6 +36,11 @@ class Answer:
     def from_model(self) -> bool:
         empty = migrate.is_server_fault(self.fault, self.text, self.input_tokens)
         return self.fault not in SERVER_FAULTS and not empty
+
+
+def has_answers(run: Path) -> bool:
+    store = Database(run / ANSWERS_FILE, _TABLE, _ADVICE)
+    return store.file.exists() and bool(store.run("SELECT 1 FROM answers LIMIT 1"))
 
 
 class AnswerStore:

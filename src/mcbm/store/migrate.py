@@ -4,28 +4,30 @@ Format 1 has no regions, taught answers or stored vocabulary. Format 2 has no co
 grounded concepts are variants. Neither has a log: edits go by name and lie in the model, answers in
 taught.sqlite and queued edits in jobs.sqlite. Up to format 3, a probe's place is a number, and a
 grounded model estimates maps too. Before format 5, a mark is called a pattern, a taught concept's
-name says which region it reads, and test photos may have another precision than the others. Records
-are migrated as they are read, and rewritten by an edit or a fit.
+name says which region it reads, and test photos may have another precision than the others. Before
+format 6, an edit knows a class only by its name, and a check lies outside the log. Records are
+migrated as they are read, and rewritten by an edit or a fit.
 """
 
 import itertools
 import json
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mcbm.runtime.names import fold, names_within
+from mcbm.runtime.names import fold, names_within, spelled_as
 from mcbm.store.database import Database
 from mcbm.store.files import atomic
 from mcbm.store.records import DamagedError, key, load_plain
 
-FORMAT = 5
+FORMAT = 6
 Plain = dict[str, Any]
 
 _NO_WORDS = "The vocabulary does not fit these photos"
-_LESSONS, _JOBS = "taught.sqlite", "jobs.sqlite"
+_LESSONS, _JOBS, _PEOPLE = "taught.sqlite", "jobs.sqlite", "people.safetensors"
 _ADVICE = "It holds your answers or edits, so it is left as it is. Restore the file."
 
 
@@ -46,7 +48,9 @@ def model(record: Plain, run: Path) -> Plain:
     record = _model_3(record, run) if found < 3 else record
     record = _model_4(layers(record)) if found < 4 else record
     _edits([step["edit"] for step in record["edits"]], lambda: run / record["fitted"])
-    return record | {"format": FORMAT}
+    # An erasure by these formats may be one that today's rule refuses.
+    erasing = [step["id"] for step in record["edits"] if step["edit"].get("erase")]
+    return record | {"unerased": erasing, "format": FORMAT}
 
 
 def entries(run: Path, records: list[Plain]) -> list[Plain]:
@@ -59,6 +63,12 @@ def entries(run: Path, records: list[Plain]) -> list[Plain]:
 def _edits(edits: list[Plain], fit_file: Callable[[], Path]) -> None:
     for edit in edits:
         _with_mark(edit)
+    naming = (edit for edit in edits if edit["action"] in ("rule", "relabel", "confirm"))
+    if unanchored := [edit for edit in naming if "classes" not in edit]:
+        samples = _class_samples(fit_file)
+        for edit in unanchored:
+            labels = [p["label"] for p in edit.get("photos") or ()] or [edit["label"]]
+            edit["classes"] = {x: samples.get(spelled_as(x, list(samples)), []) for x in labels}
     lessons = [edit for edit in edits if edit["action"] == "teach"]
     if unsettled := [edit for edit in lessons if "regions" not in edit["concept"]]:
         names = [edit["new"] for edit in edits if edit["action"] == "name-region"]
@@ -66,6 +76,20 @@ def _edits(edits: list[Plain], fit_file: Callable[[], Path]) -> None:
             names += load_plain(fit_file())["draft"].get("region_names", [])
         for edit in unsettled:
             edit["concept"]["regions"] = names_within(edit["concept"]["name"], names)
+
+
+def _class_samples(fit_file: Callable[[], Path]) -> dict[str, list[str]]:
+    samples = defaultdict[str, list[str]](list)
+    with suppress(DamagedError):
+        data = load_plain(fit_file())["dataset"]
+        for digest, label in sorted(zip(data["photos"]["digests"], data["labels"], strict=True)):
+            samples[data["classes"][label]].append(digest)
+    return {name: digests[:16] for name, digests in samples.items()}
+
+
+def check_outside_log(run: Path) -> str | None:
+    """Return the file of a check that was made before checks were edits, if there is one."""
+    return _PEOPLE if (run / _PEOPLE).exists() else None
 
 
 def _with_mark(record: Plain) -> None:
@@ -137,13 +161,20 @@ def fit(record: Plain) -> Plain:
     """Migrate the record of `fitted-HASH.safetensors`."""
     if (found := record.get("format") or 1) == FORMAT:
         return record
-    record = layers(_fit_3(record) if found < 3 else record)
+    record = _fit_5(layers(_fit_3(record) if found < 3 else record)) if found < 5 else record
+    data = record["dataset"]
+    seen = data["photos"]["digests"][: data["n_train"] + data["n_val"]]
+    record["asked"] |= {"photos": key(seen), "classes": data["classes"]}
+    return record | {"format": FORMAT}
+
+
+def _fit_5(record: Plain) -> Plain:
     ids, corrections = record["features"], record.pop("relabelled", [])
     ids["encoder"], rest, border = (ids.pop(name) for name in ("first", "rest", "border"))
     if ids["encoder"] != rest:
         ids["then"] = rest, border
     asked = {"corrections": corrections, "features": ids}
-    return record | {"corrections": corrections, "asked": asked, "format": FORMAT}
+    return record | {"corrections": corrections, "asked": asked}
 
 
 def _fit_3(record: Plain) -> Plain:

@@ -13,7 +13,7 @@ from mcbm.store import migrate, records
 from mcbm.store.files import PARTIAL, remove, together, write_text
 from mcbm.store.migrate import FORMAT
 
-MODEL_FILE, PEOPLE_FILE = "model.safetensors", "people.safetensors"
+MODEL_FILE = "model.safetensors"
 LEARNED = "learned"
 """The folder of what edits have learned from photos, which may be gone by the next edit."""
 _LOCK = ".lock"

@@ -1,6 +1,7 @@
 """Stages: functions of explicit data, whose results are stored under a hash of their arguments."""
 
 import inspect
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from mcbm import progress
 from mcbm.recipe import RECIPE
 from mcbm.store import migrate, records
+from mcbm.store.files import atomic, cache_folder
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -38,16 +40,19 @@ def stage(name: str, version: int | None = None) -> Callable[[Callable[P, T]], C
 class Stages:
     """`cached(function)(arguments)` returns the stored result, or computes and stores it."""
 
-    def __init__(self, run: Path, folder: str = "stages") -> None:
-        self.folder = run / folder
-        self.given: dict[Callable[..., Any], Any] = {}
-        """Results to take as they are, whatever the arguments."""
+    def __init__(self, run: Path, folder: str = "stages", dry: bool = False) -> None:
+        """A `dry` run leaves its results in the cache, where the run's next fit finds them."""
+        self.folder, self._dry = run / folder, dry
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
-            if function in self.given:
-                return self.given[function]
             path = self._file(function, args, kwargs)
+            if not path.exists() and (spare := self._spare(path)).exists():
+                if self._dry:
+                    path = spare
+                else:
+                    with atomic(path) as partial:
+                        shutil.move(spare, partial)
             with suppress(records.DamagedError):
                 kept = _load(path, function)
                 for warning in kept.warnings:
@@ -55,18 +60,23 @@ class Stages:
                 return kept.result
             with progress.collect_warnings() as warnings:
                 result = function(*args, **kwargs)
+            path = self._spare(path) if self._dry else path
             records.save(path, _Stored(result, warnings))
             # Read it back, so that a fresh run and a resumed one go on from the very same tensors.
             return _load(path, function).result
 
         return call
 
+    def _spare(self, file: Path) -> Path:
+        return cache_folder("stages") / f"{records.key(self.folder.resolve())}-{file.name}"
+
     def _file(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Path:
         name, version = vars(function)["stage"]
         bound = inspect.signature(function).bind(*args, **kwargs)
         bound.apply_defaults()
         made_by = (RECIPE, _code()) if version is None else version
-        digest = records.key(function.__name__, made_by, migrate.keyed(bound.arguments))
+        arguments = bound.arguments if version is None else migrate.keyed(bound.arguments)
+        digest = records.key(function.__name__, made_by, arguments)
         return self.folder / f"{name}-{digest}.safetensors"
 
 

@@ -2,7 +2,8 @@
 
 from uuid import uuid4
 
-from mcbm.concepts.corrections import Correction, short_name
+from mcbm.concepts.corrections import Correction
+from mcbm.data.known import short_name
 from mcbm.editing.edits import Correct, Drop, Edit, Merge, NameRegion, Remove, Rename, Rule
 from mcbm.editing.log import Entry, History, Reversal, Task
 from mcbm.model.concept import Ref
@@ -25,6 +26,7 @@ _TASKS = {
 def entry_for(order: Order, now: Snapshot, history: History, run: Folder) -> Entry:
     """Turn an order into a log entry. Its concepts are fixed now, however long it waits."""
     work = _work(order, now, history, run)
+    work = work if isinstance(work, Task) else work.anchored(now.fitted.dataset)
     return Entry(work, order=order.model_dump(), id=order.id or uuid4().hex)
 
 
@@ -61,7 +63,7 @@ def _work(order: Order, now: Snapshot, history: History, run: Folder) -> Edit | 
             return Rule(refs[0], order.label, order.rule)
         case "name_region":
             return NameRegion.of(parts.regions, order.region, new)
-        case "relabel" | "exclude" | "confirm":
+        case "relabel" | "exclude" | "include" | "confirm":
             return Correct([_correction(order, now)], order.action)
         case "remove_shortcuts":
             findings = read_findings(run, now.fitted.dataset)

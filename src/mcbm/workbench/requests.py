@@ -66,6 +66,7 @@ class Order(_Request):
         "name_region",
         "relabel",
         "exclude",
+        "include",
         "confirm",
         "remove_shortcuts",
         "undo",

@@ -163,7 +163,7 @@ class Teaching:
         with self._learning:
             if self._editor is None or self._editor.fitted is not now.fitted:
                 self._editor = Editor(self._run, now.fitted, now.features)
-            self._editor.follow(self._log.read().without_queue())
+            self._editor.follow(self._log.read().without_queue().steps)
             yield self._editor
 
 
@@ -192,7 +192,7 @@ def _preview(
     passed_over = answered | now.content.excluded
     top = maths.top_rows(lambda rows: layer(train[rows]), len(train), _HIGHEST + len(passed_over))
     highest = [row for row in top[0].tolist() if row not in passed_over][:_HIGHEST]
-    estimates = estimates_for(concept_set.take([k]), train)
+    estimates = estimates_for(concept_set.take([k]), features.learned)
     concepts = [replace(concept, located=bool(layer.probes))]
     parts = replace(now.saved.parts, concepts=concepts, layer=layer, estimates=estimates)
     maps = Maps(parts, features).of_concepts({row: [0] for row in highest + shown if now.has(row)})

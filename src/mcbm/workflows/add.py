@@ -8,13 +8,16 @@ import torch
 from mcbm import maths, progress
 from mcbm.annotators.registry import parse
 from mcbm.concepts.concept_set import ConceptSet
+from mcbm.concepts.corrections import corrected
 from mcbm.concepts.detectors import Labelled, learn_detectors
 from mcbm.concepts.graded import Graded, scored_photos
 from mcbm.concepts.labels import Labels
 from mcbm.concepts.names import Candidate
 from mcbm.config import SIGLIP, Compute, Settings
 from mcbm.data.crops import without_patient_data
+from mcbm.data.dataset import Dataset
 from mcbm.data.photos import Photos, check_photos
+from mcbm.errors import counted
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.place import PHOTO, WINDOWS
 from mcbm.grounding import admit
@@ -24,6 +27,7 @@ from mcbm.grounding.score import in_best_region, score_answers, score_phrases
 from mcbm.grounding.scorer import PhraseScorer
 from mcbm.model.concept import Concept
 from mcbm.recipe import RECIPE
+from mcbm.runtime.errors import McbmError
 from mcbm.store.files import atomic
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages, stage
@@ -34,6 +38,7 @@ from mcbm.workflows.saved import Fitted, read_fitted, read_saved
 
 EXAMPLES = "examples"
 _COUNTER_EXAMPLES = 2000
+_NO_EXAMPLES = "All its examples are test photos or are excluded. Give training photos, or others."
 
 
 def image_text_model(settings: Settings) -> str:
@@ -50,16 +55,34 @@ def vocabulary_of(fitted: Fitted) -> Vocabulary:
     )
 
 
-def keep_examples(run: Folder, paths: list[Path]) -> list[str]:
-    """Copy photos into the run, and return their names there."""
+class NoExamplesError(McbmError):
+    """None of a concept's example photos may be learned from."""
+
+
+def _barred(dataset: Dataset) -> set[str]:
+    return {*dataset.photos.digests[dataset.test], *dataset.hidden}
+
+
+def keep_examples(run: Folder, paths: list[Path]) -> tuple[list[str], int]:
+    """Copy photos into the run. Return their names there, and how many are left out."""
     if not paths:
-        return []
-    reading = read_fitted(run, read_saved(run)).dataset.photos.reading
-    digests = check_photos(paths, reading=reading)
-    for path, digest in digests.items():
+        return [], 0
+    saved = read_saved(run)
+    dataset = corrected(read_fitted(run, saved).dataset, saved.corrections)
+    photos, barred = dataset.photos, _barred(dataset)
+    digests = check_photos(paths, reading=photos.reading)
+    kept = {path: digest for path, digest in digests.items() if photos.find(path) not in barred}
+    if not kept:
+        raise NoExamplesError(_NO_EXAMPLES)
+    if left_out := len(digests) - len(kept):
+        progress.say(
+            f"{counted(left_out, 'example')} left out: test photos and excluded photos must not "
+            "shape the model."
+        )
+    for path, digest in kept.items():
         with atomic(run.path / EXAMPLES / digest) as copy:
-            copy.write_bytes(without_patient_data(path, reading))
-    return sorted(set(digests.values()))
+            copy.write_bytes(without_patient_data(path, photos.reading))
+    return sorted(set(kept.values())), left_out
 
 
 def learn_added(
@@ -74,7 +97,9 @@ def learn_added(
 ) -> ConceptSet:
     rectify = fitted.draft.layer.floor is not None
     if examples:
-        files = [run.path / EXAMPLES / file for file in examples]
+        barred = _barred(features.dataset)
+        if not (files := [run.path / EXAMPLES / file for file in examples if file not in barred]):
+            raise NoExamplesError(_NO_EXAMPLES)
         photos = Photos.of(files, features.dataset.photos.reading)
         return cached(_from_examples)(features.seen, name, photos, rectify)
     model, precision = image_text_model(settings), Compute(precision=settings.precision)
@@ -134,15 +159,13 @@ def _from_examples(seen: FeatureSet, name: str, photos: Photos, rectify: bool) -
     both = seen.of_vectors(torch.cat([present, seen.vectors[others]]))
     every = torch.arange(len(both.vectors))
     known = Labels.of([(0, every, (every < len(present)).float())], 1)
-    ridge = (
-        RECIPE.paper.for_answers * len(every) / (2 * len(present))
-    )  # Fewer examples, a stronger penalty.
+    ridge = RECIPE.paper.for_answers * len(every) / (2 * len(present))  # Stronger with fewer.
     labelled, concept = Labelled([PHOTO], known, ridge), Concept(name)
     if seen.regions:
         (scored,) = score_answers(both, [Candidate(Phrase(name), [], given=True)], known)
         labelled = Labelled(scored.reads, known, scored.ridge)
         (admitted,) = admit.learnable(both, [scored])
         concept = Concept(name, region=scored.reads[0].region, admitted=admitted)
-    layer = learn_detectors(both, labelled, rectify=rectify).standardised(seen.train)
+    layer = learn_detectors(both, labelled, rectify=rectify).standardised(seen.learned)
     costs = costs_of(layer, seen) if seen.regions else None
     return ConceptSet([concept], replace(layer, costs=costs), "", Labels.of([], 1))

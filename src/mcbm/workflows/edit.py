@@ -13,16 +13,15 @@ from mcbm import options, progress
 from mcbm.annotators.registry import parse
 from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import Answers, ConceptSet
-from mcbm.concepts.corrections import corrected
+from mcbm.concepts.corrections import corrected, excluded_by
+from mcbm.concepts.learner import Learner
 from mcbm.concepts.mark import Mark
 from mcbm.concepts.sampling import glimpse
 from mcbm.config import Compute, Settings
-from mcbm.data.photos import digest_of
 from mcbm.editing.asking import choose_photos
 from mcbm.editing.edits import NO_CHANGE, Drop, Edit, Step, Teach
 from mcbm.editing.log import History, Log, Reversal
 from mcbm.editing.taught import lesson_state, without_concepts
-from mcbm.editing.teaching import Learner
 from mcbm.features.feature_set import FeatureSet
 from mcbm.inspection.removal import Indifference, Pairs, learn_pairs, without_mark
 from mcbm.model.concept import Ref
@@ -32,7 +31,7 @@ from mcbm.store.records import key
 from mcbm.store.run import LEARNED, Folder
 from mcbm.store.stages import Stages
 from mcbm.words.clip import Clip
-from mcbm.workflows.add import image_text_model, learn_added
+from mcbm.workflows.add import NoExamplesError, image_text_model, learn_added
 from mcbm.workflows.saved import Fitted
 
 
@@ -53,6 +52,7 @@ class Editor:
         self.settings = options.resolve(Settings, fitted.settings)
         self.learner = Learner(self._corrected)
         self._learned, self._pairs = Stages(run.path, LEARNED), dict[str, Pairs]()
+        self.last_entry = ""
         self._start_again()
 
     def _start_again(self) -> None:
@@ -60,6 +60,9 @@ class Editor:
         self.set_aside: list[Step] = []
         self.warnings: list[str] = []
         """Those that the edits gave."""
+        self.unmet: dict[str, str] = {}
+        """By id, why a step is set aside or is among the `unerased`."""
+        self.unerased: list[str] = []
 
     def settle(self, log: Log) -> History:
         """Follow the log, and refuse those of its open entries that cannot be applied."""
@@ -68,15 +71,16 @@ class Editor:
             reversals = (entry for entry in history.open if isinstance(entry.work, Reversal))
             if late := [entry for entry in reversals if entry.id not in history.step_of]:
                 log.close(late, "The run has changed since, so this is no longer its last edit.")
-            elif refusal := self.follow(history, {entry.id for entry in history.open}):
+            elif refusal := self.follow(history.steps, {entry.id for entry in history.open}):
                 step, error = refusal
                 log.close((e for e in history.open if history.step_of.get(e.id) == step.id), error)
             else:
+                self.last_entry = history.entries[-1].id if history.entries else ""
                 return history
 
-    def follow(self, history: History, new: Collection[str] = ()) -> tuple[Step, str] | None:
+    def follow(self, steps: list[Step], new: Collection[str] = ()) -> tuple[Step, str] | None:
         """Go on from the steps that are applied, and stop at a `new` one that cannot be."""
-        steps, done = history.steps, len(self.steps)
+        done = len(self.steps)
         if self.steps != steps[:done]:
             grown = self.steps[:-1] == steps[: done - 1] and done <= len(steps)
             if grown and self.steps[-1].id == steps[done - 1].id and not self.set_aside:
@@ -84,12 +88,14 @@ class Editor:
             else:
                 self._start_again()
         for group, edit in _learned_once(steps[len(self.steps) :], new):
-            step = group[0]
+            step, edit = group[0], edit.in_terms_of(self.fitted.dataset)
             with progress.collect_warnings() as heard:
                 try:
-                    self.concepts = self._first(edit) if step.id in new else self._again(edit)
+                    self.concepts = (
+                        self._first(edit) if step.id in new else self._again(edit, step.id)
+                    )
                 except McbmError as error:
-                    if step.id in self._holding:
+                    if step.id in self._holding and not isinstance(error, NoExamplesError):
                         raise McbmError(
                             f"The earlier edit `{step.edit}` cannot be made again, so the model "
                             f"stays as it is. {error}"
@@ -98,6 +104,7 @@ class Editor:
                         return step, str(error)
                     progress.warn(f"The edit `{edit}` is set aside, and not applied. {error}")
                     self.set_aside += group
+                    self.unmet[step.id] = str(error)
             self.steps, self.warnings = [*self.steps, *group], [*self.warnings, *heard]
         return None
 
@@ -107,7 +114,7 @@ class Editor:
             raise McbmError(NO_CHANGE)
         return changed
 
-    def _again(self, edit: Edit) -> ConceptSet:
+    def _again(self, edit: Edit, id: str) -> ConceptSet:
         """Apply an edit that was accepted before, perhaps on another fit."""
         concept_set = _with_room(self.concepts, edit)
         try:
@@ -117,6 +124,7 @@ class Editor:
                 raise
             concept_set = replace(edit, erase=False).apply(concept_set, self)
             progress.warn(f"The edit `{edit}` drops, but does not erase. {error}")
+            self.unerased, self.unmet[id] = [*self.unerased, id], str(error)
             return concept_set
 
     def learn(self, concept_set: ConceptSet, name: str, examples: list[str]) -> ConceptSet:
@@ -126,13 +134,13 @@ class Editor:
     def without(self, concept_set: ConceptSet, mark: Mark) -> ConceptSet:
         concept_set = replace(concept_set, removed=[*concept_set.removed, mark])
         pairs = self.pairs(concept_set.removed), self.pairs([mark])
-        return without_mark(concept_set, self.features.seen, *pairs)
+        return without_mark(concept_set, self.learning, *pairs)
 
     def cleaned(self, concept_set: ConceptSet, concept: Ref) -> ConceptSet:
         if not concept_set.removed or (k := lesson_state(concept_set, concept)[0]) is None:
             return concept_set
-        solver = Indifference(self.features.seen, self.pairs(concept_set.removed))
-        new = solver.corrected(concept_set.layer.take([k])).standardised(self.features.train)
+        solver = Indifference(self.learning, self.pairs(concept_set.removed))
+        new = solver.corrected(concept_set.layer.take([k])).standardised(self.learning.learned)
         return replace(concept_set, layer=concept_set.layer.replaced([k], new))
 
     def pairs(self, marks: Sequence[Mark]) -> Pairs:
@@ -140,7 +148,12 @@ class Editor:
         for mark in marks:
             if key(mark) not in self._pairs:
                 self._pairs[key(mark)] = self._learned(learn_pairs)(self.features.seen, mark)
-        return Pairs.joined([self._pairs[key(mark)] for mark in marks])
+        return Pairs.joined([self._pairs[key(mark)] for mark in marks]).of(self.learning.dataset)
+
+    def checked(self, concept_set: ConceptSet, file: str) -> ConceptSet:
+        if not (self.run.path / file).is_file():
+            raise McbmError(f"{self.run.path / file} is lost. Check against the table again.")
+        return replace(concept_set, people=file)
 
     def teachable(self, name: str) -> Ref:
         """Return the concept of this name, or the new one that answers would make."""
@@ -152,12 +165,11 @@ class Editor:
     def lesson(self, name: str, photos: dict[bool | None, list[Path]]) -> Teach:
         """Check answers about photos, and return the edit that teaches them."""
         concept, listed = self.teachable(name), self.fitted.dataset.photos
-        moved = dict(zip(listed.paths, listed.digests, strict=True))
         answers: Answers = {}
         paths = {}
         for answer, paths_given in photos.items():
             for path in (path.absolute() for path in paths_given):
-                digest = digest_of(path) if path.is_file() else moved.get(str(path), "")
+                digest = listed.find(path) or ""
                 if digest in self.learner.test_digests:
                     raise McbmError(f"{path} is a test photo, which must not shape the model.")
                 if digest not in self.learner.row_of:
@@ -183,10 +195,9 @@ class Editor:
         def latents(rows: Tensor) -> Tensor | None:
             return discovery.sae.encode(self.features.pooled[rows]) if discovery else None
 
-        labels = {correction.digest: correction.label for correction in self.concepts.corrections}
-        excluded: Answers = {digest: None for digest in labels if labels[digest] is None}
+        excluded: Answers = dict.fromkeys(excluded_by(self.concepts.corrections))
         excluded |= dict.fromkeys(self.fitted.dataset.photos.take(passed_over).digests)
-        known = excluded | taught.answers, taught.base, taught.held
+        known = taught.answers | excluded, taught.base, taught.held
         return choose_photos(self.learner, *known, count, phrase, latents)
 
     def phrase_scores(self, phrase: str, rows: Tensor) -> Tensor | None:

@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 
 from mcbm import options, progress
-from mcbm.concepts.corrections import corrected
+from mcbm.concepts.corrections import corrected, excluded_by
 from mcbm.concepts.labels import Labels
 from mcbm.config import Compute, ReadingSettings, Settings
 from mcbm.data import dataset as datasets
 from mcbm.data.dataset import Dataset
 from mcbm.data.layouts import read_layout
+from mcbm.data.photos import pixels_by_path
 from mcbm.data.scale import as_the_run_reads
 from mcbm.data.tables import write_row
 from mcbm.evaluation import metrics
-from mcbm.evaluation.record import Metrics
+from mcbm.evaluation.record import Metrics, chance_warning
 from mcbm.features.extract import Extractor
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.bottleneck import Bottleneck
@@ -74,39 +75,50 @@ def evaluate(
 ) -> Evaluated:
     settings = options.resolve(Settings, fitted.settings)
     with progress.collect_warnings() as warnings:
-        dataset = _unseen(data, options.resolve(ReadingSettings, given), fitted.dataset, extract)
+        dataset = _unseen(
+            data, options.resolve(ReadingSettings, given), fitted.dataset, saved, extract
+        )
     if fitted.draft.regions:
         extract.pool_along(fitted.draft.regions)
     features = FeatureSet.of(extract, dataset).with_regions(fitted.draft.regions)
     black_box = predict_test(fitted.black_box, features) if fitted.black_box else None
     values = concept_values(saved.parts.layer, features.vectors)
     labels = _concept_labels(fitted, dataset, image_text_model(settings), extract.compute)
-    aucs = metrics.concept_aucs(saved.parts, values, labels, 0)
+    aucs = metrics.concept_aucs(saved.parts, values, labels, dataset)
     photos = features.pooled, values, dataset.labels, black_box
     figures = metrics.measure(saved.parts, *photos, aucs, fitted.facts.backbone_parameters)
     # The controls belong to the run's own test split.
     record = replace(saved.metrics, **vars(figures), controls={}, warnings=warnings)
+    record = replace(record, warnings=[*filter(None, [chance_warning(record)]), *warnings])
     return Evaluated(record, dataset, values, black_box)
 
 
 def _unseen(
-    data: str | Path, settings: ReadingSettings, fitted_data: Dataset, extract: Extractor
+    data: str | Path, settings: ReadingSettings, fitted: Dataset, saved: Saved, extract: Extractor
 ) -> Dataset:
+    """List the photos that neither the model nor its backbone learned from, as corrected."""
     bits, reading = extract.backbone.spec.preprocess.bit_depth, extract.backbone.spec.reading
     examples = datasets.held_out_part(read_layout(data, settings.columns, settings.images))
     examples, digests = datasets.readable(examples, settings.skip_unreadable, reading)
     if not examples:
         raise McbmError(f"{data} has no readable photos.")
-    seen = set(fitted_data.photos.digests[fitted_data.seen])
-    unseen = [example for example in examples if digests[example.path] not in seen]
+    known = fitted.known.recognise(digests, pixels_by_path(digests, reading))
+    seen = {d for d, split in extract.backbone.splits.items() if split != "test"}
+    seen |= {*fitted.photos.digests[fitted.seen], *excluded_by(saved.corrections)}
+    unseen = [example for example in examples if known[example.path] not in seen]
     if not unseen:
-        progress.warn(f"The model was fitted on all photos of {data}, so these figures flatter it.")
-    elif len(unseen) < len(examples):
-        progress.warn(
-            f"{len(examples) - len(unseen)} photos that the model was fitted on are left out."
+        raise McbmError(
+            f"The model has learned from all photos of {data}, or they are excluded, so they "
+            "cannot test it. Give other photos. To see its answers for these, use `mcbm predict`."
         )
-    examples = datasets.match_classes(unseen or examples, fitted_data.classes)
-    dataset = datasets.assemble(examples, digests, fitted_data.classes, 0, 0, None, reading)
+    if left_out := len(examples) - len(unseen):
+        progress.warn(
+            f"{left_out} photos that the model was fitted on, or that are excluded, are left out."
+        )
+    truth = {c.digest: c.label for c in saved.corrections if c.label}
+    unseen = [replace(e, label=truth.get(known[e.path], e.label)) for e in unseen]
+    examples = datasets.match_classes(unseen, fitted.classes)
+    dataset = datasets.assemble(examples, digests, fitted.classes, 0, 0, None, reading)
     return replace(dataset, photos=as_the_run_reads(dataset.photos, bits, reading))
 
 

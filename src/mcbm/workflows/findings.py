@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from mcbm.concepts.corrections import corrected, rows_of
+from mcbm.concepts.corrections import corrected
 from mcbm.data.dataset import Dataset
 from mcbm.inspection.findings import Findings, describe
 from mcbm.inspection.slices import titles_of
@@ -36,9 +36,8 @@ def current_findings(
 ) -> dict[str, Any] | None:
     if (findings := read_findings(run, dataset)) is None:
         return None
-    listed, dataset = dataset.labels, corrected(dataset, saved.corrections)
-    touched = {row for rows in rows_of(dataset, saved.corrections) for row in rows}
-    checked = {*dataset.excluded, *(row for row in touched if dataset.labels[row] == listed[row])}
+    dataset, touched = corrected(dataset, saved.corrections), {c.digest for c in saved.corrections}
+    checked = {row for row, digest in enumerate(dataset.photos.digests) if digest in touched}
     titles = titles_of(saved.parts.concepts)
     described = describe(findings, dataset, checked, saved.removed, titles, pictures)
     return described | {"outdated": findings.model != model_key(saved)}

@@ -8,24 +8,32 @@ import torch
 from torch import Tensor
 
 from mcbm import maths, progress
-from mcbm.concepts.concept_set import ConceptSet, Exemplars, estimates_for
-from mcbm.concepts.corrections import corrected
-from mcbm.concepts.evidence import by_people, class_shares
+from mcbm.annotators.registry import parse
+from mcbm.concepts.concept_set import ConceptSet, estimates_for
+from mcbm.concepts.corrections import corrected, without_names
+from mcbm.concepts.evidence import class_shares
 from mcbm.concepts.sampling import training_sample
 from mcbm.config import LEVELS
-from mcbm.data.dataset import Dataset
 from mcbm.discovery.tuning import Discovery
+from mcbm.editing.edits import Add
 from mcbm.editing.rules import under_rules
-from mcbm.editing.taught import answers_by_name, warn_of_one_sided
+from mcbm.editing.taught import lessons_by_name, warn_of_one_sided
 from mcbm.errors import NO_FIT
 from mcbm.evaluation import fidelity, metrics
 from mcbm.evaluation.cautions import cautions
-from mcbm.evaluation.check import TRACKED, PeoplesLabels, held_out
-from mcbm.evaluation.record import Control, Measure, Metrics, Reliance, SaeFigures
+from mcbm.evaluation.check import TRACKED
+from mcbm.evaluation.reasons import with_truth
+from mcbm.evaluation.record import (
+    Control,
+    Measure,
+    Measured,
+    Metrics,
+    Reliance,
+    SaeFigures,
+    chance_warning,
+)
 from mcbm.features.feature_set import FeatureSet, kept_rows
-from mcbm.grounding.admit import beats_shuffled
 from mcbm.grounding.costs import costs_after_relabelling
-from mcbm.grounding.exemplars import top_photos
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.concept import Concept
 from mcbm.model.familiarity import Familiarity, learn_familiarity
@@ -40,15 +48,15 @@ from mcbm.model.heads import (
 )
 from mcbm.model.layer import ConceptLayer, Layer
 from mcbm.model.presence import centred_on_presence
-from mcbm.report.content import ReportContent
 from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import fold
 from mcbm.store import records
-from mcbm.store.run import PEOPLE_FILE, Folder
 from mcbm.store.stages import Stages
+from mcbm.workflows.add import image_text_model
 from mcbm.workflows.edit import Editor
-from mcbm.workflows.findings import current_findings
 from mcbm.workflows.levels import OtherLevels
+from mcbm.workflows.people import labels_of_test_photos, peoples_labels, with_evidence
+from mcbm.workflows.pictures import like_patches
 from mcbm.workflows.saved import Fitted, Saved
 
 _MOSTLY = 0.8
@@ -70,13 +78,14 @@ def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
     dataset = corrected(fitted.dataset, editor.concepts.corrections)
     features = editor.features
     features = features if dataset is fitted.dataset else replace(features, dataset=dataset)
-    concept_set = _with_peoples_evidence(editor.concepts, features, editor.run)
+    people = peoples_labels(editor.run, editor.concepts)
+    concept_set = with_evidence(editor.concepts, features, people) if people else editor.concepts
     keep, used = kept_rows(dataset.n_train, fitted.replicate), dataset.used
     pairs = editor.pairs(concept_set.removed) if concept_set.removed else None
     copies = Copies(pairs.rows, pairs.edited) if pairs else None
     scored = slice(None) if used[dataset.test].all() else used[dataset.test]
     truth = dataset.labels[dataset.test][scored]
-
+    shown = fitted.dataset.without(dataset.excluded)
     follows = _followed(editor)
 
     def task_for(layer: Layer) -> HeadTask:
@@ -110,8 +119,8 @@ def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
             progress.warn(NO_FIT)
         warn_of_one_sided(concept_set)
         unedited = centred_on_presence(fitted.draft.layer, features.train)
-        same = concept_set.layer is fitted.draft.layer
-        layer = unedited if same else centred_on_presence(concept_set.layer, features.train)
+        same = concept_set.layer is fitted.draft.layer and not dataset.excluded
+        layer = unedited if same else centred_on_presence(concept_set.layer, features.learned)
         target = features.seen
         if follows:
             target = replace(target, dataset=replace(target.dataset, labels=follows.classes[:, 0]))
@@ -131,19 +140,26 @@ def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
             layer,
             heads,
             settings.ncc,
-            estimates_for(concept_set, features.train),
+            estimates_for(concept_set, features.learned),
             concept_set.regions,
             concept_set.region_names,
             _familiarity(features.seen, cached),
-            _patches(concept_set),
+            like_patches(concept_set, features.seen, cached),
         )
 
         values = concept_values(layer, features.test)
         parts = metrics.with_support(parts, values[scored])
-        aucs = metrics.concept_aucs(parts, values, concept_set.held_out, dataset.test.start)
-        test = features.pooled[dataset.test], values[scored], truth, fitted.black_box_test[scored]
-        measured = metrics.measure(parts, *test, aucs, fitted.facts.backbone_parameters)
-        imbalanced = maths.is_imbalanced(dataset.labels[dataset.train])
+        table = fitted.draft if parse(settings.annotator)[0] == "table" else None
+        known = labels_of_test_photos(parts.concepts, dataset, people, table)
+        concepts, names_right = with_truth(parts, values[scored], known[scored])
+        parts, aucs = (
+            replace(parts, concepts=concepts),
+            metrics.concept_aucs(parts, values, concept_set.held_out, dataset),
+        )
+        measured = replace(on_test_photos(parts, aucs, fitted, features), names_right=names_right)
+        imbalanced = maths.is_imbalanced(dataset.labels[dataset.train][used[dataset.train]])
+        right = metrics.decide(parts.head(), values[scored])[1] == truth
+        weights = maths.class_weights(truth) if imbalanced else torch.ones(len(truth))
         main: Measure = "balanced_accuracy" if imbalanced else "accuracy"
         controls = {}
         for name, linear in concept_set.controls.items():
@@ -158,13 +174,17 @@ def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
             control = metrics.accuracies(predicted[scored], truth)
             earned = measured.by(main) - control.by(main)
             controls[name] = Control(
-                **vars(control), ncc=head.ncc, concepts=len(control_layer.bias), earned=earned
+                **vars(control),
+                ncc=head.ncc,
+                concepts=len(control_layer.bias),
+                earned=earned,
+                significant=metrics.clearly_better(right, predicted[scored] == truth, weights),
             )
         record = Metrics(
             **vars(measured),
             **vars(fitted.facts),
             main_measure=main,
-            labelled_by=concept_set.labelled_by,
+            labelled_by=_labelled_by(concept_set, editor),
             vocabulary_fits=not no_words,
             refused_phrases=[text for text in concept_set.refused if fold(text) not in names],
             lean=concept_set.lean,
@@ -175,15 +195,18 @@ def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
                 name: auc >= TRACKED for name, auc in concept_set.learned.items()
             },
             black_box_relies_on=_reliance(parts, fitted, features),
-            edits=[str(step.edit) for step in editor.steps],
+            edits=[str(step.edit.in_terms_of(shown)) for step in editor.steps],
         )
         kinds = {text: kind for kind, text in cautions(parts, record)}
         if count := int(((dataset.labels != fitted.dataset.labels) | ~used)[dataset.test].sum()):
             kinds[_FLATTERED.format(count)] = "test photos"
+        if at_chance := chance_warning(record):
+            kinds = {at_chance: "chance"} | kinds
         for text in kinds:
             progress.warn(text)
-    first = [NO_FIT] * no_words
-    warnings = list(dict.fromkeys([*first, *fitted.warnings, *editor.warnings, *warnings]))
+    every = [at_chance, NO_FIT * no_words, *fitted.warnings, *editor.warnings, *warnings]
+    warnings = list(dict.fromkeys(without_names(text, dataset) for text in every if text))
+    lessons = lessons_by_name(concept_set)
     others = OtherLevels(task.fitter, values[scored], truth) if deferred else None
     if others:
         records.save(editor.run.path / others.file_name, others)
@@ -194,13 +217,47 @@ def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
         editor.steps,
         aucs,
         replace(record, warnings=warnings),
-        answers_by_name(concept_set),
+        {name: lesson.answers for name, lesson in lessons.items()},
         concept_set.corrections,
         concept_set.removed,
         [step.id for step in editor.set_aside],
         other_levels=others.file_name if others else None,
         warning_kinds=kinds,
+        unerased=editor.unerased,
+        rounds={name: lesson.rounds for name, lesson in lessons.items()},
+        last_entry=editor.last_entry,
     )
+
+
+def on_test_photos(
+    parts: Bottleneck, aucs: list[float | None], fitted: Fitted, features: FeatureSet
+) -> Measured:
+    """Measure a model on the test photos that are not excluded, by the labels of `features`."""
+    data = features.dataset
+    scored = slice(None) if data.used[data.test].all() else data.used[data.test]
+    values, truth = (
+        concept_values(parts.layer, features.test)[scored],
+        data.labels[data.test][scored],
+    )
+    test = features.pooled[data.test][scored], values, truth, fitted.black_box_test[scored]
+    return metrics.measure(parts, *test, aucs, fitted.facts.backbone_parameters)
+
+
+def _labelled_by(concept_set: ConceptSet, editor: Editor) -> str:
+    """Say where the labels of the model's named concepts came from."""
+    added = {s.edit.concept.id: s.edit for s in editor.steps if isinstance(s.edit, Add)}
+
+    def source(concept: Concept) -> str | None:
+        if concept.id in concept_set.taught:
+            return "your answers"
+        if edit := added.get(concept.id):
+            return (
+                "your examples" if edit.examples else f"siglip:{image_text_model(editor.settings)}"
+            )
+        return concept_set.labelled_by if concept.id in named else None
+
+    named = {concept.id for concept in editor.fitted.draft.concepts if not concept.is_pattern}
+    return " and ".join(dict.fromkeys(filter(None, map(source, concept_set.concepts)))) or "nobody"
 
 
 def _followed(editor: Editor) -> Followed | None:
@@ -242,20 +299,6 @@ def _with_classes(concepts: list[Concept], layer: Layer, features: FeatureSet) -
     ]
 
 
-def _patches(concept_set: ConceptSet) -> dict[str, list[str]]:
-    """Return each pattern's like patches, without those of excluded photos."""
-    labels = {correction.digest: correction.label for correction in concept_set.corrections}
-    return {
-        c.id: [
-            url
-            for digest, url in concept_set.patches[c.id].items()
-            if labels.get(digest, "") is not None
-        ]
-        for c in concept_set.concepts
-        if c.id in concept_set.patches
-    }
-
-
 def _mostly_kept(sources: Tensor, unedited: int) -> bool:
     return int((sources >= 0).sum()) >= _MOSTLY * max(len(sources), unedited)
 
@@ -264,60 +307,6 @@ def _familiarity(seen: FeatureSet, cached: Stages) -> Familiarity:
     data = seen.dataset
     validation = data.n_train + data.used[data.val].nonzero()[:, 0]
     return cached(learn_familiarity)(seen, training_sample(data, data.n_train), validation)
-
-
-def _with_peoples_evidence(
-    concept_set: ConceptSet, features: FeatureSet, run: Folder
-) -> ConceptSet:
-    """Score each concept against the column of its name in the table of `concepts check`."""
-    if not (run.path / PEOPLE_FILE).exists():
-        return concept_set
-    people = records.load(run.path / PEOPLE_FILE, PeoplesLabels)
-    concepts = list(concept_set.concepts)
-    labels, named = people.of(features.dataset), people.named(concepts)
-    values = concept_values(concept_set.layer.take(list(named)), features.vectors)
-    for column, (k, attribute) in zip(values.T, named.items(), strict=True):
-        evidence = by_people(*held_out(column, labels[:, attribute], features.dataset), True)
-        if evidence.auc is not None:
-            admitted = concepts[k].admitted or _follows(
-                column, labels[:, attribute], features.dataset
-            )
-            concepts[k] = replace(concepts[k], evidence=evidence, admitted=admitted)
-    return replace(concept_set, concepts=concepts)
-
-
-def _follows(values: Tensor, labels: Tensor, dataset: Dataset) -> bool:
-    """Say whether a concept follows the labels of held-out photos better than shuffled ones."""
-    rows = dataset.n_train + (labels[dataset.n_train :] >= 0).nonzero()[:, 0]
-    rows = rows[maths.sample_rows(len(rows), maths.CHUNK)]
-    return bool(beats_shuffled(values[rows, None].expand_as, labels[rows, None].float()))
-
-
-def report_content(
-    saved: Saved, fitted: Fitted, features: FeatureSet, cached: Stages, run: Folder
-) -> ReportContent:
-    parts, shown = saved.parts, dict[int, Exemplars]()
-    if parts.regions:
-        # A rename keeps the concept's latents and its column, and so its pictures.
-        fitted_as = {(c.column, *c.latents) for c in fitted.draft.concepts if c.column is not None}
-        new = [k for k, c in enumerate(parts.concepts) if (c.column, *c.latents) not in fitted_as]
-        with suppress(McbmError):  # Maps need the backbone, and the photos or their cached cells.
-            tops = cached(top_photos)(features.seen, parts.layer.take(new)) if new else []
-            shown = dict(zip(new, tops, strict=True))
-    return ReportContent(
-        parts,
-        fitted.draft,
-        corrected(fitted.dataset, saved.corrections),
-        concept_values(saved.parts.layer, features.test),
-        fitted.black_box_test,
-        saved.aucs,
-        saved.metrics.plain(),
-        fitted.settings,
-        shown,
-        current_findings(run, saved, fitted.dataset, pictures=True),
-        features,
-        saved.history,
-    )
 
 
 def _sae_figures(discovery: Discovery) -> SaeFigures:

@@ -12,6 +12,7 @@ from mcbm.annotators.registry import parse
 from mcbm.config import Settings
 from mcbm.evaluation.record import Facts
 from mcbm.methods import METHODS, grounded, unplaced
+from mcbm.methods.pinned import Pinned
 from mcbm.methods.study import Study
 from mcbm.model.model import Model
 from mcbm.report.page import render_page
@@ -21,9 +22,12 @@ from mcbm.store.stages import Stages
 from mcbm.workflows import saved as stored
 from mcbm.workflows.batch import close_edits
 from mcbm.workflows.edit import Editor
-from mcbm.workflows.finish import finish, report_content
+from mcbm.workflows.finish import finish
+from mcbm.workflows.pictures import forget_excluded
 from mcbm.workflows.prepare import Prepared, is_grounded
 from mcbm.workflows.refit import Earlier
+from mcbm.workflows.reporting import report_content
+from mcbm.workflows.saved import PINNED_FILE
 
 
 def fit(
@@ -45,9 +49,9 @@ def fit(
         raise McbmError("--method dn has another backbone than the black box, so cannot follow it.")
     warnings = list(earlier_warnings)
     with progress.collect_warnings() as heard:
-        earlier = Earlier(run)
-        earlier.log.append()  # An older format's log is made from the model that is replaced here.
-        study = _study(prepared, settings, run, earlier, shared, replicate)
+        earlier = Earlier(run) if shared else prepared.earlier
+        earlier.log.catch_up()
+        study = _study(prepared, settings, Stages(shared or run.path), replicate)
         (method_features, concepts), cached = _method(study).learn(study), study.cached
         if annotators.vocabulary.caution and parse(settings.annotator)[0] == "siglip":
             progress.warn(annotators.vocabulary.caution)
@@ -64,7 +68,7 @@ def fit(
         concepts,
         None if settings.method == "dn" else black_box,
         prepared.black_box_test,
-        stored.keep_backbone(run, backbone, shared),
+        backbone.name,
         Facts(
             method=settings.method,
             black_box_kind="own head" if black_box.own_head else "linear probe",
@@ -76,44 +80,47 @@ def fit(
             },
         ),
         list(dict.fromkeys([*warnings, *heard])),
+        prepared.asked,
         replicate,
         annotators.vocabulary,
         prepared.corrections,
-        prepared.asked,
     )
     editor = Editor(run, fitted, method_features)
-    history, saved = editor.settle(earlier.log), finish(editor, cached, every_level=True)
+    history = editor.settle(earlier.log)
+    earlier.check_nothing_lapses(editor)
+    stored.keep_backbone(run, backbone, shared)
+    editor.fitted = fitted = forget_excluded(run, fitted, editor.concepts.corrections)
+    saved = finish(editor, cached, every_level=True)
+    differences = earlier.changes(saved, method_features)
+    pinned = replace(
+        prepared.pinned, known=prepared.pinned.known | prepared.listed.known, asked=prepared.asked
+    )
     content = report_content(saved, fitted, method_features, cached, run)
     page = None if replicate else render_page(content, backbone.spec.preprocess, run.path)
-    stored.publish(run, saved, fitted, page, beside=earlier.remembered)
+    stored.publish(run, saved, fitted, page, beside=earlier.remembered | {PINNED_FILE: pinned})
     close_edits(earlier.log, history)
-    changes = {"changes": differences} if (differences := earlier.changes(saved)) else {}
+    changes = {"changes": differences | {"pinned": prepared.pinned.reasons}} if differences else {}
     return Model(backbone, saved.parts, saved.metrics.plain() | changes)
 
 
 def estimate(prepared: Prepared, settings: Settings, run: Folder) -> dict[str, Any]:
     """Count the requests to language models that have no stored answer."""
-    study = _study(prepared, settings, run, Earlier(run))
+    study = _study(prepared, settings, Stages(run.path, dry=True))
     concepts, cost = _method(study).estimate(study)
     usd = None if math.isnan(cost.usd) else cost.usd
     return {"concepts": concepts, **asdict(cost), "usd": usd, "spent": prepared.annotators.usage()}
 
 
 def _study(
-    prepared: Prepared,
-    settings: Settings,
-    run: Folder,
-    earlier: Earlier,
-    shared: Path | None = None,
-    replicate: int | None = None,
+    prepared: Prepared, settings: Settings, cached: Stages, replicate: int | None = None
 ) -> Study:
-    features, black_box = prepared.as_paid_for or (prepared.features, prepared.black_box)
-    cached = Stages(shared) if shared else earlier.stages(features, settings)
-    asked = Study(features, black_box, prepared.annotators, settings, cached, replicate)
+    how = prepared.annotators, settings, cached, replicate
+    now = Study(prepared.features, prepared.black_box, *how)
+    pinned = prepared.pinned if replicate is None else Pinned()
     if prepared.as_paid_for is None:
-        return asked
-    now = prepared.features, prepared.black_box, prepared.annotators
-    return Study(*now, settings, Stages(shared or run.path), replicate, asked)
+        return replace(now, pinned=pinned)
+    features, black_box = prepared.as_paid_for
+    return replace(now, as_paid_for=Study(features, black_box, *how, pinned))
 
 
 def _method(study: Study) -> ModuleType:

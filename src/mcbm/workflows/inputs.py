@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from mcbm import maths, options
-from mcbm.annotators.registry import ANSWERS_FILE
 from mcbm.backbones.backbone import Backbone, Spec
 from mcbm.backbones.loading import (
     check_backbone,
@@ -27,9 +26,10 @@ from mcbm.data.layouts import Data
 from mcbm.runtime.errors import McbmError
 from mcbm.runtime.reading import Reading
 from mcbm.store import migrate
+from mcbm.store.answers import has_answers
 from mcbm.store.files import sweep_cache
 from mcbm.store.run import Folder
-from mcbm.workflows.saved import Fitted, read_fitted, read_saved
+from mcbm.workflows.saved import Fitted, last_fit, read_pinned
 
 _MEASURED, _CHECKED = 24, 3  # photos
 _SAME_BACKBONE = ("backbone", "weights", "code", "layer", "preprocess")
@@ -45,14 +45,16 @@ def load_inputs(
     inherited: Collection[str] = (),
 ) -> tuple[Dataset, Backbone]:
     sweep_cache()
-    run, fitted = _run_in(folder), earlier_fit(folder)
+    fitted = last_fit(Folder(run := _run_in(folder)))[1]
     source = (
         _stored_backbone(run, fitted, settings, inherited) if "backbone" in inherited else settings
     )
     splits = {} if module else saved_splits(Path(source.backbone))
-    dataset = load_dataset(data, settings, settings.seed, test, splits)
+    dataset = load_dataset(
+        data, settings, settings.seed, test, splits, read_pinned(folder, fitted).known
+    )
     stored = saved_spec(run / fitted.backbone) if fitted else None
-    earlier, paid = None, (folder.path / ANSWERS_FILE).exists()
+    earlier, paid = None, has_answers(folder.path)
     if fitted and stored and _same_backbone(fitted, settings):
         earlier = Earlier(stored, partial(_holds, run / fitted.backbone), paid)
     if stored is None and module is None:
@@ -61,11 +63,14 @@ def load_inputs(
     reading = replace(dataset.photos.reading, colour_managed=True)
     bits, reading = _scale(dataset.photos.bits, reading, stored, pinned, settings)
     dataset = replace(dataset, photos=dataset.photos.read_as(bits, reading))
-    scale.announce(dataset.photos)
+    scale.announce(
+        dataset.photos, dataset.seen.stop, bool(settings.bit_depth or settings.value_range)
+    )
     rows = maths.sample_rows(dataset.n_train, _MEASURED).tolist()
     photos = [dataset.photos.open(row) for row in rows[:: _MEASURED // _CHECKED]]
     sizes = [dataset.photos.open(row).size for row in rows]
-    purpose = Purpose(photos, len(dataset.classes), bits, earlier, sizes, reading)
+    needs_head = isinstance(settings, Settings) and not settings.probe
+    purpose = Purpose(photos, len(dataset.classes), bits, earlier, sizes, reading, needs_head)
     return dataset, load_backbone(source, device, module, saved_references(folder.path), purpose)
 
 
@@ -94,19 +99,13 @@ def _stored_backbone(
     run: Path, fitted: Fitted | None, settings: BackboneSettings, inherited: Collection[str]
 ) -> BackboneSettings:
     """Take the run's own copy: the original may be gone, and its name may be code to run."""
-    if not (fitted and fitted.black_box and (run / fitted.backbone).exists()):
+    names = [fitted.backbone] if fitted else [copy.name for copy in run.glob("backbone-*")]
+    if len(names) != 1 or not (run / names[0]).exists() or (fitted and not fitted.black_box):
         raise McbmError(
             f"{run} has no copy of its backbone. Give it again: --backbone {settings.backbone}."
         )
     weights = None if "weights" in inherited else settings.weights
-    return replace(settings, backbone=str(run / fitted.backbone), weights=weights)
-
-
-def earlier_fit(folder: Folder) -> Fitted | None:
-    with suppress(McbmError):
-        run = Folder(_run_in(folder))
-        return read_fitted(run, read_saved(run))
-    return None
+    return replace(settings, backbone=str(run / names[0]), weights=weights)
 
 
 def _run_in(folder: Folder) -> Path:

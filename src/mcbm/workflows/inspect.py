@@ -14,13 +14,14 @@ from mcbm import progress
 from mcbm.concepts.corrections import corrected
 from mcbm.data.duplicates import miniatures, near_duplicates
 from mcbm.data.pictures import data_url
+from mcbm.editing.edits import Remove, Step
 from mcbm.errors import some
 from mcbm.evaluation.metrics import decide
 from mcbm.features.feature_set import FeatureSet
 from mcbm.inspection import metadata
 from mcbm.inspection.candidates import find_candidates
 from mcbm.inspection.experiment import CANDIDATES, Experiment, black_box_model, concept_model
-from mcbm.inspection.findings import Findings, Picture, Shortcut, Trial, split_of
+from mcbm.inspection.findings import NO_EFFECT, Findings, Picture, Shortcut, Trial, split_of
 from mcbm.inspection.labels import doubtful_labels
 from mcbm.inspection.slices import Condition, Slice, Term, failing_slices
 from mcbm.model.bottleneck import Bottleneck
@@ -31,18 +32,19 @@ from mcbm.runtime.images import UnreadableImageError
 from mcbm.store import records
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages
+from mcbm.workflows.edit import Editor
 from mcbm.workflows.findings import FINDINGS_FILE, model_key, photos_key, read_findings
+from mcbm.workflows.finish import finish
 from mcbm.workflows.saved import Fitted, Saved
 
 _SLICE_CONCEPTS = 100
-_NO_EFFECT = 0.03
 
 
 def inspect(
     run: Folder, saved: Saved, fitted: Fitted, features: FeatureSet, table: Path | None
 ) -> None:
     """Inspect the saved model, and store the findings in the run."""
-    dataset = corrected(features.dataset, saved.corrections)
+    editor, dataset = Editor(run, fitted, features), corrected(features.dataset, saved.corrections)
     features, rows = replace(features, dataset=dataset), dataset.used.nonzero()[:, 0]
     groups = 3 * dataset.labels + torch.tensor(
         [split_of(dataset, r) for r in range(len(dataset.used))]
@@ -59,7 +61,8 @@ def inspect(
             near_duplicates(miniatures(dataset.photos), groups, rows),
             warnings,
         )
-    records.save(run.path / FINDINGS_FILE, findings)
+    shortcuts = [_costed(shortcut, saved, editor) for shortcut in findings.shortcuts]
+    records.save(run.path / FINDINGS_FILE, replace(findings, shortcuts=shortcuts))
 
 
 def _shortcuts(run: Folder, saved: Saved, fitted: Fitted, seen: FeatureSet) -> list[Shortcut]:
@@ -94,9 +97,19 @@ def _shortcuts(run: Folder, saved: Saved, fitted: Fitted, seen: FeatureSet) -> l
     return [replace(shortcut, id=shortcut.id or next(free)) for shortcut in shortcuts]
 
 
+def _costed(shortcut: Shortcut, saved: Saved, editor: Editor) -> Shortcut:
+    """Try a suspect's removal, so that its cost is known before it is made."""
+    if shortcut.after_removal or not shortcut.is_suspect:
+        return shortcut
+    with progress.muted():
+        editor.follow([*saved.edits, Step(shortcut.id, Remove(shortcut.candidate.mark))])
+        after = finish(editor, Stages(editor.run.path), every_level=False)
+    return replace(shortcut, cost=saved.metrics.main - after.metrics.main)
+
+
 def _priority(shortcut: Shortcut) -> float:
     effect = max(shortcut.trial.effect.size, shortcut.black_box.size if shortcut.black_box else 0)
-    return max(effect - _NO_EFFECT, 1e-3 * effect) * shortcut.candidate.weight
+    return max(effect - NO_EFFECT, 1e-3 * effect) * shortcut.candidate.weight
 
 
 def _trial(experiment: Experiment, parts: Bottleneck) -> Trial:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mcbm import progress
-from mcbm.data.photos import digest_of
+from mcbm.data.photos import Photos
 from mcbm.runtime.errors import McbmError
 from mcbm.runtime.images import find_images
 from mcbm.store.run import Folder
@@ -24,7 +24,7 @@ def locate_photos(run: Folder, place: Path) -> None:
     if not missing:
         return
     names = {path.name for path in missing.values()}
-    by_digest = _search(place, names, {photos.digests[row] for row in missing})
+    by_digest = _search(place, names, photos.take(missing))
     if not by_digest:
         raise McbmError(f"None of the {len(missing)} missing photos is in {place} or below it.")
     paths = list(photos.paths)
@@ -32,19 +32,20 @@ def locate_photos(run: Folder, place: Path) -> None:
         if copies := by_digest.get(photos.digests[row]):
             paths[row] = str(next((p for p in copies if p.parts[-3:] == old.parts[-3:]), copies[0]))
     fitted = replace(fitted, dataset=replace(fitted.dataset, photos=replace(photos, paths=paths)))
-    open_log(run).append()  # An older format's log is made from the model that is replaced here.
+    open_log(run).catch_up()
     publish(run, replace(saved, fitted=fitted.file_name), fitted, None)
 
 
-def _search(place: Path, names: set[str], digests: set[str]) -> dict[str, list[Path]]:
-    """Return the files with these digests. Files of other names are read only if need be."""
+def _search(place: Path, names: set[str], lost: Photos) -> dict[str, list[Path]]:
+    """Return the files of these photos, by digest. Other names are read only if need be."""
     progress.say("Listing the photos.")
     files, by_digest = list(find_images(place)), defaultdict[str, list[Path]](list)
+    digests = set(lost.digests)
     for same_name in (True, False):
         group = [file for file in files if (file.name in names) == same_name]
         if len(by_digest) < len(digests):
             for file in progress.track(group, "Comparing photos", len(group)):
                 with suppress(OSError):
-                    if (digest := digest_of(file)) in digests:
+                    if digest := lost.find(file):
                         by_digest[digest].append(file)
     return by_digest

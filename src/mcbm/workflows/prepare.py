@@ -1,15 +1,18 @@
 """The start of every fit: the photos, the backbone's features, the black box and the annotators."""
 
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from mcbm import maths, progress
-from mcbm.annotators.registry import ANSWERS_FILE, Annotators, parse
+from mcbm.annotators.registry import Annotators, parse
 from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.black_box import BlackBox, decide, fit_probe
 from mcbm.backbones.devices import pick_device
@@ -28,16 +31,19 @@ from mcbm.grounding.colours import scored_rows
 from mcbm.grounding.gate import blurred_count
 from mcbm.grounding.windows import square_count
 from mcbm.methods.grounded import find_regions
+from mcbm.methods.pinned import Asked, Pinned
 from mcbm.model.heads import FITTING_HEADS
 from mcbm.options import Inherited
 from mcbm.runtime.errors import McbmError
+from mcbm.store import records
+from mcbm.store.answers import ANSWERS_FILE
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages, stage
 from mcbm.words.embedder import Embedder
 from mcbm.words.vocabulary import Vocabulary, load_vocabulary
-from mcbm.workflows.inputs import earlier_fit, load_inputs
-from mcbm.workflows.refit import Earlier, corrections_in, usable
-from mcbm.workflows.saved import Asked
+from mcbm.workflows.inputs import load_inputs
+from mcbm.workflows.refit import Earlier, seen_key
+from mcbm.workflows.saved import PINNED_FILE
 
 _OTHER_STAGES = 0.25  # a guess at their time, as a share of the encoders'
 _SCALING_TRIAL = 96  # photos
@@ -55,6 +61,8 @@ class Prepared(NamedTuple):
     """The photos with the labels that they came with."""
     corrections: list[Correction]
     asked: Asked
+    pinned: Pinned
+    earlier: Earlier
     as_paid_for: tuple[FeatureSet, BlackBox] | None
     """As they were when the paid questions were chosen, if they have changed since."""
 
@@ -85,7 +93,10 @@ def prepare(
     test: Data = None,
     inherited: Inherited | None = None,
 ) -> Iterator[Prepared]:
-    """Check all that can be checked, cheapest first; then lock the folder and embed the photos."""
+    """Check all that can be checked, cheapest first; then lock the folder and embed the photos.
+
+    Unless it `will_send`, this is a dry run, which writes nothing to the folder.
+    """
     folder.check_writable()
     inherited = inherited or Inherited()
     roles = [text for text in (settings.annotator, settings.namer, settings.judge) if text]
@@ -95,14 +106,20 @@ def prepare(
     dataset, backbone = load_inputs(data, settings, folder, device, module, test, inherited.values)
     order = None if settings.probe else head_order(backbone, dataset.classes, settings.classes)
     grounded = is_grounded(backbone, settings)
-    with folder.writing(), progress.forecasting():
-        listed, steps = kept_in(folder.path, dataset), backbone.spec.preprocess
-        corrections, paid = corrections_in(folder, listed), _paid_for(folder, listed)
+    with _opened(folder, will_send) as answers, progress.forecasting():
+        listed = kept_in(folder.path, dataset) if will_send else dataset
+        earlier, steps = Earlier(folder), backbone.spec.preprocess
+        corrections, paid = earlier.corrections(listed), earlier.asked(listed)
         dataset = corrected(listed, corrections)
         shown = corrected(listed, paid.corrections) if paid and not local else dataset
-        annotators = Annotators(
-            settings, settings, shown, vocabulary, steps, folder.path, will_send, inherited.unpicked
+        pinned, cached = (
+            earlier.pinned(shown, paid, backbone, settings, grounded),
+            Stages(folder.path, dry=not will_send),
         )
+        for reason in pinned.reasons:
+            progress.say(f"Keeping {reason}.")
+        sending = answers, will_send, inherited.unpicked, dataset.hidden
+        annotators = Annotators(settings, settings, shown, vocabulary, steps, *sending)
         for embedder in filter(None, (annotators(text).embedder for text in roles)):
             if not local:
                 embedder.clip.encode_all_phrases()
@@ -114,7 +131,7 @@ def prepare(
         if local:
             _plan_local_fit(extract, annotators.embedder(settings.annotator), dataset, settings)
         if local and not cells_fit:
-            _pool_in_the_same_pass(extract, dataset, annotators, settings, folder)
+            _pool_in_the_same_pass(extract, dataset, annotators, settings, cached, pinned)
         own_head = own_black_box(backbone.head, order) if backbone.head and order else None
         if order and backbone.spec.library == "onnx":
             _check_scaling(backbone, dataset, order, settings)
@@ -123,7 +140,7 @@ def prepare(
 
         def black_box_of(features: FeatureSet) -> BlackBox:
             return own_head or replace(
-                Stages(folder.path)(learn_probe)(features.seen, settings.layer_passes),
+                cached(learn_probe)(features.seen, settings.layer_passes),
                 own_head=order is not None,
                 outputs=order,
             )
@@ -132,7 +149,10 @@ def prepare(
         black_box, then = black_box_of(features), replace(features, dataset=shown)
         if paid and not local:
             then = _as_cached(then, paid.features)
-        changed = then.cache_key != features.cache_key
+        changed = bool(paid) and then.cache_key != features.cache_key
+        asked = paid or Asked(corrections, features.ids, seen_key(listed), listed.classes)
+        if will_send and not local:  # Answers may be paid for by a fit that then stops.
+            records.save(folder.path / PINNED_FILE, Pinned(pinned.known | listed.known, asked))
         yield Prepared(
             features,
             black_box,
@@ -140,18 +160,24 @@ def prepare(
             annotators,
             listed,
             corrections,
-            paid or Asked(corrections, features.ids),
+            asked,
+            pinned,
+            earlier,
             (then, black_box_of(then)) if changed else None,
         )
 
 
-def _paid_for(run: Folder, listed: Dataset) -> Asked | None:
-    """Return what the run's paid questions were chosen from, unless the photos have changed."""
-    if not ((run.path / ANSWERS_FILE).exists() and (earlier := earlier_fit(run)) and earlier.asked):
-        return None
-    old, asked = earlier.dataset, earlier.asked
-    same = old.photos.ids[old.seen] == listed.photos.ids[listed.seen]
-    return replace(asked, corrections=usable(asked.corrections, listed)) if same else None
+@contextmanager
+def _opened(folder: Folder, will_send: bool) -> Iterator[Path]:
+    """Lock the run, and yield the folder of its answers. A dry run gets a copy of them."""
+    if will_send:
+        with folder.writing():
+            yield folder.path
+        return
+    with tempfile.TemporaryDirectory() as spare:
+        if (answers := folder.path / ANSWERS_FILE).exists():
+            shutil.copy(answers, spare)
+        yield Path(spare)
 
 
 def _as_cached(features: FeatureSet, ids: FeatureIds) -> FeatureSet:
@@ -183,14 +209,18 @@ def _plan_local_fit(
 
 
 def _pool_in_the_same_pass(
-    extract: Extractor, dataset: Dataset, annotators: Annotators, settings: Settings, run: Folder
+    extract: Extractor,
+    dataset: Dataset,
+    annotators: Annotators,
+    settings: Settings,
+    cached: Stages,
+    pinned: Pinned,
 ) -> None:
     """Find the regions first, on samples. That needs no features of the other photos."""
     ids, device = extract.ids, extract.backbone.device
     early = FeatureSet(dataset, torch.empty(len(dataset.photos), 0), ids, device, lambda: extract)
-    cached = Earlier(run).stages(early, settings)
     namer = annotators.roles(settings).namer
-    extract.pool_along(find_regions(early.seen, namer, settings.seed, cached).regions)
+    extract.pool_along(find_regions(early.seen, namer, settings.seed, cached, pinned).regions)
 
 
 def predict_test(black_box: BlackBox, features: FeatureSet) -> Tensor:

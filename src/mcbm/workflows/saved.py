@@ -9,36 +9,34 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import pydantic
 from torch import Tensor, nn
 
 from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.black_box import BlackBox
 from mcbm.backbones.devices import pick_device
 from mcbm.backbones.loading import check_backbone, open_backbone, save_backbone
-from mcbm.concepts.concept_set import Answers, ConceptSet
+from mcbm.concepts.concept_set import Answers, ConceptSet, Rounds
 from mcbm.concepts.corrections import Correction
 from mcbm.concepts.mark import Mark
 from mcbm.config import Compute
 from mcbm.data.dataset import Dataset
 from mcbm.data.given import found_in
 from mcbm.editing.edits import Step
-from mcbm.editing.log import Log
+from mcbm.editing.log import Log, Published
 from mcbm.evaluation.record import Facts, Metrics
 from mcbm.features.extract import Extractor, FeatureIds
 from mcbm.features.feature_set import FeatureSet
+from mcbm.methods.pinned import Asked, Pinned
 from mcbm.model.bottleneck import Bottleneck
+from mcbm.runtime.errors import McbmError
 from mcbm.store import migrate, records
 from mcbm.store.files import atomic, remove
 from mcbm.store.run import LEARNED, MODEL_FILE, Folder, marker_text
 from mcbm.words.vocabulary import Vocabulary
 
-
-@dataclass(frozen=True)
-class Asked:
-    """What a run's paid questions were chosen from. A later fit chooses from the same."""
-
-    corrections: list[Correction]
-    features: FeatureIds
+PINNED_FILE = "pinned.safetensors"
+_STEPS = pydantic.TypeAdapter(list[Step])
 
 
 @dataclass(frozen=True)
@@ -56,12 +54,12 @@ class Fitted:
     """The name of the backbone's folder."""
     facts: Facts
     warnings: list[str]
+    asked: Asked
     replicate: int | None = None
     vocabulary: Vocabulary | None = None
     """Without it, the settings say which to load."""
     corrections: list[Correction] = field(default_factory=list)
     """The corrections with which its concepts were learned. `dataset` is without them."""
-    asked: Asked | None = None
     format: int = migrate.FORMAT
 
     @cached_property
@@ -98,6 +96,12 @@ class Saved:
     """If `parts` has only the head in use: the file from which the others can be fitted."""
     warning_kinds: dict[str, str] = field(default_factory=dict)
     """By text, for the warnings whose figures change with edits."""
+    unerased: list[str] = field(default_factory=list)
+    """The ids of the edits that drop, but could not erase."""
+    rounds: dict[str, Rounds] = field(default_factory=dict)
+    """Of the `answers`."""
+    last_entry: str = ""
+    """The id of the last entry of the log that it has taken in."""
     format: int = migrate.FORMAT
 
     @property
@@ -112,7 +116,7 @@ class Saved:
         return {step.id for step in self.edits} - set(self.set_aside)
 
     def following(self, before: "Saved") -> "Saved":
-        """Take over the history of the edits that both have."""
+        """Take over the history of the edits that both have. It must be of the same photos."""
         return replace(
             self,
             earlier_scores=[
@@ -124,12 +128,12 @@ class Saved:
         )
 
 
-def keep_backbone(folder: Folder, backbone: Backbone, twins: Path | None = None) -> str:
+def keep_backbone(folder: Folder, backbone: Backbone, twins: Path | None = None) -> None:
     """Put the backbone in the run, linking to a copy below `twins` if there is one."""
     name = backbone.name
     with suppress(records.DamagedError):
         check_backbone(folder.path / name)
-        return name
+        return
     remove(folder.path / name)
     for twin in list(twins.glob(f"*/*/{name}"))[:1] if twins else []:
         with suppress(OSError, records.DamagedError), atomic(folder.path / name) as copy:
@@ -138,7 +142,6 @@ def keep_backbone(folder: Folder, backbone: Backbone, twins: Path | None = None)
     if not (folder.path / name).exists():
         with atomic(folder.path / name) as copy:
             save_backbone(backbone, copy)
-    return name
 
 
 def publish(
@@ -169,8 +172,30 @@ def read_saved(folder: Folder) -> Saved:
 
 
 def read_fitted(folder: Folder, saved: Saved) -> Fitted:
-    fitted = records.load(folder.path / saved.fitted, Fitted, migrate.fit)
+    return _load_fitted(folder, saved.fitted)
+
+
+def _load_fitted(folder: Folder, name: str) -> Fitted:
+    fitted = records.load(folder.path / name, Fitted, migrate.fit)
     return replace(fitted, dataset=found_in(folder.path, fitted.dataset))
+
+
+def last_fit(folder: Folder) -> tuple[Saved | None, Fitted | None]:
+    """Return what is whole of a run's model and its fit. Without a model, take the newest fit."""
+    saved, fitted = None, None
+    with suppress(McbmError):
+        saved = read_saved(folder)
+    files = sorted(folder.path.glob("fitted-*.safetensors"), key=lambda file: file.stat().st_mtime)
+    with suppress(McbmError, IndexError):
+        fitted = _load_fitted(folder, saved.fitted if saved else files[-1].name)
+    return saved, fitted
+
+
+def read_pinned(folder: Folder, fitted: Fitted | None) -> Pinned:
+    """Return what the run keeps for its next fit. If that file is lost, the fit has most of it."""
+    with suppress(records.DamagedError):
+        return records.load(folder.path / PINNED_FILE, Pinned)
+    return Pinned(fitted.dataset.known, fitted.asked) if fitted else Pinned()
 
 
 def open_extractor(
@@ -198,5 +223,12 @@ def open_log(folder: Folder) -> Log:
         folder.upgrade()
         migrate.after_log(folder.path, folder.path / LEARNED)
 
+    def published() -> Published:
+        with suppress(McbmError):
+            model = migrate.model(records.load_plain(run / MODEL_FILE), run)
+            return Published(_STEPS.validate_python(model["edits"]), model.get("last_entry", ""))
+        return Published([], "")
+
     run = folder.path
-    return Log(run, partial(migrate.log, run), cache(started), partial(migrate.entries, run))
+    older = partial(migrate.log, run), cache(started), partial(migrate.entries, run)
+    return Log(run, *older, published)

@@ -6,7 +6,7 @@ Users' text enters a prompt only as a quoted JSON string.
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -22,7 +22,6 @@ from mcbm.data.pictures import spotlight
 from mcbm.data.tables import truth
 from mcbm.data.text import MAX_NAME_LENGTH
 from mcbm.runtime.names import tidy
-from mcbm.runtime.reading import Reading
 from mcbm.store.records import key
 
 MIXED = "mixed"
@@ -82,23 +81,20 @@ def _about(domain: str | None) -> str:
 
 def _grid(photos: Photos, columns: int | None = None) -> Picture:
     """Lay photos out in a grid. With `columns`, for a grid that is asked about, number them."""
-    files = tuple(photos.paths), tuple(photos.digests)
-    draw = partial(_draw_grid, *files, photos.bits, photos.reading, columns)
+    draw = _Grid(repr(photos.ids), columns, photos).draw
     return Picture(("grid", columns, photos.ids), draw, pictures.cells(len(photos), columns))
 
 
-@lru_cache(16)  # A concept's reference grid goes with every question about it.
-def _draw_grid(
-    paths: Sequence[str],
-    digests: Sequence[str],
-    bits: int | None,
-    reading: Reading,
-    columns: int | None,
-) -> Image.Image:
-    photos = Photos(list(paths), list(digests), bits, reading)
-    return pictures.grid(
-        [photos.open(row) for row in range(len(photos))], columns, columns is not None
-    )
+@dataclass(frozen=True)
+class _Grid:
+    ids: str
+    columns: int | None
+    photos: Photos = field(hash=False)
+
+    @lru_cache(16)  # noqa: B019  (A concept's reference grid goes with every question about it.)
+    def draw(self) -> Image.Image:
+        shown = list(map(self.photos.open, range(len(self.photos))))
+        return pictures.grid(shown, self.columns, self.columns is not None)
 
 
 def _marked(photos: Photos, view: Preprocess, heat: Tensor | None, *marks: Mark) -> Image.Image:

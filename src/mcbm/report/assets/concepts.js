@@ -1,6 +1,6 @@
 import { link, param } from "report/address.js";
 import { byName, fixed, percent, SPLITS, signed, sum } from "report/format.js";
-import { ClassLink, judge, nameScore, RegionLink, Standing, standing } from "report/names.js";
+import { ClassLink, howOftenRight, judge, nameScore, RegionLink, Standing, standing } from "report/names.js";
 import { Patches } from "report/patches.js";
 import { Gallery } from "report/pictures.js";
 import { search } from "report/search.js";
@@ -23,7 +23,7 @@ const SHOWN = {
   all: "All names",
   weak: "Weak names",
   unchecked: "Names not checked",
-  passed: "Names that passed",
+  passed: "Better than chance",
   pattern: "Patterns",
 };
 const USES = { all: "All concepts", used: "In use", edited: "Edited" };
@@ -58,7 +58,7 @@ const ConceptCard = ({ concept }) => html`
   <article class="card concept">
     <div>
       <h2><a href=${link("concept", { name: concept.name })}>${concept.name}</a> <${Standing} concept=${concept} /> ${concept.edited && html`<${Badge} kind="changed">edited<//>`}</h2>
-      <${Note}>${nameScore(concept)}<//>
+      <${Note}>${!concept.unnamed && howOftenRight(concept.right_when_cited, "it is")} ${nameScore(concept)}<//>
       <${Users} concept=${concept} most=${4} />
     </div>
     <${Gallery} strip bare size=${5} query=${{ concept: concept.name, split: "test" }} />
@@ -79,7 +79,7 @@ export function Concepts() {
   return html`
     <${Heading} title="Concepts">
       Each concept with its highest test photos, with an outline where it is seen. If the pictures do not fit the name, believe the pictures. ${useAround().run.estimated}
-      ${" "}A name passes if its score is zero or more. ${judge(concepts)}
+      ${" "}A score of zero or more means better than chance, and not that the name is true. ${judge(concepts)}
     <//>
     <div class="toolbar">
       <${Search} label="Find a concept or class" />
@@ -94,6 +94,7 @@ export function Concepts() {
 function Evidence({ concept }) {
   const compared = concept.within_class ? "two photos of one class" : "two photos";
   return html`
+    ${!concept.unnamed && html`<p class="truth">${howOftenRight(concept.right_when_cited, "it is")}</p>`}
     <p>${nameScore(concept)}</p>
     <${Patches} concept=${concept} />
     ${

@@ -6,8 +6,9 @@ export function Edits() {
   const { metrics, accuracies } = useAround().run;
   const rows = metrics.edits.map((edit, i) => {
     const after = accuracies[i + 1];
-    if (after == null) return [`${i + 1}. ${edit}`, "", html`<span class="note">measured with the next</span>`];
     const before = accuracies.slice(0, i + 1).findLast((accuracy) => accuracy != null);
+    const unmeasured = before == null ? "not measured on this fit and these photos" : "measured with the next";
+    if (after == null) return [`${i + 1}. ${edit}`, "", html`<span class="note">${unmeasured}</span>`];
     return [`${i + 1}. ${edit}`, percent(after), before == null ? "" : points(after - before)];
   });
   /** @param {Content[][]} shown */

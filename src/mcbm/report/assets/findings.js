@@ -22,14 +22,8 @@ import {
   useStill,
 } from "report/ui.js";
 
-const SLIGHT = 0.03; // an effect
-
-/** The marks that look foreign and still sway the model. @param {Findings | null} findings */
-export const suspects = (findings) =>
-  findings?.shortcuts.filter(
-    (shortcut) =>
-      shortcut.foreign.length && !shortcut.removed && shortcut.effect >= SLIGHT && shortcut.significant !== false,
-  ) ?? [];
+/** The marks that firmly look foreign, and still sway the model. @param {Findings | null} findings */
+export const suspects = (findings) => findings?.shortcuts.filter((shortcut) => shortcut.suspect) ?? [];
 
 /** @param {{example: Experiment, label: string}} props */
 function Experiment({ example, label }) {
@@ -53,7 +47,7 @@ function Experiment({ example, label }) {
 function ShortcutCard({ shortcut }) {
   const verdict = shortcut.removed
     ? ["passed", "removed"]
-    : shortcut.foreign.length
+    : shortcut.suspect
       ? ["weak", "looks foreign"]
       : ["", "may be a true feature"];
   const title = html`${shortcut.id}: a mark that speaks for <${ClassLink} name=${shortcut.label} /> <${Badge} kind=${verdict[0]}>${verdict[1]}<//>`;
@@ -61,7 +55,7 @@ function ShortcutCard({ shortcut }) {
     <${Card} title=${title} kind="shortcut">
       ${shortcut.foreign.length > 0 && html`<p>What looks foreign: ${shortcut.foreign.join("; ")}.</p>`}
       <div class="figures">
-        <${Figure} label="Effect on this model" value=${points(shortcut.effect, 0)}>
+        <${Figure} label=${useAround().run.findings?.outdated && !shortcut.removed ? "Effect on the earlier model" : "Effect on this model"} value=${points(shortcut.effect, 0)}>
           ${shortcut.removed ? `${points(shortcut.effect_before, 0)} before its removal` : `Pasted ${signed(100 * shortcut.pasted, 0)}, covered ${signed(100 * shortcut.covered, 0)}`}
         <//>
         <${Figure} label="On the black box" value=${points(shortcut.black_box_effect, 0)}>In the same experiment<//>
@@ -70,6 +64,7 @@ function ShortcutCard({ shortcut }) {
       <h3>Where it is</h3>
       <${Gallery} strip bare size=${6} query=${{ ids: shortcut.photos.map(({ id }) => id) }} params=${{ shortcut: shortcut.id }} boxes=${new Map(shortcut.photos.map(({ id, box }) => [id, box]))} />
       ${shortcut.examples?.length ? html`<h3>The experiment</h3><div class="pairs">${shortcut.examples.map((example) => html`<${Experiment} example=${example} label=${shortcut.label} />`)}</div>` : null}
+      ${shortcut.cost != null && html`<p class="cost">Removing it would change the test accuracy by ${points(-shortcut.cost)}.</p>`}
       ${!shortcut.removed && html`<${Slot} name="shortcut" shortcut=${shortcut}><${Note}>If it is no part of the class: <code>mcbm inspect RUN --remove ${shortcut.id}</code><//><//>`}
     <//>`;
 }

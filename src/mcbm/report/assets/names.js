@@ -1,11 +1,11 @@
 // Concepts, classes and regions as links, and how far a concept's name can be trusted.
 
 import { link } from "report/address.js";
-import { between, fixed, signed } from "report/format.js";
+import { between, counted, fixed, percent, signed } from "report/format.js";
 import { Badge, html, joined, useAround } from "report/ui.js";
 
 export const STANDINGS = {
-  passed: "passed the check",
+  passed: "better than chance",
   weak: "weak",
   unchecked: "not checked",
   pattern: "with no name",
@@ -41,10 +41,16 @@ export function nameScore(concept) {
   return `Name score ${signed(difference, digits)}: ${measured}, less ${fixed(baseline, digits)} for ${what}.${concept.too_few ? " There are too few answers to tell it from chance." : ""}`;
 }
 
+/** How often a name is true where it is cited. @param {Truth | null} truth @param {string} subject */
+export const howOftenRight = (truth, subject) =>
+  truth
+    ? `When cited, ${subject} right ${percent(truth.share, 0)} of the time (${truth.interval.map((end) => percent(end, 0)).join(" to ")}), by people's labels of ${counted(truth.photos, "test photo")}.`
+    : `Nobody has checked on test photos how often ${subject} right when cited.`;
+
 /** Who checked the names. @param {Concept[]} concepts */
 export function judge(concepts) {
   if (concepts.some((c) => c.evidence === "consistency" && !c.by_people)) {
-    return "The model that chose the names also judged them, so a pass shows consistency, not truth.";
+    return "The model that chose the names also judged them, so a score shows consistency, not truth.";
   }
   if (!concepts.some((c) => c.name_score != null)) return "No judge has scored these names, so go by the pictures.";
   return concepts.every((c) => c.by_people || c.name_score == null)

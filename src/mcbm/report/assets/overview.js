@@ -3,7 +3,7 @@ import { Chart, dot, line } from "report/charts.js";
 import { Edits } from "report/edits.js";
 import { suspects } from "report/findings.js";
 import { counted, fixed, percent, points, spaced, sum } from "report/format.js";
-import { judge, STANDINGS, standing } from "report/names.js";
+import { howOftenRight, judge, STANDINGS, standing } from "report/names.js";
 import { Card, Heading, html, Note, Table, useAround } from "report/ui.js";
 
 /** @typedef {import("report/charts.js").Scale} Scale */
@@ -27,7 +27,7 @@ function Accuracy() {
       <p>of ${counted(m.photos, "test photo")} get the right class${balanced && ", with every class weighed alike"}, from about ${counted(Math.max(1, Math.round(m.ncc_predicted_class)), "concept")} each.
         ${" "}The black box gets ${percent(m.black_box[measure])}, which is ${compared}.
         ${" "}The two agree on ${percent(m.agreement)}${m.black_box_mistakes ? `, and this model repeats ${Math.round((m.mistakes_repeated ?? 0) * m.black_box_mistakes)} of the black box's ${counted(m.black_box_mistakes, "mistake")}` : ""}.</p>
-      <${Note}>With 95% confidence, ${m[`${measure}_interval`].map((x) => percent(x)).join(" to ")}.<//>
+      <${Note}>With 95% confidence, ${m[`${measure}_interval`].map((x) => percent(x)).join(" to ")}.${m.baseline && ` Always answering ${m.baseline.label} gets ${percent(m.baseline[measure])}.`}<//>
     <//>`;
 }
 
@@ -45,6 +45,7 @@ function Names() {
       <strong>${share == null ? "Not measured" : percent(share, 0)}</strong>
       <p>${share != null && "of what speaks for a decision comes from named concepts that are present. "}
         ${metrics.patterns_used > 0 && "Where words run out, it uses patterns, which are shown by example. "}${judge(used)}</p>
+      ${used.some((c) => !c.unnamed) && html`<p class="truth">${howOftenRight(metrics.names_right, "the names are")}</p>`}
       ${metrics.grounded && metrics.located_share != null && html`<p class="located">${percent(metrics.located_share, 0)} is located: it comes from concepts that show where they are in the photo.</p>`}
       ${run.estimated && html`<${Note}>${run.estimated}<//>`}
       <div class="shares" aria-hidden="true">${shown.map(({ kind, count }) => html`<span class=${kind} style=${{ flexGrow: count }} />`)}</div>
@@ -56,14 +57,16 @@ function Names() {
 function firstLooks(run) {
   const { findings, classes, confusions } = run;
   const mistakes = confusions.filter(([truth, label]) => truth !== label);
-  const [weak, shortcuts] = [inUse(run).filter((c) => standing(c) === "weak"), suspects(findings)];
-  const [slice, doubts] = [findings?.slices[0], findings?.totals.doubtful_labels];
+  const current = findings?.outdated ? null : findings;
+  const [weak, shortcuts] = [inUse(run).filter((c) => standing(c) === "weak"), suspects(current)];
+  const [slice, doubts] = [current?.slices[0], findings?.totals.doubtful_labels];
   return [
     run.noVocabulary && [
       run.regions.length ? "#regions" : "#concepts",
       run.regions.length ? "Name the regions" : "Look at the concepts",
       "and teach your own: mcbm has no words for these photos.",
     ],
+    findings?.outdated && ["#findings", "Inspect the model again", "since the findings are of an earlier one."],
     shortcuts.length > 0 && [
       "#findings",
       counted(shortcuts.length, "possible shortcut"),
@@ -122,7 +125,7 @@ function Figures() {
   const controls = Object.entries(m.controls).map(([name, control]) => [
     spaced(name),
     percent(control[m.main_measure]),
-    points(control.earned),
+    points(control.earned) + (control.earned > 0 && control.significant === false ? ", which may be chance" : ""),
   ]);
   const rows = [
     ["Accuracy / balanced", `${percent(m.accuracy)} / ${percent(m.balanced_accuracy)}`],
@@ -163,6 +166,7 @@ export function Overview() {
       <a href="#classes">${counted(run.classes.length, "class", "classes")}</a> and <a href="#concepts">${counted(run.concepts.length, "concept")}</a>,
       ${" "}from ${counted(counts.train + counts.val, "photo")}. The black box is the classifier that this model explains and replaces.
     <//>
+    ${metrics.at_chance && html`<${Card} title="It may have learned nothing" kind="warning"><p>${withCode(metrics.at_chance)}</p><//>`}
     <div class="answers">
       <${Accuracy} /><${Names} />
       <${Card} title="What to look at first" kind="answer">

@@ -12,7 +12,14 @@ type Scores = Record<Measure, number> & Record<`${Measure}_interval`, [number, n
 type Recovery = Record<"l2" | "l0" | "recovered_loss" | `recovered_${Measure}`, number>;
 type Autoencoder = Record<"width" | "penalty" | "focus", number>;
 
+/** How often people's labels of test photos say "present" where a name is cited. */
+type Truth = { share: number; interval: [number, number]; photos: number };
+
 interface Metrics extends Scores {
+  baseline: (Record<Measure, number> & { label: string }) | null;
+  /** The warning that says so, if a model is not clearly better than the baseline. */
+  at_chance: string | null;
+  names_right: Truth | null;
   main_measure: Measure;
   method: string;
   photos: number;
@@ -29,7 +36,7 @@ interface Metrics extends Scores {
   ncc: number;
   ncc_predicted_class: number;
   by_ncc: Record<string, Scores & { ncc: number }>;
-  controls: Record<string, Scores & { earned: number }>;
+  controls: Record<string, Scores & { earned: number; significant: boolean | null }>;
   concept_auc: { macro: number | null; worst_10: number | null };
   calibration_error: number;
   labelled_by: string;
@@ -42,6 +49,7 @@ interface Metrics extends Scores {
 interface Concept {
   name_auc_interval: number[] | null;
   too_few: boolean;
+  right_when_cited: Truth | null;
   id: string;
   name: string;
   /** Whether it counts towards the share in words. */
@@ -111,6 +119,10 @@ interface Shortcut {
   share: number;
   share_elsewhere: number;
   removed: boolean;
+  /** Whether the evidence for a removal is firm. */
+  suspect: boolean;
+  /** The test accuracy that its removal would cost, if that was tried. */
+  cost: number | null;
   effect_before: number | null;
   photos: { id: number; box: Box }[];
   examples?: Experiment[];
@@ -153,9 +165,9 @@ interface Run {
   crop: { size: [number, number]; squeezed: boolean };
   metrics: Metrics;
   settings: { domain: string | null; [name: string]: unknown };
-  /** The warning that says so, if the vocabulary did not fit. */
   /** The sentence that says so, if the maps are estimates. */
   estimated: string | null;
+  /** The warning that says so, if the vocabulary did not fit. */
   noVocabulary: string | null;
   classes: string[];
   concepts: Concept[];

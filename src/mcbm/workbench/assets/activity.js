@@ -8,17 +8,24 @@ import { useLive } from "workbench/live.js";
 
 const SHOWN_FOR = 30_000; // milliseconds, unless an edit was refused
 
+/** @param {string} name @param {(number | null)[]} [shares] Before and after. */
+function moved(name, shares = []) {
+  const [before, after] = shares.map((share) => percent(share, 0));
+  return before !== after && ` ${name} went from ${before} to ${after}.`;
+}
+
 /** `figures` says whether to add what the job's refit did. @param {{job: Job, figures?: boolean}} props */
 export function Outcome({ job: { title, result }, figures = true }) {
   const measure = spaced(useAround().run.metrics.main_measure);
   if (!result) return title;
   if (result.error) return html`<strong class="problem">Not done: ${title}.</strong> ${result.error}`;
   if (result.unchanged) return html`<strong>Nothing to change: ${title}.</strong>`;
-  const { before, after, shortcuts = [], warnings = [] } = figures ? result : {};
+  const { before, after, words, located, shortcuts = [], warnings = [] } = figures ? result : {};
   const measured = before != null && after != null;
   return html`
     <strong>Done: ${title}.</strong>
     ${measured && (before === after ? ` Test ${measure} stays at ${percent(after)}.` : ` Test ${measure} went from ${percent(before)} to ${percent(after)} (${points(after - before)}).`)}
+    ${moved("The share in words", words)}${moved("The located share", located)}
     ${shortcuts.map((shortcut) => ` The effect of ${shortcut.id} went from ${points(shortcut.effect_before, 0)} to ${points(shortcut.effect, 0)}.`)}
     ${warnings.map((text) => html`<br /><small>${text}</small>`)}`;
 }

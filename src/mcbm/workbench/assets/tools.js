@@ -122,17 +122,18 @@ function usePhotoOrders({ id, digest }) {
     relabel: (/** @type {string} */ label) => submit({ action: "relabel", photo: id, digest, label }),
     confirm: () => submit({ action: "confirm", photo: id, digest }),
     exclude: () => submit({ action: "exclude", photo: id, digest }),
+    include: () => submit({ action: "include", photo: id, digest }),
   };
 }
 
 /** @param {{photo: Photo}} props */
 function PhotoTools({ photo }) {
-  const [{ classes }, { waiting, relabel, exclude }] = [useAround().run, usePhotoOrders(photo)];
+  const [{ classes }, { waiting, relabel, exclude, include }] = [useAround().run, usePhotoOrders(photo)];
   return html`
     <details class="card">
       <summary>Is its label wrong? ${waiting && html`<${Waiting} />`}</summary>
-      <${Chooser} label="Its true class" action=${photo.excluded ? "Relabel and include" : "Relabel"} names=${classes} onChoose=${relabel} />
-      ${!photo.excluded && html`<p><button type="button" onClick=${exclude}>Exclude this photo</button></p>`}
+      <${Chooser} label="Its true class" action="Relabel" names=${classes} onChoose=${relabel} />
+      <p><button type="button" onClick=${photo.excluded ? include : exclude}>${photo.excluded ? "Include" : "Exclude"} this photo</button></p>
       <${Note}>Both can be undone, and neither changes your files.<//>
     </details>`;
 }
@@ -152,10 +153,10 @@ function LabelTools({ photo, suggested }) {
 }
 
 /** @param {{shortcut: Shortcut}} props */
-const ShortcutTools = ({ shortcut: { id, foreign } }) => html`
+const ShortcutTools = ({ shortcut: { id, suspect } }) => html`
   <div class="actions">
-    <${OrderButton} kind=${foreign.length ? "primary" : ""} order=${{ action: "remove_shortcuts", names: [id] }}>Remove ${id}<//>
-    <span class="note">Teaches the model to ignore the pattern. Do it only if that is no part of the class.</span>
+    <${OrderButton} kind=${suspect ? "primary" : ""} order=${{ action: "remove_shortcuts", names: [id] }}>Remove ${id}<//>
+    <span class="note">Teaches the model to ignore the mark. Do it only if that is no part of the class.</span>
   </div>`;
 
 /** @type {Surroundings["tools"]} */

@@ -36,6 +36,8 @@ interface Job {
     unchanged?: boolean;
     before?: number;
     after?: number;
+    words?: (number | null)[];
+    located?: (number | null)[];
     warnings?: string[];
     shortcuts?: { id: string; effect_before: number; effect: number }[];
   } | null;

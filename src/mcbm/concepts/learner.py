@@ -6,22 +6,24 @@ is how a concept finds its region, and the result is again a sum of linear detec
 
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mcbm import maths
+from mcbm import maths, progress
 from mcbm.concepts import detectors
-from mcbm.concepts.concept_set import Answers, Aucs, Held, Quality
-from mcbm.concepts.evidence import by_people, class_shares
+from mcbm.concepts.concept_set import Answers, Aucs, Held, Quality, Rounds
+from mcbm.concepts.evidence import class_shares
 from mcbm.concepts.sampling import training_sample
+from mcbm.concepts.verdict import Verdict, verdict
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.place import PHOTO, Place
-from mcbm.grounding.admit import beats_shuffled
 from mcbm.model.concept import GOOD, Evidence
 from mcbm.model.layer import Layer, described
+from mcbm.store.stages import stage
 
 NOISE = 0.3
 _POOL = 1500
@@ -30,7 +32,8 @@ _PRIOR_SHARE = 0.25  # of the regions' weights, whatever the answers say
 _KEPT_WEIGHT = 0.9
 _BASE_SLOPE, _BASE_VARIANCE = 0.2, 0.02  # of the answer, per deviation of a discovered concept
 _INSIDE = 0.6  # of the weight, for a region to count as the concept's own
-_PAGE, _SETTLED, _FOLDS = 15, 0.985, 4
+_PAGE, _SETTLED = 15, 0.985
+_MOST_CHECKED = 200  # answers of each kind
 _NEARLY_PERFECT = 0.8, 0.95  # the low end of the ROC-AUC's interval, and itself
 _CLASS_AXES, _STRETCH = 32, 0.5
 _TEMPERATURE = 2  # of the marginal likelihood, which so few answers make too sure of itself
@@ -122,25 +125,15 @@ class Learner:
         rows, present = torch.tensor(pairs[-_MOST_ANSWERS:], dtype=torch.long).view(-1, 2).T
         return rows, present.float()
 
-    def posterior(
-        self,
-        rows: Tensor,
-        present: Tensor,
-        base: Layer | None,
-        held: Held,
-        weighed: Tensor | slice = slice(None),
-    ) -> Posterior:
-        """`base` is the discovered concept that the answers correct; it is `held` in those regions.
-
-        The answers that are `weighed` say how much each region counts.
-        """
+    def posterior(self, rows: Tensor, present: Tensor, base: Layer | None, held: Held) -> Posterior:
+        """`base` is the discovered concept that the answers correct, `held` in those regions."""
         x, z, n = self._inputs(rows), self._values(base, rows), len(rows)
         target = present - _BASE_SLOPE * z
         mean = float(target.mean()) if 0 < present.sum() < n else 0.5
         target, weights = target - mean, self.prior(held)
-        if held is None and len(weights) > 1 and len(present[weighed].unique()) > 1:
+        if held is None and len(weights) > 1 and len(present.unique()) > 1:
             last = slice(-_MOST_WEIGHED, None)
-            weights = _weigh(x[:, weighed][:, last], target[weighed][last], weights)
+            weights = _weigh(x[:, last], target[last], weights)
         weights = _heaviest(weights)
         weight, left_out = (result[:, 0] for result in _regress(x, weights, z, target[:, None]))
         linear, used = torch.zeros_like(x[:, 0]), weights > 0
@@ -151,18 +144,25 @@ class Learner:
     def _values(self, base: Layer | None, rows: Tensor) -> Tensor:
         return torch.zeros(len(rows)) if base is None else base(self.seen.vectors[rows])[:, 0]
 
-    def _confirmed(self, rows: Tensor, present: Tensor, base: Layer | None, held: Held) -> bool:
-        """Say whether the answers are predicted better than shuffled ones.
+    def check(self, answers: Answers, rounds: Rounds, base: Layer | None, held: Held) -> Verdict:
+        """Say whether answers confirm a name, be they taught or from a table.
 
         The regions keep their prior weights here, since fitted ones have seen every answer.
         """
-        x, z = self._inputs(rows), self._values(base, rows)
-        weights, start = _heaviest(self.prior(held)), _BASE_SLOPE * z[:, None]
-
-        def predict(answers: Tensor) -> Tensor:
-            return start + _regress(x, weights, z, answers - 0.5 - start).left_out
-
-        return bool(beats_shuffled(predict, present[:, None]))
+        sides = (sorted(d for d in answers if answers[d] == side) for side in (True, False))
+        some = sorted(chain(*(side[:_MOST_CHECKED] for side in sides)))
+        some.sort(key=lambda digest: rounds.get(digest, 0))
+        rows, present = self.known({digest: answers[digest] for digest in some})
+        if len(present.unique()) < 2:
+            return Verdict(Aucs(), Evidence(None, None, False, by_people=True, confirmed=False))
+        digests, x = self.seen.dataset.photos.digests, self._inputs(rows)
+        x = _side_by_side(x, _heaviest(self.prior(held)))
+        turns = torch.tensor([rounds.get(digests[row], 0) for row in rows.tolist()])
+        covariance, start = (
+            x @ x.T + NOISE * torch.eye(len(x)),
+            _BASE_SLOPE * self._values(base, rows),
+        )
+        return verdict(covariance, start, present, turns, self.seen.dataset.labels[rows])
 
     def on_pool(self, posterior: Posterior, base: Layer | None) -> Tensor:
         """Return the predicted answer, from about 0 to 1, for each photo of the pool."""
@@ -173,24 +173,18 @@ class Learner:
             else values + posterior.slope * base(self.seen.vectors[self.pool])[:, 0]
         )
 
-    def left_out(self, rows: Tensor, present: Tensor, base: Layer | None, held: Held) -> Tensor:
-        """Predict each answer from the others, with regions that were weighed without it too."""
-        if held is not None or len(self._standard.prior) == 1:
-            return self.posterior(rows, present, base, held).left_out
-        folds, predicted = present.argsort(stable=True).argsort() % _FOLDS, torch.zeros(len(rows))
-        for fold in folds.unique():
-            held_out = self.posterior(rows, present, base, held, weighed=folds != fold).left_out
-            predicted = predicted.where(folds != fold, held_out)
-        return predicted
-
-    def quality(
-        self, rows: Tensor, present: Tensor, base: Layer | None, held: Held, values: Tensor
-    ) -> tuple[Quality, Evidence, bool]:
-        """Say also whether the answers confirm the name. `values` is the concept on the pool."""
-        scored = self.left_out(rows, present, base, held), present, self.seen.dataset.labels[rows]
-        aucs, evidence, ones = Aucs.of(*scored), by_people(*scored, False), int(present.sum())
+    def _quality(
+        self,
+        rows: Tensor,
+        present: Tensor,
+        base: Layer | None,
+        held: Held,
+        values: Tensor,
+        found: Verdict,
+    ) -> Quality:
+        """`values` is the concept on the pool."""
+        aucs, admitted, ones = found.aucs, bool(found.evidence.confirmed), int(present.sum())
         low, high = aucs.auc_interval or (0, 1)
-        admitted = low > 0.5 and self._confirmed(rows, present, base, held)
         enough = admitted and len(rows) >= 2 * _PAGE
         if enough and not (low > _NEARLY_PERFECT[0] and (aucs.auc or 0) > _NEARLY_PERFECT[1]):
             earlier = self.posterior(rows[:-_PAGE], present[:-_PAGE], base, held)
@@ -203,12 +197,12 @@ class Learner:
             "present": ones,
             "absent": len(rows) - ones,
         }
-        return Quality(**vars(aucs), **figures, too_few=too_few, enough=enough), evidence, admitted
+        return Quality(**vars(aucs), **figures, too_few=too_few, enough=enough)
 
     def learn(
-        self, answers: Answers, base: Layer | None, held: Held
-    ) -> tuple[Layer, int | None, Quality, Evidence, bool]:
-        """Return the concept, its region, and what `quality` says of it."""
+        self, answers: Answers, rounds: Rounds, base: Layer | None, held: Held
+    ) -> tuple[Layer, int | None, Quality, Evidence]:
+        """Return the concept, its region, and how well it follows the answers."""
         rows, present = self.known(answers)
         posterior, seen = self.posterior(rows, present, base, held), self.seen
         values = self.on_pool(posterior, base)
@@ -216,10 +210,11 @@ class Learner:
         if base is not None:
             layer = layer.minus(base, torch.tensor([[-posterior.slope]]))
         layer = described(
-            layer.standardised(seen.train), seen.vectors[rows], lambda r: present[r, None]
+            layer.standardised(seen.learned), seen.vectors[rows], lambda r: present[r, None]
         )
         home = self._home(posterior.weights) if held is None else held[0]
-        return layer, home, *self.quality(rows, present, base, held, values)
+        found = self.check(answers, rounds, base, held)
+        return layer, home, self._quality(rows, present, base, held, values, found), found.evidence
 
     def _layer(self, posterior: Posterior, absent: float) -> Layer:
         _, mean, scale, axes, _ = self._standard
@@ -279,3 +274,15 @@ def _heaviest(weights: Tensor) -> Tensor:
     sizes, order = weights.sort(descending=True, stable=True)
     kept = weights.index_fill(0, order[sizes.cumsum(0) - sizes >= _KEPT_WEIGHT], 0)
     return kept / kept.sum()
+
+
+@stage("checked")
+def check_columns(seen: FeatureSet, labels: Tensor, rounds: list[Rounds]) -> list[Evidence]:
+    """Check each column of a table's labels (photos, K), which are 1, 0, or -1 if not known."""
+    learner, digests = Learner(seen), seen.dataset.photos.digests
+
+    def answers(column: Tensor) -> Answers:
+        return {d: bool(x) for d, x in zip(digests, column.tolist(), strict=False) if x >= 0}
+
+    columns = progress.track(zip(labels.T, rounds, strict=True), "Checking names", len(rounds))
+    return [learner.check(answers(column), turns, None, None).evidence for column, turns in columns]
