@@ -292,7 +292,7 @@ def test_a_refit_corrects_a_runs_preprocessing_unless_it_has_paid_answers(
             return load_inputs(photos, given, run, torch.device("cpu"))[1].spec.preprocess, warnings
 
     assert again() == (replace(released, resize=40, square=True), [])
-    (tmp_path / "run" / "answers.sqlite").touch()
+    tiny.pay_for_an_answer(tmp_path / "run")
     steps, warnings = again()
     assert steps == released and "fit to a new --out" in warnings[0]
     net.classifier.bias += 1

@@ -94,8 +94,8 @@ def test_a_dark_photo_gets_the_scale_of_its_data_set(deep, tmp_path):
     dark = loaded.open(loaded.paths.index(str(root / "train/alfa/dark.png")))
     assert loaded.bits == 12 and dark.getpixel((0, 0)) == (15, 15, 15)
     with progress.collect_warnings() as warnings:
-        announce(loaded)
-        announce(load_dataset(root, DataSettings(bit_depth=16), 0).photos)
+        announce(loaded, seen := len(list(root.glob("train/*/*"))), chosen=False)
+        announce(load_dataset(root, DataSettings(bit_depth=16), 0).photos, seen, chosen=True)
     assert "1 photos have values above 4,095" in warnings[0] and "--bit-depth 12" in warnings[1]
 
 
@@ -127,8 +127,10 @@ def test_a_run_without_a_depth_gets_one_unless_it_has_paid_answers(deep, run, qu
         return np.max(dataset.photos.open(0)), extract(dataset.photos.take([0])), warnings
 
     assert read()[0] > 200
-    (run / "answers.sqlite").touch()
-    (dark, before, warnings), (bright, after, none) = read(), read(bit_depth=12)
+    tiny.pay_for_an_answer(run)
+    with pytest.raises(mcbm.McbmError, match="Pass --bit-depth 12"):
+        read()
+    (dark, before, warnings), (bright, after, none) = read(bit_depth=16), read(bit_depth=12)
     assert dark == round(4095 / 257) < 200 < bright and not torch.allclose(before, after)
     assert "--bit-depth 12" in warnings[0] and not none
 

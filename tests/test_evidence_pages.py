@@ -80,21 +80,21 @@ def test_a_large_report_outlines_the_listed_concepts_that_are_present(
 
 
 def test_a_new_photo_has_every_map_also_after_a_reload(page, grounded, pair_photos):
-    model, photos = mcbm.load(grounded), sorted(pair_photos.glob("test/bravo/*"))
+    model, (first, *rest) = mcbm.load(grounded), sorted(pair_photos.glob("test/*/*"))
+    second, other = next(
+        (path, name)
+        for path, found in zip(rest, model.predict(rest), strict=True)
+        for name, value in found.concepts.items()
+        if value > 0 and name not in {c.concept for c in model.explain(path).contributions}
+    )
     with serving(grounded) as client:
         enter(page, client)
         visit(page, "new")
-        for photo in photos[:2]:
+        for photo in (first, second):
             page.reload()
             page.locator("input[type=file]").set_input_files(photo)
             expect(page.locator("h1")).to_have_text(photo.name)
-        cited = {reason.concept for reason in model.explain(photos[1]).contributions}
-        (found,) = model.predict(photos[1])
-        type_into(
-            page,
-            "Another concept",
-            next(n for n, x in found.concepts.items() if x > 0 and n not in cited),
-        )
+        type_into(page, "Another concept", other)
         expect(page.locator(".stage .outline")).to_be_visible()
 
 

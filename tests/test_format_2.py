@@ -61,7 +61,7 @@ def test_its_variants_are_not_named_and_an_edit_leaves_their_values(stored):
     assert 0 <= run.drop(first["name"])["after"]["named_share"] < 1
     assert values(stored, second["name"]) == pytest.approx(before, abs=2e-3)
     assert second["id"] in [concept["id"] for concept in run.concepts()]
-    assert json.loads((stored / "run.json").read_text())["format"] == 5
+    assert json.loads((stored / "run.json").read_text())["format"] == 6
 
 
 def test_a_refit_keeps_a_renamed_and_a_ruled_variant_as_they_are(stored, by_default):
@@ -106,7 +106,8 @@ def test_an_inspected_run_opens_whole_and_a_refit_keeps_its_edits(by_default, tm
     assert (first["label"], first["removed"]) == ("alfa", True)
     settings = by_default | {"preprocess": {"size": 96}, "controls": False}
     again = mcbm.fit(fixture / "photos", out=stored, **settings).metrics
-    assert (again["edits"], again["photos"]) == (model.metrics["edits"], 11)
+    edits = [text.replace("test/charlie/0.png", "1 photo") for text in model.metrics["edits"]]
+    assert (again["edits"], again["photos"]) == (edits, 11)
     assert not [warning for warning in again["warnings"] if "is not applied" in warning]
 
 

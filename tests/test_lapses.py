@@ -216,7 +216,7 @@ def test_a_check_is_an_edit_and_says_how_often_a_cited_name_is_right(
         labels[path]
         for path in tested
         for reason in model.explain(path).contributions
-        if reason.concept == name and reason.present and reason.contribution > 0
+        if reason.concept == name and reason.value > 0 and reason.contribution > 0
     ]
     (truth,) = (c["right_when_cited"] for c in run.concepts() if c["name"] == name)
     assert (truth["photos"], truth["share"]) == (len(cited), pytest.approx(sum(cited) / len(cited)))

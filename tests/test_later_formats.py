@@ -4,6 +4,7 @@ Their photos are those of format 3. Never make these fixtures again: they stand 
 """
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -38,7 +39,8 @@ def test_it_opens_whole_explains_the_same_and_can_be_edited(name, tmp_path):
     for now, then in zip(run.concepts(), recorded["concepts"], strict=True):
         assert {field: now[field] for field in then} == then
     locate_photos(Folder(stored), PHOTOS)
-    assert run.rename("mine", "yours")["after"]["edits"][:-1] == model.metrics["edits"]
+    edits = [re.sub(r"exclude \S+png", "exclude 1 photo", text) for text in model.metrics["edits"]]
+    assert run.rename("mine", "yours")["after"]["edits"][:-1] == edits
 
 
 def test_an_old_lesson_reads_the_region_that_its_name_holds(tmp_path):

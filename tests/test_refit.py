@@ -128,14 +128,15 @@ def test_relabelled_photos_reach_the_concepts_and_the_next_fit(grounded_run, pai
     """Two classes swap their labels, so each needs names that it could not cite before."""
     run, swap = mcbm.Run(grounded_run), {"alfa": "bravo", "bravo": "alfa"}
     run.keep(*(concept["name"] for concept in run.concepts() if concept["named"]))
+    before = run.evaluate()
     change = run.relabel(
         {p: new for old, new in swap.items() for p in pair_photos.glob(f"*/{old}/*")}
     )
-    assert change["after"]["accuracy"] > change["before"]["accuracy"] - 0.05
+    assert change["after"]["accuracy"] > before["accuracy"] - 0.05
     assert change["after"]["black_box"]["accuracy"] < 0.5
     again = mcbm.fit(pair_photos, out=grounded_run, controls=False).metrics
-    assert again["black_box"]["accuracy"] == change["before"]["black_box"]["accuracy"]
-    assert run.undo()["after"]["accuracy"] > change["before"]["accuracy"] - 0.05
+    assert again["black_box"]["accuracy"] == before["black_box"]["accuracy"]
+    assert run.undo()["after"]["accuracy"] > before["accuracy"] - 0.05
 
 
 def test_a_bare_fit_keeps_the_settings_and_the_backbone(photos, quick, tmp_path, cli):

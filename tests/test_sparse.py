@@ -120,15 +120,15 @@ def test_signed_costs_and_constraints_match_a_bounded_solver(seed):
     (x, y), lam = sample(seed, classes=classes), 10 ** random.uniform(-2.3, -1)
     costs = random.choice([1, 1, 3, np.inf], size=(2, x.shape[1], classes))
     finite, ridge = np.where(np.isinf(costs), 0, costs), 0.03 * (seed % 3)
+    ridges = ridge * costs.min(0).clip(max=3)
 
     def penalised(flat):
         parts, bias = flat[:-classes].reshape(costs.shape), flat[-classes:]
         weight = parts[0] - parts[1]
         error = (softmax(x @ weight + bias, 1) - np.eye(classes)[y]) / len(y)
-        slope = x.T @ error + (lam * 0.1 + ridge) * weight
-        value = (
-            objective(x, y, weight, bias, lam * 0.1 + ridge, 0) + lam * 0.9 * (finite * parts).sum()
-        )
+        slope = x.T @ error + (lam * 0.1 + ridges) * weight
+        value = objective(x, y, weight, bias, lam * 0.1, 0) + lam * 0.9 * (finite * parts).sum()
+        value += (ridges * weight**2).sum() / 2
         return value, np.r_[(np.stack([slope, -slope]) + lam * 0.9 * finite).ravel(), error.sum(0)]
 
     bounds = [(0, 0 if np.isinf(c) else None) for c in costs.ravel()] + [(None, None)] * classes

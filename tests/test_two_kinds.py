@@ -162,7 +162,7 @@ def test_a_pattern_is_drawn_beside_patches_but_not_of_excluded_photos(grounded_r
     for prediction in mcbm.load(grounded_run).predict(Path(path).parents[2] / "train"):
         mass[Path(prediction.image).parent.name] += max(prediction.concepts[item.concept], 0)
     assert len(why._patches[at]) == 4 and item.seen_in[0] == max(mass, key=mass.get)
-    plain = [[]] * len(why.contributions)
+    shown, plain = why._patches[at], [[]] * len(why.contributions)
     drawn = [
         sum(len(axes.images) for axes in explanation._figure().axes)
         for explanation in (why, replace(why, _patches=plain))
@@ -174,7 +174,7 @@ def test_a_pattern_is_drawn_beside_patches_but_not_of_excluded_photos(grounded_r
     run.exclude(fitted.dataset.photos.paths[fitted.draft.exemplars[concept.column].rows[0]])
     after = mcbm.load(grounded_run).explain(path)
     at = [c.concept for c in after.contributions].index(item.concept)
-    assert len(after._patches[at]) == 3
+    assert after._patches[at][:3] == shown[1:] and shown[0] not in after._patches[at]
 
 
 def test_a_renamed_pattern_counts_only_once_answers_bear_the_name_out(grounded_run):

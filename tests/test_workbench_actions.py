@@ -81,7 +81,7 @@ def test_doubtful_labels_keep_still_and_a_double_click_counts_once(page, flawed)
         names = [tiles.nth(n).locator("a").first.get_attribute("title") for n in range(4)]
         places, count = [tiles.nth(n).bounding_box() for n in range(4)], tiles.count()
         page.get_by_label(f"Exclude {names[0]}").dblclick()
-        done(page, f"Exclude train/{names[0]}")
+        done(page, "Exclude 1 photo")
         page.get_by_label(f"The label of {names[1]} is right").press("Enter")
         done(page, f"Confirm train/{names[1]}")
         expect(page.locator(".settled .gone")).to_have_text(["Excluded", "Marked as right"])

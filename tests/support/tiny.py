@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from torch import nn
 
 from mcbm.data import drawn
+from mcbm.store.answers import ANSWERS_FILE, Answer, AnswerStore
 
 CLASSES = dict(zip(("alfa", "bravo", "charlie", "delta"), drawn.COLOURS, strict=True))
 PHRASES = [f"{colour} {thing}" for colour in drawn.COLOURS for thing in ("paint", "patch")]
@@ -98,3 +99,7 @@ def save_clip(folder):
     for part in (model, words, processor):
         part.save_pretrained(folder)
     return folder
+
+
+def pay_for_an_answer(run):
+    AnswerStore(run / ANSWERS_FILE).put("a request", Answer("yes", usd=0.01))

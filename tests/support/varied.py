@@ -16,7 +16,7 @@ PAIRS = {
 """The pair of colours decides the class. Every colour is in several classes, and in some class it
 is in half of the photos only."""
 
-LEAN = 0.8
+LEAN = 0.75
 """At this lean, a model of those photos cites both words and patterns."""
 
 MARK = "yellow"

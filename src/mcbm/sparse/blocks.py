@@ -22,7 +22,7 @@ def block_round(
 ) -> Tensor:
     point, columns = at.point, _working_set(at.point, violation)
     working_penalty = Penalty(
-        L1(*(side.gather(1, columns) for side in penalty.l1)), penalty.l2[columns]
+        L1(*(side.gather(1, columns) for side in penalty.l1)), penalty.l2.gather(1, columns)
     )
     values = _round(problem, columns, point.gather(1, columns), working_penalty, enough)
     return torch.zeros_like(point).scatter_(1, columns, values)

@@ -36,7 +36,7 @@ def newton_round(
     gradient = (gradient + l1.slope(signs))[chosen]
     hessian = problem.hessian(point, chosen)
     diagonal = hessian.diagonal()
-    diagonal += damping * diagonal + l2.expand_as(point)[chosen] + 1e-9 * diagonal.max() + 1e-30
+    diagonal += damping * diagonal + l2[chosen] + 1e-9 * diagonal.max() + 1e-30
     factor, failed = torch.linalg.cholesky_ex(hessian)
     if not failed:
         target = torch.zeros_like(point)

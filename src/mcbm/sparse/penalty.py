@@ -32,8 +32,10 @@ class Penalty(NamedTuple):
     @classmethod
     def scaled(cls, costs: Tensor, lam: float, alpha: float, ridge: float) -> "Penalty":
         """Build the penalty from `costs` (2, C, K + 1). The last column, the bias, is free."""
-        l2 = torch.full_like(costs[0, 0], lam * (1 - alpha) + ridge)
-        l2[-1] = 0
+        l2, price = torch.full_like(costs[0], lam * (1 - alpha)), costs[..., :-1].amin(0)
+        if ridge:
+            l2[:, :-1] += ridge * (price / price.min()).nan_to_num(1, 1)
+        l2[:, -1] = 0
         return cls(L1(*torch.where(costs.isinf(), torch.inf, lam * alpha * costs)), l2)
 
     def of(self, point: Tensor) -> Tensor:

@@ -42,7 +42,8 @@ class Problem:
 
     `costs` (2, K, C) scales each weight's L1 penalty: the first where the weight is positive, the
     second where it is negative. Infinity forbids that sign, as an exact constraint. `ridge` is
-    an L2 penalty that stays, whatever the elastic net's strength.
+    an L2 penalty that stays, whatever the elastic net's strength. It is that of the cheapest
+    weight, and grows with the cost, or costs would cease to matter as that strength falls.
     """
 
     def __init__(
