@@ -21,6 +21,7 @@ NAMES = (
     "workbench",
     "adaptive",
     "teaching",
+    "review",
     "shortcuts",
     "inspection",
     "pointing",

@@ -1,7 +1,6 @@
 """The workbench says what happened, keeps still, and works by keys."""
 
 import shutil
-from dataclasses import replace
 
 import pytest
 from PIL import Image
@@ -9,8 +8,6 @@ from playwright.sync_api import expect
 
 import mcbm
 from mcbm import runtime as mcbm_runtime
-from mcbm.store.run import Folder
-from mcbm.workflows import saved as stored
 from tests.support import tiny
 from tests.support.browser import assert_fits, serving, settle, until, visit
 from tests.test_report_page import open_report
@@ -201,26 +198,6 @@ def test_a_server_that_is_away_is_named_with_its_port_until_it_is_back(page, run
         page.unroute("**/api/**")
         expect(page.locator(".tile")).to_have_count(24)
         expect(page.locator("body")).not_to_contain_text("does not answer")
-
-
-def test_patterns_are_offered_for_dropping_only_if_the_rest_suffices(page, grounded_run):
-    folder = Folder(grounded_run)
-    saved = stored.read_saved(folder)
-    fitted = stored.read_fitted(folder, saved)
-    fitted = replace(fitted, draft=replace(fitted.draft, vocabulary_fits=False))
-    stored.publish(
-        folder, replace(saved, metrics=replace(saved.metrics, vocabulary_fits=False)), fitted, None
-    )
-    named = [c["name"] for c in mcbm.Run(grounded_run).concepts() if c["kind"] != "pattern"]
-    with serving(grounded_run) as client:
-        enter(page, client, "regions")
-        page.locator(".steps button").click()
-        expect(page.locator(".activity")).to_contain_text(" concepts. Test accuracy")
-        page.get_by_role("button", name="Undo").click()
-        done(page, "Undo “drop")
-        client.order("drop", names=named[1:])
-        expect(page.locator(".steps")).to_contain_text("Not yet")
-        expect(page.locator(".steps button")).to_have_count(0)
 
 
 def test_the_workbench_hands_out_the_report_and_the_export(page, run, photos, tmp_path):

@@ -1,7 +1,6 @@
 """The workbench in Chromium, against a real server."""
 
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -21,6 +20,9 @@ FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1-paid"
 
 def enter(page, client, view="overview"):
     page.goto(client.address)
+    page.wait_for_function("location.hash")
+    if not page.url.endswith(f"#{view}"):
+        visit(page, view)
     settle(page, view)
 
 
@@ -133,38 +135,25 @@ def test_edits_show_their_effect_and_are_undone_from_the_history(page, run):
     assert concepts[NASTY]["rules"] == {"bravo": "for"}
 
 
-def test_a_run_without_a_vocabulary_opens_on_its_next_step(page, grounded_run):
-    folder = Folder(grounded_run)
-    saved = stored.read_saved(folder)
-    fitted = stored.read_fitted(folder, saved)
-    fitted = replace(fitted, draft=replace(fitted.draft, vocabulary_fits=False))
-    saved = replace(saved, metrics=replace(saved.metrics, vocabulary_fits=False))
-    stored.publish(folder, saved, fitted, None)
+def test_regions_are_named_one_after_the_other_by_keys(page, grounded_run):
     with serving(grounded_run) as client:
         enter(page, client, "regions")
-        expect(page.locator("[aria-current=step]")).to_contain_text("Name the regions")
         page.locator(".region input").first.focus()
         for name in ("left side", "right side"):
             page.keyboard.type(f"{name}\n")
         expect(page.locator(".region h2", has_text="side")).to_have_count(2)
-        enter(page, client, "teach")
     names = {region["name"] for region in mcbm.Run(grounded_run).regions()}
     assert {"left side", "right side"} <= names
 
 
-def test_naming_a_pattern_starts_teaching(page, grounded_run):
-    run = mcbm.Run(grounded_run)
-    pattern = next(concept for concept in run.concepts() if concept["kind"] == "pattern")
-    with serving(grounded_run) as client:
+def test_a_patterns_page_leads_to_its_review(page, grounded):
+    *_, pattern = (c for c in mcbm.Run(grounded).concepts() if c["kind"] == "pattern")
+    with serving(grounded) as client:
         enter(page, client)
         visit(page, "concept", name=pattern["name"])
         expect(page.locator(".patches img")).to_have_count(4)
-        page.get_by_role("button", name="Name it").click()
-        type_into(page, "What its pictures show", "some red")
-        expect(page.locator("h1")).to_have_text("Does the photo show “some red”?")
-        expect(page.locator(".question")).to_have_count(15)
-    (now,) = (concept for concept in run.concepts() if concept["id"] == pattern["id"])
-    assert (now["name"], now["named"], now["checked"]) == ("some red", False, False)
+        page.get_by_role("link", name="Name it").click()
+        expect(page.locator(".reviewed h2")).to_have_text(f"What does “{pattern['name']}” show?")
 
 
 def test_a_dropped_photo_is_explained_with_maps(page, grounded, pair_photos):

@@ -41,3 +41,12 @@ def counted(count: int, noun: str) -> str:
 
 def missing_extra(purpose: str, extra: str, packages: str) -> McbmError:
     return McbmError(f"{purpose} needs mcbm's {extra!r} extra: pip install {packages}")
+
+
+ADVICE = {
+    None: "More answers no longer help.",
+    "answers": "More answers would help.",
+    "place": "Yes and no do not show where to look. Point at it in about eight photos.",
+    "backbone": "This backbone seems not to see it. Try another --backbone, or larger photos.",
+}
+"""For a taught concept, by the `advice` of its quality."""

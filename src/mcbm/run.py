@@ -17,28 +17,34 @@ from mcbm.backbones.loading import check_backbone
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.concepts.concept_set import ConceptSet, Quality
 from mcbm.concepts.corrections import corrected, corrections_for, excluded_by
+from mcbm.concepts.spots import Point
 from mcbm.data.boxes import read_boxes
 from mcbm.editing.edits import (
     Add,
     Check,
+    ConfirmName,
     Correct,
     Drop,
     Edit,
     Keep,
     Merge,
     NameRegion,
+    Reject,
     Remove,
     Rename,
     Rule,
+    Skip,
     Teach,
 )
+from mcbm.editing.lineup import Patch, gate_of
 from mcbm.editing.log import Entry, Outcome, Reversal
+from mcbm.editing.review import chance_of, evidence_of
 from mcbm.editing.taught import lesson_state, lessons_by_name
 from mcbm.errors import some
 from mcbm.evaluation.check import PeoplesLabels, check, check_decisions
 from mcbm.evaluation.pointing import boxes_by_row, pointing
 from mcbm.features.feature_set import FeatureSet
-from mcbm.model.concept import Ref, find_concept
+from mcbm.model.concept import Ref, Review, find_concept
 from mcbm.model.heads import concept_values
 from mcbm.model.model import gather
 from mcbm.report.content import ReportContent
@@ -51,6 +57,7 @@ from mcbm.store.run import LEARNED, Folder
 from mcbm.store.stages import Stages
 from mcbm.workflows import inspect as inspection
 from mcbm.workflows import names as naming
+from mcbm.workflows import review as reviewing
 from mcbm.workflows.add import keep_examples
 from mcbm.workflows.batch import Batch, Change, made
 from mcbm.workflows.edit import Editor
@@ -116,18 +123,98 @@ class Run:
         rows = editor.ask(editor.teachable(tidy(name)), count)
         return [Path(editor.fitted.dataset.photos.paths[row]) for row in rows]
 
+    def review(self, count: int = 12, out: str | Path | None = None) -> list[dict[str, Any]]:
+        """Return the concepts with the largest shares of all reasons, each with its patches.
+
+        Those run from weak to strong. A `box` is left, top, right and bottom, as fractions.
+        `out` is a PNG file to write them to, a row for each concept.
+        """
+        saved = read_saved(self._folder)
+        fitted, features = self._features(saved)
+        features = replace(features, dataset=corrected(fitted.dataset, saved.corrections))
+        cards = reviewing.cards(saved.parts, features.seen, self._steps(saved), count)
+        if out:
+            reviewing.save_patches(Path(out), [c["patches"] for c in cards], fitted.dataset.photos)
+        return cards
+
+    def lineup(self, concept: str, out: str | Path | None = None) -> list[dict[str, Any]]:
+        """Return patches in mixed order, of which a person ticks those that show a name.
+
+        `out` is a PNG file to write them to, numbered from 1.
+        """
+        editor = self._editor()
+        dataset = editor.fitted.dataset
+        patches = reviewing.describe_lineup(_lineup(editor, concept), dataset, editor.view)
+        if out:
+            reviewing.save_patches(Path(out), [patches[:7], patches[7:]], dataset.photos)
+        return patches
+
+    def confirm_name(self, concept: str, name: str, ticked: Iterable[str]) -> dict[str, Any]:
+        """Check a name by the ids of the patches of its `lineup` that show it.
+
+        Only a name that is "confirmed" is given. Concepts that get one name become one.
+        """
+        ticked = sorted({ticked} if isinstance(ticked, str) else set(map(str, ticked)))
+        with self._editing() as batch:
+            editor, found = batch.editor, list[Review]()
+
+            def make() -> ConfirmName:
+                ref, lineup = _ref(editor.concepts, concept), _lineup(editor, concept)
+                edit = ConfirmName.of(ref, name, lineup, ticked, editor.features.ids.encoder)
+                found.append(edit.tally(editor.concepts, editor))
+                return edit
+
+            batch.submit(("confirm-name", concept, name, ticked), make)
+        tally = found[0] if found else _last_review(editor.concepts, name)
+        verdict = {"confirmed": bool(evidence_of(tally).confirmed), "chance": chance_of(tally)}
+        return verdict | asdict(tally) | self._change
+
+    def reject(self, concept: str) -> Change:
+        """Remove a look that is no real feature, with all concepts that would take it over.
+
+        The result names them as "removed".
+        """
+        with self._editing() as batch:
+            editor, before = batch.editor, batch.editor.concepts
+
+            def make() -> Reject:
+                shown = editor.showing(find_concept(before.concepts, concept))
+                return Reject(_ref(before, concept), shown.look(), shown.share)
+
+            batch.submit(("reject", concept), make)
+            left = {concept.id for concept in editor.concepts.concepts}
+        return {"removed": [c.name for c in before.concepts if c.id not in left]} | self._change
+
+    def skip(self, concept: str) -> Change:
+        """Note that you cannot tell what a concept shows, so that a review passes over it."""
+        return self._edit(("skip", concept), lambda now: Skip(_ref(now, concept)))
+
     def teach(
-        self, name: str, present: Paths = (), absent: Paths = (), *, unknown: Paths = ()
+        self,
+        name: str,
+        present: Paths = (),
+        absent: Paths = (),
+        *,
+        unknown: Paths = (),
+        points: Mapping[Any, Point] | None = None,
+        boxes: str | Path | None = None,
     ) -> dict[str, Any]:
         """Create or correct a concept from answers about training photos; return its quality.
 
-        A later answer replaces an earlier one. `unknown` photos are not asked about again.
+        A later answer replaces an earlier one. `unknown` photos are not asked about again. A
+        photo in `points` is a yes with a place: x and y, as fractions of the upright photo.
+        `boxes` is a file or a folder of boxes, whose middles serve as points.
         """
         given = {True: present, False: absent, None: unknown}
         photos = {answer: _paths(paths) for answer, paths in given.items()}
+        places = {Path(path).absolute(): point for path, point in (points or {}).items()}
         with self._editing() as batch:
-            call = "teach", name, list(photos.values())
-            batch.submit(call, lambda: batch.editor.lesson(tidy(name), photos))
+            if boxes:
+                drawn, editor = read_boxes(Path(boxes).expanduser()), batch.editor
+                dataset = corrected(editor.fitted.dataset, editor.concepts.corrections)
+                places = reviewing.points_from_boxes(drawn, name, photos[True], dataset) | places
+            call = "teach", name, list(photos.values()), *map(str, places.items())
+            batch.submit(call, lambda: batch.editor.lesson(tidy(name), photos, places))
             concept_set = batch.editor.concepts
             k, taught = lesson_state(concept_set, batch.editor.teachable(tidy(name)))
             concept = None if k is None else concept_set.concepts[k]
@@ -461,3 +548,14 @@ def _refs(concept_set: ConceptSet, names: Sequence[str]) -> list[Ref]:
     if not names:
         raise McbmError("Name at least one concept.")
     return [_ref(concept_set, name) for name in names]
+
+
+def _lineup(editor: Editor, name: str) -> list[Patch]:
+    shown = editor.showing(find_concept(editor.concepts.concepts, name))
+    return shown.lineup(gate_of(editor.fitted.draft))
+
+
+def _last_review(concept_set: ConceptSet, name: str) -> Review:
+    """Return the ticks for a name, when a command that was cut short is repeated."""
+    reviews = (concept.review for concept in concept_set.concepts if concept.review)
+    return next((review for review in reviews if review.name == tidy(name)), Review())

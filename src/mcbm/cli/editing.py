@@ -1,5 +1,6 @@
 """`mcbm concepts ...`"""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -8,6 +9,7 @@ from cyclopts import App
 
 from mcbm.cli import printing, teaching
 from mcbm.cli.app import FLAT, Device, Flag, Json, Many, OwnCode, app
+from mcbm.runtime.errors import McbmError
 
 if TYPE_CHECKING:
     from mcbm.run import Run
@@ -132,6 +134,71 @@ def name_region(run: Path, id: int, name: str, /, *, how: Opening = None) -> Non
 
 
 @concepts.command
+def review(
+    run: Path,
+    /,
+    *,
+    count: int = 12,
+    out: Path | None = None,
+    json: Json = False,
+    how: Opening = None,
+) -> None:
+    """List the concepts that matter most. The workbench makes their review quickest.
+
+    Args:
+        count: How many concepts.
+        out: A PNG file for their patches: a row each, from weak to strong.
+    """
+    cards = open_run(run, how).review(count, out)
+    printing.as_json(cards) if json else teaching.cards(cards)
+
+
+@concepts.command
+def lineup(
+    run: Path, concept: str, /, *, out: Path | None = None, json: Json = False, how: Opening = None
+) -> None:
+    """List patches in mixed order, of which you tick those that show a name, for `confirm-name`.
+
+    Args:
+        out: A PNG file for the patches, numbered as in the list.
+    """
+    patches = open_run(run, how).lineup(concept, out)
+    printing.as_json(patches) if json else teaching.lineup(patches)
+
+
+@concepts.command
+def confirm_name(
+    run: Path,
+    concept: str,
+    name: str,
+    /,
+    *,
+    ticked: Many | None = None,
+    json: Json = False,
+    how: Opening = None,
+) -> None:
+    """Give a concept a name, or keep its own, if your ticks in its `lineup` confirm that.
+
+    Args:
+        ticked: The ids of the patches that show the name.
+    """
+    result = open_run(run, how).confirm_name(concept, name, ticked or ())
+    printing.as_json(result) if json else teaching.confirmed(result)
+
+
+@concepts.command
+def reject(run: Path, concept: str, /, *, how: Opening = None) -> None:
+    """Remove a look that is no real feature, with all concepts that would take it over."""
+    teaching.rejected(open_run(run, how).reject(concept))
+
+
+@concepts.command
+def skip(run: Path, concept: str, /, *, how: Opening = None) -> None:
+    """Note that you cannot tell what a concept shows, so that a review passes over it."""
+    printing.change(open_run(run, how).skip(concept))
+
+
+@concepts.command
 def ask(run: Path, name: str, /, *, count: int = 15, how: Opening = None) -> None:
     """Print the training photos whose answers would teach a concept most. The name may be new.
 
@@ -151,6 +218,8 @@ def teach(
     present: Many | None = None,
     absent: Many | None = None,
     unknown: Many | None = None,
+    point: Many | None = None,
+    boxes: Path | None = None,
     json: Json = False,
     how: Opening = None,
 ) -> None:
@@ -160,9 +229,23 @@ def teach(
         present: Photos, or folders of photos, that show it.
         absent: Those that do not.
         unknown: Those where you cannot tell. This also takes back an earlier answer.
+        point: PATH=X,Y: a yes with its place, as fractions of the photo from its top left.
+        boxes: A file or a folder of boxes, whose middles serve as points.
     """
-    result = open_run(run, how).teach(name, present or (), absent or (), unknown=unknown or ())
+    places = dict(map(_point, point or ()))
+    result = open_run(run, how).teach(
+        name, present or (), absent or (), unknown=unknown or (), points=places, boxes=boxes
+    )
     printing.as_json(result) if json else teaching.taught(result)
+
+
+def _point(text: str) -> tuple[str, tuple[float, float]]:
+    path, _, place = text.rpartition("=")
+    with suppress(ValueError):
+        x, y = map(float, place.split(","))
+        if path:
+            return path, (x, y)
+    raise McbmError(f"--point takes PATH=X,Y, such as cell.jpg=0.4,0.55, and not {text!r}.")
 
 
 @concepts.command

@@ -98,6 +98,8 @@ def _headline(m: Figures, extra: Sequence[tuple[str, Figures]] = ()) -> None:
     print()
     if (share := m["named_share"]) is not None:
         print(f"In words: {share:.0%} of what speaks for a decision comes from named concepts.")
+    if (share := m["confirmed_share"]) is not None:
+        print(f"Confirmed: {share:.0%} comes from names that a person has confirmed.")
     if m["named_used"] or m["names_right"]:
         print(f"The names are {_right(m['names_right'])}." if m["names_right"] else _UNCHECKED)
     if m["grounded"] and (share := m["located_share"]) is not None:
@@ -279,6 +281,7 @@ def explanation(shown: "Explanation") -> None:
         ]
     )
     print(f"\nIn words: {shown.named_share:.0%} of what speaks for this class.")
+    print(f"Confirmed by a person: {shown.confirmed_share:.0%}.")
     if shown._estimated:
         print(ESTIMATED)
     for c in shown.contributions:
@@ -336,11 +339,14 @@ def change(figures: Figures) -> None:
             f"{m['ncc']:.2f}",
             str(m["concepts"]),
             number(m["named_share"], ".0%"),
+            number(m["confirmed_share"], ".0%"),
             number(m["located_share"], ".0%"),
         )
         for when, m in (("before", figures["before"]), ("after", figures["after"]))
     ]
-    table([("", "Accuracy", "Balanced", "NCC", "Concepts", "In words", "Located"), *rows])
+    table(
+        [("", "Accuracy", "Balanced", "NCC", "Concepts", "In words", "Confirmed", "Located"), *rows]
+    )
 
 
 def audit(result: Figures) -> None:

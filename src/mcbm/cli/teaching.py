@@ -1,7 +1,7 @@
 """The results of teaching, rules and checks, as they appear on stdout."""
 
 from mcbm.cli.printing import Figures, change, number, table, with_interval
-from mcbm.errors import some
+from mcbm.errors import ADVICE, some
 
 
 def regions(listed: list[Figures]) -> None:
@@ -29,16 +29,45 @@ def taught(result: Figures) -> None:
         print("There are too few answers to tell, so it does not count as named yet.")
     else:
         print("The answers do not confirm the name, so it does not count as named.")
-    print("More answers no longer help.\n" if result["enough"] else "More answers would help.\n")
+    print(f"{ADVICE[result['advice']]}\n")
     change(result)
 
 
-def rule(figures: dict[str, Figures]) -> None:
+def cards(listed: list[Figures]) -> None:
+    def standing(card: Figures) -> str:
+        return "confirmed" if card["confirmed"] else "not confirmed" * card["reviewed"]
+
+    rows = [(c["name"], f"{c['share']:.0%}", standing(c), some(c["classes"], 3)) for c in listed]
+    table([("Concept", "Share", "Name", "Speaks for"), *rows])
+    print(f"\nTogether they give {sum(card['share'] for card in listed):.0%} of all reasons.")
+
+
+def lineup(patches: list[Figures]) -> None:
+    rows = [(str(n), p["id"], p["image"]) for n, p in enumerate(patches, start=1)]
+    table([("Number", "Id", "Photo"), *rows])
+
+
+def confirmed(result: Figures) -> None:
+    print(
+        f"You ticked {result['hits']} of {result['firing']} patches where it fires, and "
+        f"{result['false_hits']} of {result['others']} others."
+    )
+    verdict = "confirms" if result["confirmed"] else "does not confirm"
+    print(f"That {verdict} the name {result['name']!r}.\n")
+    change(result)
+
+
+def rejected(result: Figures) -> None:
+    print(f"Removed with their look: {some(map(repr, result['removed']), 10)}.\n")
+    rule(result, "That")
+
+
+def rule(figures: Figures, what: str = "The rule") -> None:
     change(figures)
     measure = figures["after"]["main_measure"]
     cost = 100 * (figures["before"][measure] - figures["after"][measure])
     verb = "gains" if cost < 0 else "costs"
-    print(f"\nThe rule {verb} {abs(cost):.1f} points of {measure.replace('_', ' ')}.")
+    print(f"\n{what} {verb} {abs(cost):.1f} points of {measure.replace('_', ' ')}.")
 
 
 def checked(result: Figures) -> None:

@@ -1,6 +1,7 @@
 """What a method makes of a data set, before there is a head."""
 
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from torch import Tensor
 
@@ -8,6 +9,7 @@ from mcbm import maths
 from mcbm.concepts.corrections import Correction
 from mcbm.concepts.labels import Labels
 from mcbm.concepts.mark import Mark
+from mcbm.concepts.spots import Spot
 from mcbm.discovery.saliency import Estimates, Saliency
 from mcbm.discovery.tuning import Discovery
 from mcbm.features.regions import Regions
@@ -66,6 +68,8 @@ class Quality(Aucs):
     """Whether the answers are too few to tell a learned concept from chance."""
     enough: bool = False
     """Whether it is learned, and more answers would hardly change it."""
+    advice: Literal["answers", "place", "backbone"] | None = "answers"
+    """What it needs: more answers; points, to give it a place; or a backbone that can see it."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,7 @@ class Taught:
     """The concept is gone, and only its answers are kept."""
     pages: dict[str, str] = field(default_factory=dict)
     """By photo, in the order of answering: the page or the call in which that was."""
+    points: dict[str, Spot] = field(default_factory=dict)
 
     @property
     def rounds(self) -> Rounds:

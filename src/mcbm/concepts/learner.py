@@ -4,6 +4,7 @@ Each region has a linear kernel. The answers' marginal likelihood says how much 
 is how a concept finds its region, and the result is again a sum of linear detectors.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
@@ -14,19 +15,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from mcbm import maths, progress
+from mcbm.backbones.preprocess import Preprocess
 from mcbm.concepts import detectors
+from mcbm.concepts.calibration import calibrated
 from mcbm.concepts.concept_set import Answers, Aucs, Held, Quality, Rounds
 from mcbm.concepts.evidence import class_shares
 from mcbm.concepts.sampling import training_sample
 from mcbm.concepts.verdict import Verdict, verdict
 from mcbm.features.feature_set import FeatureSet
-from mcbm.features.place import PHOTO, Place
+from mcbm.features.place import PHOTO, WINDOWS, Place
 from mcbm.model.concept import GOOD, Evidence
-from mcbm.model.layer import Layer, described
+from mcbm.model.layer import Layer
 from mcbm.store.stages import stage
 
 NOISE = 0.3
-_POOL = 1500
+_POOL, _WINDOWED = 1500, 300
+_SHRINK = 1.0  # of the windows' mean variance, added along every axis
 _MOST_WEIGHED, _MOST_ANSWERS = 400, 4096
 _PRIOR_SHARE = 0.25  # of the regions' weights, whatever the answers say
 _KEPT_WEIGHT = 0.9
@@ -51,6 +55,10 @@ class Posterior(NamedTuple):
     """Each answer, as the others predict it."""
 
 
+Learned = tuple[Layer, int | None, Quality, Evidence]
+"""A concept, its region, and how well it follows the answers."""
+
+
 class _Standard(NamedTuple):
     pool: Tensor
     """(regions, P, F), the pool's standardised and stretched features."""
@@ -65,8 +73,9 @@ class _Standard(NamedTuple):
 class Learner:
     """What all taught concepts of a feature set share. Only training and validation rows count."""
 
-    def __init__(self, features: FeatureSet) -> None:
+    def __init__(self, features: FeatureSet, view: Callable[[], Preprocess] | None = None) -> None:
         self.seen, dataset = features.seen, features.dataset
+        self.view = view or (lambda: features.extractor().backbone.spec.preprocess)
         self.test_digests = set(dataset.photos.digests[dataset.test])
         self._excluded = set(dataset.excluded)
         digests = enumerate(self.seen.dataset.photos.digests)
@@ -102,6 +111,13 @@ class Learner:
         _, sizes, axes = torch.linalg.svd(class_means, full_matrices=False)
         axes = (axes * (sizes > 1e-5)[..., None])[:, : min(members.shape[1] - 1, _CLASS_AXES)]
         return _Standard(_stretched(x, axes).contiguous(), mean, scale, axes, prior / prior.sum())
+
+    @cached_property
+    def window_spread(self) -> tuple[Tensor, Tensor]:
+        """The windows' mean, and the matrix that whitens them."""
+        x = self.seen.read(self.pool[:_WINDOWED], WINDOWS)[..., 1:].flatten(0, 1)
+        sizes, axes = torch.linalg.eigh(x.T.cov())
+        return x.mean(0), axes / (sizes + _SHRINK * sizes.mean()).clamp_min(1e-12).sqrt()
 
     def _inputs(self, rows: Tensor) -> Tensor:
         standard = self._standard
@@ -173,48 +189,28 @@ class Learner:
             else values + posterior.slope * base(self.seen.vectors[self.pool])[:, 0]
         )
 
-    def _quality(
-        self,
-        rows: Tensor,
-        present: Tensor,
-        base: Layer | None,
-        held: Held,
-        values: Tensor,
-        found: Verdict,
-    ) -> Quality:
-        """`values` is the concept on the pool."""
-        aucs, admitted, ones = found.aucs, bool(found.evidence.confirmed), int(present.sum())
-        low, high = aucs.auc_interval or (0, 1)
-        enough = admitted and len(rows) >= 2 * _PAGE
-        if enough and not (low > _NEARLY_PERFECT[0] and (aucs.auc or 0) > _NEARLY_PERFECT[1]):
-            earlier = self.posterior(rows[:-_PAGE], present[:-_PAGE], base, held)
-            enough = bool(
-                torch.stack([values, self.on_pool(earlier, base)]).corrcoef()[0, 1] > _SETTLED
-            )
-        too_few = not admitted and high >= GOOD
-        figures: dict[str, Any] = {
-            "answers": len(rows),
-            "present": ones,
-            "absent": len(rows) - ones,
-        }
-        return Quality(**vars(aucs), **figures, too_few=too_few, enough=enough)
-
-    def learn(
-        self, answers: Answers, rounds: Rounds, base: Layer | None, held: Held
-    ) -> tuple[Layer, int | None, Quality, Evidence]:
-        """Return the concept, its region, and how well it follows the answers."""
+    def learn(self, answers: Answers, rounds: Rounds, base: Layer | None, held: Held) -> Learned:
         rows, present = self.known(answers)
         posterior, seen = self.posterior(rows, present, base, held), self.seen
         values = self.on_pool(posterior, base)
         layer = self._layer(posterior, min(float(values.mean()), 0.0))
         if base is not None:
             layer = layer.minus(base, torch.tensor([[-posterior.slope]]))
-        layer = described(
-            layer.standardised(seen.learned), seen.vectors[rows], lambda r: present[r, None]
-        )
+        layer = calibrated(layer, posterior.left_out, present, seen.vectors[self.pool])
+        layer = layer.standardised(seen.learned)
         home = self._home(posterior.weights) if held is None else held[0]
-        found = self.check(answers, rounds, base, held)
-        return layer, home, self._quality(rows, present, base, held, values, found), found.evidence
+        found, settled = self.check(answers, rounds, base, held), False
+        if found.evidence.confirmed and len(rows) >= 2 * _PAGE:
+            earlier = self.posterior(rows[:-_PAGE], present[:-_PAGE], base, held)
+            alike = torch.stack([values, self.on_pool(earlier, base)]).corrcoef()[0, 1]
+            settled = bool(alike > _SETTLED)
+        quality = quality_of(found, present, settled, bool(seen.regions and seen.regions.windows))
+        return (
+            layer if seen.regions else replace(layer, softness=None),
+            home,
+            quality,
+            found.evidence,
+        )
 
     def _layer(self, posterior: Posterior, absent: float) -> Layer:
         _, mean, scale, axes, _ = self._standard
@@ -237,6 +233,21 @@ class Learner:
         holds = (members @ members.T == members.sum(1)).float() @ weights > _INSIDE
         sizes = members.sum(1).masked_fill(~holds, torch.inf)
         return int(sizes.argmin() if holds.any() else weights.argmax())
+
+
+def quality_of(found: Verdict, present: Tensor, settled: bool, could_point: bool) -> Quality:
+    """A concept is `settled` if the last page of answers has hardly changed it."""
+    aucs, confirmed, ones = found.aucs, bool(found.evidence.confirmed), int(present.sum())
+    low, high = aucs.auc_interval or (0, 1)
+    perfect = low > _NEARLY_PERFECT[0] and (aucs.auc or 0) > _NEARLY_PERFECT[1]
+    enough = confirmed and len(present) >= 2 * _PAGE and (perfect or settled)
+    too_few = not confirmed and high >= GOOD
+    counts: dict[str, Any] = {"answers": len(present), "present": ones}
+    counts["absent"] = len(present) - ones
+    quality = Quality(**vars(aucs), **counts, too_few=too_few, enough=enough)
+    if found.evidence.weak or not (confirmed or too_few):
+        return replace(quality, advice="place" if could_point else "backbone")
+    return replace(quality, advice=None) if enough else quality
 
 
 def _regress(x: Tensor, weights: Tensor, base: Tensor, targets: Tensor) -> maths.Ridge:

@@ -7,21 +7,24 @@ from typing import Annotated, Literal, Protocol, Self
 
 import pydantic
 
+from mcbm.backbones.preprocess import Preprocess
 from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import Answers, ConceptSet, numbering
 from mcbm.concepts.corrections import EXCLUDED, Correction, corrected
 from mcbm.concepts.learner import Learner
 from mcbm.concepts.mark import Mark
+from mcbm.concepts.spots import Spot
 from mcbm.data.dataset import Dataset
 from mcbm.data.known import ClassSamples, class_samples
 from mcbm.data.text import MAX_NAME_LENGTH
-from mcbm.editing import combining
+from mcbm.editing import combining, review
+from mcbm.editing.lineup import Patch
 from mcbm.editing.rules import with_rule
 from mcbm.editing.taught import lesson_state, teach, without_concepts
 from mcbm.errors import counted, some
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import Regions
-from mcbm.model.concept import Concept, Ref, region_title
+from mcbm.model.concept import Concept, Ref, Review, region_title
 from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import fold, spelled_as, tidy
 from mcbm.store.records import key
@@ -33,6 +36,10 @@ class Context(Protocol):
     features: FeatureSet
     learning: FeatureSet
     learner: Learner
+
+    @property
+    def view(self) -> Preprocess:
+        """How the backbone crops a photo."""
 
     def learn(self, concept_set: ConceptSet, name: str, examples: list[str]) -> ConceptSet:
         """Return one new concept."""
@@ -215,6 +222,8 @@ class Teach(_OfOne):
     """Answers that follow each other on one page of the workbench are one edit."""
     joined: dict[str, str] = field(default_factory=dict, compare=False)
     """If it is several lessons: as `pages`."""
+    points: dict[str, Spot] = field(default_factory=dict)
+    """For the yeses that have a place."""
     action: Literal["teach"] = "teach"
 
     def __str__(self) -> str:
@@ -227,7 +236,12 @@ class Teach(_OfOne):
     def changes(self, before: ConceptSet, after: ConceptSet, dataset: Dataset) -> bool:
         """Say whether an answer is new. A workbench page always counts, since it may still grow."""
         k, taught = lesson_state(before, self.concept)
-        return bool(self.page) or k is None or not self.answers.items() <= taught.answers.items()
+        known = self.answers.items() <= taught.answers.items()
+        return (
+            bool(self.page)
+            or k is None
+            or not (known and self.points.items() <= taught.points.items())
+        )
 
     def then(self, later: "Teach") -> "Teach":
         earlier = {d: answer for d, answer in self.answers.items() if d not in later.answers}
@@ -237,9 +251,9 @@ class Teach(_OfOne):
             if (d, later.answers[d]) not in self.answers.items()
         }
         pages = {digest: page for digest, page in self.pages.items() if digest not in new} | new
-        return replace(
-            self, answers=earlier | later.answers, paths=self.paths | later.paths, joined=pages
-        )
+        answers, paths = earlier | later.answers, self.paths | later.paths
+        points = {d: spot for d, spot in (self.points | later.points).items() if answers[d]}
+        return replace(self, answers=answers, paths=paths, joined=pages, points=points)
 
     @property
     def pages(self) -> dict[str, str]:
@@ -249,11 +263,89 @@ class Teach(_OfOne):
     def in_terms_of(self, dataset: Dataset) -> Self:
         answers = {dataset.now(digest): answer for digest, answer in self.answers.items()}
         pages = {dataset.now(digest): page for digest, page in self.pages.items()}
-        return replace(self, answers=answers, joined=pages)
+        points = {dataset.now(digest): spot for digest, spot in self.points.items()}
+        return replace(self, answers=answers, joined=pages, points=points)
 
     def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
-        concept_set = teach(concept_set, self.concept, self.answers, self.pages, context.learner)
+        lesson = self.answers, self.pages, self.points
+        concept_set = teach(concept_set, self.concept, *lesson, context.learner)
         return context.cleaned(concept_set, self.concept)
+
+
+@dataclass(frozen=True)
+class ConfirmName(_OfOne):
+    new: str
+    patches: list[Patch]
+    encoder: str
+    """Of the features by which the patches were chosen."""
+    action: Literal["confirm-name"] = "confirm-name"
+
+    def __str__(self) -> str:
+        return f"review {self.concept.name!r} as {self.new!r}"
+
+    @classmethod
+    def of(
+        cls, concept: Ref, name: str, lineup: list[Patch], ticked: Collection[str], encoder: str
+    ) -> "ConfirmName":
+        if unknown := set(ticked) - {patch.id for patch in lineup}:
+            raise McbmError(
+                f"The line-up of {concept.name!r} has no patch {some(sorted(unknown), 3)}. If the "
+                "concept has changed, or was checked since, ask for its line-up again."
+            )
+        return cls(
+            concept, tidy(name), [replace(p, ticked=p.id in ticked) for p in lineup], encoder
+        )
+
+    def tally(self, concept_set: ConceptSet, context: Context) -> Review:
+        k, patches = self.concept.place(concept_set.concepts), self.patches
+        if self.encoder != context.features.ids.encoder:
+            layer = concept_set.layer.take([k])
+            patches = review.as_it_fires(patches, layer, context.learning, context.view)
+        return review.tallied(concept_set.concepts[k].review, self.new, patches)
+
+    def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
+        check_name(self.new, [], context.features.dataset.classes)
+        k = self.concept.place(concept_set.concepts)
+        if any(c.is_pattern and fold(c.name) == fold(self.new) for c in concept_set.concepts):
+            raise McbmError(f"{self.new!r} says nothing of what is seen. Give a name that does.")
+        tally = self.tally(concept_set, context)
+        return review.named(concept_set, k, tally, context.learning.learned)
+
+
+@dataclass(frozen=True)
+class Skip(_OfOne):
+    action: Literal["skip"] = "skip"
+
+    def __str__(self) -> str:
+        return f"cannot tell what {self.concept.name!r} shows"
+
+    def changes(self, before: ConceptSet, after: ConceptSet, dataset: Dataset) -> bool:
+        return before.concepts != after.concepts
+
+    def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
+        concepts, k = list(concept_set.concepts), self.concept.place(concept_set.concepts)
+        concepts[k] = replace(concepts[k], review=concepts[k].review or Review())
+        return replace(concept_set, concepts=concepts)
+
+
+@dataclass(frozen=True)
+class Reject(_OfOne):
+    spots: list[Spot]
+    """Where it fired. They outlast the concept, so any later fit is kept off them too."""
+    share: float
+    """Of the training photos, in which it was present."""
+    action: Literal["reject"] = "reject"
+
+    def __str__(self) -> str:
+        return f"reject {self.concept.name!r} as no real feature"
+
+    def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
+        look = self.spots, self.share, context.learning, context.view
+        gone = {
+            self.concept.find(concept_set.concepts),
+            *review.sharing_the_look(concept_set, *look),
+        }
+        return without_concepts(concept_set, [k for k in gone if k is not None])
 
 
 @dataclass(frozen=True)
@@ -399,7 +491,22 @@ class Check(_Edit):
         return context.checked(concept_set, self.file)
 
 
-Edit = Rename | Drop | Keep | Merge | Add | Teach | Rule | NameRegion | Remove | Correct | Check
+Edit = (
+    Rename
+    | Drop
+    | Keep
+    | Merge
+    | Add
+    | Teach
+    | Rule
+    | NameRegion
+    | Remove
+    | Correct
+    | Check
+    | ConfirmName
+    | Skip
+    | Reject
+)
 NO_CHANGE = "It changes nothing, so it is not recorded."
 BY_ACTION = pydantic.Discriminator("action")
 
@@ -421,6 +528,6 @@ def is_dropped(concept: Ref, steps: Sequence[Step], fitted: Collection[str]) -> 
             exists, dropped = True, False
         elif isinstance(edit, Keep):
             dropped |= exists and not any(named)
-        elif isinstance(edit, Drop | Merge):
+        elif isinstance(edit, Drop | Reject | Merge):
             dropped |= any(named[isinstance(edit, Merge) :])
     return dropped

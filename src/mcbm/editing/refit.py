@@ -9,7 +9,7 @@ import torch
 from mcbm import maths
 from mcbm.concepts.concept_set import ConceptSet, numbering
 from mcbm.editing.behaviour import Behaviour, likeness, pair_up
-from mcbm.editing.edits import Drop, Edit, Merge, Rename
+from mcbm.editing.edits import ConfirmName, Drop, Edit, Merge, Reject, Rename, Skip
 from mcbm.features.feature_set import FeatureSet
 from mcbm.grounding.costs import costs_of
 from mcbm.model.concept import Concept, Ref
@@ -22,6 +22,7 @@ _PRECEDENCE = 0.25
 def worked_on(edits: Sequence[Edit]) -> set[str]:
     """Return the ids of the concepts whose detectors the edits rest on."""
     resting = (edit for edit in edits if not isinstance(edit, Drop) or edit.erase)
+    resting = (edit for edit in resting if not isinstance(edit, Reject | Skip))
     return {ref.id for edit in resting for ref in edit.refs}
 
 
@@ -48,7 +49,7 @@ def with_known_ids(
         nearest = {
             k: earlier.ids[column.argmax()] for k, column in enumerate(alike.T) if column.any()
         }
-    dropped = [ref for edit in edits if isinstance(edit, Drop) for ref in edit.refs]
+    dropped = [ref for edit in edits if isinstance(edit, Drop | Reject) for ref in edit.refs]
     concepts, held = dict[int, Concept](), set(origins.values())
     for k, concept in enumerate(concept_set.concepts):
         if (origin := origins.get(k)) and origin in reserved:
@@ -85,7 +86,9 @@ def with_earlier_detectors(
 ) -> ConceptSet:
     """Put in the concepts that were worked on, as an earlier fit of the same backbone had them."""
     wanted, sample = worked_on(edits), seen.train[maths.sample_rows(len(seen.train), 256)]
-    renamed = {ref.id for e in edits if isinstance(e, Rename | Merge) for ref in e.refs}
+    renamed = {
+        ref.id for e in edits if isinstance(e, Rename | Merge | ConfirmName) for ref in e.refs
+    }
     for j, old in enumerate(earlier.concepts):
         if old.id not in wanted or not _can_run(
             detector := earlier.layer.take([j]), earlier, concept_set

@@ -9,6 +9,8 @@ from mcbm import progress
 from mcbm.concepts.concept_set import Answers, ConceptSet, Held, Taught
 from mcbm.concepts.corrections import excluded_by
 from mcbm.concepts.learner import Learner
+from mcbm.concepts.pointed import learn_from_points
+from mcbm.concepts.spots import Spot
 from mcbm.grounding.costs import costs_of
 from mcbm.model.concept import Concept, Ref, joined_with
 from mcbm.runtime.errors import McbmError
@@ -33,15 +35,16 @@ def lesson_state(concept_set: ConceptSet, ref: Ref) -> tuple[int | None, Taught]
     taught = concept_set.taught.get(concept.id) if concept else gone.get(fold(name))
     if concept and taught and not taught.dropped:
         return k, replace(taught, name=name)
-    answers, pages = (taught.answers, taught.pages) if taught else ({}, {})
+    taught = taught or Taught("", name, {}, None, None)
+    fresh = replace(taught, name=name, quality=None, dropped=False)
     if k is not None and concept:  # Only a name that was found in a place holds the concept there.
         region = concept.region if concept.admitted or concept.kind == "variant" else None
         base, held = concept_set.layer.take([k]), _held(concept_set, region)
-        return k, Taught(concept.id, name, answers, base, held, pages=pages)
+        return k, replace(fresh, id=concept.id, base=base, held=held)
     names = enumerate(concept_set.region_names)
     region = next((r for r, title in names if title and fold(title) in ref.regions), None)
-    id = taught.id if taught else Concept(name, id=ref.id).among(concept_set.ids).id
-    return None, Taught(id, name, answers, None, _held(concept_set, region), pages=pages)
+    id = taught.id or Concept(name, id=ref.id).among(concept_set.ids).id
+    return None, replace(fresh, id=id, base=None, held=_held(concept_set, region))
 
 
 def _held(concept_set: ConceptSet, region: int | None) -> Held:
@@ -49,17 +52,21 @@ def _held(concept_set: ConceptSet, region: int | None) -> Held:
 
 
 def teach(
-    concept_set: ConceptSet, ref: Ref, answers: Answers, pages: dict[str, str], learner: Learner
+    concept_set: ConceptSet,
+    ref: Ref,
+    answers: Answers,
+    pages: dict[str, str],
+    points: dict[str, Spot],
+    learner: Learner,
 ) -> ConceptSet:
     """`pages` says on which each answer was given. One that only repeats keeps its first."""
     k, taught = lesson_state(concept_set, ref)
     earlier = {digest: answer for digest, answer in taught.answers.items() if digest not in answers}
     new = {d: page for d, page in pages.items() if (d, answers[d]) not in taught.answers.items()}
     pages = {digest: page for digest, page in taught.pages.items() if digest not in new} | new
-    taught, hidden = (
-        replace(taught, answers=earlier | answers, pages=pages),
-        excluded_by(concept_set.corrections),
-    )
+    answers, hidden = earlier | answers, excluded_by(concept_set.corrections)
+    points = {digest: spot for digest, spot in (taught.points | points).items() if answers[digest]}
+    taught = replace(taught, answers=answers, pages=pages, points=points)
     usable = {digest: answer for digest, answer in taught.answers.items() if digest not in hidden}
     concept_set = replace(concept_set, taught=concept_set.taught | {taught.id: taught})
     if not len(learner.known(usable)[0]):  # Only "cannot tell", or photos that are gone.
@@ -68,7 +75,10 @@ def teach(
         if taught.base is None:
             return without_concepts(concept_set, [k])
         return concept_set.placed(k, concept_set.concepts[k], taught.base)
-    layer, region, quality, figures = learner.learn(usable, taught.rounds, taught.base, taught.held)
+    spots = [spot for digest, spot in points.items() if digest in usable]
+    layer, region, quality, figures = (
+        spots and learn_from_points(learner, usable, taught.rounds, spots)
+    ) or learner.learn(usable, taught.rounds, taught.base, taught.held)
     concept_set.taught[taught.id] = replace(taught, quality=quality)
     fewest = min(quality.present, quality.absent)
     if concept_set.layer.floor is not None:

@@ -29,19 +29,29 @@ class _Trial(NamedTuple):
     hits: dict[str, float]
 
 
-def boxes_by_row(boxes: Sequence[Box], dataset: Dataset) -> dict[int, np.ndarray]:
-    """Return, for the test photos that have any, their boxes (B, 4) as fractions."""
+def boxes_of_photos(boxes: Sequence[Box], dataset: Dataset) -> dict[int, list[Box]]:
+    """Return them by the rows of the photos that are not excluded."""
     paths = list(map(Path, dataset.photos.paths))
     index, row_of = PhotoIndex(paths), {path: row for row, path in enumerate(paths)}
     by_row = defaultdict(list)
     for box in boxes:
         if len(matches := photos_named(box.image, index)) > 1:
             raise McbmError(f"The boxes of {box.image} fit {matches[0]} and {matches[1]} alike.")
-        if matches and (row := row_of[matches[0]]) >= dataset.test.start and dataset.used[row]:
-            by_row[row].append(box.fractions(dataset.photos.open(row, MAX_PIXELS).size))
+        if matches and dataset.used[row := row_of[matches[0]]]:
+            by_row[row].append(box)
+    return dict(sorted(by_row.items()))
+
+
+def boxes_by_row(boxes: Sequence[Box], dataset: Dataset) -> dict[int, np.ndarray]:
+    """Return, for the test photos that have any, their boxes (B, 4) as fractions."""
+    by_row = {}
+    for row, drawn in boxes_of_photos(boxes, dataset).items():
+        if row >= dataset.test.start:
+            size = dataset.photos.open(row, MAX_PIXELS).size
+            by_row[row] = np.array([box.fractions(size) for box in drawn])
     if not by_row:
         raise McbmError(f"No box is of a test photo. The first is of {boxes[0].image}.")
-    return {row: np.array(by_row[row]) for row in sorted(by_row)}
+    return by_row
 
 
 def _inside(points: Any, boxes: np.ndarray) -> float:

@@ -94,6 +94,7 @@ class Measured(Accuracies):
     ncc_predicted_class: float
     nec: float
     named_share: float | None = None
+    confirmed_share: float | None = None
     located_share: float | None = None
     concepts: int
     concepts_used: int

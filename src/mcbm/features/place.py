@@ -55,10 +55,13 @@ class Place:
         """Return each cell's part of `outputs`, which they sum to: (N, cells, probes)."""
         if self.region is not None:
             return pooled.by_cell(self.region) @ weight.T
-        chances = self.chances(pooled.windows, weight)
+        return window_weights(pooled.cells).T @ self.counted(pooled.windows, weight)
+
+    def counted(self, windows: Tensor, weight: Tensor) -> Tensor:
+        """Return each window's part of `outputs`: (N, windows, probes)."""
+        chances = self.chances(windows, weight)
         best, where = chances.topk(BEST_WINDOWS, dim=1)
-        counted = torch.zeros_like(chances).scatter(1, where, best / BEST_WINDOWS)
-        return window_weights(pooled.cells).T @ counted
+        return torch.zeros_like(chances).scatter(1, where, best / BEST_WINDOWS)
 
 
 PHOTO, WINDOWS = Place("photo"), Place("windows")

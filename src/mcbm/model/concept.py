@@ -71,6 +71,19 @@ class Truth:
 
 
 @dataclass(frozen=True)
+class Review:
+    """A person's ticks for a name, in all line-ups of a concept. With none, they could not tell."""
+
+    name: str = ""
+    attempts: int = 0
+    hits: int = 0
+    firing: int = 0
+    """The patches in which the concept fires. The `hits` are those that were ticked."""
+    false_hits: int = 0
+    others: int = 0
+
+
+@dataclass(frozen=True)
 class FormerName:
     name: str
     kind: Kind
@@ -108,6 +121,7 @@ class Concept:
     truth: Truth | None = None
     former: FormerName | None = None
     """Its first name with its check, which holds again if the name comes back."""
+    review: Review | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "id", self.id or key(fold(self.name)))
@@ -125,6 +139,11 @@ class Concept:
     def named(self) -> bool:
         """Whether it counts towards the share in words."""
         return self.admitted and not self.weak
+
+    @property
+    def confirmed(self) -> bool:
+        """Whether a person's ticks or answers have confirmed its name."""
+        return self.named and bool(self.evidence and self.evidence.confirmed)
 
     @property
     def checked(self) -> bool:
@@ -214,6 +233,7 @@ class Outline:
         used = [c for c, weights in zip(self.concepts, self.weight, strict=True) if weights.any()]
         return {
             "named_share": share(concept for concept in self.concepts if concept.named),
+            "confirmed_share": share(concept for concept in self.concepts if concept.confirmed),
             "located_share": share(concept for concept in self.concepts if concept.located),
             "concepts": len(self.concepts),
             "concepts_used": len(used),

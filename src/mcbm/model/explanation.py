@@ -54,9 +54,15 @@ def explainer_of(parts: Bottleneck, layer: ConceptLayer, head: Head) -> Explaine
             concept.region,
             None if concept.region is None else parts.region_names[concept.region],
             concept.located,
-            *values,
+            present,
+            absent,
+            border,
+            sharpness,
+            concept.confirmed,
         )
-        for concept, *values in zip(parts.concepts, *figures, strict=True)
+        for concept, present, absent, border, sharpness in zip(
+            parts.concepts, *figures, strict=True
+        )
     ]
     temperature = float(head.temperature)
     weight, bias = (

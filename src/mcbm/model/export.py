@@ -71,6 +71,7 @@ def export_onnx(model: Model, path: Path, maps: bool = False, unfamiliar: bool =
         "classes": model.classes,
         "concepts": model.concepts,
         "named_concepts": [concept.name for concept in explainer.concepts if concept.named],
+        "confirmed_concepts": [concept.name for concept in explainer.concepts if concept.confirmed],
         "weak_concepts": [concept.name for concept in explainer.concepts if concept.weak],
         "preprocessing": _described(steps),
         "reading": asdict(model._backbone.spec.reading),

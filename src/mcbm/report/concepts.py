@@ -26,6 +26,8 @@ def describe_concepts(model: Outline, aucs: list[float | None]) -> list[dict[str
                 "name": concept.name,
                 "kind": concept.kind,
                 "named": concept.named,
+                "confirmed": concept.confirmed,
+                "review": concept.review and asdict(concept.review),
                 "located": concept.located,
                 "weak": concept.weak,
                 "checked": concept.checked,

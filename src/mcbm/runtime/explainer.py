@@ -43,6 +43,7 @@ class ConceptFacts:
     absent: float
     border: float
     sharpness: float
+    confirmed: bool = False
 
     def probability(self, value: float) -> float:
         """Return the chance of presence: a half at the border, and symmetric at the two means."""
@@ -136,6 +137,7 @@ class Explainer:
             prediction.unfamiliar,
             prediction.unsure,
             min(float(supports @ [concept.named for concept in self.concepts]), 1.0),
+            min(float(supports @ [concept.confirmed for concept in self.concepts]), 1.0),
             maps,
             box,
         )
@@ -155,6 +157,7 @@ class Explainer:
             facts.named,
             facts.kind,
             facts.seen_in,
+            facts.confirmed,
         )
         return Contribution(facts.name, value, share, facts.probability(value), *standing)
 

@@ -49,6 +49,8 @@ class Contribution:
     kind: Kind = "named"
     seen_in: list[str] = field(default_factory=list)
     """The classes of most of the training photos that have it."""
+    confirmed: bool = False
+    """Whether a person has confirmed its name."""
 
     @property
     def title(self) -> str:
@@ -89,6 +91,8 @@ class Explanation:
     """Both as in `Prediction`."""
     named_share: float
     """How much of what speaks for the class comes from named concepts that are present."""
+    confirmed_share: float
+    """The same for the names that a person has confirmed."""
     maps: list[np.ndarray | None] = field(repr=False, compare=False)
     """For each contribution: (rows, columns) from 0 to 1, over the `box`; or None."""
     box: tuple[float, float, float, float] = field(repr=False, compare=False)
@@ -101,4 +105,5 @@ class Explanation:
             "rest": self.rest,
             "flip": self.flip and asdict(self.flip),
             **{name: getattr(self, name) for name in ("unfamiliar", "unsure", "named_share")},
+            "confirmed_share": self.confirmed_share,
         }

@@ -4,12 +4,24 @@ from uuid import uuid4
 
 from mcbm.concepts.corrections import Correction
 from mcbm.data.known import short_name
-from mcbm.editing.edits import Correct, Drop, Edit, Merge, NameRegion, Remove, Rename, Rule
+from mcbm.editing.edits import (
+    Correct,
+    Drop,
+    Edit,
+    Keep,
+    Merge,
+    NameRegion,
+    Remove,
+    Rename,
+    Rule,
+    Skip,
+)
 from mcbm.editing.log import Entry, History, Reversal, Task
 from mcbm.model.concept import Ref
 from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import fold, spelled_as, tidy
 from mcbm.store.run import Folder
+from mcbm.workbench import review
 from mcbm.workbench.requests import Order
 from mcbm.workbench.snapshot import Snapshot
 from mcbm.workflows.findings import read_findings
@@ -42,8 +54,8 @@ def title(entry: Entry) -> str:
 
 
 def in_short(edit: Edit) -> str:
-    if isinstance(edit, Drop) and len(edit.concepts) > 3:
-        return f"drop {len(edit.concepts)} concepts"
+    if isinstance(edit, Drop | Keep) and len(edit.concepts) > 3:
+        return f"{edit.action} {len(edit.concepts)} concepts"
     if isinstance(edit, NameRegion):
         region = f"region {edit.region + 1}"
         return f"name {region} {edit.new!r}" if edit.new else f"clear the name of {region}"
@@ -57,6 +69,14 @@ def _work(order: Order, now: Snapshot, history: History, run: Folder) -> Edit | 
             return Rename(refs[0], new)
         case "drop":
             return Drop.of(parts.concepts, refs)
+        case "keep":
+            return Keep(refs)
+        case "confirm_name":
+            return review.confirmation(now, refs[0], order)
+        case "reject":
+            return review.rejection(now, refs[0])
+        case "skip":
+            return Skip(refs[0])
         case "merge":
             return Merge(refs, new or None)
         case "rule":

@@ -43,12 +43,18 @@ class LessonQuery(_Request):
     """The photos on the page."""
 
 
+class CardQuery(_Request):
+    concept_id: str
+
+
 class Answer(_Request):
     id: EntryId = ""
     concept: str
     concept_id: str = ""
     digest: str
     present: bool | None
+    point: tuple[float, float] | None = None
+    """Where in the photo, for a yes."""
     page: str = Field(pattern=r"^\w{1,40}$")
     """Answers with one page are one edit."""
     again: bool = False
@@ -61,7 +67,11 @@ class Order(_Request):
     action: Literal[
         "rename",
         "drop",
+        "keep",
         "merge",
+        "confirm_name",
+        "reject",
+        "skip",
         "rule",
         "name_region",
         "relabel",
@@ -91,3 +101,6 @@ class Order(_Request):
     last: str = ""
     """The id of the edit to undo or redo."""
     folder: str = ""
+    shown: list[str] = []
+    """The ids of a line-up's patches."""
+    ticked: list[str] = []

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from fastapi import Body, FastAPI, Request
+from fastapi import Body, FastAPI, Query, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, HTMLResponse, Response
 
@@ -12,7 +12,7 @@ from mcbm.report import scripts
 from mcbm.runtime.errors import McbmError, brief
 from mcbm.store.database import StorageError
 from mcbm.workbench.guard import UPLOAD_PATH
-from mcbm.workbench.requests import Answer, LessonQuery, MapQuery, Order, PhotoQuery
+from mcbm.workbench.requests import Answer, CardQuery, LessonQuery, MapQuery, Order, PhotoQuery
 from mcbm.workbench.run import OpenRun
 
 _ASSETS = Path(__file__).parent / "assets"
@@ -59,8 +59,11 @@ def routes(run: OpenRun) -> FastAPI:
         return FileResponse(modules[name], media_type="text/javascript")
 
     @app.get("/photos/{photo}")
-    def picture(photo: int, large: bool = False) -> Response:
-        return Response(run.picture(photo, large), media_type="image/jpeg", headers=_KEPT)
+    def picture(
+        photo: int, large: bool = False, box: Annotated[list[float] | None, Query()] = None
+    ) -> Response:
+        content = run.picture(photo, large, box or [])
+        return Response(content, media_type="image/jpeg", headers=_KEPT)
 
     @app.get("/report.html")
     def report() -> Response:
@@ -97,6 +100,14 @@ def routes(run: OpenRun) -> FastAPI:
         file: Annotated[bytes, Body(media_type="application/octet-stream")] = b"",
     ) -> Response:
         return _json(run.explain(file))
+
+    @app.post("/api/card")
+    def card(query: CardQuery) -> Response:
+        return _json(run.card(query))
+
+    @app.post("/api/lineup")
+    def lineup(query: CardQuery) -> Response:
+        return _json(run.patches(query))
 
     @app.post("/api/questions")
     def questions(query: LessonQuery) -> Response:

@@ -23,9 +23,10 @@ from mcbm.runtime.errors import McbmError, brief
 from mcbm.store.files import stamp
 from mcbm.store.records import key
 from mcbm.store.run import MODEL_FILE
+from mcbm.workbench import review
 from mcbm.workbench.orders import entry_for, in_short, title
 from mcbm.workbench.pictures import picture
-from mcbm.workbench.requests import Answer, LessonQuery, MapQuery, Order, PhotoQuery
+from mcbm.workbench.requests import Answer, CardQuery, LessonQuery, MapQuery, Order, PhotoQuery
 from mcbm.workbench.snapshot import Snapshot
 from mcbm.workbench.teaching import Teaching
 from mcbm.workbench.upload import explain_upload
@@ -47,12 +48,14 @@ def _unseen() -> Any:
 
 def _unlearned(now: Snapshot, history: History) -> list[Teach]:
     """Return the answers that the served model has not taken in."""
-    known = {step.id: step.edit.answers for step in now.saved.edits if isinstance(step.edit, Teach)}
-    lessons = (
-        replace(step.edit, answers=dict(step.edit.answers.items() - known.get(step.id, {}).items()))
-        for step in history.steps
-        if isinstance(step.edit, Teach)
-    )
+    known = {step.id: step.edit for step in now.saved.edits if isinstance(step.edit, Teach)}
+
+    def new(lesson: Teach, old: Teach | None) -> Teach:
+        moved = dict(lesson.points.items() - old.points.items()) if old else {}
+        answers = dict(lesson.answers.items() - (old.answers.items() if old else set()))
+        return replace(lesson, answers=answers | dict.fromkeys(moved, True))
+
+    lessons = (new(s.edit, known.get(s.id)) for s in history.steps if isinstance(s.edit, Teach))
     return [lesson for lesson in lessons if lesson.answers]
 
 
@@ -143,8 +146,16 @@ class OpenRun(Run):
     def photo(self, row: int) -> dict[str, Any] | None:
         return self._now.photo(row)
 
-    def picture(self, row: int, large: bool) -> bytes:
-        return picture(self._now.dataset.photos, row, large)
+    def picture(self, row: int, large: bool, box: list[float]) -> bytes:
+        return picture(self._now.dataset.photos, row, large, box)
+
+    def card(self, query: CardQuery) -> list[dict[str, Any]]:
+        with _unseen():
+            return review.card(self._now, query.concept_id)
+
+    def patches(self, query: CardQuery) -> list[dict[str, Any]]:
+        with _unseen():
+            return review.lineup(self._now, query.concept_id)
 
     def maps(self, query: MapQuery) -> dict[int, list[str | None]]:
         with _unseen():
@@ -172,7 +183,7 @@ class OpenRun(Run):
 
     def submit(self, order: Order) -> int:
         """Return the number of the job. An order that is under way already is not taken again."""
-        with self._submitting:
+        with self._submitting, _unseen():
             history = self._log.read()
             entry, ordered = entry_for(order, self._now, history, self._folder), history.entries
             busy = self._worker.unseen | {entry.id for entry in history.open}

@@ -1,5 +1,6 @@
 """One state of a run, ready to be browsed. It never changes, so threads can share it."""
 
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.config import HeadSettings
+from mcbm.editing.rules import under_rules
 from mcbm.evaluation.metrics import decide
 from mcbm.features.place import Place
 from mcbm.model.concept import find_concept, joined_with
@@ -39,19 +41,25 @@ class Snapshot:
         self._disputed = torch.zeros(len(labels), dtype=torch.bool)
         self._disputed[test] = self._predicted[test] != content.black_box
         self._order = by_interest(self._predicted != labels, self._disputed)
-        self.summary["withoutPatterns"] = self._without_patterns()
+        self.view, self.summary["onlyChecked"] = view, self._only_checked()
 
-    def _without_patterns(self) -> dict[str, float] | None:
-        """Return the validation accuracy with them and without, where the page offers that."""
+    def _only_checked(self) -> dict[str, Any] | None:
+        """Return the confirmed and taught concepts, and the validation accuracy with only them."""
         parts, data = self.content.parts, self.dataset
-        named = [k for k, concept in enumerate(parts.concepts) if not concept.is_pattern]
-        mixed = 0 < len(named) < len(parts.concepts)
-        if self._values is None or self.saved.metrics.vocabulary_fits or not mixed:
+        kept = [
+            k for k, c in enumerate(parts.concepts) if c.confirmed or c.name in self.saved.answers
+        ]
+        if self._values is None or not 0 < len(kept) < len(parts.concepts):
             return None
-        photos = self._values[data.seen][:, named], data.labels[data.seen], data.n_train
-        fitter = HeadFitter(*photos, HeadSettings(), "cpu").for_layer(parts.layer.take(named))
-        head = fitter.fit(parts.level)
-        return {"now": parts.head().validation_accuracy, "without": head.validation_accuracy}
+        layer = under_rules(
+            replace(self.fitted.draft, concepts=parts.concepts, layer=parts.layer), parts.classes
+        )
+        used = data.used[data.seen]
+        photos = self._values[data.seen][used][:, kept], data.labels[data.seen][used]
+        fitter = HeadFitter(*photos, int(used[data.train].sum()), HeadSettings(), "cpu")
+        head = fitter.for_layer(layer.take(kept)).fit(parts.level)
+        figures = {"now": parts.head().validation_accuracy, "after": head.validation_accuracy}
+        return figures | {"names": [parts.concepts[k].name for k in kept]}
 
     def has(self, row: int) -> bool:
         return 0 <= row < len(self.dataset.labels)

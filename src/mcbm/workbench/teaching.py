@@ -12,9 +12,11 @@ from uuid import uuid4
 from mcbm import maths, progress
 from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import ConceptSet, Taught, estimates_for
+from mcbm.concepts.spots import pointed_at
 from mcbm.editing.edits import Teach, is_dropped
 from mcbm.editing.log import Entry, Log
 from mcbm.editing.taught import lesson_state
+from mcbm.errors import ADVICE
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.concept import Ref
 from mcbm.report.maps import Maps
@@ -78,6 +80,9 @@ class Teaching:
             raise McbmError(f"{concept.name!r} has been dropped.")
         paths = {answer.digest: now.dataset.photos.paths[row]}
         lesson = Teach(concept, {answer.digest: answer.present}, paths, answer.page)
+        if answer.point and answer.present:
+            spot = pointed_at(now.dataset, now.saved.parts.regions, row, answer.point, now.view)
+            lesson = replace(lesson, points={answer.digest: spot})
         self._log.append(Entry(lesson, id=answer.id or uuid4().hex))
         with self._storing:
             if page := self._last_page(now, concept):
@@ -121,6 +126,9 @@ class Teaching:
             "named": k is not None and concept_set.concepts[k].named,
             "dropped": self._is_dropped(now, concept),
             "answers": answers,
+            "points": {now.row_of[d]: s.point for d, s in taught.points.items() if d in now.row_of},
+            "can_point": bool(concept_set.regions and concept_set.regions.windows),
+            "advice": ADVICE[taught.quality.advice if taught.quality else "answers"],
             "quality": taught.quality and asdict(taught.quality),
             "highest": [],
             "maps": {},

@@ -152,6 +152,7 @@ def _result(before: Saved, after: Saved) -> dict[str, Any]:
         "before": replace(before.metrics, main_measure=after.metrics.main_measure).main,
         "after": after.metrics.main,
         "words": [before.metrics.named_share, after.metrics.named_share],
+        "confirmed": [before.metrics.confirmed_share, after.metrics.confirmed_share],
         "located": [before.metrics.located_share, after.metrics.located_share],
         "warnings": [text for text, kind in kinds.items() if kind not in known],
     }

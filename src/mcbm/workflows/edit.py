@@ -11,15 +11,19 @@ from torch import Tensor
 
 from mcbm import options, progress
 from mcbm.annotators.registry import parse
+from mcbm.backbones.loading import check_backbone
+from mcbm.backbones.preprocess import Preprocess
 from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import Answers, ConceptSet
 from mcbm.concepts.corrections import corrected, excluded_by
 from mcbm.concepts.learner import Learner
 from mcbm.concepts.mark import Mark
 from mcbm.concepts.sampling import glimpse
+from mcbm.concepts.spots import Point, pointed_at
 from mcbm.config import Compute, Settings
 from mcbm.editing.asking import choose_photos
 from mcbm.editing.edits import NO_CHANGE, Drop, Edit, Step, Teach
+from mcbm.editing.lineup import Showing
 from mcbm.editing.log import History, Log, Reversal
 from mcbm.editing.taught import lesson_state, without_concepts
 from mcbm.features.feature_set import FeatureSet
@@ -50,10 +54,21 @@ class Editor:
         self.learning = self._corrected.seen
         """What the fit's concepts learned from, and so also those that edits make."""
         self.settings = options.resolve(Settings, fitted.settings)
-        self.learner = Learner(self._corrected)
+        self.learner = Learner(self._corrected, lambda: self.view)
         self._learned, self._pairs = Stages(run.path, LEARNED), dict[str, Pairs]()
         self.last_entry = ""
         self._start_again()
+
+    @cached_property
+    def view(self) -> Preprocess:
+        if (stored := self.run.path / self.fitted.backbone).is_dir():
+            return check_backbone(stored).spec.preprocess
+        return self.features.extractor().backbone.spec.preprocess
+
+    def showing(self, k: int) -> Showing:
+        dataset = corrected(self.fitted.dataset, self.concepts.corrections)
+        seen = replace(self.features, dataset=dataset).seen
+        return Showing(self.concepts.concepts[k], self.concepts.layer.take([k]), seen, self.view)
 
     def _start_again(self) -> None:
         self.concepts, self.steps = self.fitted.draft, list[Step]()
@@ -162,12 +177,14 @@ class Editor:
             check_name(name, [], self.fitted.dataset.classes)
         return concept.held_to(self.concepts.region_names)
 
-    def lesson(self, name: str, photos: dict[bool | None, list[Path]]) -> Teach:
+    def lesson(
+        self, name: str, photos: dict[bool | None, list[Path]], points: dict[Path, Point]
+    ) -> Teach:
         """Check answers about photos, and return the edit that teaches them."""
         concept, listed = self.teachable(name), self.fitted.dataset.photos
         answers: Answers = {}
-        paths = {}
-        for answer, paths_given in photos.items():
+        paths, spots = {}, {}
+        for answer, paths_given in (*photos.items(), (True, list(points))):
             for path in (path.absolute() for path in paths_given):
                 digest = listed.find(path) or ""
                 if digest in self.learner.test_digests:
@@ -177,9 +194,12 @@ class Editor:
                 if answers.setdefault(digest, answer) != answer:
                     raise McbmError(f"{path} has two different answers. Give it one.")
                 paths[digest] = str(path)
+                if point := points.get(path):
+                    place = self.learner.row_of[digest], point, self.view
+                    spots[digest] = pointed_at(self.fitted.dataset, self.features.regions, *place)
         if not answers:
             raise McbmError("Give at least one photo as --present or --absent.")
-        return Teach(concept, answers, paths)
+        return Teach(concept, answers, paths, points=spots)
 
     def ask(
         self, concept: Ref, count: int, passed_over: Collection[int] = (), hinted: bool = True

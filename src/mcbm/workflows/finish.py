@@ -250,6 +250,8 @@ def _labelled_by(concept_set: ConceptSet, editor: Editor) -> str:
     def source(concept: Concept) -> str | None:
         if concept.id in concept_set.taught:
             return "your answers"
+        if concept.review and concept.confirmed:
+            return "your review"
         if edit := added.get(concept.id):
             return (
                 "your examples" if edit.examples else f"siglip:{image_text_model(editor.settings)}"

@@ -35,6 +35,7 @@ def with_evidence(
         evidence = by_people(*held_out(column, labels[:, attribute], dataset), True)
         if evidence.auc is not None:
             admitted = concepts[k].admitted or _follows(column, labels[:, attribute], dataset)
+            evidence = replace(evidence, confirmed=concepts[k].confirmed or None)
             concepts[k] = replace(concepts[k], evidence=evidence, admitted=admitted)
     return replace(concept_set, concepts=concepts)
 

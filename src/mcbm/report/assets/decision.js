@@ -36,10 +36,10 @@ export function changed(concept, value, change) {
   return change && Math.abs(Number(change)) < 1e6 ? Number(change) : value;
 }
 
-/** How much of what speaks for a class comes from named concepts that are present. @param {Concept[]} concepts @param {number[]} values @param {Map<number, number>} shares */
-export function namedShare(concepts, values, shares) {
+/** How much of what speaks for a class comes from present concepts of a standing. @param {Concept[]} concepts @param {number[]} values @param {Map<number, number>} shares @param {"named" | "confirmed"} standing */
+export function shareOf(concepts, values, shares, standing) {
   const speaking = [...shares].filter(([, share]) => share > 0);
-  const inWords = speaking.filter(([k]) => concepts[k].named && values[k] > Math.max(0, concepts[k].border));
+  const inWords = speaking.filter(([k]) => concepts[k][standing] && values[k] > Math.max(0, concepts[k].border));
   return sum(inWords.map(([, share]) => share)) / (sum(speaking.map(([, share]) => share)) || 1);
 }
 

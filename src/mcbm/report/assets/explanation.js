@@ -3,7 +3,7 @@
 import { useState } from "preact/hooks";
 import { address, here, param, replace } from "report/address.js";
 import { Bar } from "report/charts.js";
-import { changed, decide, largest, namedShare, stateOf } from "report/decision.js";
+import { changed, decide, largest, shareOf, stateOf } from "report/decision.js";
 import { fixed, percent, SPLITS, signed, sum } from "report/format.js";
 import { breakable, ClassLink, ConceptLink, RegionLink } from "report/names.js";
 import { Patches } from "report/patches.js";
@@ -165,8 +165,8 @@ function Stage({ photo, map, children }) {
     </div>`;
 }
 
-/** @param {{photo: Photo, decision: Decision, before: Decision, inWords: number}} props */
-function Verdict({ photo, decision: { label, probabilities, logits }, before, inWords }) {
+/** @param {{photo: Photo, decision: Decision, before: Decision, inWords: number, confirmed: number}} props */
+function Verdict({ photo, decision: { label, probabilities, logits }, before, inWords, confirmed }) {
   const { classes } = useAround().run;
   const undo = html`
     <span>Without your changes: ${classes[before.label]} (${percent(before.probabilities[before.label])})</span>
@@ -176,6 +176,7 @@ function Verdict({ photo, decision: { label, probabilities, logits }, before, in
     <div class="verdict" aria-live="polite" data-label=${classes[label]} data-logit=${logits[label]} data-probability=${probabilities[label]}>
       <h2><${ClassLink} name=${classes[label]} /> (${percent(probabilities[label])}) ${photo.label != null && html`<${Badge} kind=${mark[0]}>${mark[1]}<//>`}</h2>
       <p class="in-words">${percent(inWords, 0)} of what speaks for this class is in words.</p>
+      <p class="confirmed note">A person has confirmed the names of ${percent(confirmed, 0)}.</p>
       ${photo.unfamiliar && html`<p class="problem">This photo is unlike the training photos, so do not rely on its class.</p>`}
       <p class="tried">${readChanges().size ? undo : html`<span class="note">Change a concept, and the decision follows.</span>`}</p>
     </div>`;
@@ -209,7 +210,7 @@ export function Explanation({ photo, loadMaps }) {
   for (const [k, { name, border }] of concepts.entries()) if (values[k] <= border) maps.set(name, null);
   const rest = sum([...shares].filter(([k]) => !shown.includes(k)).map(([, share]) => share));
   const scale = Math.max(Math.abs(rest), ...[...shares.values()].map(Math.abs));
-  const verdict = html`<${Verdict} photo=${photo} decision=${decision} before=${before} inWords=${namedShare(concepts, values, shares)} />`;
+  const verdict = html`<${Verdict} photo=${photo} decision=${decision} before=${before} inWords=${shareOf(concepts, values, shares, "named")} confirmed=${shareOf(concepts, values, shares, "confirmed")} />`;
   const stage = html`<${Stage} photo=${photo} map=${maps.get(param("concept"))}>${photo.values && verdict}<//>`;
   const tools = photo.id >= 0 && html`<${Slot} name="photo" photo=${photo} />`;
   if (!photo.values)

@@ -21,7 +21,7 @@ export function standing(concept) {
 /** @param {{concept: Concept}} props */
 export function Standing({ concept }) {
   const kind = standing(concept);
-  if (kind === "passed") return null;
+  if (kind === "passed") return concept.confirmed ? html`<${Badge} kind="passed">confirmed<//>` : null;
   const weak = concept.weak ? "weak name" : "below its baseline";
   return html`<${Badge} kind=${kind}>${{ weak, pattern: "no name yet", unchecked: concept.too_few ? "too few answers to tell" : "not checked" }[kind]}<//>`;
 }

@@ -45,6 +45,7 @@ function Names() {
       <strong>${share == null ? "Not measured" : percent(share, 0)}</strong>
       <p>${share != null && "of what speaks for a decision comes from named concepts that are present. "}
         ${metrics.patterns_used > 0 && "Where words run out, it uses patterns, which are shown by example. "}${judge(used)}</p>
+      ${metrics.confirmed_share != null && html`<p class="confirmed">${percent(metrics.confirmed_share, 0)} is confirmed: a person has checked those names.</p>`}
       ${used.some((c) => !c.unnamed) && html`<p class="truth">${howOftenRight(metrics.names_right, "the names are")}</p>`}
       ${metrics.grounded && metrics.located_share != null && html`<p class="located">${percent(metrics.located_share, 0)} is located: it comes from concepts that show where they are in the photo.</p>`}
       ${run.estimated && html`<${Note}>${run.estimated}<//>`}
@@ -62,9 +63,9 @@ function firstLooks(run) {
   const [slice, doubts] = [current?.slices[0], findings?.totals.doubtful_labels];
   return [
     run.noVocabulary && [
-      run.regions.length ? "#regions" : "#concepts",
-      run.regions.length ? "Name the regions" : "Look at the concepts",
-      "and teach your own: mcbm has no words for these photos.",
+      "#concepts",
+      "Look at the patterns",
+      "and name them in the workbench's review: mcbm has no words for these photos.",
     ],
     findings?.outdated && ["#findings", "Inspect the model again", "since the findings are of an earlier one."],
     shortcuts.length > 0 && [

@@ -30,6 +30,7 @@ interface Metrics extends Scores {
   mistakes_repeated: number | null;
   black_box_relies_on: Record<string, { concepts: string[]; weights: number[]; unexplained: number }>;
   named_share: number | null;
+  confirmed_share: number | null;
   located_share: number | null;
   grounded: boolean;
   patterns_used: number;
@@ -54,6 +55,9 @@ interface Concept {
   name: string;
   /** Whether it counts towards the share in words. */
   named: boolean;
+  confirmed: boolean;
+  /** A person's ticks. With no attempt, they could not tell. */
+  review: { name: string; attempts: number; hits: number; firing: number; false_hits: number; others: number } | null;
   weak: boolean;
   checked: boolean;
   /** Whether it is a pattern. */

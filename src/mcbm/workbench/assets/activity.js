@@ -20,12 +20,12 @@ export function Outcome({ job: { title, result }, figures = true }) {
   if (!result) return title;
   if (result.error) return html`<strong class="problem">Not done: ${title}.</strong> ${result.error}`;
   if (result.unchanged) return html`<strong>Nothing to change: ${title}.</strong>`;
-  const { before, after, words, located, shortcuts = [], warnings = [] } = figures ? result : {};
+  const { before, after, words, confirmed, located, shortcuts = [], warnings = [] } = figures ? result : {};
   const measured = before != null && after != null;
   return html`
     <strong>Done: ${title}.</strong>
     ${measured && (before === after ? ` Test ${measure} stays at ${percent(after)}.` : ` Test ${measure} went from ${percent(before)} to ${percent(after)} (${points(after - before)}).`)}
-    ${moved("The share in words", words)}${moved("The located share", located)}
+    ${moved("The share in words", words)}${moved("The confirmed share", confirmed)}${moved("The located share", located)}
     ${shortcuts.map((shortcut) => ` The effect of ${shortcut.id} went from ${points(shortcut.effect_before, 0)} to ${points(shortcut.effect, 0)}.`)}
     ${warnings.map((text) => html`<br /><small>${text}</small>`)}`;
 }

@@ -8,13 +8,15 @@ import { html, Loading } from "report/ui.js";
 import { Activity, Obstacles } from "workbench/activity.js";
 import { History } from "workbench/history.js";
 import { Live, usePolling } from "workbench/live.js";
+import { Review } from "workbench/review.js";
 import { source } from "workbench/server.js";
 import { Share } from "workbench/share.js";
 import { Teach } from "workbench/teach.js";
-import { tools, toTeach } from "workbench/tools.js";
+import { tools } from "workbench/tools.js";
 import { acceptDrops, NewPhoto } from "workbench/upload.js";
 
 const PLACES = {
+  review: { View: Review, tab: "Review" },
   teach: { View: Teach, tab: "Teach" },
   history: { View: History, tab: "History" },
   share: { View: Share, tab: "Share" },
@@ -24,15 +26,11 @@ const PLACES = {
 /** Where to go instead, if the address names no place, or a concept that an edit has taken away. @param {Run} run @param {Status} status */
 function detour(run, status) {
   const has = (/** @type {string} */ name) => run.concepts.some((concept) => concept.name === name);
-  if (!address().view) {
-    if (!run.noVocabulary || status.moved) return "#overview";
-    const begun = status.taught.length || run.regions.some(({ name }) => name);
-    return run.regions.length && !begun ? "#regions" : "#teach";
-  }
+  if (!address().view) return status.moved ? "#overview" : "#review";
   if (address().view !== "concept" || has(param("name"))) return null;
   const order = status.jobs.findLast((job) => !job.result?.error && job.order.names.includes(param("name")))?.order;
   const name = order && [order.new, ...order.names].find(has);
-  return order && (name ? link(toTeach.delete(param("name")) ? "teach" : "concept", { name }) : "#concepts");
+  return order && (name ? link("concept", { name }) : "#concepts");
 }
 
 function Workbench() {

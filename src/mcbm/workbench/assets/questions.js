@@ -11,12 +11,12 @@ const CHOICES = [
   { verdict: null, label: "Cannot tell", text: "?", keys: ["c", "?", "3"] },
 ];
 
-/** @param {{photo: Photo, map?: Light | null, verdict?: Verdict, current: boolean, onAnswer: (verdict: Verdict) => void, onFocus: () => void, onEnlarge: () => void}} props */
-function Question({ photo, map, verdict, current, onAnswer, onFocus, onEnlarge }) {
+/** @param {{photo: Photo, map?: Light | null, box?: Box, verdict?: Verdict, current: boolean, onAnswer: (verdict: Verdict) => void, onFocus: () => void, onEnlarge: () => void}} props */
+function Question({ photo, map, box, verdict, current, onAnswer, onFocus, onEnlarge }) {
   const given = CHOICES.find((choice) => choice.verdict === verdict)?.label;
   return html`
     <div class="question" role="group" tabindex=${current ? 0 : -1} aria-label="${photo.name}: ${given ?? "no answer yet"}" data-id=${photo.id} data-answer=${given} onFocusIn=${onFocus}>
-      <button type="button" class="enlarge" tabindex="-1" aria-label="Enlarge" onClick=${onEnlarge}><${Picture} photo=${photo} map=${map} /></button>
+      <button type="button" class="enlarge" tabindex="-1" aria-label="Enlarge" onClick=${onEnlarge}><${Picture} photo=${photo} map=${map} box=${box} /></button>
       <div class="choices">${CHOICES.map(
         (choice) => html`
         <button type="button" tabindex="-1" title=${choice.label} aria-label=${choice.label} aria-pressed=${choice.verdict === verdict} onClick=${() => onAnswer(choice.verdict)}>${choice.text}</button>`,
@@ -25,11 +25,24 @@ function Question({ photo, map, verdict, current, onAnswer, onFocus, onEnlarge }
     </div>`;
 }
 
+const STEP = 0.02; // of the photo, or five times that with Shift
+/** @type {Record<string, Point>} */
+const MOVES = { arrowleft: [-1, 0], arrowright: [1, 0], arrowup: [0, -1], arrowdown: [0, 1] };
+
+/** @param {Point | null} [point] @returns {Box | undefined} */
+const boxAround = (point) => (point ? [point[0] - 0.02, point[1] - 0.02, point[0] + 0.02, point[1] + 0.02] : undefined);
+
+/** Where on its photo a click was, if on one. @param {MouseEvent} event @returns {Point | undefined} */
+function pointOf({ target, clientX, clientY }) {
+  const frame = /** @type {Element} */ (target).closest(".frame")?.getBoundingClientRect();
+  return frame && [(clientX - frame.left) / frame.width, (clientY - frame.top) / frame.height];
+}
+
 /**
- * `onNext` says whether it went to another page.
- * @param {{photos: Photo[], answers: Map<number, Verdict>, maps: Lesson["maps"], lit: boolean, setLit: (lit: boolean) => void, large: boolean, setLarge: (large: boolean) => void, onAnswer: (photo: Photo, verdict: Verdict) => void, onNext: () => Promise<boolean>}} props
+ * `points` is null if the run cannot learn from them. `onNext` says whether it went to another page.
+ * @param {{photos: Photo[], answers: Map<number, Verdict>, points: Lesson["points"] | null, maps: Lesson["maps"], lit: boolean, setLit: (lit: boolean) => void, large: boolean, setLarge: (large: boolean) => void, onAnswer: (photo: Photo, verdict: Verdict, point?: Point) => void, onNext: () => Promise<boolean>}} props
  */
-export function Questions({ photos, answers, maps, lit, setLit, large, setLarge, onAnswer, onNext }) {
+export function Questions({ photos, answers, points, maps, lit, setLit, large, setLarge, onAnswer, onNext }) {
   const open = photos.filter((photo) => !answers.has(photo.id));
   const leaving = useRef(false); // A key that is meant for the next page must not change this one.
   const [at, setAt] = useState(Math.max(0, photos.indexOf(open[0])));
@@ -41,8 +54,15 @@ export function Questions({ photos, answers, maps, lit, setLit, large, setLarge,
   // Keys can come faster than the page is redrawn. Past the last photo, they answer nothing.
   const cursor = useRef(at);
   const shown = photos[Math.min(at, photos.length - 1)];
+  const [aim, redraw] = [useRef(/** @type {Point | null} */ (null)), useState(0)[1]];
+  /** @param {Point | null} target */
+  const aimAt = (target) => {
+    aim.current = target;
+    redraw((count) => count + 1);
+  };
   /** @param {number} i */
   const point = (i) => {
+    if (i !== cursor.current) aimAt(null);
     cursor.current = i;
     setAt(i);
   };
@@ -61,7 +81,7 @@ export function Questions({ photos, answers, maps, lit, setLit, large, setLarge,
   /** @param {number} i @param {Verdict} verdict */
   const answer = (i, verdict, options = {}) => {
     if (i >= photos.length) return;
-    onAnswer(photos[i], verdict);
+    onAnswer(photos[i], verdict, (verdict && aim.current) || undefined);
     focus(i + 1, options);
   };
   /** @param {number} i */
@@ -79,9 +99,21 @@ export function Questions({ photos, answers, maps, lit, setLit, large, setLarge,
     answer(photos.indexOf(shown), verdict);
     dialog.current?.focus();
   };
+  /** @param {MouseEvent} event */
+  const onClick = (event) => {
+    const target = points && event.detail < 2 && pointOf(event);
+    if (!target) return;
+    aimAt(target);
+    answerLarge(true);
+  };
+  const startAiming = () => {
+    setLarge(true);
+    aimAt(aim.current ? null : (points?.[shown.id] ?? [0.5, 0.5]));
+  };
   const onClosed = () => {
     if (!dialog.current?.isConnected) return;
     setLarge(false);
+    aimAt(null);
     focus(cursor.current);
   };
   const rest = () => {
@@ -98,12 +130,20 @@ export function Questions({ photos, answers, maps, lit, setLit, large, setLarge,
     /** @type {Record<string, (() => void) | false>} */
     const others = {
       r: rest,
+      p: Boolean(points) && startAiming,
       m: () => setLit(!lit),
       " ": !onControl && (() => setLarge(!large)),
       enter: !onControl && next,
       arrowleft: large ? () => point(Math.max(0, cursor.current - 1)) : back,
       arrowright: large && (() => point(Math.min(photos.length - 1, cursor.current + 1))),
     };
+    if (aim.current && MOVES[key]) {
+      const [from, step] = [aim.current, event.shiftKey ? 5 * STEP : STEP];
+      const [x, y] = MOVES[key].map((move, axis) => Math.min(1, Math.max(0, from[axis] + move * step)));
+      event.preventDefault();
+      return aimAt([x, y]);
+    }
+    if (aim.current) others.enter = () => answer(cursor.current, true);
     const action = choice ? () => answer(cursor.current, choice.verdict) : others[key];
     if (!action || event.ctrlKey || event.metaKey || event.altKey) return;
     event.preventDefault();
@@ -125,7 +165,7 @@ export function Questions({ photos, answers, maps, lit, setLit, large, setLarge,
       </div>
       <div class="questions" ref=${grid} onKeyDown=${arrowKeys(".question")}>${photos.map(
         (photo, i) => html`
-        <${Question} photo=${photo} map=${lit ? maps[photo.id] : null} verdict=${answers.get(photo.id)} current=${photo === shown}
+        <${Question} photo=${photo} map=${lit ? maps[photo.id] : null} box=${boxAround(points?.[photo.id])} verdict=${answers.get(photo.id)} current=${photo === shown}
           onAnswer=${(/** @type {Verdict} */ verdict) => answer(i, verdict, { preventScroll: true })} onFocus=${() => large || point(i)} onEnlarge=${() => enlarge(i)} />`,
       )}
       </div>
@@ -133,7 +173,8 @@ export function Questions({ photos, answers, maps, lit, setLit, large, setLarge,
         ${
           large &&
           html`
-          <${Picture} large photo=${shown} map=${lit ? maps[shown.id] : null} />
+          <div class=${points ? "aimed" : ""} onClick=${onClick}><${Picture} large photo=${shown} map=${lit ? maps[shown.id] : null} box=${boxAround(aim.current ?? points?.[shown.id])} /></div>
+          ${points && html`<p class="note">A click on it is a yes with its place. <span class="keys">Or press <kbd>P</kbd>, move the mark with the arrows, and press <kbd>Y</kbd>.</span></p>`}
           <div class="actions">
             <span class="note">${at < photos.length ? `Photo ${at + 1} of ${photos.length}` : "That was the last. Enter brings the next page."}</span>
             ${CHOICES.map(({ verdict, label }) => html`<button type="button" aria-pressed=${answers.get(shown.id) === verdict} onClick=${() => answerLarge(verdict)}>${label}</button>`)}

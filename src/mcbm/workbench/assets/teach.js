@@ -9,15 +9,16 @@ import { Badge, Card, Figure, Heading, html, Loading, Note, Table, useAround, us
 import { TextForm } from "workbench/forms.js";
 import { useLive } from "workbench/live.js";
 import { Questions } from "workbench/questions.js";
+import { OnlyChecked } from "workbench/review.js";
 import { request, source, withPictures } from "workbench/server.js";
-import { NAME_LIMIT, Steps } from "workbench/tools.js";
+import { NAME_LIMIT } from "workbench/tools.js";
 
 const PAGE = 15;
 
 /**
  * The concept as the answers so far make it, with maps of some photos. One request runs at a time.
  * What is `given` on this page outranks the server's word, until that has it too.
- * @param {string} name @param {number[]} ids @param {Map<number, {present: Verdict}>} given
+ * @param {string} name @param {number[]} ids @param {Map<number, {present: Verdict, point?: Point}>} given
  */
 function useLesson(name, ids, given) {
   const { outbox, run, status } = useLive();
@@ -57,15 +58,10 @@ function useLesson(name, ids, given) {
 }
 
 /** @param {{lesson: Lesson, answers: Map<number, Verdict>}} props */
-function Quality({ lesson: { name, named, quality, region, highest, maps }, answers }) {
+function Quality({ lesson: { name, named, advice, quality, region, highest, maps }, answers }) {
   const { status, submit, outbox } = useLive();
   const [yes, no] = [true, false].map((verdict) => [...answers.values()].filter((answer) => answer === verdict).length);
   const updating = status.jobs.some((job) => !job.result && job.order.action === "learn");
-  const advice = !(yes && no)
-    ? "It needs both a yes and a no."
-    : quality?.enough
-      ? "More answers no longer help."
-      : "More answers would help.";
   const pages = Array.from({ length: Math.ceil(answers.size / PAGE) }, (_, i) =>
     [...answers.keys()].slice(i * PAGE, (i + 1) * PAGE),
   );
@@ -75,7 +71,7 @@ function Quality({ lesson: { name, named, quality, region, highest, maps }, answ
         <${Figure} label="Answers" value=${answers.size}>${yes} yes, ${no} no<//>
         <${Figure} label="ROC-AUC" value=${fixed(quality?.auc)}>${between(quality?.auc_interval)}<br />${quality?.within_class_auc == null ? "Chance is 0.5" : `Within a class: ${fixed(quality.within_class_auc)}${between(quality.within_class_auc_interval)}`}<//>
       </div>
-      <p><${Badge} kind=${quality?.enough ? "passed" : ""}>${advice}<//></p>
+      <p class="advice">${yes && no ? advice : "It needs both a yes and a no."}</p>
       ${yes > 0 && no > 0 && html`<${Note}>${named ? "Your answers confirm the name, so it counts as named." : quality?.too_few ? "There are too few answers to tell." : "Your answers do not confirm the name."}<//>`}
       ${
         highest.length > 0 &&
@@ -108,7 +104,7 @@ function Teaching({ name }) {
     .slice(0, 4 * PAGE)
     .map(Number);
   const [[lit, setLit], [large, setLarge], [again, setAgain]] = [useState(false), useState(false), useState(false)];
-  const [given] = useState(/** @type {Map<number, {present: Verdict}>} */ (new Map()));
+  const [given] = useState(/** @type {Map<number, {present: Verdict, point?: Point}>} */ (new Map()));
   const { lesson, error } = useLesson(name, lit ? ids : [], given);
   useLayoutEffect(() => setAgain(false), [lesson?.dropped]);
   const photos = useLoad(() => source.photos({ ids, count: ids.length }), ids).value?.photos;
@@ -117,7 +113,11 @@ function Teaching({ name }) {
   const renamed = run.concepts.find((concept) => concept.id === lesson?.id && concept.name !== name)?.name;
   useLayoutEffect(() => void (renamed && replace(here({ name: renamed }))), [renamed]);
   const answers = new Map(lesson?.answers);
-  for (const [photo, { present }] of given) answers.set(photo, present);
+  const points = { ...lesson?.points };
+  for (const [photo, { present, point }] of given) {
+    answers.set(photo, present);
+    if (point || !present) points[photo] = point;
+  }
 
   /** @param {(target: string) => void} go */
   async function ask(go) {
@@ -133,15 +133,16 @@ function Teaching({ name }) {
   }
   useEffect(() => void (ids.length ? setAsking("") : ask(replace)), [ids.length, run]);
 
-  /** @param {Photo} photo @param {Verdict} present */
-  const onAnswer = (photo, present) => {
-    given.set(photo.id, { present });
+  /** @param {Photo} photo @param {Verdict} present @param {Point} [point] */
+  const onAnswer = (photo, present, point) => {
+    given.set(photo.id, { present, point });
     answers.set(photo.id, present);
     outbox.add({
       concept: lesson?.name ?? name,
       concept_id: lesson?.id,
       digest: photo.digest ?? "",
       present,
+      point,
       page: ids.slice(0, 4).join("_"),
       again,
     });
@@ -164,11 +165,11 @@ function Teaching({ name }) {
   }
   return html`
     <${Heading} title=${html`Does the photo show “<${ConceptLink} name=${lesson.name} marked=${false} />”?`}>
-      <span class="keys"><kbd>Y</kbd> yes, <kbd>N</kbd> no, <kbd>C</kbd> cannot tell, arrows move, <kbd>Space</kbd> enlarges. </span>Each answer is saved at once.
+      <span class="keys"><kbd>Y</kbd> yes, <kbd>N</kbd> no, <kbd>C</kbd> cannot tell, arrows move, <kbd>Space</kbd> enlarges. </span>${lesson.can_point && "To show where it is, enlarge a photo and click on it. "}Each answer is saved at once.
     <//>
     <div class="teaching">
       <div>
-        ${photos?.length ? html`<${Questions} key=${String(ids)} photos=${photos} answers=${answers} maps=${lesson.maps} lit=${lit} setLit=${setLit} large=${large} setLarge=${setLarge} onAnswer=${onAnswer} onNext=${onNext} />` : null}
+        ${photos?.length ? html`<${Questions} key=${String(ids)} photos=${photos} answers=${answers} points=${lesson.can_point ? points : null} maps=${lesson.maps} lit=${lit} setLit=${setLit} large=${large} setLarge=${setLarge} onAnswer=${onAnswer} onNext=${onNext} />` : null}
         <p class="note" role="status">${asking}</p>
       </div>
       <${Quality} lesson=${lesson} answers=${answers} />
@@ -185,11 +186,11 @@ export function Teach() {
   ]);
   return html`
     <${Heading} title="Teach">Say of some photos whether they show a concept. About 30 to 60 answers make a new one, or correct one that the model has.<//>
-    <${Steps} step=${1} />
     <${Card} title="What do you look for in these photos?">
       <${TextForm} label="The concept's name" action="Start" list="concepts" limit=${NAME_LIMIT} onSubmit=${(/** @type {string} */ text) => location.assign(link("teach", { name: text }))} />
       <datalist id="concepts">${run.concepts.filter((concept) => !concept.unnamed).map((concept) => html`<option value=${concept.name} />`)}</datalist>
       <${Note}>Name something that is seen, and not a class.${run.regions.length > 0 && " If the name holds a region's name, the concept reads only that region."}<//>
     <//>
-    ${rows.length > 0 && html`<${Card} title="Taught so far"><${Table} header=${["Concept", "Answers", ""]} rows=${rows} /><//>`}`;
+    ${rows.length > 0 && html`<${Card} title="Taught so far"><${Table} header=${["Concept", "Answers", ""]} rows=${rows} /><//>`}
+    <${OnlyChecked} />`;
 }

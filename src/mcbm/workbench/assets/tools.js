@@ -2,22 +2,17 @@
 
 import { useRef, useState } from "preact/hooks";
 import { link } from "report/address.js";
-import { counted, percent } from "report/format.js";
-import { Badge, Card, Chooser, html, Note, useAround } from "report/ui.js";
+import { Badge, Chooser, html, Note, useAround } from "report/ui.js";
 import { TextForm } from "workbench/forms.js";
 import { useLive, useWaiting } from "workbench/live.js";
 
 export const NAME_LIMIT = 200;
-const USABLE = 0.8; // of the accuracy, for a drop of all patterns to be offered
 const RULES = {
   for: "it may only count for it",
   against: "it may only count against it",
   never: "it never counts",
   free: "there is no rule",
 };
-
-/** The patterns that are being named. Teaching starts when the new name has landed. @type {Set<string>} */
-export const toTeach = new Set();
 
 const Waiting = () => html`<${Badge} kind="changed">under way<//>`;
 
@@ -29,7 +24,7 @@ export function OrderButton({ order, kind, children }) {
 }
 
 /** @param {{concept: Concept}} props */
-function ConceptTools({ concept: { name, unnamed } }) {
+function ConceptTools({ concept: { id, name, unnamed } }) {
   const [{ run }, { submit }, [open, setOpen]] = [useAround(), useLive(), useState("")];
   const rule = useRef(/** @type {HTMLSelectElement | null} */ (null));
   /** @param {Order} order */
@@ -37,18 +32,8 @@ function ConceptTools({ concept: { name, unnamed } }) {
     setOpen("");
     submit({ names: [name], ...order });
   };
-  /** @param {string} text */
-  const nameAndTeach = (text) => {
-    toTeach.add(name);
-    act({ action: "rename", new: text });
-  };
   /** @type {Record<string, () => Content>} */
   const forms = {
-    ...(unnamed && {
-      "Name it": () => html`
-        <${TextForm} label="What its pictures show" action="Name and teach" limit=${NAME_LIMIT} onSubmit=${nameAndTeach} />
-        <${Note}>You are then asked which photos show it. It counts as named once your answers confirm the name.<//>`,
-    }),
     Rename: () =>
       html`<${TextForm} label="New name" action="Save the name" value=${name} limit=${NAME_LIMIT} onSubmit=${(/** @type {string} */ text) => act({ action: "rename", new: text })} />`,
     Merge: () => html`
@@ -66,8 +51,9 @@ function ConceptTools({ concept: { name, unnamed } }) {
   return html`
     <div>
       <div class="actions">
-        ${!unnamed && html`<a class="button primary" href=${link("teach", { name })}>Correct it by answers</a>`}
-        ${Object.keys(forms).map((title) => html`<button type="button" class=${title === "Name it" ? "primary" : ""} aria-expanded=${open === title} onClick=${() => setOpen(open === title ? "" : title)}>${title}</button>`)}
+        <a class="button primary" href=${link("review", { concept: id })}>${unnamed ? "Name it" : "Review it"}</a>
+        ${!unnamed && html`<a class="button" href=${link("teach", { name })}>Correct it by answers</a>`}
+        ${Object.keys(forms).map((title) => html`<button type="button" aria-expanded=${open === title} onClick=${() => setOpen(open === title ? "" : title)}>${title}</button>`)}
         <${OrderButton} order=${{ action: "drop", names: [name] }}>Drop<//>
       </div>
       ${open && html`<div key=${open} ref=${focusOnce}>${forms[open]()}</div>`}
@@ -88,29 +74,6 @@ function RegionTools({ region }) {
   return html`
     <${TextForm} optional key=${current} label="Name of region ${region.id}" action="Save" value=${current} limit=${NAME_LIMIT} onSubmit=${save}>
       <button type="button" aria-label="${current ? "Clear the name of" : "Skip"} region ${region.id}" onClick=${() => save("")}>${current ? "Clear" : "Skip"}</button>
-    <//>`;
-}
-
-/** Shown while the vocabulary does not fit. @param {{step: number}} props */
-export function Steps({ step }) {
-  const { run } = useAround();
-  if (!run.noVocabulary) return null;
-  const neutral = run.concepts.filter((concept) => concept.unnamed).map(({ name }) => name);
-  const trial = run.withoutPatterns;
-  const drop =
-    trial &&
-    (trial.without >= USABLE * trial.now
-      ? html`They would get about ${percent(trial.without, 0)} right, against ${percent(trial.now, 0)} now.
-          ${" "}<${OrderButton} order=${{ action: "drop", names: neutral }}>Drop ${counted(neutral.length, "pattern")}<//>`
-      : `Not yet: they would get only ${percent(trial.without, 0)} right, against ${percent(trial.now, 0)} now.`);
-  const steps = [
-    run.regions.length > 0 && html`<a href="#regions">Name the regions</a> that you recognise, and skip the others.`,
-    html`<a href="#teach">Teach your own concepts</a> by answering yes or no.`,
-    neutral.length > 0 && html`Drop the patterns, and decide by named concepts alone. ${drop}`,
-  ];
-  return html`
-    <${Card} title="mcbm has no words for these photos, so it needs yours" kind="steps">
-      <ol>${steps.map((text, i) => text && html`<li aria-current=${i === step ? "step" : null}>${text}</li>`)}</ol>
     <//>`;
 }
 
@@ -163,7 +126,7 @@ const ShortcutTools = ({ shortcut: { id, suspect } }) => html`
 export const tools = {
   concept: ConceptTools,
   region: RegionTools,
-  regions: () => html`<${Steps} step=${0} />`,
+  regions: () => null,
   photo: PhotoTools,
   photos: () => html`<a class="button" href="#new">Try a new photo</a>`,
   label: LabelTools,

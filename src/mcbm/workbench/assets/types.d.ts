@@ -6,8 +6,8 @@ interface Photo {
 
 interface Run {
   version?: string;
-  /** The validation accuracy now, and without the patterns. */
-  withoutPatterns?: { now: number; without: number } | null;
+  /** The confirmed and taught concepts, and the validation accuracy now and with only them. */
+  onlyChecked?: { names: string[]; now: number; after: number } | null;
 }
 
 interface Order {
@@ -21,6 +21,9 @@ interface Order {
   digest?: string;
   last?: string;
   folder?: string;
+  ids?: string[];
+  shown?: string[];
+  ticked?: string[];
 }
 
 interface Job {
@@ -37,6 +40,7 @@ interface Job {
     before?: number;
     after?: number;
     words?: (number | null)[];
+    confirmed?: (number | null)[];
     located?: (number | null)[];
     warnings?: string[];
     shortcuts?: { id: string; effect_before: number; effect: number }[];
@@ -79,6 +83,7 @@ interface Answer {
   concept_id?: string;
   digest: string;
   present: Verdict;
+  point?: Point;
   page: string;
   again: boolean;
 }
@@ -89,6 +94,9 @@ interface Lesson {
   dropped: boolean;
   name: string;
   answers: [number, Verdict][];
+  points: Record<number, Point | undefined>;
+  can_point: boolean;
+  advice: string;
   quality: {
     auc: number | null;
     auc_interval: number[] | null;
@@ -107,4 +115,13 @@ interface Upload {
   values: [string, number][];
   unfamiliar: boolean | null;
   maps: [string, Light][];
+}
+
+/** x and y, as fractions of a photo. */
+type Point = [number, number];
+
+interface Patch {
+  id: string;
+  photo: Photo;
+  box: Box;
 }
