@@ -1,4 +1,4 @@
-"""Runs of formats 4 and 5, with patterns, an added phrase and edits.
+"""Runs of formats 4 to 6, with patterns and edits. The last has a review, points and a check.
 
 Their photos are those of format 3. Never make these fixtures again: they stand for stored runs.
 """
@@ -23,7 +23,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 PHOTOS = FIXTURES / "format-3" / "photos"
 
 
-@pytest.mark.parametrize("name", ["format-4", "format-5"])
+@pytest.mark.parametrize("name", ["format-4", "format-5", "format-6"])
 def test_it_opens_whole_explains_the_same_and_can_be_edited(name, tmp_path):
     fixture = FIXTURES / name
     stored = shutil.copytree(fixture / "run", tmp_path / "run")
@@ -41,6 +41,8 @@ def test_it_opens_whole_explains_the_same_and_can_be_edited(name, tmp_path):
     locate_photos(Folder(stored), PHOTOS)
     edits = [re.sub(r"exclude \S+png", "exclude 1 photo", text) for text in model.metrics["edits"]]
     assert run.rename("mine", "yours")["after"]["edits"][:-1] == edits
+    kept = [(c["id"], c.get("review"), c["rules"]) for c in recorded["concepts"]]
+    assert [(c["id"], c["review"], c["rules"]) for c in run.concepts()] == kept
 
 
 def test_an_old_lesson_reads_the_region_that_its_name_holds(tmp_path):
