@@ -207,6 +207,7 @@ def test_compare_writes_its_tables_and_resumes(photos, quick, cli, tmp_path, emb
     assert set((out / "stages").iterdir()) == stages and not embedded
 
 
+@pytest.mark.slow
 def test_seeds_share_paid_annotations(photos, quick, server, cli, tmp_path):
     paid = quick | {"annotator": "openai:x", "base_url": server.url, "methods": "mcbm"}
     assert cli("compare", photos, seeds=1, out=tmp_path / "a", **paid)[0] == 0

@@ -28,6 +28,7 @@ def refit(pair_photos, by_default, grounded_run, empty_cache, monkeypatch):
     return lambda: mcbm.fit(pair_photos, out=grounded_run, **settings)
 
 
+@pytest.mark.slow
 def test_the_graph_explains_as_the_library_does_and_can_be_lost(
     refit, grounded_run, pair_photos, empty_cache, cli
 ):

@@ -153,6 +153,7 @@ def test_a_large_set_stores_no_cells_beyond_its_sample(
     assert set(empty_cache.rglob("cells/*.safetensors")) == before
 
 
+@pytest.mark.slow
 def test_a_language_model_names_regions_and_sees_each_latents(photos, by_default, server, tmp_path):
     def script(call):
         if "Which part is lit" in call.text:
@@ -227,6 +228,7 @@ def test_a_patch_is_shown_enlarged_and_framed_in_its_photo():
     assert [columns.min(), rows.min(), columns.max(), rows.max()] == [108, 52, 172, 116]
 
 
+@pytest.mark.slow
 def test_compare_grounds_only_mcbm(pair_photos, by_default, cli, tmp_path):
     methods = "mcbm,mcbm-random,vlg-ca"
     assert cli("compare", pair_photos, methods=methods, seeds=1, out=tmp_path, **by_default)[0] == 0

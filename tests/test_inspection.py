@@ -226,6 +226,7 @@ def test_the_report_holds_only_the_first_of_many_findings(own_photos, quick, tmp
     assert len(shown["doubtful_labels"]) == 2 < len(doubts) == shown["totals"]["doubtful_labels"]
 
 
+@pytest.mark.slow
 def test_a_removal_holds_without_stages_and_photos(stamped, settings, tmp_path):
     photos, out = shutil.copytree(stamped, tmp_path / "photos"), tmp_path / "run"
     mcbm.fit(photos, out=out, **settings)
@@ -248,6 +249,7 @@ def test_after_undoing_removals_the_findings_have_the_models_effects(run_copy):
     assert after == pytest.approx(before)
 
 
+@pytest.mark.slow
 def test_a_removal_and_the_inspection_follow_renamed_classes(run_copy, stamped, settings, tmp_path):
     mcbm.Run(run_copy).remove_shortcuts("s1")
     for folder in shutil.copytree(stamped, tmp_path / "photos").glob(f"*/{VICTIM}"):

@@ -29,6 +29,7 @@ def test_codes_cannot_overflow_on_avx2_and_round_to_the_nearest_step(seed):
     assert ((codes * steps - weight.T).abs() <= 0.501 * steps).all()
 
 
+@pytest.mark.slow
 def test_int8_is_used_only_if_its_trial_passes_and_edits_reuse_it(
     photos, quick, tmp_path, monkeypatch, empty_cache, embedded
 ):

@@ -265,6 +265,7 @@ def test_a_bare_fit_rebuilds_a_damaged_model(own, own_photos, cli):
     assert cli("fit", own_photos, out=own)[0] == 0 and mcbm.Run(own).table() == before
 
 
+@pytest.mark.slow
 def test_clearing_the_cache_loses_nothing(own_photos, by_default, tmp_path, empty_cache):
     mcbm.fit(own_photos, out=tmp_path / "run", **by_default, controls=False)
     yes, no = (sorted(own_photos.glob(f"train/{name}/*"))[:5] for name in ("alfa", "bravo"))

@@ -161,6 +161,7 @@ def test_an_answer_that_cannot_be_stored_is_not_refused_and_counts_once(run, mon
     assert list(taught(run).values()) == [False]
 
 
+@pytest.mark.slow
 def test_a_queued_name_of_a_region_does_not_land_on_another_fit(
     grounded_run, pair_photos, by_default
 ):

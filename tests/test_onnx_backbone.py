@@ -80,6 +80,7 @@ def trained(net, photos, steps):
     return net
 
 
+@pytest.mark.slow
 def test_a_fit_explains_it_without_the_file_and_exports(photos, by_default, tmp_path):
     net = trained(Net("channels last"), photos, Preprocess((32, 32), 37))
     file, run = export(net, tmp_path / "m.onnx", opset=11), tmp_path / "run"

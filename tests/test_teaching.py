@@ -153,6 +153,7 @@ def test_answers_can_be_changed_undone_and_read_as_a_table(
     assert mcbm.fit(pair_photos, out=tmp_path / "b", **by_default | table).concepts == ["=x"]
 
 
+@pytest.mark.slow
 def test_answers_survive_an_error_a_kill_another_backbone_and_moved_photos(
     grounded_run, pair_photos, by_default, tmp_path
 ):
@@ -219,6 +220,7 @@ def test_rules_are_exact_and_their_cost_is_printed(run, cli):
     assert "Did you mean 'alfa'" in cli("concepts", "rule", run, name, "alpha", "for")[2]
 
 
+@pytest.mark.slow
 def test_naming_a_region_renames_its_concepts_and_holds_for_that_backbone(
     grounded_run, pair_photos, by_default, cli, monkeypatch
 ):
@@ -323,6 +325,7 @@ def test_a_sheet_spends_its_budget_as_ask_does(grounded_run, cli, tmp_path):
     assert first == list(map(os.fspath, mcbm.Run(grounded_run).ask(rows[0]["concept"], 17)))
 
 
+@pytest.mark.slow
 def test_asking_embeds_no_photo_that_the_fit_did_not(
     pair_photos, by_default, tmp_path, monkeypatch, empty_cache, embedded
 ):

@@ -106,6 +106,7 @@ def test_the_share_in_words_is_that_of_present_named_concepts(grounded, explaine
     assert f"In words: {np.mean(shares):.0%}" in cli("evaluate", grounded)[1]
 
 
+@pytest.mark.slow
 def test_lean_trades_words_against_accuracy(grounded_run, pair_photos, by_default):
     settings = by_default | {"out": grounded_run, "controls": False}
     words = mcbm.fit(pair_photos, lean=0, **settings).metrics

@@ -222,6 +222,7 @@ def test_a_refused_edit_does_not_hold_up_those_beside_it(client, run):
     assert mcbm.load(run).concepts[:2] == ["one", "three"]
 
 
+@pytest.mark.slow
 def test_a_killed_server_loses_no_answer_and_no_queued_edit(run):
     command = [sys.executable, "-m", "mcbm", "workbench", run, "--no-browser", "--port", "0"]
     name = mcbm.load(run).concepts[0]

@@ -20,10 +20,8 @@ FORMAT_1 = Path(__file__).parent / "fixtures" / "format-1-paid"
 
 def enter(page, client, view="overview"):
     page.goto(client.address)
-    page.wait_for_function("location.hash")
-    if not page.url.endswith(f"#{view}"):
-        visit(page, view)
-    settle(page, view)
+    page.wait_for_url(lambda url: "#" in url)
+    visit(page, view)
 
 
 def done(page, words):

@@ -205,12 +205,7 @@ class Learner:
             alike = torch.stack([values, self.on_pool(earlier, base)]).corrcoef()[0, 1]
             settled = bool(alike > _SETTLED)
         quality = quality_of(found, present, settled, bool(seen.regions and seen.regions.windows))
-        return (
-            layer if seen.regions else replace(layer, softness=None),
-            home,
-            quality,
-            found.evidence,
-        )
+        return layer, home, quality, found.evidence
 
     def _layer(self, posterior: Posterior, absent: float) -> Layer:
         _, mean, scale, axes, _ = self._standard

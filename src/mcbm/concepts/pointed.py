@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mcbm.concepts import detectors
-from mcbm.concepts.calibration import calibrated
+from mcbm.concepts.calibration import at_least_as_common, calibrated
 from mcbm.concepts.concept_set import Answers, Aucs, Rounds
 from mcbm.concepts.evidence import by_people
 from mcbm.concepts.learner import Learned, Learner, quality_of
@@ -67,7 +67,8 @@ def learn_from_points(
     slopes = _SLOPE * root @ directions(torch.ones(1, len(rows), dtype=torch.bool))[0]
     weight = torch.cat([(-_SLOPE * threshold - slopes @ mean)[None], slopes])
     layer = detectors.layer_of(seen, WINDOWS, weight[None])
-    layer = calibrated(layer, pooled(left_out), present, learner.seen.vectors[learner.pool])
+    pool = seen.vectors[learner.pool]
+    layer = at_least_as_common(calibrated(layer, pooled(left_out), present, pool), present, pool)
     blind = ~(earlier & has_point).any(1)
     scored = pooled(foreseen), present.masked_fill(blind, torch.nan), seen.dataset.labels[rows]
     aucs = Aucs.of(*scored, _Z)

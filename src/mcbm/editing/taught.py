@@ -83,6 +83,8 @@ def teach(
     fewest = min(quality.present, quality.absent)
     if concept_set.layer.floor is not None:
         layer = replace(layer, floor=torch.full_like(layer.bias, -1e6))
+    if concept_set.layer.softness is not None:  # It keeps its degree, which tells classes apart.
+        layer = replace(layer, softness=torch.zeros_like(layer.bias))
     seen = learner.seen
     costs = costs_of(layer, seen) if seen.regions else torch.ones(1, 2, len(seen.dataset.classes))
     layer = replace(layer, costs=costs if fewest or taught.base else costs + torch.inf)

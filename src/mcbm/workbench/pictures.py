@@ -1,5 +1,7 @@
 """A run's photos as JPEG files for the page, whatever their own format."""
 
+from collections.abc import Sequence
+
 from mcbm.data.photos import Photos
 from mcbm.data.pictures import encoded
 from mcbm.runtime.errors import McbmError
@@ -9,7 +11,7 @@ from mcbm.workflows.review import cut_out
 _SMALL, _LARGE = 400, 4096  # pixels
 
 
-def picture(photos: Photos, row: int, large: bool, box: list[float]) -> bytes:
+def picture(photos: Photos, row: int, large: bool, box: Sequence[float] = ()) -> bytes:
     if not 0 <= row < len(photos):
         raise UnreadableImageError(f"There is no photo {row}.")
     if box:
