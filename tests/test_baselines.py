@@ -184,6 +184,7 @@ def test_the_parameter_count_is_table_5s():
     assert round(figures.parameters.cbm / 1e6, 2) == 0.20
 
 
+@pytest.mark.slow
 def test_compare_writes_its_tables_and_resumes(photos, quick, cli, tmp_path, embedded):
     out = tmp_path / "compared"
     status, tables, _ = cli(

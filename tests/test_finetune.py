@@ -20,6 +20,7 @@ def network(quick):
     return load_backbone(BackboneSettings(backbone=quick["backbone"]), torch.device("cpu")).net
 
 
+@pytest.mark.slow
 def test_finetuning_resumes_to_the_same_model_which_is_a_backbone(
     photos, quick, cli, tmp_path, monkeypatch, empty_cache
 ):

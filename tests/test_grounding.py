@@ -91,6 +91,7 @@ def test_explain_prints_and_draws_peaks(grounded, fitted, pair_photos, cli, tmp_
         assert (tmp_path / "why.svg").read_text().count("<image") > 1
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_grounding_unless_it_is_given(
     run, grounded_run, photos, pair_photos, by_default
 ):
@@ -129,6 +130,7 @@ def test_edits_work_and_can_be_undone(grounded_run, grounded, pair_photos, empty
     assert len({concept["id"] for concept in run.concepts()}) == len(predictions[0].concepts)
 
 
+@pytest.mark.slow
 def test_a_large_set_stores_no_cells_beyond_its_sample(
     grounded, pair_photos, by_default, tmp_path, empty_cache, monkeypatch
 ):
@@ -176,6 +178,7 @@ def test_a_language_model_names_regions_and_sees_each_latents(photos, by_default
     assert not server.calls
 
 
+@pytest.mark.slow
 def test_several_names_are_tried_and_a_latent_without_one_stays_a_pattern(
     pair_photos, by_default, server, tmp_path
 ):

@@ -249,6 +249,7 @@ def test_a_name_keeps_its_check_through_a_capital_and_a_way_back(grounded_run):
     assert standing() == before
 
 
+@pytest.mark.slow
 def test_grounding_off_and_then_on_gives_the_model_of_a_fresh_fit(
     grounded, pair_photos, by_default, tmp_path
 ):

@@ -445,6 +445,7 @@ def test_bfloat16_changes_only_the_last_digits(ok, fitted, photos, quick, tmp_pa
     assert metrics["sae"]["l2"] != mcbm.load(fitted).metrics["sae"]["l2"]  # The features differ.
 
 
+@pytest.mark.slow
 def test_demo_finds_the_colours_that_the_tiny_models_know(ok, quick, tmp_path, monkeypatch):
     """The demo takes no settings, so the tiny models are patched in where they are resolved."""
     from mcbm import options  # The one internal name here, which builds every fit's settings.

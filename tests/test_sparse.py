@@ -200,6 +200,7 @@ def test_a_search_that_starts_on_a_sample_ends_at_the_optimum_of_all_rows(monkey
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_sampled_curvature_is_near_each_classes_block_of_the_hessian(seed):
     x, y = sample(seed, n=4000, k=20, classes=100, rank=12)
     whole = problem.Problem(x, y)

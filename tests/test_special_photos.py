@@ -175,6 +175,7 @@ def test_patients_stay_in_one_split_and_out_of_the_run(photos, quick, tmp_path):
     assert not any(b"SECRET" in file.read_bytes() for file in files)
 
 
+@pytest.mark.slow
 def test_a_run_keeps_one_scale_for_signed_values_and_its_bands(photos, quick, cli, tmp_path):
     def write(path, values, _):
         bands = np.dstack([0 * values[..., 0], values]).astype("f4") * 4 - 600

@@ -116,6 +116,7 @@ def test_lean_trades_words_against_accuracy(grounded_run, pair_photos, by_defaul
     assert min(words["named_share"], chosen["named_share"]) > leaning["named_share"] + 0.2
 
 
+@pytest.mark.slow
 def test_patterns_take_over_where_words_run_out(pair_photos, by_default, tmp_path):
     (tmp_path / "one.txt").write_text("blue paint")
     settings = by_default | {"vocabulary": tmp_path / "one.txt", "controls": False}
@@ -199,6 +200,7 @@ def test_a_renamed_pattern_counts_only_once_answers_bear_the_name_out(grounded_r
     assert named["support"] > 0 and run.evaluate()["named_share"] == pytest.approx(share)
 
 
+@pytest.mark.slow
 def test_a_refit_keeps_a_renamed_pattern_and_drops_all_others_again(
     grounded_run, pair_photos, by_default
 ):

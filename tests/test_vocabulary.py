@@ -63,6 +63,7 @@ def test_a_vocabulary_fits_if_its_words_and_its_subject_are_seen(phrase, subject
     assert vocabulary_fits(clip, photos, torch.arange(1), load_vocabulary("birds")) == fits
 
 
+@pytest.mark.slow
 def test_no_colour_is_said_of_grey_photos_and_the_summary_says_what_was_refused(
     own_photos, by_default, cli, tmp_path
 ):

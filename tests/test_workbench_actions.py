@@ -137,6 +137,7 @@ def next_page(page):
     expect(page.locator(".question:not([data-answer])")).to_have_count(15)
 
 
+@pytest.mark.slow
 def test_keys_never_overwrite_and_always_lead_on(page, grounded_run):
     with serving(grounded_run) as client:
         enter(page, client)
