@@ -100,6 +100,22 @@ def peak_of(model, path, name):
     return peak_in_photo(heat, why.box) or (-9, -9)
 
 
+def calibration_error(out, copy, places):
+    """Teach by 60 answers without points, and bin the probabilities of the test photos."""
+    run = mcbm.Run(shutil.copytree(out, copy), device="cpu")
+    with run.batch():
+        for _ in range(4):
+            page = set(run.ask("the thing"))
+            run.teach("the thing", sorted(page & set(places)), sorted(page - set(places)))
+    (facts,) = (c for c in mcbm.load(copy)._explainer().concepts if c.name == "the thing")
+    tested, gaps = [row for row in run.table() if row["split"] == "test"], [0.0] * 10
+    for row in tested:
+        chance = facts.probability(row["concepts"]["the thing"])
+        gaps[min(int(10 * chance), 9)] += chance - (Path(row["image"]) in places)
+    shutil.rmtree(copy)
+    return sum(map(abs, gaps)) / len(tested)
+
+
 def waits(out, copy):
     """Return the time of a card and of a click, as shares of one refit."""
     with serving(shutil.copytree(out, copy)) as client:
@@ -137,6 +153,7 @@ def on_clutter(work):
         "accuracy_lost": lost,
         "confirmed_by_coin": mean(flipped),
         "scratch": mean(pointed(out, copy, places, without, reach, seed) for seed in range(3)),
+        "calibration_error": calibration_error(out, copy, places),
         "waits": waits(out, copy),
     }
 
