@@ -27,6 +27,8 @@ NAMES = (
     "pointing",
     "seeds",
     "shipping",
+    "pass_or_fail",
+    "copies",
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -29,7 +29,7 @@ def heads(out):
 
     def solve(levels):
         problem = values, data.labels, data.n_train, HeadSettings(), "cpu"
-        return HeadFitter(*problem).for_layer(saved.parts.layer).fit_each(levels)
+        return HeadFitter(*problem).for_layer(saved.parts.layer, data).fit_each(levels)
 
     (one, _), (every, fitted) = timed(solve, LEVELS[:1]), timed(solve, LEVELS)
     return {

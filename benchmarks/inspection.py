@@ -3,24 +3,21 @@
 It reads `flowers`, `blood/photos`, `things/photos` and `isic2018` beside the bird photos.
 """
 
-import io
 from dataclasses import replace
 
 import torch
-from PIL import Image
 
 from benchmarks.shortcuts import BACKBONES, SETS
 from mcbm import maths
 from mcbm.backbones.loading import load_backbone
 from mcbm.config import Settings
 from mcbm.data.dataset import load_dataset
-from mcbm.data.duplicates import miniature, miniatures, near_duplicates
 from mcbm.features.extract import Extractor
 from mcbm.features.feature_set import FeatureSet
 from mcbm.inspection.labels import doubtful_labels
 from mcbm.model.familiarity import learn_familiarity, unfamiliar_share
 
-SWAPPED, SEEDS, COPIES, SKIN = 0.05, 5, 32, 150
+SWAPPED, SEEDS, SKIN = 0.05, 5, 150
 
 
 def training_features(source, backbone, count=None):
@@ -41,20 +38,6 @@ def swaps_found(features, seed):
     return len({doubt.row for doubt in listed[: int(1.5 * len(rows))]} & {*rows.tolist()}) / len(
         rows
     )
-
-
-def copies_found(features):
-    """Each copy loses 3% on every side, is scaled to 80%, and is saved as a poor JPEG."""
-    rows, copies = maths.sample_rows(len(features.pooled), COPIES).tolist(), []
-    for photo in map(features.dataset.photos.open, rows):
-        (width, height), file = photo.size, io.BytesIO()
-        box = (0.03 * width, 0.03 * height, 0.97 * width, 0.97 * height)
-        photo.resize((int(0.8 * width), int(0.8 * height)), box=box).save(file, "jpeg", quality=70)
-        copies.append(Image.open(file))
-    both = torch.cat([miniatures(features.dataset.photos), torch.stack([*map(miniature, copies)])])
-    pairs = {pair.rows for pair in near_duplicates(both, *[torch.arange(len(both))] * 2)}
-    true = {(row, len(features.pooled) + k) for k, row in enumerate(rows)}
-    return {"found": len(pairs & true) / COPIES, "other_pairs": len(pairs - true)}
 
 
 def flagged(features, others, classes=None):
@@ -82,6 +65,4 @@ def run(cub, _work):
                 "unfamiliar": flagged(features, others),
             }
         results[f"{short} half of the bird species"] = flagged(sets["birds"], {}, 25)
-    return results | {
-        f"copies of {name}": copies_found(features) for name, features in sets.items()
-    }
+    return results

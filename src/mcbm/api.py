@@ -11,6 +11,7 @@ from mcbm.backbones.devices import pick_device
 from mcbm.backbones.graph import open_quickly
 from mcbm.backbones.loading import open_backbone
 from mcbm.config import Settings
+from mcbm.data.frames import as_path, is_frame
 from mcbm.data.layouts import Data
 from mcbm.model.model import Model
 from mcbm.store.run import Folder
@@ -29,8 +30,8 @@ def fit(
 ) -> Model:
     """Fit a concept bottleneck model to labelled photos, and save the run in `out`.
 
-    `data` and `test` are each a path or a hub id, a torch data set of (photo, label), or a
-    Hugging Face Dataset or DatasetDict.
+    `data` and `test` are each a path or a hub id, a DataFrame, a torch data set of
+    (photo, label), or a Hugging Face Dataset or DatasetDict.
     `settings` are the flags of `mcbm fit`; a dotted flag is a dict, as in `sae={"width": 256}`.
     Fitting to the same `out` again resumes, and redoes only what a changed setting affects.
     It keeps the settings that are not given. The metrics that it returns then also have "changes".
@@ -122,6 +123,8 @@ def _resolve(
     module = backbone if isinstance(backbone, nn.Module) else None
     if backbone is not None:
         given = given | {"backbone": str(backbone) if module is None else type(module).__name__}
+    tables = {name: as_path(x) for name, x in given.items() if is_frame(x)}
+    given = given | {name: f"table:{path}" for name, path in tables.items()}
     asked = options.asked_for(Settings, given, config, preset)
     kept = options.Inherited.of(run.kept_settings(), asked, module is not None)
     if flags := [f"--{name.replace('_', '-')}" for name in kept.values if name not in asked]:

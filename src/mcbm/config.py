@@ -206,6 +206,9 @@ class AnnotatorSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Compute, AnnotatorSettings, BackboneSettings, DataSettings):
+    normal: str | None = None
+    """The class that means that nothing was found, such as "good". Concepts then speak only for
+    the other classes, and this one is explained by their absence. "" for none."""
     ncc: Positive = 5
     """How many concepts a decision should rest on."""
     method: Method = "mcbm"

@@ -23,8 +23,8 @@ NO_FIT = (
 )
 ESTIMATED = "Every concept reads the whole photo, so any map or place is only an estimate."
 MULTI_LABEL = (
-    "looks multi-label, which mcbm does not do: a photo has one class. Keep one label a photo, "
-    "fit each label as a yes-or-no task, or make a combination a class, named as 'a and b'."
+    "looks multi-label, and in mcbm a photo has one class. Give each label a column of yes and no, "
+    "and fit one column at a time, as in --columns.label crack --normal no."
 )
 
 

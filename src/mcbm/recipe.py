@@ -43,6 +43,9 @@ class _Patterns:
     widths: tuple[int, int] = (32, 1024)  # Few classes still have many looks; more is slow.
     kept_windows: int = 20  # Of a photo's 49, for speed; the gate all but shuts the others.
     drawn: int = 20_000  # Windows for the autoencoder: 20 a latent at its widest.
+    abnormal: int = 4  # Beside a normal class: the windows of a photo that may hold its defect,
+    defects_per_class: int = 12  # and the latents for each other class.
+    typical: int = 40  # The windows whose mean is a pattern's look, when a fold learns it again.
     active: int = 2  # Latents a window; so few make each latent one look.
     sae_steps: int = 200  # Its latents are only the start of the tuning,
     sae_batch: int = 256  # so small batches
@@ -141,6 +144,7 @@ class _Prices:
     # A ridge, divided by photos times classes. Patterns are tuned to part the head's own photos, so
     # without it a weight can grow without bound. It gains a point on things and on blood.
     ridge: float = 6.0
+    doubt: float = 0.01  # Label smoothing, which keeps a normal class's scale finite.
     without_words: float = 0.6  # The lean; under 1, so that words taught later are preferred.
     # Closer together where the accuracy starts to fall.
     leans: tuple[float, ...] = (1.0, 0.7, 0.56, 0.49, 0.44, 0.4, 0.36, 0.33, 0.3, 0.27, 0.24, 0.0)

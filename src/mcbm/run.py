@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from torch import nn
 
-from mcbm import progress
+from mcbm import options, progress
 from mcbm.annotators import sheet as sheets
 from mcbm.annotators.table import TableAnnotator
 from mcbm.api import open_model
@@ -19,8 +19,11 @@ from mcbm.concepts.concept_set import ConceptSet, Quality
 from mcbm.concepts.corrections import corrected, corrections_for, excluded_by
 from mcbm.concepts.spots import Point
 from mcbm.data.boxes import read_boxes
+from mcbm.data.frames import Tabular, as_path
+from mcbm.data.layouts import Data
 from mcbm.editing.edits import (
     Add,
+    Aim,
     Check,
     ConfirmName,
     Correct,
@@ -42,28 +45,34 @@ from mcbm.editing.review import chance_of, evidence_of
 from mcbm.editing.taught import lesson_state, lessons_by_name
 from mcbm.errors import some
 from mcbm.evaluation.check import PeoplesLabels, check, check_decisions
+from mcbm.evaluation.drift import usual_photos
 from mcbm.evaluation.pointing import boxes_by_row, pointing
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.concept import Ref, Review, find_concept
 from mcbm.model.heads import concept_values
-from mcbm.model.model import gather
+from mcbm.model.model import Images, gather
+from mcbm.model.target import Target
 from mcbm.report.content import ReportContent
 from mcbm.report.page import render_page
-from mcbm.runtime.errors import McbmError
+from mcbm.runtime.errors import McbmError, brief
 from mcbm.runtime.names import tidy
 from mcbm.store import records
 from mcbm.store.files import write_text
-from mcbm.store.run import LEARNED, Folder
+from mcbm.store.run import LEARNED, BusyError, Folder
 from mcbm.store.stages import Stages
 from mcbm.workflows import inspect as inspection
+from mcbm.workflows import monitor as monitoring
 from mcbm.workflows import names as naming
 from mcbm.workflows import review as reviewing
 from mcbm.workflows.add import keep_examples
+from mcbm.workflows.against import Contender, compare_runs
 from mcbm.workflows.batch import Batch, Change, made
 from mcbm.workflows.edit import Editor
-from mcbm.workflows.evaluate import evaluate, own_test_split, write_disagreements
+from mcbm.workflows.evaluate import evaluate, listed, own_test_split, write_disagreements
 from mcbm.workflows.findings import current_findings, read_findings
+from mcbm.workflows.groups import GROUPS_FILE, Groups, read_groups, results_of
 from mcbm.workflows.levels import with_every_level
+from mcbm.workflows.provenance import record_of
 from mcbm.workflows.reporting import report_content
 from mcbm.workflows.saved import (
     Fitted,
@@ -74,7 +83,7 @@ from mcbm.workflows.saved import (
     read_fitted,
     read_saved,
 )
-from mcbm.workflows.table import rows_of_photos
+from mcbm.workflows.table import rows_of_photos, write_table
 
 Paths = str | Path | Iterable[str | Path]
 
@@ -107,8 +116,8 @@ class Run:
 
     def table(self) -> list[dict[str, Any]]:
         """Return a row for each photo that is not excluded: its split, label and results."""
-        saved = read_saved(self._folder)
-        return list(rows_of_photos(saved, *self._features(saved)))
+        fitted, features = self._corrected(saved := read_saved(self._folder))
+        return list(rows_of_photos(saved.parts, fitted, features, fitted.black_box_test))
 
     @contextmanager
     def batch(self) -> Iterator[None]:
@@ -129,9 +138,7 @@ class Run:
         Those run from weak to strong. A `box` is left, top, right and bottom, as fractions.
         `out` is a PNG file to write them to, a row for each concept.
         """
-        saved = read_saved(self._folder)
-        fitted, features = self._features(saved)
-        features = replace(features, dataset=corrected(fitted.dataset, saved.corrections))
+        fitted, features = self._corrected(saved := read_saved(self._folder))
         cards = reviewing.cards(saved.parts, features.seen, self._steps(saved), count)
         if out:
             reviewing.save_patches(Path(out), [c["patches"] for c in cards], fitted.dataset.photos)
@@ -197,7 +204,7 @@ class Run:
         *,
         unknown: Paths = (),
         points: Mapping[Any, Point] | None = None,
-        boxes: str | Path | None = None,
+        boxes: Tabular = None,
     ) -> dict[str, Any]:
         """Create or correct a concept from answers about training photos; return its quality.
 
@@ -209,8 +216,8 @@ class Run:
         photos = {answer: _paths(paths) for answer, paths in given.items()}
         places = {Path(path).absolute(): point for path, point in (points or {}).items()}
         with self._editing() as batch:
-            if boxes:
-                drawn, editor = read_boxes(Path(boxes).expanduser()), batch.editor
+            if boxes is not None:
+                drawn, editor = read_boxes(as_path(boxes)), batch.editor
                 dataset = corrected(editor.fitted.dataset, editor.concepts.corrections)
                 places = reviewing.points_from_boxes(drawn, name, photos[True], dataset) | places
             call = "teach", name, list(photos.values()), *map(str, places.items())
@@ -256,13 +263,13 @@ class Run:
             ("name-region", region, name), lambda now: NameRegion.of(now.regions, region, name)
         )
 
-    def check(self, table: str | Path) -> dict[str, Any]:
+    def check(self, table: Tabular) -> dict[str, Any]:
         """Score the concepts, and the reasons that the model gives, against people's labels.
 
         This is an edit: a match by name becomes the concept's evidence.
         """
         with self._editing() as batch:
-            editor, path = batch.editor, Path(table).expanduser()
+            editor, path = batch.editor, as_path(table)
             concept_set = editor.concepts
             dataset = corrected(editor.fitted.dataset, concept_set.corrections)
             read = TableAnnotator(path, dataset)
@@ -306,15 +313,15 @@ class Run:
         )
         return change | {"left_out": left_out} if change and files else change
 
-    def inspect(self, metadata: str | Path | None = None) -> dict[str, Any]:
+    def inspect(self, metadata: Tabular = None) -> dict[str, Any]:
         """Search for shortcuts, failing slices, doubtful labels and near duplicates.
 
         `metadata` is a table with a row per photo, whose columns also make slices.
         """
         self._outside_batch("inspect")
         with self._folder.writing():
-            saved, table = read_saved(self._folder), metadata and Path(metadata).expanduser()
-            inspection.inspect(self._folder, saved, *self._features(saved), table or None)
+            saved, table = read_saved(self._folder), None if metadata is None else as_path(metadata)
+            inspection.inspect(self._folder, saved, *self._features(saved), table)
             self._write_report(saved)
             return self.findings() or {}
 
@@ -363,42 +370,96 @@ class Run:
         """Make the last edit that was taken back again, if no new one has come since."""
         return self._reverse("redo")
 
+    def target(
+        self,
+        recall: Mapping[str, float] | None = None,
+        accuracy: float | None = None,
+        *,
+        clear: bool = False,
+    ) -> Change:
+        """Say what the model must achieve, in place of any earlier target.
+
+        The decision moves until each class's `recall` holds. Then the closest calls become unsure,
+        until the others reach the `accuracy`. Both are found again after every edit and fit.
+        """
+        target = options.resolve(Target, {"recall": recall or {}, "accuracy": accuracy})
+        if bool(target) == clear:
+            raise McbmError("Give a recall, an accuracy or both; or else clear the target.")
+        return self._edit(("target", target), lambda _: Aim(target))
+
+    def monitor(self, photos: Images, out: str | Path | None = None) -> dict[str, Any]:
+        """Say whether new photos differ from those of the fit, and how. They need no labels.
+
+        `out` is the page to write. By default that is monitor.html in the run.
+        """
+        page = Path(out).expanduser() if out else self._folder.path / "monitor.html"
+        if page.suffix.lower() not in (".html", ".htm"):
+            raise McbmError(f"The result is written as a page, so {page.name} must end in .html.")
+        saved, given = read_saved(self._folder), gather(photos)
+        model = open_model(self._folder, self._user_net, self._device, quick=True)
+        usual = saved.usual or usual_photos(saved.parts, self._corrected(saved)[1])
+        watched = monitoring.watch(model, given)
+        result = monitoring.compared(
+            saved.parts, usual, read_fitted(self._folder, saved).light, watched
+        )
+        write_text(page, monitoring.page_of(result, model, watched))
+        return result | {"page": str(page)}
+
     def evaluate(
         self,
-        data: str | Path | None = None,
+        data: Data = None,
         *,
         disagreements: str | Path | None = None,
-        boxes: str | Path | None = None,
+        boxes: Tabular = None,
+        table: str | Path | None = None,
+        metadata: Tabular = None,
+        against: "Run | str | Path | None" = None,
         **settings: Any,
     ) -> dict[str, Any]:
         """Return the metrics on the run's own test split, or on other labelled photos.
 
-        `disagreements` is a CSV file to write, of the photos that the black box decides otherwise.
-        With `boxes`, the result also says how often the top reason lies in one.
-        `settings` say how to read the photos, as in `fit`: images, columns and skip_unreadable.
+        `disagreements` and `table` are CSV files to write: of the photos that the black box decides
+        otherwise, and of every photo's result. With `boxes`, the result also says how often the top
+        reason lies in one. The columns of `metadata` make "groups". `against` is a run to compare
+        with. `settings` say how to read the photos, as in `fit`: images, columns, skip_unreadable.
         """
-        saved, drawn = read_saved(self._folder), boxes and read_boxes(Path(boxes).expanduser())
-        if disagreements and Path(disagreements).suffix.lower() != ".csv":
-            raise McbmError(f"The list is written as CSV, so {disagreements} must end in .csv.")
+        saved, drawn = (
+            read_saved(self._folder),
+            None if boxes is None else read_boxes(as_path(boxes)),
+        )
+        for file in filter(None, (disagreements, table)):
+            if Path(file).suffix.lower() != ".csv":
+                raise McbmError(f"The list is written as CSV, so {file} must end in .csv.")
+        if isinstance(against, str | Path):
+            against = Run(against, backbone=self._user_net, device=self._device)
         saved = with_every_level(self._folder, saved)
-        if not (data or disagreements or boxes):
+        if all(x is None for x in (data, disagreements, boxes, table, metadata, against)):
             return saved.metrics.plain()
         fitted = read_fitted(self._folder, saved)
         if data is None:
             evaluated = own_test_split(saved, *self._features(saved))
         else:
-            extractor = open_extractor(self._folder, fitted, self._user_net, self._device)
-            evaluated = evaluate(saved, fitted, extractor, data, settings)
+            evaluated = evaluate(saved, fitted, self._contender().extract, data, settings)
+        result, dataset = evaluated.metrics.plain(), evaluated.dataset
+        if metadata is not None:
+            groups = read_groups(as_path(metadata), dataset)
+            result["groups"] = results_of(groups, saved.parts, dataset, evaluated.values)
+            if data is None:
+                self._keep_groups(groups)
+        if against is not None:
+            this = self._contender()
+            given = None if data is None else listed(data, settings, this.extract)
+            result["against"] = compare_runs(this, against._contender(), given)
+        if drawn:
+            model = open_model(self._folder, self._user_net, self._device)
+            found = fitted.black_box, fitted.draft.saliency, dataset, boxes_by_row(drawn, dataset)
+            result["boxes"] = pointing(model, *found)
         if disagreements:
             write_disagreements(Path(disagreements), saved.parts, evaluated)
-        if not drawn:
-            return evaluated.metrics.plain()
-        model = open_model(self._folder, self._user_net, self._device)
-        by_row = boxes_by_row(drawn, evaluated.dataset)
-        figures = pointing(
-            model, fitted.black_box, fitted.draft.saliency, evaluated.dataset, by_row
-        )
-        return evaluated.metrics.plain() | {"boxes": figures}
+        if table:
+            rows = rows_of_photos(saved.parts, fitted, evaluated.features, evaluated.black_box)
+            write_table(Path(table), rows)
+        return result
 
     def report(self) -> Path:
         """Write report.html again, and return its path."""
@@ -422,9 +483,7 @@ class Run:
 
         With a budget of `questions`, the most used concepts get the photos that `ask` chooses.
         """
-        saved = read_saved(self._folder)
-        fitted, features = self._features(saved)
-        features = replace(features, dataset=corrected(fitted.dataset, saved.corrections))
+        fitted, features = self._corrected(saved := read_saved(self._folder))
         if questions is not None:
             editor, counts = self._editor(), sheets.shared_out(saved.parts, questions)
             asked = {name: editor.ask(editor.teachable(name), n) for name, n in counts.items()}
@@ -445,7 +504,9 @@ class Run:
         from mcbm.model.export import export_onnx
 
         model = open_model(self._folder, self._user_net, "cpu")
-        return export_onnx(model, Path(path), maps, unfamiliar)
+        saved = read_saved(self._folder)
+        record = record_of(saved, read_fitted(self._folder, saved))
+        return export_onnx(model, Path(path), record, maps, unfamiliar)
 
     def _edit(self, call: object, make: Callable[[ConceptSet], Edit]) -> Change:
         with self._editing() as batch:
@@ -523,6 +584,23 @@ class Run:
             features = read_features(self._folder, fitted, self._user_net, self._device)
             self._loaded = {saved.fitted: (fitted, features)}
         return self._loaded[saved.fitted]
+
+    def _corrected(self, saved: Saved) -> tuple[Fitted, FeatureSet]:
+        fitted, features = self._features(saved)
+        return fitted, replace(features, dataset=corrected(fitted.dataset, saved.corrections))
+
+    def _contender(self) -> Contender:
+        fitted = read_fitted(self._folder, saved := read_saved(self._folder))
+        extract = open_extractor(self._folder, fitted, self._user_net, self._device)
+        return Contender(saved, fitted, extract)
+
+    def _keep_groups(self, groups: Groups) -> None:
+        try:
+            with nullcontext() if self._batch else self._folder.writing():
+                records.save(self._folder.path / GROUPS_FILE, groups)
+                self._write_report(with_every_level(self._folder, read_saved(self._folder)))
+        except (BusyError, OSError) as error:
+            progress.warn(f"The report does not get these groups: {brief(error)}")
 
     def _content(self, saved: Saved) -> ReportContent:
         return report_content(

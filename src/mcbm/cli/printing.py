@@ -2,6 +2,7 @@
 
 import io
 import json
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -11,6 +12,8 @@ from rich.cells import cell_len
 
 from mcbm.data.tables import write_row
 from mcbm.errors import ESTIMATED, NO_FIT, counted, some
+from mcbm.runtime.explanation import DOUBTS
+from mcbm.runtime.names import fold
 
 if TYPE_CHECKING:
     from mcbm.model.explanation import Explanation
@@ -19,15 +22,14 @@ if TYPE_CHECKING:
 Figures = dict[str, Any]
 
 _CLASSES = 20
+_NORMAL = {
+    *("good", "normal", "ok", "okay", "fine", "pass", "passed", "healthy", "intact", "clean"),
+    *("undamaged", "negative", "none", "no", "false", "no finding", "no defect", "no defects"),
+    *("defect free", "defect-free", "non defective", "non-defective", "nondefective", "ok front"),
+}
 _UNCHECKED = (
     "Nobody has checked how often the names are right on test photos: `concepts check` does."
 )
-
-
-def _doubt(unfamiliar: bool | None) -> str:
-    if unfamiliar:
-        return "is unfamiliar: it is unlike the training photos, so do not trust its label."
-    return "shows no concept that speaks for its class, so the model is unsure."
 
 
 def as_json(value: object) -> None:
@@ -53,7 +55,7 @@ def with_interval(value: float | None, interval: Sequence[float] | None, form: s
     return number(value, form) + ends
 
 
-def _accuracy(figures: Figures | None, name: str) -> str:
+def accuracy(figures: Figures | None, name: str) -> str:
     return (
         with_interval(figures[name], figures.get(f"{name}_interval"), ".1%") if figures else "n/a"
     )
@@ -74,14 +76,14 @@ def _right(truth: Figures) -> str:
     return f"right {share} of the time when cited, by people's labels of {photos}"
 
 
-def _headline(m: Figures, extra: Sequence[tuple[str, Figures]] = ()) -> None:
+def headline(m: Figures, extra: Sequence[tuple[str, Figures]] = ()) -> None:
     models = [
         (f"Concept model, NCC {m['ncc']:.2f}", m),
         *extra,
         (f"Black box ({m['black_box_kind']})", m["black_box"]),
     ]
     rows: list[Sequence[str]] = [
-        (name, _accuracy(f, "accuracy"), _accuracy(f, "balanced_accuracy")) for name, f in models
+        (name, accuracy(f, "accuracy"), accuracy(f, "balanced_accuracy")) for name, f in models
     ]
     if floor := m["baseline"]:
         scores = (f"{floor[name]:.1%}" for name in ("accuracy", "balanced_accuracy"))
@@ -127,7 +129,16 @@ def summary(metrics: Figures, out: Path) -> None:
         print(f"{metrics['at_chance']}\n")
     if not metrics["vocabulary_fits"]:
         print(f"{NO_FIT}\n")
-    _headline(metrics)
+    headline(metrics)
+    usual = [label for label in metrics["per_class_recall"] if fold(label) in _NORMAL]
+    if usual and metrics["normal"] is None:
+        print(
+            f"If {usual[0]!r} means that nothing was found, fit with --normal "
+            f"{shlex.quote(usual[0])}: it is then explained by what is absent."
+        )
+    if metrics["target"]:
+        print()
+        target(metrics)
     if refused := metrics["refused_phrases"]:
         print(
             f"Refused, since they name a class, repeat another, or were not clearly seen in what "
@@ -146,6 +157,30 @@ def summary(metrics: Figures, out: Path) -> None:
     print(f"Report: {out / 'report.html'}")
 
 
+def target(m: Figures) -> None:
+    """Print what a run's target gives, and costs, on the test photos."""
+    aim, free = m["target"], m["without_target"]
+    rows = [
+        (
+            f"Recall of {label}",
+            number(aim["recall"].get(label), ".1%").replace("n/a", ""),
+            with_interval(recall, m["per_class_recall_interval"][label], ".1%"),
+        )
+        for label, recall in m["per_class_recall"].items()
+        if label in aim["recall"] or len(m["per_class_recall"]) <= _CLASSES
+    ]
+    wanted = number(aim["accuracy"], ".1%").replace("n/a", "")
+    rows += [("Accuracy", "", accuracy(m, "accuracy"))]
+    rows += [("Accuracy without the target", "", accuracy(free, "accuracy"))] * bool(free)
+    rows += [("Unsure", "", accuracy(m, "unsure"))]
+    rows += [("Accuracy of the others", wanted, accuracy(m, "accuracy_when_sure"))]
+    table([(f"{m['photos']:,} test photos", "Target", "Reached (95% interval)"), *rows])
+    if aim["problem"]:
+        print(f"The target cannot be met, so every photo is unsure. {aim['problem']}")
+    else:
+        print(f"The point was chosen on {aim['held_out_photos']:,} held-out photos, none of these.")
+
+
 def _changes(changes: Figures) -> None:
     print("\nSince the last fit:")
     for title, name in (("Concepts kept", "kept"), ("New", "new"), ("Gone", "gone")):
@@ -158,48 +193,6 @@ def _changes(changes: Figures) -> None:
     shared = f" on {changes['photos']:,} test photos of both" * bool(changes["photos"])
     table([(f"Accuracy{shared}", "Before", "Now"), *rows])
     print("The other classes changed less; --json gives them all.\n" * (len(moved) > _CLASSES))
-
-
-def evaluation(m: Figures) -> None:
-    if m["at_chance"]:
-        print(f"{m['at_chance']}\n")
-    _headline(m, [("Concept model, NCC=avg", m["ncc_avg"])])
-    auc, size = m["concept_auc"], m["parameters"]
-    print()
-    table(
-        [
-            ("Unfamiliar photos", number(m.get("unfamiliar"), ".1%")),
-            ("Calibration error", f"{m['calibration_error']:.1%}"),
-            ("NCC of the predicted class; NEC", f"{m['ncc_predicted_class']:.2f}; {m['nec']:.2f}"),
-            (
-                "Concept ROC-AUC: macro; worst 10%",
-                f"{number(auc['macro'])}; {number(auc['worst_10'])}",
-            ),
-            ("Parameters: backbone; concept model", f"{size['backbone']:,}; {size['cbm']:,}"),
-            ("", ""),
-            ("Class", "Recall"),
-            *((name, f"{recall:.1%}") for name, recall in m["per_class_recall"].items()),
-        ]
-    )
-    if pointing := m.get("boxes"):
-        print("\nHow often each of these points into a box:")
-        _pointing("Class", {"All": pointing} | pointing["by_class"])
-        _pointing("Top reason", pointing["by_concept"])
-
-
-def _pointing(title: str, groups: dict[str, Figures]) -> None:
-    others = ("chance", "centre", "activation_map")
-    rows = [
-        (
-            name,
-            str(figures["photos"]),
-            with_interval(figures["reason"], figures["reason_interval"], ".0%"),
-            *(number(figures[other], ".0%") for other in others),
-        )
-        for name, figures in groups.items()
-    ]
-    print()
-    table([(title, "Photos", "Top reason", "Chance", "Centre", "Black box's map"), *rows])
 
 
 def planted(concept_of: dict[str, str | None]) -> None:
@@ -221,12 +214,15 @@ def plan(figures: Figures) -> None:
     _usage(figures["spent"] if figures["spent"] and figures["spent"]["calls"] else None)
 
 
-def predictions(form: str, names: Sequence[str]) -> Callable[["Prediction"], None]:
+def predictions(
+    form: str, names: Sequence[str], classes: Sequence[str]
+) -> Callable[["Prediction"], None]:
     """Print any header, and return the function that prints one prediction."""
     if form == "csv":
         if isinstance(sys.stdout, io.TextIOWrapper):  # Windows has other defaults for both.
             sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace", newline="")
-        write_row(sys.stdout, ["image", "label", "probability", *names, "unsure", "unfamiliar"])
+        header = ["image", "label", "probability", *names, "unsure", "unfamiliar"]
+        write_row(sys.stdout, [*header, *(f"probability: {label}" for label in classes)])
 
     def show(prediction: "Prediction") -> None:
         row = {
@@ -241,7 +237,8 @@ def predictions(form: str, names: Sequence[str]) -> Callable[["Prediction"], Non
                 "" if flag is None else str(flag).lower()
                 for flag in (prediction.unsure, prediction.unfamiliar)
             )
-            write_row(sys.stdout, [*row.values(), *(prediction.concepts[n] for n in names), *flags])
+            cells = [*row.values(), *(prediction.concepts[name] for name in names), *flags]
+            write_row(sys.stdout, [*cells, *(prediction.probabilities[c] for c in classes)])
         else:
             values = (f"{name}={prediction.concepts[name]:.2f}" for name in names)
             print(
@@ -249,11 +246,12 @@ def predictions(form: str, names: Sequence[str]) -> Callable[["Prediction"], Non
                 prediction.label,
                 f"{prediction.probability:.3f}",
                 *values,
+                *(f"{label}={prediction.probabilities[label]:.3f}" for label in classes),
                 sep="\t",
             )
-            if prediction.unsure:
+            if prediction.why_unsure:
                 print(
-                    f"warning: {prediction.image} {_doubt(prediction.unfamiliar)}", file=sys.stderr
+                    f"warning: {prediction.image} {DOUBTS[prediction.why_unsure]}", file=sys.stderr
                 )
 
     return show
@@ -266,13 +264,14 @@ def _where(reason: "Contribution") -> str:
 
 def explanation(shown: "Explanation") -> None:
     print(f"{shown.label} ({shown.probability:.1%})\n")
-    if shown.unsure:
-        print(f"This photo {_doubt(shown.unfamiliar)}\n")
+    if shown.why_unsure:
+        print(f"This photo {DOUBTS[shown.why_unsure]}\n")
     rows = [
         (f"{c.contribution:+.2f}", c.title, f"{c.value:+.2f}", f"{c.probability:.0%}", _where(c))
         for c in shown.contributions
     ]
-    totals = ((shown.rest, "all other concepts"), (shown.bias, "bias"), (shown.logit, "= logit"))
+    bias = "bias" + f", of which {shown.shift:+.2f} is for the target" * bool(shown.shift)
+    totals = ((shown.rest, "all other concepts"), (shown.bias, bias), (shown.logit, "= logit"))
     table(
         [
             ("Adds", "Concept", "Value", "Present", "Where"),

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from cyclopts import Parameter
 
-from mcbm.cli import printing
+from mcbm.cli import evaluating, printing
 from mcbm.cli.app import FLAT, Device, Flag, Json, Many, OwnCode, app, typed
 from mcbm.config import ReadingSettings
 from mcbm.runtime.errors import McbmError
@@ -23,6 +23,7 @@ def predict(
     json: Json = False,
     csv: Flag = False,
     concepts: Flag = False,
+    probabilities: Flag = False,
     ncc: Level = None,
     precision: Literal["float32", "bfloat16"] = "float32",
     backbone: OwnCode = None,
@@ -35,6 +36,7 @@ def predict(
         paths: Photos, and folders to search.
         csv: Print CSV.
         concepts: Also print every concept's standardised logit.
+        probabilities: Also print every class's probability. JSON always has them.
         precision: bfloat16 is faster on some hardware, and changes the last digits.
     """
     if not paths or (json and csv):
@@ -46,7 +48,9 @@ def predict(
     model = open_model(Folder(run), backbone, device, precision, ncc is not None, quick=True)
     results, status = model._stream(photos, ncc), 0
     show = printing.predictions(
-        "json" if json else "csv" if csv else "text", model.concepts * concepts
+        "json" if json else "csv" if csv else "text",
+        model.concepts * concepts,
+        model.classes * probabilities,
     )
     for result in results:
         if isinstance(result, McbmError):
@@ -99,6 +103,9 @@ def evaluate(
     json: Json = False,
     disagreements: Path | None = None,
     boxes: Path | None = None,
+    table: Path | None = None,
+    metadata: Path | None = None,
+    against: Path | None = None,
     backbone: OwnCode = None,
     device: Device = "auto",
     settings: Annotated[ReadingSettings | None, FLAT] = None,
@@ -110,12 +117,16 @@ def evaluate(
         data: Another data set. Its test split is used, or else all that was not fitted on.
         disagreements: A .csv file to write, of the photos that the black box decides otherwise.
         boxes: COCO, VOC or YOLO boxes, or a table: also say how often the top reason is in one.
+        table: A .csv file to write, with every photo's result.
+        metadata: A table with a row per photo: also give results by each of its columns.
+        against: Another run: also say which is better, on photos that neither learned from.
     """
     from mcbm.run import Run
 
     opened = Run(run, backbone=backbone, device=device)
-    metrics = opened.evaluate(data, disagreements=disagreements, boxes=boxes, **typed(settings))
-    printing.as_json(metrics) if json else printing.evaluation(metrics)
+    files = {"disagreements": disagreements, "boxes": boxes, "table": table, "metadata": metadata}
+    metrics = opened.evaluate(data, against=against, **files, **typed(settings))
+    printing.as_json(metrics) if json else evaluating.evaluation(metrics)
 
 
 @app.command

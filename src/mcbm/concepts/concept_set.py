@@ -13,8 +13,10 @@ from mcbm.concepts.spots import Spot
 from mcbm.discovery.saliency import Estimates, Saliency
 from mcbm.discovery.tuning import Discovery
 from mcbm.features.regions import Regions
+from mcbm.fields import added
 from mcbm.model.concept import Concept
 from mcbm.model.layer import Layer, directions_of
+from mcbm.model.target import Target
 from mcbm.store.records import key
 from mcbm.words.embedder import Scorer
 
@@ -132,6 +134,7 @@ class ConceptSet:
     """How many of the regions' first clusters lie on the photos' subject."""
     people: str | None = None
     """The file, in the run, with the labels of the last `concepts check`."""
+    target: Target | None = added(None)
 
     @property
     def ids(self) -> set[str]:

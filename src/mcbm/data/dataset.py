@@ -21,7 +21,7 @@ from mcbm.data.splits import assign_splits
 from mcbm.errors import some
 from mcbm.fields import added
 from mcbm.runtime.errors import McbmError, nearest
-from mcbm.runtime.names import fold
+from mcbm.runtime.names import fold, spelled_as
 from mcbm.runtime.reading import Reading
 
 MIN_TRAINING_PHOTOS = 10
@@ -42,6 +42,10 @@ class Dataset:
     """The rows that nothing learns from, and that count nowhere."""
     replaced: dict[str, str] | None = added(None)
     """As in `Known`."""
+    groups: list[int] | None = added(None)
+    """For each row, the first row of the photos that must stay in one split with it."""
+    normal: int | None = added(None)
+    """The class that means that nothing was found, if there is one."""
 
     @cached_property
     def used(self) -> Tensor:
@@ -69,6 +73,16 @@ class Dataset:
         if labels[name] >= _STILL * labels.total():
             return name if name in self.classes else None
         return labels.most_common(1)[0][0]
+
+    def with_normal(self, name: str | None) -> "Dataset":
+        if not name:
+            return self
+        if (label := spelled_as(name, self.classes)) not in self.classes:
+            raise McbmError(
+                f"--normal names the class {name!r}, which the data set does not have."
+                f'{nearest(name, self.classes)} Give one of {some(self.classes)}, or "" for none.'
+            )
+        return replace(self, normal=self.classes.index(label))
 
     def without(self, rows: Iterable[int]) -> "Dataset":
         return replace(self, excluded=tuple(sorted({*self.excluded, *rows})))
@@ -157,7 +171,10 @@ def load_dataset(
     sizes = counts["train"], counts["val"]
     dataset = assemble(examples, digests, classes, *sizes, settings.bit_depth, reading)
     photos = replace(dataset.photos, pixels=[pixels[example.path] for example in examples])
-    return replace(dataset, photos=photos, replaced=replaced or None)
+    first: dict[object, int] = {}
+    groups = [first.setdefault(e.group or row, row) for row, e in enumerate(examples)]
+    joined = groups if len(first) < len(groups) else None
+    return replace(dataset, photos=photos, replaced=replaced or None, groups=joined)
 
 
 def _chosen(settings: DataSettings) -> Reading:

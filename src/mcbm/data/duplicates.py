@@ -1,8 +1,10 @@
-"""Near-duplicate photos: resized, saved again or slightly cropped."""
+"""Near copies of photos: resized, saved again, slightly cropped or shifted, mirrored or turned."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import scipy
@@ -12,15 +14,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from mcbm import maths, progress
+from mcbm.data import overlay
 from mcbm.data.photos import Photos
 from mcbm.store.cache import VectorCache, scratch
 
 _SIDE = 12  # pixels
-_ALIKE = 0.75  # cosine of whitened miniatures
+_ALIKE, _SAME = 0.75, 0.975  # cosines of whitened miniatures
+_SHARED = 0.85  # of their detail; neighbouring wafers of one ingot reach 0.8
+_MIXED = 0.05  # of the photos that have a like one; if it is of another class, things look alike
 _BLOCK = 2048
-_ALL_PAIRS_BELOW = 8 * _BLOCK
+_EVERY_VIEW_BELOW, _ALL_PAIRS_BELOW = 2 * _BLOCK, 8 * _BLOCK  # photos
 _ROUNDS = 3
-_NEIGHBOURS = 32
+_NEIGHBOURS, _OVERLAID = 32, 3
+_CROP = 0.94
+_OFFSETS = [(x, y) for x in (0, -1, 1) for y in (0, -1, 1)]
 
 
 @dataclass(frozen=True)
@@ -29,72 +36,185 @@ class Duplicate:
     similarity: float
 
 
-def miniature(photo: Image.Image) -> Tensor:
-    """Return a few pixels of the photo, whatever its brightness and contrast."""
-    pixels = torch.tensor(np.asarray(photo.resize((_SIDE, _SIDE), Image.Resampling.BOX))).float()
+class _Pairs(NamedTuple):
+    first: Tensor
+    second: Tensor
+    cosine: Tensor
+    affine: Tensor
+    """(pairs, 2, 3), which lays the second photo over the first."""
+
+    def take(self, rows: Tensor) -> "_Pairs":
+        return _Pairs(*(column[rows] for column in self))
+
+
+def near_duplicates(photos: Photos, labels: Tensor, groups: Tensor) -> list[Duplicate]:
+    """Return each photo that has a near copy in another group, with it; the closest first."""
+    pairs, likeness, done = _near_copies(photos, labels), dict[tuple[int, int], float](), set[int]()
+    pairs = pairs.take(groups[pairs.first] != groups[pairs.second])
+    for first, second, cosine in zip(*(column.tolist() for column in pairs[:3]), strict=True):
+        if not {first, second} <= done:
+            likeness[first, second] = min(cosine, 1)
+            done |= {first, second}
+    return [Duplicate(*found) for found in likeness.items()]
+
+
+def near_copy_sets(photos: Photos, labels: Tensor) -> Iterator[np.ndarray]:
+    """Number the photos so that chains of near copies share a number; then ever more strictly."""
+    pairs = _near_copies(photos, labels)
+    for least in (_ALIKE, 0.9, 0.98):
+        first, second, cosine, _ = (column.numpy() for column in pairs.take(pairs.cosine > least))
+        graph = scipy.sparse.coo_array((cosine, (first, second)), (len(photos),) * 2)
+        yield scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
+
+
+def _near_copies(photos: Photos, labels: Tensor) -> _Pairs:
+    """Return the pairs whose miniatures are alike, the closest first.
+
+    A pair must also share its fine detail if the likeness may be chance: if it took a turn or a
+    crop to find, or if photos of different classes are alike too, as products off a line are.
+    """
+    pairs = _Pairs(*map(torch.cat, zip(*_alike(photos), strict=True)))
+    pairs = pairs.take(pairs.cosine.argsort(descending=True, stable=True))
+    plain = (pairs.affine == torch.eye(2, 3)).flatten(1).all(1)
+    both = torch.stack(pairs[:2])
+    mixed = both[:, plain & (labels[pairs.first] != labels[pairs.second])].unique()
+    look_alike = len(mixed) > max(_MIXED * len(both[:, plain].unique()), 2 * _OVERLAID)
+    kept = (pairs.cosine > _SAME) | (plain & (not look_alike))
+    doubted, tries, done = list[int](), [0] * len(photos), set(map(tuple, both.T[kept].tolist()))
+    for k, (first, second) in enumerate(both.T.tolist()):
+        if (first, second) not in done and min(tries[first], tries[second]) < _OVERLAID:
+            doubted.append(k)
+            done.add((first, second))
+            tries[first], tries[second] = tries[first] + 1, tries[second] + 1
+    grey = lru_cache(_EVERY_VIEW_BELOW)(lambda row: overlay.grey(photos.open(row, overlay.SIDE)))
+    with progress.bar("Laying like photos over each other", len(doubted)) as advance:
+        for part in maths.chunks(len(doubted), 32):
+            some = pairs.take(torch.tensor(doubted[part]))
+            stacks = (torch.stack([grey(row) for row in rows.tolist()]) for rows in some[:2])
+            kept[doubted[part]] = (
+                overlay.shared_detail(next(stacks), next(stacks), some.affine) > _SHARED
+            )
+            advance(len(some.first))
+    return pairs.take(kept)
+
+
+def _alike(photos: Photos) -> Iterator[_Pairs]:
+    """Compare miniatures as they are, and in further views.
+
+    In a large set the only further view is each photo's standard orientation.
+    """
+    few = len(photos) < _EVERY_VIEW_BELOW
+    views = _miniatures(photos, [None, *_OFFSETS * few])
+    whole, same = views[:, 0], torch.eye(3).expand(len(photos), 3, 3)
+    units = _whitener(whole)
+    plain = units(whole)
+    yield from _compared(plain, plain, same, same)
+    if not few:
+        turns = torch.cat([_standard_turns(part) for part in whole.split(_BLOCK)])
+        upright = scratch(*whole.shape)
+        for rows in maths.chunks(len(whole), _BLOCK):
+            upright[rows] = _turned(whole[rows], turns[rows])
+        upright = _whitener(upright)(upright)
+        for pairs in _compared(upright, upright, turns, turns):
+            yield pairs.take((turns[pairs.first] != turns[pairs.second]).flatten(1).any(1))
+        return
+    for turn in _turns()[1:]:
+        turns = turn.expand_as(same)
+        yield from _compared(plain, units(_turned(whole, turns)), same, turns)
+    crops = [_crop(offset).expand_as(same) for offset in _OFFSETS]
+    units = _whitener(views[:, 1])
+    for k, crop in enumerate(crops, start=1):
+        yield from _compared(units(whole), cropped := units(views[:, k]), same, crop)
+        yield from _compared(units(views[:, 1]), cropped, crops[0], crop) if k > 1 else ()
+
+
+def _turns() -> Tensor:
+    """Return the eight ways to mirror and turn a square, as maps (8, 3, 3). The first is none."""
+    flips = [torch.tensor([x, y, 1.0]).diag() for x in (1, -1) for y in (1, -1)]
+    return torch.stack([*flips, *(flip[[1, 0, 2]] for flip in flips)])
+
+
+def _crop(offset: tuple[int, int]) -> Tensor:
+    x, y = ((1 - _CROP) * step for step in offset)
+    return torch.tensor([[_CROP, 0, x], [0, _CROP, y], [0, 0, 1]])
+
+
+def _turned(miniatures: Tensor, turns: Tensor) -> Tensor:
+    pictures = miniatures.unflatten(1, (_SIDE, _SIDE, 3)).permute(0, 3, 1, 2)
+    grid = functional.affine_grid(turns[:, :2], list(pictures.shape), align_corners=False)
+    turned = functional.grid_sample(pictures, grid, "nearest", align_corners=False)
+    return turned.permute(0, 2, 3, 1).flatten(1)
+
+
+def _standard_turns(miniatures: Tensor) -> Tensor:
+    """Choose the turn under which each is most like one fixed pattern, as its copies will."""
+    pattern = torch.randn(1, miniatures.shape[1], generator=maths.generator(0)).expand(8, -1)
+    return _turns()[(miniatures @ _turned(pattern, _turns().mT).T).argmax(1)]
+
+
+def _miniature(photo: Image.Image, offset: tuple[int, int] | None) -> Tensor:
+    """Return a few pixels of the photo or of a crop, whatever its brightness and contrast."""
+    corners = (
+        torch.tensor([[-1.0, -1, 1], [1, 1, 1]]) @ (_crop(offset) if offset else torch.eye(3)).T
+    )
+    left, top, right, bottom = (
+        ((corners[:, :2] + 1).clamp(0, 2) / 2 * torch.tensor(photo.size)).flatten().tolist()
+    )
+    small = photo.resize((_SIDE, _SIDE), Image.Resampling.BOX, (left, top, right, bottom))
+    pixels = torch.tensor(np.asarray(small)).float()
     return functional.normalize((pixels - pixels.mean()).flatten(), dim=0)
 
 
-def miniatures(photos: Photos) -> Tensor:
-    out, cache = scratch(len(photos), 3 * _SIDE**2), VectorCache("pixels", f"side-{_SIDE}")
+def _miniatures(photos: Photos, offsets: list[tuple[int, int] | None]) -> Tensor:
+    def views(row: int) -> Tensor:
+        photo = photos.open(row, 8 * _SIDE).resize((16 * _SIDE,) * 2, Image.Resampling.BOX)
+        return torch.stack([_miniature(photo, offset) for offset in offsets])
+
+    out = scratch(len(photos), len(offsets), 3 * _SIDE**2)
+    cache = VectorCache("pixels", f"side-{_SIDE}-views-{len(offsets)}")
     missing = cache.read(photos.ids, out)
     with ThreadPoolExecutor(4) as pool, progress.bar("Comparing photos", len(missing)) as advance:
         for rows in (missing[part] for part in maths.chunks(len(missing), _BLOCK)):
-            small = pool.map(lambda row: miniature(photos.open(row, 8 * _SIDE)), rows)
-            out[rows] = torch.stack(list(small))
+            out[rows] = torch.stack(list(pool.map(views, rows)))
             cache.add(photos.take(rows).ids, out[rows])
             advance(len(rows))
     return out
 
 
-def near_duplicates(features: Tensor, groups: Tensor, rows: Tensor) -> list[Duplicate]:
-    """Return each of `rows` that has a near copy in another group, with it; the closest first."""
-    likeness: dict[tuple[int, int], float] = {}
-    for part, bucket, cosines in _compared(features, rows):
-        best, partner = cosines.masked_fill_(groups[part, None] == groups[bucket], -1).max(1)
-        for k in (best > _ALIKE).nonzero()[:, 0].tolist():
-            first, second = sorted([int(part[k]), int(bucket[partner[k]])])
-            likeness[first, second] = min(float(best[k]), 1)
-    return [
-        Duplicate(pair, likeness[pair])
-        for pair in sorted(likeness, key=lambda pair: -likeness[pair])
-    ]
-
-
-def near_copy_sets(features: Tensor) -> Iterator[np.ndarray]:
-    """Number the photos so that chains of near copies share a number; then ever more strictly."""
-    edges = []
-    for part, bucket, cosines in _compared(features, torch.arange(len(features))):
-        best, partner = cosines.topk(min(_NEIGHBOURS, len(bucket)))
-        row, rank = (best > _ALIKE).nonzero().T
-        edges.append((part[row], bucket[partner[row, rank]], best[row, rank]))
-    first, second, cosine = (torch.cat(column).numpy() for column in zip(*edges, strict=True))
-    for least in (_ALIKE, 0.9, 0.98):
-        kept = cosine > least
-        graph = scipy.sparse.coo_array(
-            (cosine[kept], (first[kept], second[kept])), (len(features),) * 2
-        )
-        yield scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
-
-
-def _compared(features: Tensor, rows: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Yield some rows, the rows that they are compared with, and their cosines.
-
-    Whitening makes photos of one subject look unrelated, unless they share their details. In a
-    large set only photos that are nearest to the same random photo are compared, several times.
-    """
-    sample = features[rows[maths.sample_rows(len(rows), 4 * maths.CHUNK)]]
+def _whitener(features: Tensor) -> Callable[[Tensor], Tensor]:
+    """Whitening makes photos of one subject look unrelated, unless they share their details."""
+    sample = features[maths.sample_rows(len(features), 4 * maths.CHUNK)]
     variances, axes = torch.linalg.eigh(sample.T.cov())
     mean, whiten = sample.mean(0), axes * (variances + variances.mean() + 1e-12).rsqrt()
-    units = scratch(len(rows), features.shape[1])
-    for block in maths.chunks(len(rows), _BLOCK):
-        units[block] = functional.normalize((features[rows[block]] - mean) @ whiten)
+
+    def units(rows: Tensor) -> Tensor:
+        out = scratch(*rows.shape)
+        for block in maths.chunks(len(rows), _BLOCK):
+            out[block] = functional.normalize((rows[block] - mean) @ whiten)
+        return out
+
+    return units
+
+
+def _compared(
+    units: Tensor, others: Tensor, views: Tensor, other_views: Tensor
+) -> Iterator[_Pairs]:
+    """Yield the like pairs. Each row was seen through its view, a map (3, 3) into its photo."""
     for bucket in _buckets(units):
         for part in bucket.split(_BLOCK):
-            yield rows[part], rows[bucket], units[part] @ units[bucket].T
+            cosines = (units[part] @ others[bucket].T).masked_fill_(part[:, None] == bucket, -1)
+            best, partner = cosines.topk(min(_NEIGHBOURS, len(bucket)))
+            row, rank = (best > _ALIKE).nonzero().T
+            first, second = part[row], bucket[partner[row, rank]]
+            affine = other_views[second] @ views[first].inverse()
+            affine = affine.where((first < second)[:, None, None], affine.inverse())
+            yield _Pairs(
+                first.minimum(second), first.maximum(second), best[row, rank], affine[:, :2]
+            )
 
 
 def _buckets(units: Tensor) -> list[Tensor]:
+    """In a large set, only photos that are nearest to the same random photo meet, several times."""
     if len(units) < _ALL_PAIRS_BELOW:
         return [torch.arange(len(units))]
     buckets: list[Tensor] = []

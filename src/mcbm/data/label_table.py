@@ -1,6 +1,7 @@
 """A table of photos and their labels as a data set."""
 
 import re
+import shlex
 from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from mcbm.data.boxes import table_boxes
 from mcbm.data.columns import column_for
 from mcbm.data.listing import Example, Listing
 from mcbm.data.lookup import PhotoIndex
-from mcbm.data.tables import IMAGE_COLUMNS, Table, read_table, truth
+from mcbm.data.tables import IMAGE_COLUMNS, Table, read_table, spelling, truth
 from mcbm.errors import MULTI_LABEL, some
 from mcbm.runtime.errors import McbmError
 from mcbm.runtime.images import find_images
@@ -54,6 +55,8 @@ def read_label_table(path: Path, columns: Columns, root: Path | None = None) -> 
 
 def _label_column(table: Table, column: int, match_case: bool) -> dict[int, str]:
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
+    if {spelling(row[column]) for row in table.rows.values()} in ({"", "1"}, {"", "x"}):
+        return {line: "yes" if row[column] else "no" for line, row in table.rows.items()}  # ticks
     for line, row in table.rows.items():
         if not row[column]:
             raise table.error(line, "the label is empty. Fill it in, or remove the row.")
@@ -108,11 +111,14 @@ def _one_hot(table: Table, taken: set[int]) -> tuple[list[str], dict[int, str]]:
             raise table.error(line, f"{odd[0]!r} in a one-hot column is neither 0 nor 1.")
         marked = [table.header[i] for i in columns if truth(row[i])]
         if len(marked) != 1:
+            first = columns[0]
+            no = next((r[first] for r in table.rows.values() if truth(r[first]) is False), "no")
             raise table.error(
                 line,
                 f"{len(marked)} one-hot columns are set ({some(marked) or 'none'}), and a photo "
-                "needs exactly one: mcbm does not do multi-label tasks. Correct the row, or name "
-                "a label column with --columns.label.",
+                "needs exactly one. Correct the row. If the table is multi-label, fit one column "
+                f"at a time, as in --columns.label {shlex.quote(table.header[first])} --normal "
+                f"{shlex.quote(no)}",
             )
         labels[line] = marked[0]
     return [table.header[i] for i in columns], labels

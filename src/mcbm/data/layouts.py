@@ -8,7 +8,7 @@ from typing import Any
 
 from mcbm import progress
 from mcbm.config import Columns
-from mcbm.data import detection, imagenet, memory, parquet, tables
+from mcbm.data import detection, frames, imagenet, memory, parquet, tables
 from mcbm.data.columns import with_splits_and_groups
 from mcbm.data.label_table import read_label_table
 from mcbm.data.listing import Example, Listing, split_named
@@ -21,7 +21,7 @@ from mcbm.runtime.names import tidy
 HUB_PREFIX = "hf:"
 
 Data = str | Path | Any
-"""A path or a hub id; a torch or Hugging Face data set; or a dict of those, by split."""
+"""A path, a hub id or a data frame; a torch or Hugging Face data set, or a dict of those."""
 
 
 def read_layout(source: Data, columns: Columns, images: Path | None = None) -> Listing:
@@ -36,6 +36,11 @@ def title_of(data: Data) -> str:
 
 
 def _read(source: Data, columns: Columns, images: Path | None) -> Listing:
+    if frames.is_frame(source):
+        if not frames.holds_photos(source):
+            return read_label_table(frames.as_path(source), columns, images or Path.cwd())
+        header, *rows = frames.rows_of(source)
+        source = [dict(zip(header, row, strict=True)) for row in rows]
     if not isinstance(source, str | os.PathLike):
         return memory.read(source, columns)
     path = Path(source).expanduser().absolute()

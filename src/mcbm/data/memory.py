@@ -33,7 +33,8 @@ from mcbm.store.files import cache_folder, cache_photo
 _Opened = tuple[Iterable[Any], Sequence[object], Columns]
 """The items, the names of the class numbers, and the columns to read."""
 _WANTED = (
-    "Give a path, a torch data set of (photo, label), or a Hugging Face Dataset or DatasetDict"
+    "Give a path, a DataFrame, a torch data set of (photo, label), or a Hugging Face "
+    "Dataset or DatasetDict"
 )
 
 
@@ -112,6 +113,7 @@ def _hugging_face(data: Any, columns: Columns) -> _Opened:
 
 
 def _file(photo: Any, row: int) -> Path:
+    photo = {"bytes": photo} if isinstance(photo, bytes) else photo
     if isinstance(photo, Mapping) and photo.get("bytes"):
         return _kept(photo["bytes"], row, suffix_of(photo))
     photo = photo.get("path") if isinstance(photo, Mapping) else photo

@@ -6,10 +6,12 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import scipy
+import torch
 
 from mcbm import progress
-from mcbm.data.duplicates import miniatures, near_copy_sets
+from mcbm.data.duplicates import near_copy_sets
 from mcbm.data.listing import Example
 from mcbm.data.photos import Photos
 from mcbm.errors import some
@@ -48,14 +50,15 @@ def assign_splits(
     ties: list[Ties] = [photos.digests, sources, [example.group for example in examples]]
     if near_copies and not {"val", "test"} <= given:
         ties.append(_near_copies(examples, photos, not given & {"val", "test"}))
+    examples = _joined(examples, ties)
     if not given & {"val", "test"}:
         progress.warn(
             "The data set has no test split, so 20% of its photos are held out as one. If your "
             "own model was trained on these photos, its test accuracy is too high: use --test."
         )
-        examples = _hold_out(examples, digests, ties, "test", TEST_SHARE, seed, known)
+        examples = _hold_out(examples, digests, "test", TEST_SHARE, seed, known)
     if not any(example.split == "val" for example in examples):
-        examples = _hold_out(examples, digests, ties, "val", VALIDATION_SHARE, seed, known)
+        examples = _hold_out(examples, digests, "val", VALIDATION_SHARE, seed, known)
     seen = {digests[example.path] for example in examples if example.split != "test"}
     seen |= {digest for digest, split in tuned_on.items() if split != "test"}
     if copies := {e.path for e in examples if e.split == "test" and digests[e.path] in seen}:
@@ -66,6 +69,16 @@ def assign_splits(
     return [
         example for example in examples if not (example.split == "test" and example.path in copies)
     ]
+
+
+def _joined(examples: list[Example], ties: list[Ties]) -> list[Example]:
+    """Give one group to all photos of a split that are tied to each other, however indirectly."""
+    related = scipy.cluster.hierarchy.DisjointSet(range(len(examples)))
+    for tie in ties:
+        first: dict[Hashable, int] = {}
+        for row in filter(tie.__getitem__, range(len(examples))):
+            related.merge(row, first.setdefault((examples[row].split, tie[row]), row))
+    return [replace(example, group=str(related[row])) for row, example in enumerate(examples)]
 
 
 def _patients(photos: Photos) -> Ties:
@@ -84,7 +97,8 @@ def _near_copies(examples: list[Example], photos: Photos, for_test: bool) -> Tie
     rows = [row for row, example in enumerate(examples) if example.split == "train"]
     labels = [examples[row].label for row in rows]
     sizes = Counter(labels)
-    for sets in near_copy_sets(miniatures(photos.take(rows))) if len(rows) > 1 else ():
+    classes = torch.from_numpy(np.unique(labels, return_inverse=True)[1])
+    for sets in near_copy_sets(photos.take(rows), classes) if len(rows) > 1 else ():
         shared = Counter(zip(sets, labels, strict=True))
         whole = {label for (_, label), n in shared.items() if n > max(2, 0.8 * sizes[label])}
         if not whole:
@@ -121,7 +135,6 @@ def _check_given(examples: list[Example], digests: dict[Path, str], sources: Tie
 def _hold_out(
     examples: list[Example],
     digests: dict[Path, str],
-    ties: list[Ties],
     split: str,
     share: float,
     seed: int,
@@ -129,11 +142,9 @@ def _hold_out(
 ) -> list[Example]:
     """Move `share` of each class from train to `split`, but never a class's last photo."""
     train = [row for row, example in enumerate(examples) if example.split == "train"]
-    related = scipy.cluster.hierarchy.DisjointSet(train)
-    for tie in ties:
-        first: dict[Hashable, int] = {}
-        for row in filter(tie.__getitem__, train):
-            related.merge(row, first.setdefault(tie[row], row))
+    related = defaultdict(list)
+    for row in train:
+        related[examples[row].group].append(row)
 
     def earlier(rows: list[int]) -> set[str | None]:
         """Return these photos' earlier splits. A test photo now given for training has none."""
@@ -154,7 +165,7 @@ def _hold_out(
         name = f"{seed} {split} {examples[rows[0]].path.stem}".encode(errors="replace")
         return not earlier(rows), excess(rows), hashlib.sha256(name).digest(), rows[0]
 
-    for rows in sorted(map(sorted, related.subsets()), key=place):
+    for rows in sorted(related.values(), key=place):
         labels, was = Counter(examples[row].label for row in rows), earlier(rows)
         unserved = any(quota[label] == wanted_of[label] for label in labels)
         room = all(quota[label] > 0 for label in labels) and not excess(rows)

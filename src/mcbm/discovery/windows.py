@@ -1,6 +1,7 @@
 """Patterns in windows: a sparse autoencoder finds looks, and each is tuned into a detector."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -20,33 +21,80 @@ class _Windows:
     gate: Tensor
     """(N, windows)"""
     labels: Tensor
-    weights: Tensor
-    """(N,) what each photo counts for."""
+    normal: int | None
+    """The class for which no pattern may speak."""
+    centre: Tensor
+    whitening: Tensor
+
+    @classmethod
+    def of(
+        cls, windows: Tensor, place: Place, labels: Tensor, normal: int | None, device: torch.device
+    ) -> "_Windows":
+        gate = place.matters(windows)
+        gate, kept = gate.topk(RECIPE.patterns.kept_windows if place.gate else gate.shape[1])
+        x = windows[torch.arange(len(windows))[:, None], kept, 1:].to(device)
+        centre, whitening = _whitening(x, gate.to(device))
+        gate = place.matters(windows, RECIPE.gate.focus).gather(1, kept).to(device)
+        return cls(x.sub_(centre) @ whitening, gate, labels.to(device), normal, centre, whitening)
+
+    @cached_property
+    def weights(self) -> Tensor:
+        """(N,) what each photo counts for."""
+        labels = self.labels.cpu()
+        even = maths.class_weights(labels) if maths.is_imbalanced(labels) else labels * 0 + 1.0
+        return even.to(self.x)
+
+    def probes(self, directions: Tensor, thresholds: Tensor) -> Tensor:
+        slopes = directions @ self.whitening.T
+        intercepts = (-thresholds - slopes @ self.centre)[:, None]
+        return RECIPE.patterns.sharpness * torch.cat([intercepts, slopes], dim=1).cpu()
 
 
 @torch.inference_mode(False)  # Unlike the rest of a fit, this needs gradients.
 def find_patterns(
-    windows: Tensor, place: Place, labels: Tensor, width: int, seed: int, device: torch.device
+    windows: Tensor,
+    place: Place,
+    labels: Tensor,
+    width: int,
+    seed: int,
+    device: torch.device,
+    normal: int | None = None,
 ) -> Tensor:
     """Return the weights (patterns, F) of probes for `place`, the most telling first.
 
-    `windows` is (N, windows, F).
+    `windows` is (N, windows, F). With a `normal` class, they are patterns of what that lacks.
     """
-    random, gate = maths.generator(seed), place.matters(windows)
-    gate, kept = gate.topk(RECIPE.patterns.kept_windows if place.gate else gate.shape[1])
-    x = windows[torch.arange(len(windows))[:, None], kept, 1:].to(device)
-    centre, whitening = _whitening(x, gate.to(device))
-    x = x.sub_(centre) @ whitening
-    gate = place.matters(windows, RECIPE.gate.focus).gather(1, kept)
-    weights = maths.class_weights(labels) if maths.is_imbalanced(labels) else torch.ones(len(x))
-    shown = _Windows(x, *(t.to(device) for t in (gate, labels, weights)))
-    latents = top_k_autoencoder(_telling(shown, random), width, random)
-    directions, thresholds = _tuned(shown, latents, random)
-    slopes = directions @ whitening.T
-    return (
-        RECIPE.patterns.sharpness
-        * torch.cat([(-thresholds - slopes @ centre)[:, None], slopes], dim=1).cpu()
+    random, shown = maths.generator(seed), _Windows.of(windows, place, labels, normal, device)
+    drawn = _telling(shown, random) if normal is None else _abnormal(shown)
+    directions, thresholds, influence = _tuned(
+        shown, top_k_autoencoder(drawn, width, random), random
     )
+    return shown.probes(directions, thresholds)[
+        influence.argsort(descending=True, stable=True).cpu()
+    ]
+
+
+@torch.inference_mode(False)
+def learned_again(
+    probes: Tensor,
+    windows: Tensor,
+    place: Place,
+    labels: Tensor,
+    device: torch.device,
+    normal: int | None,
+) -> Tensor:
+    """Return probes of the same looks, as these photos alone would have taught them.
+
+    Each starts from the mean of the windows where it is highest, which keeps its look and drops
+    what tuning has learned of other photos.
+    """
+    shown = _Windows.of(windows, place, labels, normal, device)
+    best = [place.chances(part, probes).max(1) for part in windows.split(RECIPE.patterns.batch)]
+    chances, where = map(torch.cat, zip(*best, strict=True))
+    chances, rows = chances.topk(min(RECIPE.patterns.typical, len(chances)), dim=0)
+    tops = (windows[rows, where.gather(0, rows), 1:].to(device) - shown.centre) @ shown.whitening
+    latents = functional.normalize((tops * chances.to(tops)[..., None]).sum(0))
+    return shown.probes(*_tuned(shown, latents, maths.generator(0))[:2])
 
 
 def _whitening(x: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,6 +131,18 @@ def _telling(shown: _Windows, random: torch.Generator) -> Tensor:
     return x[torch.multinomial(tells.cpu() ** 2 + 1e-9, len(x), True, generator=random)]
 
 
+def _abnormal(shown: _Windows) -> Tensor:
+    """Return each other photo's windows that are least like any of a normal photo."""
+    normal = shown.labels == shown.normal
+    usual = shown.x[normal].flatten(0, 1)
+    usual = functional.normalize(usual[maths.sample_rows(len(usual), RECIPE.patterns.drawn)])
+    found = []
+    for x, gate in zip(shown.x[~normal].split(32), shown.gate[~normal].split(32), strict=True):
+        novelty = gate * (1 - (functional.normalize(x, dim=2) @ usual.T).amax(2))
+        found.append(x.take_along_dim(novelty.topk(RECIPE.patterns.abnormal).indices[..., None], 1))
+    return torch.cat(found).flatten(0, 1)
+
+
 def top_k_autoencoder(x: Tensor, width: int, random: torch.Generator) -> Tensor:
     """Return the unit decoder rows of an autoencoder that rebuilds a row from its best latents."""
     start = functional.normalize(x[torch.randint(len(x), (width,), generator=random)])
@@ -102,10 +162,11 @@ def top_k_autoencoder(x: Tensor, width: int, random: torch.Generator) -> Tensor:
     return functional.normalize(decoder.detach())
 
 
-def _tuned(shown: _Windows, latents: Tensor, random: torch.Generator) -> tuple[Tensor, Tensor]:
-    """Return directions and thresholds, tuned under a head that is then thrown away."""
-    x, gate, labels, weights = vars(shown).values()
+def _tuned(shown: _Windows, latents: Tensor, random: torch.Generator) -> tuple[Tensor, ...]:
+    """Return directions, thresholds and their influence on a head that is then thrown away."""
+    x, gate, labels, weights = shown.x, shown.gate, shown.labels, shown.weights
     members = functional.one_hot(labels).to(x)
+    evident = torch.tensor([c != shown.normal for c in range(members.shape[1])]).to(x)
 
     def values(directions: Tensor, thresholds: Tensor, rows: Tensor | slice) -> Tensor:
         cosines = (functional.normalize(directions) @ x[rows].flatten(0, 1).T).unflatten(
@@ -132,9 +193,10 @@ def _tuned(shown: _Windows, latents: Tensor, random: torch.Generator) -> tuple[T
         (x[r] @ latents.T - 2 * shut[r]).amax(1)
         for r in maths.chunks(len(x), RECIPE.patterns.batch)
     ]
-    thresholds = torch.cat(tops).quantile(1 - 1 / members.shape[1], dim=0)
+    share = 1 / len(evident) if shown.normal is None else (members @ evident).mean() / evident.sum()
+    thresholds = torch.cat(tops).quantile(1 - share, dim=0)
     means = on_all(latents, thresholds).T @ (members / members.sum(0).clamp_min(1))
-    head, bias = 5 * (means - means.mean(1, keepdim=True)).relu(), torch.zeros_like(members[0])
+    head, bias = 5 * (means - means.mean(1, keepdim=True)).relu() * evident, 0 * evident
     directions = latents.clone()
     groups = [
         ([directions, thresholds], RECIPE.patterns.rate),
@@ -157,8 +219,7 @@ def _tuned(shown: _Windows, latents: Tensor, random: torch.Generator) -> tuple[T
         (mistakes.mean() + RECIPE.patterns.ridge * drift.mean()).backward()
         optimiser.step()
         schedule.step()
-        head.detach().clamp_(min=0)
+        head.detach().clamp_(min=0).mul_(evident)
     directions, thresholds = functional.normalize(directions.detach()), thresholds.detach()
     influence = head.detach().std(1) * on_all(directions, thresholds).std(0)
-    order = influence.argsort(descending=True, stable=True)
-    return directions[order], thresholds[order]
+    return directions, thresholds, influence

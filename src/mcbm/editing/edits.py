@@ -1,7 +1,7 @@
 """The kinds of edit. Each says what it does to a fit's concepts, and refers to them by id."""
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Literal, Protocol, Self
 
@@ -25,6 +25,7 @@ from mcbm.errors import counted, some
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import Regions
 from mcbm.model.concept import Concept, Ref, Review, region_title
+from mcbm.model.target import Target
 from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import fold, spelled_as, tidy
 from mcbm.store.records import key
@@ -371,7 +372,7 @@ class Rule(_OfOne):
 
     def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
         k = self.concept.place(concept_set.concepts)
-        return with_rule(concept_set, k, self.label, self.rule, context.features.dataset.classes)
+        return with_rule(concept_set, k, self.label, self.rule, context.features.dataset)
 
 
 @dataclass(frozen=True)
@@ -491,6 +492,34 @@ class Check(_Edit):
         return context.checked(concept_set, self.file)
 
 
+@dataclass(frozen=True)
+class Aim(_Edit):
+    target: Target
+    classes: ClassSamples = field(default_factory=dict, compare=False)
+    action: Literal["target"] = "target"
+
+    def __str__(self) -> str:
+        return f"target {self.target}" if self.target else "clear the target"
+
+    def _spelled(self, now: Callable[[str], str]) -> Self:
+        recall = {now(label): share for label, share in self.target.recall.items()}
+        return replace(self, target=replace(self.target, recall=recall))
+
+    def anchored(self, dataset: Dataset) -> Self:
+        new = self._spelled(lambda label: spelled_as(label, dataset.classes))
+        return replace(new, classes=class_samples(dataset.label_of, new.target.recall))
+
+    def in_terms_of(self, dataset: Dataset) -> Self:
+        return self._spelled(lambda c: dataset.class_now(c, self.classes.get(c, ())) or c)
+
+    def changes(self, before: ConceptSet, after: ConceptSet, dataset: Dataset) -> bool:
+        return before.target != after.target
+
+    def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
+        self.target.check(context.features.dataset.classes)
+        return replace(concept_set, target=self.target or None)
+
+
 Edit = (
     Rename
     | Drop
@@ -506,6 +535,7 @@ Edit = (
     | ConfirmName
     | Skip
     | Reject
+    | Aim
 )
 NO_CHANGE = "It changes nothing, so it is not recorded."
 BY_ACTION = pydantic.Discriminator("action")
@@ -517,6 +547,8 @@ class Step:
 
     id: str
     edit: Annotated[Edit, BY_ACTION]
+    date: str = field(default="", compare=False)
+    """The day on which it was made, if that is known."""
 
 
 def is_dropped(concept: Ref, steps: Sequence[Step], fitted: Collection[str]) -> bool:

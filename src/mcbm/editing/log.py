@@ -4,10 +4,11 @@ An entry is *open* until an outcome names it. That is written last, after the mo
 kill cuts short is still open, and the next writer finishes it.
 """
 
+import datetime
 import json
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import chain, takewhile
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
@@ -62,6 +63,8 @@ class Entry:
     order: dict[str, Any] | None = None
     """The workbench's request, if that made it."""
     id: str = field(default_factory=_new_id)
+    date: str = field(default="", compare=False)
+    """The day on which it was appended, if that is known."""
 
 
 @dataclass(frozen=True)
@@ -108,10 +111,13 @@ class History:
                 target.append(source.pop())
                 self.step_of[entry.id] = work.step
         elif not isinstance(work, Task):
-            step, last = Step(entry.id, work), self.steps[-1].edit if self.steps else None
+            step, last = (
+                Step(entry.id, work, entry.date),
+                self.steps[-1].edit if self.steps else None,
+            )
             if isinstance(work, Teach) and isinstance(last, Teach) and not self.undone:
                 same = work.page and (last.page, last.concept.id) == (work.page, work.concept.id)
-                step = Step(self.steps.pop().id, last.then(work)) if same else step
+                step = Step(self.steps.pop().id, last.then(work), entry.date) if same else step
             self.steps.append(step)
             self.step_of[entry.id], self.undone = step.id, []
 
@@ -148,7 +154,7 @@ def _lacking(history: History, model: Published) -> list[Record]:
         for step in reversed(history.steps[shared:])
     ]
     entries += [
-        Entry(step.edit, id=f"{last}-" * (step.id in ids) + step.id)
+        Entry(step.edit, id=f"{last}-" * (step.id in ids) + step.id, date=step.date)
         for step in model.steps[shared:]
     ]
     if entries:
@@ -227,7 +233,9 @@ class Log:
         self.append()
 
     def append(self, *records: Record) -> None:
-        rows = [(r.id, json.dumps(asdict(r))) for r in (*self._read()[1], *records)]
+        today = datetime.date.today().isoformat()
+        dated = (replace(r, date=today) if isinstance(r, Entry) else r for r in records)
+        rows = [(r.id, json.dumps(asdict(r))) for r in (*self._read()[1], *dated)]
         if (outdated := [(text, id) for id, text in self._outdated.items()]) or rows:
             with self._database.transaction() as database:
                 database.executemany("UPDATE log SET record = ? WHERE id = ?", outdated)

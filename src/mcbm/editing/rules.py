@@ -6,6 +6,7 @@ import torch
 
 from mcbm import progress
 from mcbm.concepts.concept_set import ConceptSet
+from mcbm.data.dataset import Dataset
 from mcbm.model.concept import Concept
 from mcbm.model.layer import Layer
 from mcbm.runtime.errors import McbmError, nearest
@@ -14,13 +15,17 @@ from mcbm.runtime.names import spelled_as
 RULES = ("for", "against", "never", "free")
 
 
-def with_rule(
-    concept_set: ConceptSet, k: int, label: str, rule: str, classes: list[str]
-) -> ConceptSet:
+def with_rule(concept_set: ConceptSet, k: int, label: str, rule: str, data: Dataset) -> ConceptSet:
+    classes = data.classes
     if rule not in RULES:
         raise McbmError(f"There is no rule {rule!r}. Choose from {', '.join(RULES)}.")
     if (label := spelled_as(label, classes)) not in classes:
         raise McbmError(f"There is no class {label!r}.{nearest(label, classes)}")
+    if classes.index(label) == data.normal and rule in ("for", "never"):
+        raise McbmError(
+            f"{label!r} is the normal class: every concept in use counts against it. Give the rule "
+            "for another class, or drop the concept."
+        )
     concepts = list(concept_set.concepts)
     rules = concepts[k].rules | {label: rule}
     concepts[k] = replace(

@@ -15,9 +15,30 @@ _CONTROLS = {
 }
 
 
+def target_cautions(metrics: Metrics) -> Iterator[tuple[str, str]]:
+    if (target := metrics.target) is None:
+        return
+    if target.problem:
+        yield "no point", f"The target cannot be met, so every photo is unsure. {target.problem}"
+    found = [
+        (f"the recall of {label!r}", share, metrics.per_class_recall_interval.get(label))
+        for label, share in target.recall.items()
+    ]
+    found += [("the accuracy when sure", target.accuracy or 0, metrics.accuracy_when_sure_interval)]
+    for name, wanted, interval in found:
+        if interval and interval[1] < wanted and not target.problem:
+            yield (
+                f"missed {name}",
+                f"The test photos contradict the target: {name} is at most {interval[1]:.1%} "
+                f"there, not {wanted:.1%}. They may differ from the training photos, or the "
+                "backbone has learned from those. Do not rely on the target.",
+            )
+
+
 def cautions(parts: Bottleneck, metrics: Metrics) -> Iterator[tuple[str, str]]:
     """Yield the kind and the text of each. The kind stays when an edit changes the figures."""
     head = parts.head()
+    yield from target_cautions(metrics)
     if not head.reached:
         yield (
             "unreached",

@@ -22,7 +22,7 @@ from mcbm.evaluation.record import (
     Parameters,
 )
 from mcbm.model.bottleneck import Bottleneck
-from mcbm.model.familiarity import unfamiliar_share
+from mcbm.model.familiarity import Unfamiliar, unfamiliar_share
 from mcbm.model.heads import Head, LevelHead
 from mcbm.model.layer import ConceptLayer
 from mcbm.runtime.explainer import support
@@ -99,12 +99,37 @@ def concept_aucs(
     return aucs
 
 
+def supports(parts: Bottleneck, values: Tensor) -> Tensor:
+    """Return each concept's share of the reasons for each row's decision."""
+    head, border = parts.head(), ConceptLayer(parts.layer).border
+    predicted = decide(head, values)[1]
+    normal = predicted[:, None] == (-1 if parts.normal is None else parts.normal)
+    return support(values, head.weight.T[predicted], border, normal)
+
+
+def unsure(parts: Bottleneck, pooled: Tensor, values: Tensor) -> Tensor:
+    """Flag the rows that `Explainer.predict` calls unsure."""
+    head, least, flags = parts.head(), parts.point.least_lead if parts.point else 0, []
+    for rows in maths.chunks(len(values)):
+        first, second = (values[rows] @ head.weight + head.bias).topk(2).values.T
+        doubted = (first - second < least) | ~supports(parts, values[rows]).any(1)
+        known = parts.familiarity
+        flags.append(doubted | Unfamiliar(known)(pooled[rows]) if known else doubted)
+    return torch.cat(flags)
+
+
+def share_of(flags: Tensor) -> tuple[float | None, list[float] | None]:
+    """Return the share that is true, and its interval."""
+    if not len(flags):
+        return None, None
+    return (share := int(flags.sum()) / len(flags)), wilson(share, len(flags))
+
+
 def with_support(parts: Bottleneck, values: Tensor) -> Bottleneck:
     """Give each concept its mean share of the support for these photos' decisions."""
-    head, layer = parts.head(), ConceptLayer(parts.layer)
-    predicted, total = decide(head, values)[1], torch.zeros(values.shape[1], dtype=torch.float64)
+    total = torch.zeros(values.shape[1], dtype=torch.float64)
     for rows in maths.chunks(len(values)):
-        total += support(values[rows], head.weight.T[predicted[rows]], layer.border).sum(0)
+        total += supports(parts, values[rows]).sum(0)
     shares = zip(parts.concepts, (total / len(values)).tolist(), strict=True)
     return replace(parts, concepts=[replace(concept, support=share) for concept, share in shares])
 
@@ -148,6 +173,9 @@ def measure(
     counts = torch.bincount(truth)
     worst = known[: math.ceil(len(known) / 10)]
     repeated = None if black_box is None else (predicted == black_box)[black_box != truth].float()
+    doubted, hits = unsure(parts, pooled, values), recalls(predicted, truth)
+    doubts, rest = share_of(doubted), share_of((predicted == truth)[~doubted])
+    moved = parts.point and any(parts.point.shift)
     return Measured(
         **vars(accuracies(predicted, truth)),
         photos=len(truth),
@@ -167,9 +195,17 @@ def measure(
         validation_accuracy=head.validation_accuracy,
         ncc_avg=over_levels(levels),
         by_ncc=levels,
-        per_class_recall={
-            parts.classes[c]: hits / total for c, (hits, total) in recalls(predicted, truth).items()
+        per_class_recall={parts.classes[c]: k / n for c, (k, n) in hits.items()},
+        per_class_recall_interval={
+            parts.classes[c]: wilson(k / n, n) for c, (k, n) in hits.items()
         },
+        unsure=doubts[0],
+        unsure_interval=doubts[1],
+        accuracy_when_sure=rest[0],
+        accuracy_when_sure_interval=rest[1],
+        without_target=accuracies(decide(replace(parts, point=None).head(), values)[1], truth)
+        if moved
+        else None,
         parameters=Parameters(backbone_parameters, added, backbone_parameters + added),
         unfamiliar=unfamiliar_share(parts.familiarity, pooled),
         baseline=Baseline(

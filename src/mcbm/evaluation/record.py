@@ -81,6 +81,18 @@ class SaeFigures(Quality):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TargetFigures:
+    recall: dict[str, float]
+    accuracy: float | None
+    shift: dict[str, float]
+    """What is added to each class's logit."""
+    held_out_photos: int
+    """On which that was chosen. A group counts once."""
+    problem: str | None
+    """Why the target cannot be met, if it cannot. Every photo is then unsure."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Measured(Accuracies):
     """What any labelled photos give."""
 
@@ -113,6 +125,13 @@ class Measured(Accuracies):
     unfamiliar: float | None = None
     baseline: Baseline | None = None
     names_right: Truth | None = None
+    per_class_recall_interval: dict[str, list[float]] = field(default_factory=dict)
+    unsure: float | None = None
+    unsure_interval: list[float] | None = None
+    accuracy_when_sure: float | None = None
+    accuracy_when_sure_interval: list[float] | None = None
+    without_target: Accuracies | None = None
+    """If a target has moved the decision."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,6 +143,9 @@ class Facts:
     backbone_parameters: int
     usage: dict[str, int | float] | None
     precision: dict[str, str | None] = field(default_factory=dict)
+    normal: str | None = None
+    version: str | None = None
+    """Of the mcbm that made the fit."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +160,7 @@ class Metrics(Facts, Measured):
     unanswered: dict[str, int]
     learned_by_black_box: dict[str, bool] = field(default_factory=dict)
     black_box_relies_on: dict[str, Reliance] = field(default_factory=dict)
+    target: TargetFigures | None = None
     edits: list[str]
     warnings: list[str] = field(default_factory=list)
 
@@ -148,7 +171,7 @@ class Metrics(Facts, Measured):
     @property
     def at_chance(self) -> list[str]:
         """The models that are not clearly better than the baseline."""
-        models = {"the concept model": self, "the black box": self.black_box}
+        models = {"the concept model": self.without_target or self, "the black box": self.black_box}
         floor = getattr(self.baseline, self.main_measure, 0)
         return [
             name

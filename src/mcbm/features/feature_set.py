@@ -49,7 +49,8 @@ class FeatureSet:
         data, ids = self.dataset, self.ids
         encoders = ids.encoder, ids.then if ids.then and ids.then[1] < len(data.photos) else None
         sizes = data.n_train, data.n_val, *data.excluded
-        return key(encoders, ids.regions, data.photos.ids, data.labels, *sizes)
+        normal = [] if data.normal is None else [{"normal": data.normal}]
+        return key(encoders, ids.regions, data.photos.ids, data.labels, *sizes, *normal)
 
     @cached_property
     def seen(self) -> "FeatureSet":

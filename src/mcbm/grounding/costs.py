@@ -10,6 +10,7 @@ from mcbm import maths
 from mcbm.concepts.sampling import training_sample
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.concept import Concept
+from mcbm.model.heads import only_for
 from mcbm.model.layer import ConceptLayer, Layer
 from mcbm.recipe import RECIPE
 
@@ -38,10 +39,15 @@ def word_costs(chances: Tensor, seen: FeatureSet, rows: Tensor, telling: bool = 
 
 def costs_of(layer: Layer, seen: FeatureSet) -> Tensor:
     """Like `word_costs`, by where the concepts themselves are present."""
+    rows, present = _presence(layer, seen)
+    return word_costs(present, seen, rows)
+
+
+def _presence(layer: Layer, seen: FeatureSet) -> tuple[Tensor, Tensor]:
     count = max(maths.CHUNK, _PHOTOS_PER_CLASS * len(seen.dataset.classes))
     rows, border = training_sample(seen.dataset, count), ConceptLayer(layer).border
     present = [layer(seen.vectors[part]) > border for part in rows.split(maths.CHUNK)]
-    return word_costs(torch.cat(present).float(), seen, rows)
+    return rows, torch.cat(present).float()
 
 
 def costs_after_relabelling(
@@ -57,7 +63,19 @@ def costs_after_relabelling(
     return replace(layer, costs=torch.where(patterns | (old == new), layer.costs, moved))
 
 
-def pattern_costs(patterns: int, classes: int, cost: float) -> Tensor:
-    """Return patterns' costs in the head. None counts against a class, as that explains nothing."""
-    by_sign = torch.tensor([cost, torch.inf])
-    return by_sign[None, :, None].repeat(patterns, 1, classes)
+def beside_normal(layer: Layer, concepts: Sequence[Concept], seen: FeatureSet) -> Layer:
+    """With a normal class, a concept speaks only for classes that have it more often than that.
+
+    A name need not be usual there, since a defect is a reason also when it is a rare one.
+    """
+    if (normal := (data := seen.dataset).normal) is None:
+        return layer
+    rows, present = _presence(layer, seen)
+    rates = maths.class_means(present, data.labels[rows], len(data.classes)).T
+    often = rates >= (rates.amax(1, keepdim=True) / 2).clamp_max(RECIPE.prices.usual)
+    costs = only_for(len(concepts), len(data.classes), 1)
+    if layer.costs is not None:
+        patterns = [k for k, concept in enumerate(concepts) if concept.is_pattern]
+        costs[patterns, 0], often[patterns] = layer.costs[patterns, 0], True
+    costs[:, 0] = costs[:, 0].where(often & (rates > rates[:, [normal]]), torch.inf)
+    return replace(layer, costs=costs)

@@ -13,11 +13,10 @@ from mcbm.config import LEVELS, HeadSettings, SaeSettings
 from mcbm.discovery.tuning import discover
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.place import Place
-from mcbm.grounding.costs import pattern_costs
 from mcbm.grounding.patterns import learning_rows, overall_looks, window_patterns
 from mcbm.grounding.survey import Survey
 from mcbm.grounding.twins import distinct
-from mcbm.model.heads import HeadFitter, LevelHead, concept_values
+from mcbm.model.heads import HeadFitter, LevelHead, concept_values, only_for
 from mcbm.model.layer import Layer
 from mcbm.model.presence import centred_on_presence
 from mcbm.recipe import RECIPE
@@ -61,8 +60,8 @@ class Kinds:
 
     def layer(self, leaning: Leaning, classes: int) -> Layer:
         cheapness = leaning.lean**4
-        priced = [
-            replace(layer, costs=pattern_costs(len(layer.bias), classes, 1 / x if x else torch.inf))
+        priced = [  # No pattern counts against a class, as that explains nothing.
+            replace(layer, costs=only_for(len(layer.bias), classes, 1 / x if x else torch.inf))
             for layer, x in ((self.placed, cheapness), (self.overall, cheapness * leaning.overall))
             if layer
         ]
@@ -117,7 +116,9 @@ class _Fold:
 
     def accuracy(self, leaning: Leaning, head: HeadSettings, ncc: float) -> float:
         problem = self.values, self.labels, self.fitted, head, str(self.seen.device)
-        fitter = HeadFitter(*problem, rounds=_ROUGH_ROUNDS).for_layer(self._layer(leaning))
+        fitter = HeadFitter(*problem, rounds=_ROUGH_ROUNDS).for_layer(
+            self._layer(leaning), self.seen.dataset
+        )
         self.last = fitter.refit(self.last) if self.last else fitter.fit(ncc)
         return self.last.validation_accuracy
 
@@ -217,7 +218,7 @@ def useful_patterns(
     features, labels = seen.vectors[rows], seen.dataset.labels[rows]
     values = concept_values(centred_on_presence(layer, features), features)
     twice = values.repeat(2, 1), labels.repeat(2), len(labels)  # They stand in for validation too.
-    fitter = HeadFitter(*twice, head, str(seen.device)).for_layer(layer)
+    fitter = HeadFitter(*twice, head, str(seen.device)).for_layer(layer, seen.dataset)
     sparser, denser = fitter.fit_each([level := max(ncc, LEVELS[0]), _DENSER * level])
     used = sparser.weight.any(1) | denser.weight.any(1)
     return kept[used | (kept < words + min(placed, RECIPE.prices.spare_patterns))].tolist()

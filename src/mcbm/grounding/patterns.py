@@ -41,17 +41,19 @@ def window_patterns(
     seen: FeatureSet, rows: Tensor, gated: Place, width: int | None, seed: int
 ) -> Layer:
     """Learn detectors from these photos. Of those that are one look, the most telling stays."""
-    labels, (fewest, most) = seen.dataset.labels[rows], RECIPE.patterns.widths
-    width = width or min(
-        max(RECIPE.patterns.width_per_class * len(seen.dataset.classes), fewest), most
-    )
-    weight = find_patterns(seen.read(rows, WINDOWS), gated, labels, width, seed, seen.device)
+    data, (fewest, most), recipe = seen.dataset, RECIPE.patterns.widths, RECIPE.patterns
+    usual = max(recipe.width_per_class * len(data.classes), fewest)
+    if data.normal is not None:
+        usual = recipe.defects_per_class * (len(data.classes) - 1)
+    photos = seen.read(rows, WINDOWS), gated, data.labels[rows]
+    weight = find_patterns(*photos, width or min(usual, most), seed, seen.device, data.normal)
     layer, x = layer_of(seen, gated, weight), seen.vectors[rows]
     found = (layer(x) > RECIPE.patterns.found).float()
     alive = ((found.sum(0) > 1) & (found.mean(0) < 1)).nonzero()[:, 0].tolist() or [0]
     layer = described(layer.take(alive).standardised(x), x, found[:, alive].__getitem__)
     layer = layer.take(distinct(layer(x), Survey.of(seen, layer, gated)))
-    return replace(layer, softness=torch.full_like(layer.bias, RECIPE.patterns.softness))
+    softness = recipe.softness if data.normal is None else 0  # A defect's size decides.
+    return replace(layer, softness=torch.full_like(layer.bias, softness))
 
 
 @stage("patterns")

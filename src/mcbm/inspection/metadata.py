@@ -17,13 +17,14 @@ from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import fold, tidy
 
 Column = list[str | None]
-"""A value for each photo of the data set, such as "site is Oslo"."""
+"""A value for each photo of the data set, such as "Oslo" or "up to 40"."""
 
 _MOST_VALUES, _MOST_GRADES = 50, 8
 _PREDICTS = 0.2  # of the errors that guessing the commonest class makes
 
 
-def read_metadata(path: Path, dataset: Dataset) -> dict[str, Column]:
+def read_metadata(path: Path, dataset: Dataset, needed: slice = slice(None)) -> dict[str, Column]:
+    """Warn if it lacks any of the rows that are `needed`."""
     table, paths = read_table(path), dataset.photos.paths
     image, index = table.find(IMAGE_COLUMNS)[0], PhotoIndex(map(Path, paths))
     cells: dict[str, list[str]] = {}
@@ -34,19 +35,19 @@ def read_metadata(path: Path, dataset: Dataset) -> dict[str, Column]:
         row_cells = [tidy(cell) if k != image else "" for k, cell in enumerate(row)]
         if matches and cells.setdefault(str(matches[0]), row_cells) != row_cells:
             raise table.error(line, f"{matches[0]} has other values in an earlier row. Keep one.")
-    if not cells:
-        raise McbmError(f"No row of {path} names one of the run's photos.")
-    if len(cells) < len(paths):
-        progress.warn(
-            f"{path.name} has no row for {len(paths) - len(cells):,} of the run's photos."
-        )
+    which = "photos" if needed == slice(None) else "test photos"
+    lacking = [photo for photo in paths[needed] if photo not in cells]
+    if len(lacking) == len(paths[needed]):
+        raise McbmError(f"No row of {path} names one of the run's {which}.")
+    if lacking:
+        progress.warn(f"{path.name} has no row for {len(lacking):,} of the run's {which}.")
     columns, skipped = {}, []
     for k, heading in enumerate(table.header):
         name = tidy(heading) or f"column {k + 1}"
         name += f" (column {k + 1})" * (name in columns)
         values = [cells[p][k] if p in cells and not is_blank(cells[p][k]) else None for p in paths]
         if any(values):
-            column = _grouped(name, values, dataset.classes)
+            column = _grouped(values, dataset.classes)
             if isinstance(column, str):
                 skipped.append(f"{name} ({column})")
             else:
@@ -56,7 +57,7 @@ def read_metadata(path: Path, dataset: Dataset) -> dict[str, Column]:
     return columns
 
 
-def _grouped(name: str, values: Column, classes: list[str]) -> Column | str:
+def _grouped(values: Column, classes: list[str]) -> Column | str:
     """Numbers are cut into quarters. A column that makes no groups gives the reason."""
     amount = numbers(filter(None, values))
     plain = {v: f"{amount[v]:.12g}" if v in amount else spelling(v) for v in set(values) if v}
@@ -74,10 +75,10 @@ def _grouped(name: str, values: Column, classes: list[str]) -> Column | str:
         between = (f"above {a:g} and up to {b:g}" for a, b in pairwise(edges))
         ranges = [f"up to {edges[0]:g}", *between, f"above {edges[-1]:g}"]
         quarters = zip(canonical, edges.searchsorted(amounts), strict=True)
-        return [value and f"{name} is {ranges[quarter]}" for value, quarter in quarters]
+        return [value and ranges[quarter] for value, quarter in quarters]
     if not 1 < len(shown) <= _MOST_VALUES:
         return f"{len(shown)} different values" if len(shown) > 1 else "always the same"
-    return [value and f"{name} is {value if numeric else shown[value]}" for value in canonical]
+    return [value and (value if numeric else shown[value]) for value in canonical]
 
 
 def warn_if_predictive(columns: dict[str, Column], labels: Tensor) -> None:

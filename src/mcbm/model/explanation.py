@@ -38,8 +38,11 @@ class Explanation(explanation.Explanation):
         return drawing.explanation(self, self._photo, self._patches, self._estimated)
 
 
-def explainer_of(parts: Bottleneck, layer: ConceptLayer, head: Head) -> Explainer:
-    """Build an explainer from the modules' numbers, which `load_state_dict` may have changed."""
+def explainer_of(
+    parts: Bottleneck, layer: ConceptLayer | None = None, head: Head | None = None
+) -> Explainer:
+    """Build an explainer; from a model's modules if given, which `load_state_dict` may change."""
+    layer, head = layer or ConceptLayer(parts.layer), head or Head(parts.head())
     figures = (
         figure.tolist() for figure in (layer.present, layer.absent, layer.border, layer.sharpness)
     )
@@ -68,4 +71,5 @@ def explainer_of(parts: Bottleneck, layer: ConceptLayer, head: Head) -> Explaine
     weight, bias = (
         temperature * x.detach().cpu().double().numpy() for x in (head.weight, head.bias)
     )
-    return Explainer(parts.classes, concepts, weight, bias, temperature)
+    point = vars(parts.point) if parts.point else {}
+    return Explainer(parts.classes, concepts, weight, bias, temperature, parts.normal, **point)

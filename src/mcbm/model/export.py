@@ -46,7 +46,9 @@ class _Outputs(nn.Module):
         return trace
 
 
-def export_onnx(model: Model, path: Path, maps: bool = False, unfamiliar: bool = False) -> float:
+def export_onnx(
+    model: Model, path: Path, record: dict[str, Any], maps: bool = False, unfamiliar: bool = False
+) -> float:
     """Write the file, once onnxruntime agrees with PyTorch; return their largest difference."""
     if maps and model._regions is None:
         raise McbmError("Only a grounded model computes maps. Fit it with --grounding on.")
@@ -75,6 +77,7 @@ def export_onnx(model: Model, path: Path, maps: bool = False, unfamiliar: bool =
         "weak_concepts": [concept.name for concept in explainer.concepts if concept.weak],
         "preprocessing": _described(steps),
         "reading": asdict(model._backbone.spec.reading),
+        "record": record,
         "explainer": explainer.to_plain() | {"format": FORMAT},
     }
     program.model.metadata_props.update({name: json.dumps(v) for name, v in described.items()})

@@ -12,13 +12,16 @@ from torch.nn import functional
 
 from mcbm import maths, progress
 from mcbm.config import HeadSettings
+from mcbm.data.dataset import Dataset
 from mcbm.features.feature_set import FeatureSet
+from mcbm.fields import added
 from mcbm.model.layer import Layer
 from mcbm.recipe import RECIPE
 from mcbm.sparse import measures
 from mcbm.sparse.problem import Problem
 from mcbm.sparse.search import fit_near, fit_path
 from mcbm.sparse.solver import Head as Solution
+from mcbm.sparse.solver import solve_from
 from mcbm.store.cache import scratch
 from mcbm.store.records import key
 from mcbm.store.stages import Stages, stage
@@ -45,9 +48,6 @@ class LevelHead:
     validation_accuracy: float
     """Balanced, if the head's loss is."""
 
-    def solution(self) -> Solution:
-        return Solution(self.weight, self.bias, self.lam, self.converged, 0, self.reached)
-
 
 class Head(nn.Module):
     """Maps concept values (N, K) to calibrated class logits (N, C)."""
@@ -69,6 +69,11 @@ def concept_values(layer: Layer, features: Tensor) -> Tensor:
     for rows in maths.chunks(len(features)):
         values[rows] = layer(features[rows])
     return values
+
+
+def only_for(concepts: int, classes: int, cost: float) -> Tensor:
+    """Return costs under which concepts may count for any class, and against none."""
+    return torch.tensor([cost, torch.inf])[None, :, None].repeat(concepts, 1, classes)
 
 
 @dataclass(frozen=True)
@@ -103,11 +108,15 @@ class HeadFitter:
     """The most that the solver takes for one penalty."""
     ridge: float = 0
     """As in the recipe. The paper's head has none."""
+    normal: int | None = added(None)
+    """The class that gets no weight of its own, but the negative of the others' weights."""
 
-    def for_layer(self, layer: Layer) -> "HeadFitter":
+    def for_layer(self, layer: Layer, data: Dataset) -> "HeadFitter":
         """Take the penalties that suit the layer whose values these are."""
         ridge = 0 if layer.softness is None else RECIPE.prices.ridge
-        return replace(self, costs=layer.costs, ridge=ridge)
+        if data.normal is not None and layer.costs is None:
+            layer = replace(layer, costs=only_for(len(layer.bias), len(data.classes), 1))
+        return replace(self, costs=layer.costs, ridge=ridge, normal=data.normal)
 
     @cached_property
     def _balance(self) -> bool:
@@ -115,11 +124,17 @@ class HeadFitter:
         return maths.is_imbalanced(self.labels[: self.n_train]) if given is None else given
 
     @cached_property
-    def _problem(self) -> Problem:
-        x, y = self.values[: self.n_train], self.labels[: self.n_train]
+    def _weights(self) -> Tensor:
+        y = self.labels[: self.n_train]
         weight = maths.class_weights(y) if self._balance else torch.ones(len(y))
-        weight = weight if self.keep is None else weight * self.keep
+        return weight if self.keep is None else weight * self.keep
+
+    @cached_property
+    def _problem(self) -> Problem:
+        x, y, weight = self.values[: self.n_train], self.labels[: self.n_train], self._weights
         signed = None if self.costs is None else self.costs.transpose(0, 1)
+        if signed is not None and self.normal is not None:
+            signed = signed.index_fill(2, torch.tensor(self.normal), torch.inf)
         ridge = self.ridge / float(weight.sum() * (y.max() + 1))
         return Problem(x, y, weight, torch.device(self.device), signed, ridge)
 
@@ -132,8 +147,9 @@ class HeadFitter:
         """Fit a head, going on from that of a lower level if there is one."""
         if sparser and not sparser.reached:
             return replace(sparser, level=level)
-        start = sparser.solution() if sparser else None
-        return self._finished(level, fit_path(self._problem, level, *self._search, start))
+        start = self._solution(sparser) if sparser else None
+        found = fit_path(self._problem, level / self._sides, *self._search, start)
+        return self._finished(level, found)
 
     def fit_each(self, levels: Iterable[float]) -> list[LevelHead]:
         """Fit a head for each of some ascending levels."""
@@ -144,12 +160,53 @@ class HeadFitter:
 
     def refit(self, near: LevelHead) -> LevelHead:
         """Fit a head, starting from that of the same level in a similar problem."""
-        solution = fit_near(self._problem, near.level, near.solution(), *self._search)
-        return self._finished(near.level, solution)
+        found = fit_near(
+            self._problem, near.level / self._sides, self._solution(near), *self._search
+        )
+        return self._finished(near.level, found)
+
+    def at_penalty(self, near: LevelHead) -> LevelHead:
+        """Fit a head under another's penalty, so that the logits of both have one scale."""
+        how = near.lam, self.settings.alpha, 1e-3, self.rounds
+        return self._finished(near.level, solve_from(self._problem, self._solution(near), *how))
+
+    @property
+    def _sides(self) -> int:
+        """A weight that is mirrored into the normal class counts twice towards the level."""
+        return 1 if self.normal is None else 2
+
+    def _solution(self, head: LevelHead) -> Solution:
+        return Solution(
+            self._sides * head.weight, head.bias, head.lam, head.converged, 0, head.reached
+        )
+
+    def _mirrored(self, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the normal class the negative of every weight, and fit one scale and the biases.
+
+        The penalty shrinks all weights, which would leave faint defects on the normal side.
+        """
+        weight = weight / 2
+        weight[:, self.normal] = -weight.relu().sum(1)
+        rows = maths.sample_rows(self.n_train, 4 * maths.CHUNK)
+        logits, counts = self.values[rows] @ weight, self._weights[rows]
+        doubt = RECIPE.prices.doubt
+        truth = functional.one_hot(self.labels[rows], len(bias)) * (1 - doubt) + doubt / len(bias)
+        shares = (counts / counts.sum())[:, None]
+
+        def loss(point: Tensor) -> tuple[Tensor, Tensor]:
+            logs = (point[0].exp() * logits + point[1:]).log_softmax(1)
+            slopes = shares * (logs.exp() - truth)
+            by_scale = (slopes * logits).sum()[None] * point[0].exp()
+            return -(shares * truth * logs).sum(), torch.cat([by_scale, slopes.sum(0)])
+
+        point = maths.minimise(torch.cat([torch.zeros(1), bias]), loss, 50)
+        return weight * point[0].exp(), point[1:]
 
     def _finished(self, level: float, solution: Solution) -> LevelHead:
         x, tau, truth = self._problem.x, self.settings.tau, self.labels[self.n_train :]
         weight, bias = solution.weight.cpu(), solution.bias.cpu()
+        if self.normal is not None:
+            weight, bias = self._mirrored(weight, bias)
         logits = self.values[self.n_train :] @ weight + bias
         right = (logits.argmax(1) == truth).float()
         return LevelHead(
@@ -158,7 +215,7 @@ class HeadFitter:
             bias,
             fit_temperature(logits, truth),
             solution.lam,
-            measures.ncc(x, solution.weight, tau),
+            measures.ncc(x, weight.to(solution.weight), tau),
             measures.ncc_of_predictions(x, weight, bias, tau),
             measures.nec(weight),
             solution.converged,
@@ -202,9 +259,8 @@ class HeadTask:
             values = torch.cat([values[rows], values[n_train:]])
             labels, n_train = torch.cat([classes[rows, ranks], classes[n_train:, 0]]), len(rows)
             settings = replace(settings, balance=False)  # The black box has its own balance.
-        return HeadFitter(values, labels, n_train, settings, str(seen.device), keep).for_layer(
-            layer
-        )
+        fitter = HeadFitter(values, labels, n_train, settings, str(seen.device), keep)
+        return fitter.for_layer(layer, data)
 
 
 @stage("head")

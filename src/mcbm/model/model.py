@@ -1,6 +1,6 @@
 """The finished model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -119,6 +119,11 @@ class Model(nn.Module):
     def _head_at(self, level: float | None) -> Any:
         if level in (None, self._level):
             return self._head
+        if self._parts.point:
+            raise McbmError(
+                f"The run's target holds only for its own NCC of {self._level:g}. Fit with --ncc "
+                f"{level:g}, or clear the target."
+            )
         if level not in self._levels:
             known = some(
                 (f"{known_level:g}" for known_level in sorted([self._level, *self._levels])), 10
@@ -149,8 +154,20 @@ class Model(nn.Module):
         self, photos: list[Photo], ncc: float | None
     ) -> Iterator[Prediction | UnreadableImageError]:
         """Yield a prediction for each photo, or the reason why there is none."""
+        explainer = self._explainer(ncc)
+        for photo, seen in zip(photos, self._outputs(photos, ncc), strict=True):
+            yield (
+                seen
+                if isinstance(seen, UnreadableImageError)
+                else explainer.predict(seen, path_of(photo))
+            )
+
+    def _outputs(
+        self, photos: list[Photo], ncc: float | None, **measures: Callable[[Tensor], Tensor]
+    ) -> Iterator[Seen | UnreadableImageError]:
+        """`measures` give further outputs, from the crops."""
         backbone, steps, warned = self._backbone, self._backbone.spec.preprocess, False
-        explainer, bits, reading = self._explainer(ncc), steps.bit_depth, backbone.spec.reading
+        bits, reading = steps.bit_depth, backbone.spec.reading
 
         def decode(batch: list[Photo]) -> tuple[list[Any], list[Tensor], list[Any]]:
             outcomes: list[Any] = []
@@ -160,13 +177,14 @@ class Model(nn.Module):
                     span = traits(photo, reading).span
                     crops.append(steps.stack([open_image(photo, bits=bits, reading=reading)]))
                     depths.append((path_of(photo), span))
-                    outcomes.append(path_of(photo))
+                    outcomes.append(None)
                 except UnreadableImageError as error:
                     outcomes.append(error)
             return outcomes, crops, depths
 
         def decide(crops: Tensor) -> dict[str, Tensor]:
-            return _given_out(self._run(crops, ncc=ncc))
+            further = {name: measure(crops) for name, measure in measures.items()}
+            return _given_out(self._run(crops, ncc=ncc)) | further
 
         batches = (photos[part] for part in chunks(len(photos), batch_size(backbone.device)))
         for outcomes, crops, depths in ahead(decode, batches, backbone.device):
@@ -174,8 +192,7 @@ class Model(nn.Module):
             results = _by_photo(within_memory(backbone, decide, torch.cat(crops)) if crops else {})
             rows = map(flagged, results, (is_spoiled(span, bits, reading) for _, span in depths))
             for outcome in outcomes:
-                readable = not isinstance(outcome, UnreadableImageError)
-                yield explainer.predict(next(rows), outcome) if readable else outcome
+                yield outcome or next(rows)
 
     def explain(
         self,
@@ -209,7 +226,9 @@ class Model(nn.Module):
 
 def _given_out(trace: dict[str, Tensor]) -> dict[str, Tensor]:
     return {
-        name: tensor for name, tensor in trace.items() if name in ("concepts", "logits", *EXTRAS)
+        name: tensor
+        for name, tensor in trace.items()
+        if name in ("features", "concepts", "logits", *EXTRAS)
     }
 
 

@@ -36,6 +36,8 @@ class ReportContent:
     """Without them, test photos have no maps, and other photos no concept values."""
     accuracies: list[float | None] = field(default_factory=list)
     """The main measure after no edit, after one, and so on; None where it was not measured."""
+    record: dict[str, Any] | None = None
+    groups: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
     def excluded(self) -> frozenset[int]:

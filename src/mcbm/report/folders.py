@@ -24,7 +24,7 @@ def dataset_name(dataset: Dataset) -> str | None:
     if given.FOLDER in folder.parts[-2:] or folder.is_relative_to(cache_folder().absolute()):
         return None
     plain = folder.name.lower() in _PLAIN_FOLDERS and folder.parent != Path.home()
-    return (folder.parent if plain else folder).name or None
+    return None if folder == Path.home() else (folder.parent if plain else folder).name or None
 
 
 def folders_of(settings: dict[str, Any], dataset: Dataset) -> list[str]:

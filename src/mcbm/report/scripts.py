@@ -39,8 +39,7 @@ def html_page(
         f"img-src data: {source}; connect-src {source}; "
         "style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
     )
-    pages = jinja2.Environment(loader=jinja2.FileSystemLoader(ASSETS), autoescape=True)
-    return pages.get_template("page.html").render(
+    return _template("page.html").render(
         policy=policy,
         style="\n".join(path.read_text(encoding="utf-8") for path in styles),
         licences=[path.read_text(encoding="utf-8") for path in sorted(ASSETS.glob("*/*.LICENSE"))],
@@ -48,6 +47,16 @@ def html_page(
         start=start,
         data=data and _as_script(data),
     )
+
+
+def static_page(template: str, **data: Any) -> str:
+    """Return a page that has the report's look, and no script."""
+    return _template(template).render(style=(ASSETS / "report.css").read_text("utf-8"), **data)
+
+
+def _template(name: str) -> jinja2.Template:
+    pages = jinja2.Environment(loader=jinja2.FileSystemLoader(ASSETS), autoescape=True)
+    return pages.get_template(name)
 
 
 def _as_script(data: dict[str, Any]) -> str:

@@ -23,6 +23,7 @@ from mcbm.report.folders import dataset_name, folders_of, without_folders
 from mcbm.report.maps import as_text
 
 _DENSITY_BINS = 24
+_MOST_CURVES = 20
 _MOST_SLICE_PHOTOS = 12
 _MOST_LISTED = 500  # doubtful labels, and duplicates
 _WITH_PATHS = ("labelled_by", "warnings")
@@ -49,7 +50,12 @@ def summarise(content: ReportContent, view: Preprocess) -> dict[str, Any]:
             ],
             "bias": head.bias.tolist(),
             "temperature": head.temperature,
+            "normal": parts.normal,
+            "leastLead": parts.point.least_lead if parts.point else 0,
         },
+        "curves": _curves(content),
+        "groups": [(name, list(groups.items())) for name, groups in content.groups.items()],
+        "record": content.record,
         "confusions": [(*pair, count) for pair, count in content.confusions],
         "discovery": content.fitted.discovery and discovery_data(content.fitted.discovery),
         "findings": content.findings and _findings(content.findings, dataset),
@@ -108,6 +114,25 @@ def photos_in_findings(findings: dict[str, Any] | None) -> list[int]:
         ),
         *(doubt["id"] for doubt in findings["doubtful_labels"]),
     ]
+
+
+def _curves(content: ReportContent) -> list[dict[str, Any]]:
+    """As one class's bias moves: the shares of other test photos, and of its own, that get it."""
+    parts, head, curves = content.parts, content.parts.head(), []
+    logits = content.values[content.counted] @ head.weight + head.bias
+    truth = content.truth[: len(content.values)][content.counted]
+    aimed = (content.metrics["target"] or {}).get("recall", ())
+    for c in truth.unique().tolist():
+        own, few = truth == c, len(parts.classes) <= _MOST_CURVES and c != parts.normal
+        if (few or parts.classes[c] in aimed) and not own.all():
+            leads = logits[:, c] - logits.index_fill(1, torch.tensor(c), -torch.inf).amax(1)
+            cuts = torch.cat([torch.zeros(1), leads[own].quantile(torch.linspace(1, 0, 101))])
+            shares = [(leads[rows] >= cuts[:, None]).float().mean(1) for rows in (~own, own)]
+            now, *points = torch.stack(shares, 1).double().round(decimals=4).tolist()
+            curves.append(
+                {"label": parts.classes[c], "now": now, "points": [[0, 0], *points, [1, 1]]}
+            )
+    return curves
 
 
 def _crop(view: Preprocess) -> dict[str, Any]:

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
 from .errors import McbmError
-from .explanation import Contribution, Explanation, Flip, Kind, Prediction
+from .explanation import Contribution, Doubt, Explanation, Flip, Kind, Prediction
 from .maps import lit, peak_in_photo, salient
 from .names import find_name
 
@@ -57,11 +57,14 @@ def flagged(seen: Seen, unfamiliar: bool) -> Seen:
     return {**seen, "mcbm.unfamiliar": np.array(True)} if unfamiliar else seen
 
 
-def support(values: Array, weights: Array, border: Array) -> Array:
-    """Return each present concept's share of all that speaks for a class. All are (..., K)."""
+def support(values: Array, weights: Array, border: Array, normal: Any = False) -> Array:
+    """Return each reason's share of all that speaks for a class. All are (..., K).
+
+    A reason is a present concept; or, where the class is the `normal` one, an absent concept.
+    """
     speaking = (values * weights).clip(0)
-    present = (values > 0) & (values > border)
-    return speaking * present / speaking.sum(-1)[..., None].clip(1e-12)
+    present, absent = (values > 0) & (values > border), (values < 0) & (values < border)
+    return speaking * (present | (absent & normal)) / speaking.sum(-1)[..., None].clip(1e-12)
 
 
 def limits(concepts: Sequence[ConceptFacts], changes: Changes) -> np.ndarray:
@@ -93,20 +96,37 @@ class Explainer:
     bias: np.ndarray
     temperature: float
     """Probabilities are softmax(logits / temperature)."""
+    normal: int | None = None
+    shift: list[float] | None = None
+    """The part of each class's bias that comes from a target."""
+    least_lead: float = 0.0
+    """A photo whose class's logit leads the next by less is too close to call."""
 
     @cached_property
     def _border(self) -> np.ndarray:
         return np.array([concept.border for concept in self.concepts])
 
+    def _support(self, values: np.ndarray, label: int) -> np.ndarray:
+        return support(values, self.weight[label], self._border, label == self.normal)
+
     def predict(self, seen: Seen, image: str | None = None) -> Prediction:
         values = seen["concepts"].astype(np.float64)
         logits = seen.get("logits", (self.weight @ values + self.bias) / self.temperature)
         label = int(logits.argmax())
-        chance = 1 / float(np.exp(logits - logits[label]).sum())
+        behind = logits.astype(np.float64) - logits[label]
+        chances = (np.exp(behind) / np.exp(behind).sum()).tolist()
         unfamiliar = bool(seen["mcbm.unfamiliar"]) if "mcbm.unfamiliar" in seen else None
-        unsure = bool(unfamiliar or not support(values, self.weight[label], self._border).any())
+        doubts: dict[Doubt, Any] = {
+            "unfamiliar": unfamiliar,
+            "no reason": not self._support(values, label).any(),
+            "too close": -np.sort(behind)[-2] * self.temperature < self.least_lead,
+        }
+        why = next((doubt for doubt, holds in doubts.items() if holds), None)
         named = dict(zip((concept.name for concept in self.concepts), values.tolist(), strict=True))
-        return Prediction(image, self.classes[label], chance, named, unfamiliar, unsure)
+        by_class = dict(zip(self.classes, chances, strict=True))
+        return Prediction(
+            image, self.classes[label], chances[label], named, unfamiliar, bool(why), why, by_class
+        )
 
     def explain(
         self,
@@ -122,20 +142,22 @@ class Explainer:
         needed = int((abs(shares[order]).cumsum() < _COVERED * abs(shares).sum()).sum()) + 1
         shown = order[: min(max(needed, _FEWEST_SHOWN), int(np.count_nonzero(shares)))].tolist()
         maps = [self.map_of(seen, k, values[k]) for k in shown]
-        supports = support(values, self.weight[label], self._border)
+        supports = self._support(values, label)
         return Explanation(
             prediction.label,
             prediction.probability,
             bias + float(shares.sum()),
             bias,
             [
-                self._contribution(k, float(values[k]), float(shares[k]), peak_in_photo(heat, box))
+                self._contribution(k, float(values[k]), label, peak_in_photo(heat, box))
                 for k, heat in zip(shown, maps, strict=True)
             ],
             float(shares[order[len(shown) :]].sum()),
             self._smallest_flip(values, label),
             prediction.unfamiliar,
             prediction.unsure,
+            prediction.why_unsure,
+            self.shift[label] if self.shift else 0.0,
             min(float(supports @ [concept.named for concept in self.concepts]), 1.0),
             min(float(supports @ [concept.confirmed for concept in self.concepts]), 1.0),
             maps,
@@ -146,9 +168,9 @@ class Explainer:
         return values.astype(np.float64).clip(*limits(self.concepts, changes))
 
     def _contribution(
-        self, k: int, value: float, share: float, peak: tuple[float, float] | None
+        self, k: int, value: float, label: int, peak: tuple[float, float] | None
     ) -> Contribution:
-        facts = self.concepts[k]
+        facts, share = self.concepts[k], value * float(self.weight[label, k])
         standing = (
             facts.weak,
             facts.checked,
@@ -158,6 +180,7 @@ class Explainer:
             facts.kind,
             facts.seen_in,
             facts.confirmed,
+            label == self.normal and share > 0 and value < min(facts.border, 0),
         )
         return Contribution(facts.name, value, share, facts.probability(value), *standing)
 
@@ -196,7 +219,7 @@ class Explainer:
         weights = [[(k, row[k]) for k in row.nonzero()[0].tolist()] for row in self.weight]
         head = {"weight": weights, "bias": self.bias.tolist()}
         facts = {"classes": self.classes, "concepts": list(map(vars, self.concepts))}
-        return facts | head | {"temperature": self.temperature}
+        return {f.name: getattr(self, f.name) for f in fields(self)} | facts | head
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Explainer":
@@ -204,6 +227,6 @@ class Explainer:
         weight = np.zeros((len(plain["classes"]), len(concepts)))
         for row, pairs in zip(weight, plain["weight"], strict=True):
             row[[k for k, _ in pairs]] = [value for _, value in pairs]
-        return cls(
-            plain["classes"], concepts, weight, np.array(plain["bias"]), plain["temperature"]
-        )
+        given = {f.name: plain[f.name] for f in fields(cls) if f.name in plain}
+        given.update(concepts=concepts, weight=weight, bias=np.array(plain["bias"]))
+        return cls(**given)

@@ -10,6 +10,13 @@ Kind = Literal["named", "pattern", "variant"]
 in a small place or else in the whole photo. A variant mixes a name with a latent: no fit makes one,
 but a stored run may hold some."""
 
+Doubt = Literal["unfamiliar", "no reason", "too close"]
+DOUBTS: dict[Doubt, str] = {
+    "unfamiliar": "is unfamiliar: it is unlike the training photos, so do not trust its label.",
+    "no reason": "shows no concept that speaks for its class, so the model is unsure.",
+    "too close": "is too close to call for the run's target, so the model is unsure.",
+}
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -22,7 +29,10 @@ class Prediction:
     unfamiliar: bool | None = None
     """Whether the photo is unlike the training photos. None if the run cannot tell."""
     unsure: bool = False
-    """Whether it is unfamiliar, or no present concept speaks for its class."""
+    """Whether a person should look at it."""
+    why_unsure: Doubt | None = None
+    probabilities: dict[str, float] = field(default_factory=dict, repr=False)
+    """By class."""
 
     def to_dict(self, concepts: bool = False) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if concepts or name != "concepts"}
@@ -51,6 +61,8 @@ class Contribution:
     """The classes of most of the training photos that have it."""
     confirmed: bool = False
     """Whether a person has confirmed its name."""
+    not_found: bool = False
+    """Whether its absence is a reason for the normal class."""
 
     @property
     def title(self) -> str:
@@ -63,7 +75,11 @@ class Contribution:
         }
         said = ", ".join(mark for mark, holds in marks.items() if holds)
         negated = not present and self.value < 0
-        return "NOT " * negated + self.concept + f" ({said})" * bool(said)
+        return (
+            ("no " if self.not_found else "NOT " * negated)
+            + self.concept
+            + f" ({said})" * bool(said)
+        )
 
 
 @dataclass(frozen=True)
@@ -88,9 +104,12 @@ class Explanation:
     flip: Flip | None
     unfamiliar: bool | None
     unsure: bool
-    """Both as in `Prediction`."""
+    why_unsure: Doubt | None
+    """All three as in `Prediction`."""
+    shift: float
+    """How much of the `bias` comes from the run's target."""
     named_share: float
-    """How much of what speaks for the class comes from named concepts that are present."""
+    """How much of what speaks for the class comes from named concepts."""
     confirmed_share: float
     """The same for the names that a person has confirmed."""
     maps: list[np.ndarray | None] = field(repr=False, compare=False)
@@ -105,5 +124,5 @@ class Explanation:
             "rest": self.rest,
             "flip": self.flip and asdict(self.flip),
             **{name: getattr(self, name) for name in ("unfamiliar", "unsure", "named_share")},
-            "confirmed_share": self.confirmed_share,
+            **{name: getattr(self, name) for name in ("confirmed_share", "why_unsure", "shift")},
         }

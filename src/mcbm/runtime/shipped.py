@@ -17,7 +17,7 @@ from .images import Photo, open_image, path_of, photos_in, traits
 from .preprocess import Steps
 from .reading import Reading, is_spoiled, misfit
 
-FORMAT = 2
+FORMAT = 3
 
 
 def _field(number: int, content: bytes) -> bytes:
@@ -57,6 +57,8 @@ class Shipped:
         self._explainer, steps = Explainer.from_plain(stored), json.loads(metadata["preprocessing"])
         self._steps = Steps(**{f.name: steps[f.name] for f in fields(Steps) if f.name in steps})
         self._reading = Reading.from_plain(json.loads(metadata["reading"]))
+        self.record = json.loads(metadata.get("record", "null"))
+        """What made the model, if the file says."""
         self.classes = self._explainer.classes
         self.concepts = [concept.name for concept in self._explainer.concepts]
 

@@ -23,7 +23,7 @@ from mcbm.store.database import Database
 from mcbm.store.files import atomic
 from mcbm.store.records import DamagedError, key, load_plain
 
-FORMAT = 6
+FORMAT = 7
 Plain = dict[str, Any]
 
 _NO_WORDS = "The vocabulary does not fit these photos"
@@ -45,6 +45,8 @@ def model(record: Plain, run: Path) -> Plain:
     """Migrate the record of `model.safetensors`."""
     if (found := record.get("format") or 1) == FORMAT:
         return record
+    if found == 6:  # Format 7 only adds fields.
+        return record | {"format": FORMAT}
     record = _model_3(record, run) if found < 3 else record
     record = _model_4(layers(record)) if found < 4 else record
     _edits([step["edit"] for step in record["edits"]], lambda: run / record["fitted"])

@@ -5,6 +5,7 @@ from uuid import uuid4
 from mcbm.concepts.corrections import Correction
 from mcbm.data.known import short_name
 from mcbm.editing.edits import (
+    Aim,
     Correct,
     Drop,
     Edit,
@@ -18,6 +19,7 @@ from mcbm.editing.edits import (
 )
 from mcbm.editing.log import Entry, History, Reversal, Task
 from mcbm.model.concept import Ref
+from mcbm.model.target import Target
 from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import fold, spelled_as, tidy
 from mcbm.store.run import Folder
@@ -81,6 +83,8 @@ def _work(order: Order, now: Snapshot, history: History, run: Folder) -> Edit | 
             return Merge(refs, new or None)
         case "rule":
             return Rule(refs[0], order.label, order.rule)
+        case "target":
+            return Aim(Target(order.recall, order.accuracy))
         case "name_region":
             return NameRegion.of(parts.regions, order.region, new)
         case "relabel" | "exclude" | "include" | "confirm":

@@ -73,6 +73,7 @@ class Order(_Request):
         "reject",
         "skip",
         "rule",
+        "target",
         "name_region",
         "relabel",
         "exclude",
@@ -94,6 +95,8 @@ class Order(_Request):
     new: str = ""
     label: str = ""
     rule: str = ""
+    recall: dict[str, float] = {}
+    accuracy: float | None = None
     region: int = 0
     photo: int = -1
     digest: str = ""

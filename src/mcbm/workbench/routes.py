@@ -83,6 +83,10 @@ def routes(run: OpenRun) -> FastAPI:
     def summary() -> Response:
         return _json(run.summary())
 
+    @app.get("/api/checked")
+    def only_checked() -> Response:
+        return _json(run.only_checked())
+
     @app.post("/api/photos")
     def photos(query: PhotoQuery) -> Response:
         return _json(run.photos(query))

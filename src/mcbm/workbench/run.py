@@ -32,7 +32,9 @@ from mcbm.workbench.teaching import Teaching
 from mcbm.workbench.upload import explain_upload
 from mcbm.workbench.worker import Worker, waiting
 from mcbm.workflows.findings import FINDINGS_FILE, current_findings
+from mcbm.workflows.groups import GROUPS_FILE
 from mcbm.workflows.locate import locate_photos
+from mcbm.workflows.provenance import record_of
 from mcbm.workflows.saved import Saved, open_extractor, read_fitted, read_saved
 
 QUIET = 20.0
@@ -140,6 +142,10 @@ class OpenRun(Run):
     def summary(self) -> dict[str, Any]:
         return self._now.summary
 
+    def only_checked(self) -> dict[str, Any] | None:
+        with _unseen():
+            return self._now.only_checked
+
     def photos(self, query: PhotoQuery) -> dict[str, Any]:
         return self._now.photos(query)
 
@@ -237,7 +243,7 @@ class OpenRun(Run):
 
     def _refresh(self) -> None:
         """Catch up with the run's folder, whoever changed it."""
-        files = [self._folder.path / name for name in (MODEL_FILE, FINDINGS_FILE)]
+        files = [self._folder.path / name for name in (MODEL_FILE, FINDINGS_FILE, GROUPS_FILE)]
         if time.monotonic() - self._checked_at > _CHECK_EVERY:
             self._look_for_photos()
         version = key([stamp(file) for file in files if file.exists()], bool(self._moved))
@@ -280,6 +286,7 @@ class OpenRun(Run):
             fitted.settings,
             findings=current_findings(self._folder, saved, fitted.dataset, pictures=True),
             accuracies=saved.history,
+            record=record_of(saved, fitted),
         )
         return Snapshot(version, saved, fitted, content, self._steps(saved))
 

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mcbm import options
 from mcbm.backbones.preprocess import Preprocess
-from mcbm.config import HeadSettings
+from mcbm.config import Settings
 from mcbm.editing.rules import under_rules
 from mcbm.evaluation.metrics import decide
 from mcbm.features.place import Place
+from mcbm.grounding.costs import beside_normal
 from mcbm.model.concept import find_concept, joined_with
-from mcbm.model.heads import HeadFitter, concept_values
+from mcbm.model.heads import HeadTask, concept_values
 from mcbm.report.content import ReportContent
 from mcbm.report.maps import Maps
 from mcbm.report.summary import by_interest, describe_photos, summarise
@@ -41,23 +43,23 @@ class Snapshot:
         self._disputed = torch.zeros(len(labels), dtype=torch.bool)
         self._disputed[test] = self._predicted[test] != content.black_box
         self._order = by_interest(self._predicted != labels, self._disputed)
-        self.view, self.summary["onlyChecked"] = view, self._only_checked()
+        self.view = view
 
-    def _only_checked(self) -> dict[str, Any] | None:
+    @cached_property
+    def only_checked(self) -> dict[str, Any] | None:
         """Return the confirmed and taught concepts, and the validation accuracy with only them."""
         parts, data = self.content.parts, self.dataset
         kept = [
             k for k, c in enumerate(parts.concepts) if c.confirmed or c.name in self.saved.answers
         ]
-        if self._values is None or not 0 < len(kept) < len(parts.concepts):
+        if self.features is None or not 0 < len(kept) < len(parts.concepts):
             return None
-        layer = under_rules(
-            replace(self.fitted.draft, concepts=parts.concepts, layer=parts.layer), parts.classes
-        )
-        used = data.used[data.seen]
-        photos = self._values[data.seen][used][:, kept], data.labels[data.seen][used]
-        fitter = HeadFitter(*photos, int(used[data.train].sum()), HeadSettings(), "cpu")
-        head = fitter.for_layer(layer.take(kept)).fit(parts.level)
+        seen = replace(self.features, dataset=data).seen
+        layer = beside_normal(parts.layer, parts.concepts, seen)
+        ruled = replace(self.fitted.draft, concepts=parts.concepts, layer=layer)
+        settings = options.resolve(Settings, self.fitted.settings).head
+        task = HeadTask(seen, under_rules(ruled, parts.classes).take(kept), settings, None)
+        head = task.fitter.fit(parts.level)
         figures = {"now": parts.head().validation_accuracy, "after": head.validation_accuracy}
         return figures | {"names": [parts.concepts[k].name for k in kept]}
 

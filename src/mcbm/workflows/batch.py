@@ -7,7 +7,7 @@ from typing import Any
 from mcbm import progress
 from mcbm.concepts.corrections import corrected
 from mcbm.data.given import kept_in
-from mcbm.editing.edits import NO_CHANGE, Edit, Teach
+from mcbm.editing.edits import NO_CHANGE, Aim, Edit, Teach
 from mcbm.editing.log import Entry, History, Log, Reversal, Task
 from mcbm.errors import some
 from mcbm.report.content import ReportContent
@@ -88,7 +88,15 @@ class Batch:
                 editor.fitted = replace(editor.fitted, dataset=kept)
             editor.fitted = forget_excluded(run, editor.fitted, editor.concepts.corrections)
             before = _as_scored_now(self._before, editor)
-            after = finish(editor, cached, every_level=False).following(before)
+            after, refusal = finish(editor, cached, every_level=False), None
+            while (aim := after.metrics.target) and aim.problem and (last := _new_target(history)):
+                self._log.close([last], aim.problem)
+                if last in self.submitted:
+                    self.submitted.remove(last)
+                    refusal = aim.problem
+                history = editor.settle(self._log)
+                after = finish(editor, cached, every_level=False)
+            after = after.following(before)
             effects = repeat_experiments(run, before, after, editor.features)
             content = report_content(after, editor.fitted, editor.features, cached, run)
             publish(run, after, editor.fitted, page(after, content), after.fitted == before.fitted)
@@ -99,6 +107,9 @@ class Batch:
             elif self.submitted:  # They stay open, so that the same command again counts once.
                 error.add_note(made(self.submitted))
             raise
+        if refusal:
+            also = f" Made all the same: {_listed(self.submitted)}." * bool(self.submitted)
+            raise McbmError(f"The target is not set. {refusal}{also}")
         change: Change = {"before": before.metrics.plain(), "after": after.metrics.plain()}
         return change | ({"shortcuts": effects} if effects else {})
 
@@ -117,6 +128,12 @@ class Batch:
             error.add_note("Your answers are stored, and the next edit or fit takes them in.")
         if earlier := [entry for entry in entries if entry not in waiting]:
             error.add_note(made(earlier))
+
+
+def _new_target(history: History) -> Entry | None:
+    """Return the entry of the target in effect, if the model has never had it."""
+    steps = [step.id for step in history.steps if isinstance(step.edit, Aim)]
+    return next((entry for entry in history.open if entry.id in steps[-1:]), None)
 
 
 def made(entries: list[Entry]) -> str:

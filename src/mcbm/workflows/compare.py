@@ -13,7 +13,7 @@ from mcbm.evaluation import comparison, metrics
 from mcbm.evaluation.record import Level
 from mcbm.features.feature_set import FeatureSet, kept_rows
 from mcbm.model.explanation import explainer_of
-from mcbm.model.heads import Head, HeadTask, concept_values, learn_heads
+from mcbm.model.heads import HeadTask, concept_values, learn_heads
 from mcbm.model.layer import ConceptLayer
 from mcbm.report import comparison_figures
 from mcbm.runtime.errors import McbmError, nearest
@@ -107,6 +107,6 @@ def _examine(
         "nec_avg": metrics.over_levels(by_nec),
     }
     layer = ConceptLayer(parts.layer)
-    explainer = explainer_of(parts, layer, Head(parts.head()))
+    explainer = explainer_of(parts)
     shown = (layer(features.vectors[row, None])[0].numpy() for row in _shown_rows(dataset))
     return figures, [explainer.explain({"concepts": values}) for values in shown]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mcbm import options, progress
 from mcbm.annotators.registry import parse
-from mcbm.backbones.loading import check_backbone
+from mcbm.backbones.loading import check_backbone, saved_splits
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import Answers, ConceptSet
@@ -64,6 +64,13 @@ class Editor:
         if (stored := self.run.path / self.fitted.backbone).is_dir():
             return check_backbone(stored).spec.preprocess
         return self.features.extractor().backbone.spec.preprocess
+
+    @property
+    def backbone_is_tuned(self) -> bool:
+        """Whether `mcbm finetune` has trained it."""
+        if (stored := self.run.path / self.fitted.backbone).is_dir():
+            return bool(saved_splits(stored))
+        return bool(self.features.extractor().backbone.splits)
 
     def showing(self, k: int) -> Showing:
         dataset = corrected(self.fitted.dataset, self.concepts.corrections)

@@ -13,18 +13,19 @@ from mcbm.concepts.labels import Labels
 from mcbm.config import Compute, ReadingSettings, Settings
 from mcbm.data import dataset as datasets
 from mcbm.data.dataset import Dataset
-from mcbm.data.layouts import read_layout
-from mcbm.data.photos import pixels_by_path
+from mcbm.data.layouts import Data, read_layout, title_of
+from mcbm.data.listing import Example
+from mcbm.data.photos import check_photos, pixels_by_path
 from mcbm.data.scale import as_the_run_reads
 from mcbm.data.tables import write_row
 from mcbm.evaluation import metrics
+from mcbm.evaluation.cautions import target_cautions
 from mcbm.evaluation.record import Metrics, chance_warning
 from mcbm.features.extract import Extractor
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.explanation import explainer_of
-from mcbm.model.heads import Head, concept_values
-from mcbm.model.layer import ConceptLayer
+from mcbm.model.heads import concept_values
 from mcbm.runtime.errors import McbmError
 from mcbm.store.files import atomic
 from mcbm.words.clip import Clip
@@ -40,12 +41,15 @@ class Evaluated(NamedTuple):
     dataset: Dataset
     values: Tensor
     black_box: Tensor | None
+    features: FeatureSet
 
 
 def own_test_split(saved: Saved, fitted: Fitted, features: FeatureSet) -> Evaluated:
     dataset = corrected(fitted.dataset, saved.corrections)
     values = concept_values(saved.parts.layer, features.test)
-    return Evaluated(saved.metrics, dataset, values, fitted.black_box_test)
+    return Evaluated(
+        saved.metrics, dataset, values, fitted.black_box_test, replace(features, dataset=dataset)
+    )
 
 
 def write_disagreements(path: Path, parts: Bottleneck, evaluated: Evaluated) -> None:
@@ -55,7 +59,7 @@ def write_disagreements(path: Path, parts: Bottleneck, evaluated: Evaluated) -> 
             "This run's black box reads other features, so cannot be run on new photos."
         )
     data, start = evaluated.dataset, evaluated.dataset.test.start
-    explainer = explainer_of(parts, ConceptLayer(parts.layer), Head(parts.head()))
+    explainer = explainer_of(parts)
     predicted = metrics.decide(parts.head(), evaluated.values)[1]
     differ = (predicted != evaluated.black_box) & data.used[start:]
     with atomic(path) as partial, partial.open("w", encoding="utf-8-sig", newline="") as file:
@@ -70,17 +74,29 @@ def write_disagreements(path: Path, parts: Bottleneck, evaluated: Evaluated) -> 
             write_row(file, [photo, truth, theirs, why.label, round(why.probability, 4), reasons])
 
 
+def listed(data: Data, given: dict[str, Any], extract: Extractor) -> list[Example]:
+    """Return the readable photos of a data set's test split, or else all of them."""
+    settings = options.resolve(ReadingSettings, given)
+    examples = datasets.held_out_part(read_layout(data, settings.columns, settings.images))
+    reading = extract.backbone.spec.reading
+    if not (examples := datasets.readable(examples, settings.skip_unreadable, reading)[0]):
+        raise McbmError(f"{title_of(data)} has no readable photos.")
+    return examples
+
+
+def features_of(dataset: Dataset, fitted: Fitted, extract: Extractor) -> FeatureSet:
+    if fitted.draft.regions:
+        extract.pool_along(fitted.draft.regions)
+    return FeatureSet.of(extract, dataset).with_regions(fitted.draft.regions)
+
+
 def evaluate(
-    saved: Saved, fitted: Fitted, extract: Extractor, data: str | Path, given: dict[str, Any]
+    saved: Saved, fitted: Fitted, extract: Extractor, data: Data, given: dict[str, Any]
 ) -> Evaluated:
     settings = options.resolve(Settings, fitted.settings)
     with progress.collect_warnings() as warnings:
-        dataset = _unseen(
-            data, options.resolve(ReadingSettings, given), fitted.dataset, saved, extract
-        )
-    if fitted.draft.regions:
-        extract.pool_along(fitted.draft.regions)
-    features = FeatureSet.of(extract, dataset).with_regions(fitted.draft.regions)
+        dataset = _unseen(listed(data, given, extract), title_of(data), saved, fitted, extract)
+    features = features_of(dataset, fitted, extract)
     black_box = predict_test(fitted.black_box, features) if fitted.black_box else None
     values = concept_values(saved.parts.layer, features.vectors)
     labels = _concept_labels(fitted, dataset, image_text_model(settings), extract.compute)
@@ -89,36 +105,41 @@ def evaluate(
     figures = metrics.measure(saved.parts, *photos, aucs, fitted.facts.backbone_parameters)
     # The controls belong to the run's own test split.
     record = replace(saved.metrics, **vars(figures), controls={}, warnings=warnings)
-    record = replace(record, warnings=[*filter(None, [chance_warning(record)]), *warnings])
-    return Evaluated(record, dataset, values, black_box)
+    missed = [text for _, text in target_cautions(record)]
+    record = replace(record, warnings=[*filter(None, [chance_warning(record)]), *missed, *warnings])
+    return Evaluated(record, dataset, values, black_box, features)
+
+
+def not_learned(
+    examples: list[Example], saved: Saved, fitted: Fitted, extract: Extractor
+) -> tuple[list[Example], dict[Path, str]]:
+    """Return those that neither the model nor its backbone learned from, as corrected."""
+    reading, data = extract.backbone.spec.reading, fitted.dataset
+    digests = check_photos(list(dict.fromkeys(e.path for e in examples)), reading=reading)
+    known = data.known.recognise(digests, pixels_by_path(digests, reading))
+    seen = {d for d, split in extract.backbone.splits.items() if split != "test"}
+    seen |= {*data.photos.digests[data.seen], *excluded_by(saved.corrections)}
+    truth = {c.digest: c.label for c in saved.corrections if c.label}
+    unseen = (example for example in examples if known[example.path] not in seen)
+    return [replace(e, label=truth.get(known[e.path], e.label)) for e in unseen], digests
 
 
 def _unseen(
-    data: str | Path, settings: ReadingSettings, fitted: Dataset, saved: Saved, extract: Extractor
+    examples: list[Example], title: str, saved: Saved, fitted: Fitted, extract: Extractor
 ) -> Dataset:
-    """List the photos that neither the model nor its backbone learned from, as corrected."""
     bits, reading = extract.backbone.spec.preprocess.bit_depth, extract.backbone.spec.reading
-    examples = datasets.held_out_part(read_layout(data, settings.columns, settings.images))
-    examples, digests = datasets.readable(examples, settings.skip_unreadable, reading)
-    if not examples:
-        raise McbmError(f"{data} has no readable photos.")
-    known = fitted.known.recognise(digests, pixels_by_path(digests, reading))
-    seen = {d for d, split in extract.backbone.splits.items() if split != "test"}
-    seen |= {*fitted.photos.digests[fitted.seen], *excluded_by(saved.corrections)}
-    unseen = [example for example in examples if known[example.path] not in seen]
+    unseen, digests = not_learned(examples, saved, fitted, extract)
     if not unseen:
         raise McbmError(
-            f"The model has learned from all photos of {data}, or they are excluded, so they "
+            f"The model has learned from all photos of {title}, or they are excluded, so they "
             "cannot test it. Give other photos. To see its answers for these, use `mcbm predict`."
         )
     if left_out := len(examples) - len(unseen):
         progress.warn(
             f"{left_out} photos that the model was fitted on, or that are excluded, are left out."
         )
-    truth = {c.digest: c.label for c in saved.corrections if c.label}
-    unseen = [replace(e, label=truth.get(known[e.path], e.label)) for e in unseen]
-    examples = datasets.match_classes(unseen, fitted.classes)
-    dataset = datasets.assemble(examples, digests, fitted.classes, 0, 0, None, reading)
+    examples = datasets.match_classes(unseen, classes := fitted.dataset.classes)
+    dataset = datasets.assemble(examples, digests, classes, 0, 0, None, reading)
     return replace(dataset, photos=as_the_run_reads(dataset.photos, bits, reading))
 
 

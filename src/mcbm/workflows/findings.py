@@ -20,7 +20,9 @@ def photos_key(dataset: Dataset) -> str:
 
 def model_key(saved: Saved) -> str:
     """Return a hash of what the model computes, which a rename does not change."""
-    return records.key(saved.parts.layer.bias, saved.parts.head().weight, saved.corrections)
+    parts = saved.parts
+    shift = [parts.point.shift] if parts.point else []
+    return records.key(parts.layer.bias, parts.head().weight, saved.corrections, *shift)
 
 
 def read_findings(run: Folder, dataset: Dataset) -> Findings | None:

@@ -22,6 +22,7 @@ from mcbm.errors import NO_FIT
 from mcbm.evaluation import fidelity, metrics
 from mcbm.evaluation.cautions import cautions
 from mcbm.evaluation.check import TRACKED
+from mcbm.evaluation.drift import usual_photos
 from mcbm.evaluation.reasons import with_truth
 from mcbm.evaluation.record import (
     Control,
@@ -33,7 +34,7 @@ from mcbm.evaluation.record import (
     chance_warning,
 )
 from mcbm.features.feature_set import FeatureSet, kept_rows
-from mcbm.grounding.costs import costs_after_relabelling
+from mcbm.grounding.costs import beside_normal, costs_after_relabelling
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.concept import Concept
 from mcbm.model.familiarity import Familiarity, learn_familiarity
@@ -58,6 +59,7 @@ from mcbm.workflows.levels import OtherLevels
 from mcbm.workflows.people import labels_of_test_photos, peoples_labels, with_evidence
 from mcbm.workflows.pictures import like_patches
 from mcbm.workflows.saved import Fitted, Saved
+from mcbm.workflows.target import aimed
 
 _MOSTLY = 0.8
 _ALL_LEVELS_UP_TO = 100_000  # training photos times classes; all heads then take a second or two
@@ -125,7 +127,9 @@ def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
         if follows:
             target = replace(target, dataset=replace(target.dataset, labels=follows.classes[:, 0]))
         relabelled = costs_after_relabelling(layer, concept_set.concepts, editor.learning, target)
+        relabelled = beside_normal(relabelled, concept_set.concepts, target)
         ruled = under_rules(replace(concept_set, layer=relabelled), dataset.classes)
+        unedited = beside_normal(unedited, fitted.draft.concepts, editor.features.seen)
         origin = unedited, _sources(concept_set, fitted.draft)
         task, large = task_for(ruled), dataset.n_train * len(dataset.classes) > _ALL_LEVELS_UP_TO
         deferred = large and not every_level and not is_unedited(task, unedited)
@@ -145,7 +149,10 @@ def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
             concept_set.region_names,
             _familiarity(features.seen, cached),
             like_patches(concept_set, features.seen, cached),
+            dataset.normal,
         )
+        plain = parts.head()
+        parts, aim = aimed(parts, editor, task, cached)
 
         values = concept_values(layer, features.test)
         parts = metrics.with_support(parts, values[scored])
@@ -158,7 +165,7 @@ def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
         )
         measured = replace(on_test_photos(parts, aucs, fitted, features), names_right=names_right)
         imbalanced = maths.is_imbalanced(dataset.labels[dataset.train][used[dataset.train]])
-        right = metrics.decide(parts.head(), values[scored])[1] == truth
+        right = metrics.decide(plain, values[scored])[1] == truth
         weights = maths.class_weights(truth) if imbalanced else torch.ones(len(truth))
         main: Measure = "balanced_accuracy" if imbalanced else "accuracy"
         controls = {}
@@ -172,7 +179,7 @@ def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
             )
             _, predicted = metrics.decide(head, concept_values(control_layer, features.test))
             control = metrics.accuracies(predicted[scored], truth)
-            earned = measured.by(main) - control.by(main)
+            earned = (measured.without_target or measured).by(main) - control.by(main)
             controls[name] = Control(
                 **vars(control),
                 ncc=head.ncc,
@@ -195,6 +202,7 @@ def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
                 name: auc >= TRACKED for name, auc in concept_set.learned.items()
             },
             black_box_relies_on=_reliance(parts, fitted, features),
+            target=aim,
             edits=[str(step.edit.in_terms_of(shown)) for step in editor.steps],
         )
         kinds = {text: kind for kind, text in cautions(parts, record)}
@@ -226,6 +234,7 @@ def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
         unerased=editor.unerased,
         rounds={name: lesson.rounds for name, lesson in lessons.items()},
         last_entry=editor.last_entry,
+        usual=usual_photos(parts, features),
     )
 
 

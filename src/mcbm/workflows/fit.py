@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import asdict, replace
+from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from mcbm import options, progress
 from mcbm.annotators.registry import parse
 from mcbm.config import Settings
+from mcbm.evaluation.drift import usual_light
 from mcbm.evaluation.record import Facts
 from mcbm.methods import METHODS, grounded, unplaced
 from mcbm.methods.pinned import Pinned
@@ -74,6 +76,10 @@ def fit(
             black_box_kind="own head" if black_box.own_head else "linear probe",
             backbone_parameters=backbone.size,
             usage=annotators.usage(),
+            normal=None
+            if (normal := prepared.listed.normal) is None
+            else prepared.listed.classes[normal],
+            version=version("mcbm"),
             precision={
                 "backbone": method_features.extractor().rounded.precision,
                 "annotator": checker.clip.extract.rounded.precision if checker else None,
@@ -84,6 +90,7 @@ def fit(
         replicate,
         annotators.vocabulary,
         prepared.corrections,
+        cached(usual_light)(prepared.features.dataset, backbone.spec.preprocess),
     )
     editor = Editor(run, fitted, method_features)
     history = editor.settle(earlier.log)

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from mcbm import progress
 from mcbm.concepts.corrections import corrected
-from mcbm.data.duplicates import miniatures, near_duplicates
+from mcbm.data.dataset import Dataset
+from mcbm.data.duplicates import Duplicate, near_duplicates
 from mcbm.data.pictures import data_url
 from mcbm.editing.edits import Remove, Step
 from mcbm.errors import some
@@ -58,11 +59,18 @@ def inspect(
             _shortcuts(run, saved, fitted, features.seen),
             _slices(saved.parts, features, rows[rows >= dataset.n_train], columns),
             doubtful_labels(features.pooled, dataset.labels, rows[rows < dataset.test.start]),
-            near_duplicates(miniatures(dataset.photos), groups, rows),
+            _duplicates(dataset, groups, rows),
             warnings,
         )
     shortcuts = [_costed(shortcut, saved, editor) for shortcut in findings.shortcuts]
     records.save(run.path / FINDINGS_FILE, replace(findings, shortcuts=shortcuts))
+
+
+def _duplicates(dataset: Dataset, groups: Tensor, rows: Tensor) -> list[Duplicate]:
+    found = near_duplicates(dataset.photos.take(rows), dataset.labels[rows], groups[rows])
+    return [
+        replace(pair, rows=(int(rows[pair.rows[0]]), int(rows[pair.rows[1]]))) for pair in found
+    ]
 
 
 def _shortcuts(run: Folder, saved: Saved, fitted: Fitted, seen: FeatureSet) -> list[Shortcut]:
@@ -135,10 +143,11 @@ def _slices(
             concept = parts.concepts[k]
             yield Condition(Term(concept.name, concept.id), present[:, k])
             yield Condition(Term(concept.name, concept.id, absent=True), ~present[:, k])
-        for column in columns.values():
+        for name, column in columns.items():
             row_values = [column[row] for row in rows.tolist()]
             for value in filter(None, dict.fromkeys(row_values)):
-                yield Condition(Term(value), torch.tensor([other == value for other in row_values]))
+                holds = torch.tensor([other == value for other in row_values])
+                yield Condition(Term(f"{name} is {value}"), holds)
 
     slices = failing_slices(list(conditions()), right)
     return [replace(failing, rows=rows[failing.rows].tolist()) for failing in slices]

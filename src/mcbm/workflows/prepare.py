@@ -104,6 +104,7 @@ def prepare(
     local = {parse(text)[0] for text in roles} == {"siglip"}
     vocabulary, device = vocabulary_for(settings), pick_device(settings.device)
     dataset, backbone = load_inputs(data, settings, folder, device, module, test, inherited.values)
+    dataset = dataset.with_normal(settings.normal)
     order = None if settings.probe else head_order(backbone, dataset.classes, settings.classes)
     grounded = is_grounded(backbone, settings)
     with _opened(folder, will_send) as answers, progress.forecasting():

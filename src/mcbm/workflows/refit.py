@@ -112,6 +112,7 @@ class Earlier:
             asked
             and all(earlier.settings[name] == given[name] for name in _SAE_INPUTS)
             and (old.photos.ids[old.seen], old.n_train) == (shown.photos.ids[seen], shown.n_train)
+            and (old.normal == shown.normal or not grounded)
             and torch.equal(old.labels[seen], shown.labels[seen])
             and torch.equal(old.used[seen], shown.used[seen])
         )

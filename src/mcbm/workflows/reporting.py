@@ -13,6 +13,8 @@ from mcbm.runtime.errors import McbmError
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages
 from mcbm.workflows.findings import current_findings
+from mcbm.workflows.groups import results_of, stored_groups
+from mcbm.workflows.provenance import record_of
 from mcbm.workflows.saved import Fitted, Saved
 
 
@@ -40,7 +42,7 @@ def report_content(
         parts,
         fitted.draft,
         dataset,
-        concept_values(saved.parts.layer, features.test),
+        values := concept_values(saved.parts.layer, features.test),
         fitted.black_box_test,
         saved.aucs,
         saved.metrics.plain(),
@@ -49,4 +51,6 @@ def report_content(
         current_findings(run, saved, fitted.dataset, pictures=True),
         features,
         saved.history,
+        record_of(saved, fitted),
+        results_of(stored_groups(run), parts, dataset, values),
     )

@@ -24,9 +24,11 @@ from mcbm.data.dataset import Dataset
 from mcbm.data.given import found_in
 from mcbm.editing.edits import Step
 from mcbm.editing.log import Log, Published
+from mcbm.evaluation.drift import Sample
 from mcbm.evaluation.record import Facts, Metrics
 from mcbm.features.extract import Extractor, FeatureIds
 from mcbm.features.feature_set import FeatureSet
+from mcbm.fields import added
 from mcbm.methods.pinned import Asked, Pinned
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.runtime.errors import McbmError
@@ -60,6 +62,8 @@ class Fitted:
     """Without it, the settings say which to load."""
     corrections: list[Correction] = field(default_factory=list)
     """The corrections with which its concepts were learned. `dataset` is without them."""
+    light: list[Tensor] | None = added(None)
+    """How bright and sharp its photos are, for `monitor`."""
     format: int = migrate.FORMAT
 
     @cached_property
@@ -102,6 +106,8 @@ class Saved:
     """Of the `answers`."""
     last_entry: str = ""
     """The id of the last entry of the log that it has taken in."""
+    usual: list[Sample] = field(default_factory=list)
+    """What `monitor` compares new photos with."""
     format: int = migrate.FORMAT
 
     @property

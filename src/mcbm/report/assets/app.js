@@ -10,6 +10,7 @@ import { FindingsView } from "report/findings.js";
 import { datasetTitle, Overview } from "report/overview.js";
 import { Photos } from "report/photos.js";
 import { Regions, RegionView } from "report/regions.js";
+import { TargetView } from "report/target.js";
 import { Around, html } from "report/ui.js";
 
 /** A view has its own tab, or lies `under` another's. @typedef {{View: Component, tab?: string, under?: string}} Place */
@@ -26,6 +27,7 @@ const PLACES = {
   class: { View: ClassView, under: "classes" },
   photos: { View: Photos, tab: "Photos" },
   photo: { View: PhotoView, under: "photos" },
+  target: { View: TargetView, tab: "Target" },
   discovery: { View: DiscoveryView, tab: "Discovery" },
 };
 

@@ -61,9 +61,9 @@ export function Classes() {
     html`<${ClassLink} name=${name} />`,
     photos ? `${percent(right / photos, 0)} of ${photos}` : "No test photos",
     weightsOf(run, c)
-      .filter(({ weight }) => weight > 0)
+      .filter(({ weight }) => weight > 0 || c === run.head.normal)
       .slice(0, 2)
-      .map((concept) => html`<div><${ConceptLink} name=${concept.name} /></div>`),
+      .map((concept) => html`<div>${c === run.head.normal && "no "}<${ConceptLink} name=${concept.name} /></div>`),
     rival &&
       html`<a href=${link("class", { name, with: run.classes[rival[0]] })}>${run.classes[rival[0]]}</a> (${rival[1]})`,
   ];
@@ -102,6 +102,8 @@ function FieldGuide({ c }) {
       some.map(({ name, weight }) => html`<${ConceptLink} name=${name} /> (${signed(weight)})`),
       "; ",
     );
+  if (c === run.head.normal)
+    return html`<${Card} title="How the model knows it" kind="guide"><p>It means that nothing was found. The model looks for ${listed(weights)}.</p><//>`;
   return html`
     <${Card} title="How the model knows it" kind="guide">
       <div class="traits">${speaking.slice(0, TRAITS).map(

@@ -36,11 +36,27 @@ export function changed(concept, value, change) {
   return change && Math.abs(Number(change)) < 1e6 ? Number(change) : value;
 }
 
-/** How much of what speaks for a class comes from present concepts of a standing. @param {Concept[]} concepts @param {number[]} values @param {Map<number, number>} shares @param {"named" | "confirmed"} standing */
-export function shareOf(concepts, values, shares, standing) {
-  const speaking = [...shares].filter(([, share]) => share > 0);
-  const inWords = speaking.filter(([k]) => concepts[k][standing] && values[k] > Math.max(0, concepts[k].border));
-  return sum(inWords.map(([, share]) => share)) / (sum(speaking.map(([, share]) => share)) || 1);
+/** A class's reasons: its present concepts, or the normal class's absent ones. @param {Run} run @param {number[]} values @param {number} label */
+const reasons = ({ concepts, head }, values, label) =>
+  head.weights[label].filter(([k, weight]) => {
+    const { border } = concepts[k];
+    const found = values[k] > Math.max(0, border);
+    return weight * values[k] > 0 && (found || (label === head.normal && values[k] < Math.min(0, border)));
+  });
+
+/** How much of what speaks for a class comes from reasons of a standing. @param {Run} run @param {number[]} values @param {number} label @param {"named" | "confirmed"} standing */
+export function shareOf(run, values, label, standing) {
+  const total = (/** @type {number[][]} */ pairs) => sum(pairs.map(([k, weight]) => Math.max(0, weight * values[k])));
+  const inWords = reasons(run, values, label).filter(([k]) => run.concepts[k][standing]);
+  return total(inWords) / (total(run.head.weights[label]) || 1);
+}
+
+/** Why a person should look at a photo, if they should. @param {Run} run @param {number[]} values @param {boolean | null} [unfamiliar] */
+export function doubt(run, values, unfamiliar) {
+  const { label, runnerUp, logits } = decide(run.head, values);
+  if (unfamiliar) return "unlike the training photos";
+  if (!reasons(run, values, label).length) return "no concept speaks for it";
+  return logits[label] - logits[runnerUp] < run.head.leastLead ? "too close to call" : null;
 }
 
 /** A value is measured from the average photo. Unless its border is zero, its sign can differ from presence. @param {Concept} concept @param {number} value */

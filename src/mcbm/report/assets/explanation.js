@@ -3,7 +3,7 @@
 import { useState } from "preact/hooks";
 import { address, here, param, replace } from "report/address.js";
 import { Bar } from "report/charts.js";
-import { changed, decide, largest, shareOf, stateOf } from "report/decision.js";
+import { changed, decide, doubt, largest, shareOf, stateOf } from "report/decision.js";
 import { fixed, percent, SPLITS, signed, sum } from "report/format.js";
 import { breakable, ClassLink, ConceptLink, RegionLink } from "report/names.js";
 import { Patches } from "report/patches.js";
@@ -53,8 +53,9 @@ function ValueInput({ name, value }) {
   return html`<input role="spinbutton" aria-valuenow=${value} autocomplete="off" aria-label="Value of ${name}" value=${typed ?? fixed(value)} onInput=${type} onBlur=${() => setTyped(null)} />`;
 }
 
-/** @param {{photo: Photo, concept: Concept, map?: Light | null, value: number, original: number, share: number, scale: number}} props */
-function Reason({ photo, concept, map, value, original, share, scale }) {
+/** @param {{photo: Photo, concept: Concept, map?: Light | null, value: number, original: number, share: number, scale: number, normal: boolean}} props */
+function Reason({ photo, concept, map, value, original, share, scale, normal }) {
+  const notFound = normal && share > 0 && value < Math.min(0, concept.border);
   const [{ name }, { complete }] = [concept, useAround().source];
   const [change, lit] = [readChanges().get(name), param("concept") === name];
   const elsewhere = complete || photo.id < 0 ? "No map" : "Map in the workbench";
@@ -74,7 +75,7 @@ function Reason({ photo, concept, map, value, original, share, scale }) {
         ${map ? html`<${Picture} photo=${photo} map=${map} />` : html`<span class="picture gone">${map === null && whyNoMap}</span>`}
       </button>
       <div class="what">
-        <span><${ConceptLink} name=${name} /> ${value !== original && html`<${Badge} kind="changed">changed from ${fixed(original)}<//>`}</span>
+        <span>${notFound && "no "}<${ConceptLink} name=${name} /> ${value !== original && html`<${Badge} kind="changed">changed from ${fixed(original)}<//>`}</span>
         <small>${stateOf(concept, value)}</small>
         <${Patches} concept=${concept} />
       </div>
@@ -165,16 +166,18 @@ function Stage({ photo, map, children }) {
     </div>`;
 }
 
-/** @param {{photo: Photo, decision: Decision, before: Decision, inWords: number, confirmed: number}} props */
-function Verdict({ photo, decision: { label, probabilities, logits }, before, inWords, confirmed }) {
-  const { classes } = useAround().run;
+/** @param {{photo: Photo, decision: Decision, before: Decision, values: number[]}} props */
+function Verdict({ photo, decision: { label, probabilities, logits }, before, values }) {
+  const { run } = useAround();
+  const [{ classes }, unsure] = [run, doubt(run, values, photo.unfamiliar)];
+  const [inWords, confirmed] = [shareOf(run, values, label, "named"), shareOf(run, values, label, "confirmed")];
   const undo = html`
     <span>Without your changes: ${classes[before.label]} (${percent(before.probabilities[before.label])})</span>
     <button type="button" onClick=${() => replace(here({ set: null }))}>Reset</button>`;
   const mark = label === photo.label ? ["passed", "✓ correct"] : ["weak", "✗ wrong"];
   return html`
     <div class="verdict" aria-live="polite" data-label=${classes[label]} data-logit=${logits[label]} data-probability=${probabilities[label]}>
-      <h2><${ClassLink} name=${classes[label]} /> (${percent(probabilities[label])}) ${photo.label != null && html`<${Badge} kind=${mark[0]}>${mark[1]}<//>`}</h2>
+      <h2><${ClassLink} name=${classes[label]} /> (${percent(probabilities[label])}) ${unsure && html`<${Badge} kind="weak unsure">unsure: ${unsure}<//> `}${photo.label != null && html`<${Badge} kind=${mark[0]}>${mark[1]}<//>`}</h2>
       <p class="in-words">${percent(inWords, 0)} of what speaks for this class is in words.</p>
       <p class="confirmed note">A person has confirmed the names of ${percent(confirmed, 0)}.</p>
       ${photo.unfamiliar && html`<p class="problem">This photo is unlike the training photos, so do not rely on its class.</p>`}
@@ -210,7 +213,7 @@ export function Explanation({ photo, loadMaps }) {
   for (const [k, { name, border }] of concepts.entries()) if (values[k] <= border) maps.set(name, null);
   const rest = sum([...shares].filter(([k]) => !shown.includes(k)).map(([, share]) => share));
   const scale = Math.max(Math.abs(rest), ...[...shares.values()].map(Math.abs));
-  const verdict = html`<${Verdict} photo=${photo} decision=${decision} before=${before} inWords=${shareOf(concepts, values, shares, "named")} confirmed=${shareOf(concepts, values, shares, "confirmed")} />`;
+  const verdict = html`<${Verdict} photo=${photo} decision=${decision} before=${before} values=${values} />`;
   const stage = html`<${Stage} photo=${photo} map=${maps.get(param("concept"))}>${photo.values && verdict}<//>`;
   const tools = photo.id >= 0 && html`<${Slot} name="photo" photo=${photo} />`;
   if (!photo.values)
@@ -222,7 +225,7 @@ export function Explanation({ photo, loadMaps }) {
         <${Card} title="Its reasons">
           ${shown.map(
             (k) => html`
-            <${Reason} key=${concepts[k].name} photo=${photo} concept=${concepts[k]} map=${maps.get(concepts[k].name)} value=${values[k]} original=${original[k]} share=${shares.get(k) ?? 0} scale=${scale} />`,
+            <${Reason} key=${concepts[k].name} photo=${photo} concept=${concepts[k]} map=${maps.get(concepts[k].name)} value=${values[k]} original=${original[k]} share=${shares.get(k) ?? 0} scale=${scale} normal=${decision.label === head.normal} />`,
           )}
           <div class="reason rest"><span class="note">All other concepts</span><${Bar} share=${rest} largest=${scale} /></div>
           <${Note}>A bar is what the concept adds to this class's score. Values are in standard deviations from the average photo. A change here does not alter the model.<//>

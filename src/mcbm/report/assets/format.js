@@ -35,3 +35,7 @@ export const SPLITS = { test: "Test", val: "Validation", train: "Training" };
 
 /** @param {number[] | null | undefined} interval */
 export const between = (interval) => (interval ? ` (${interval.map((end) => fixed(end)).join(" to ")})` : "");
+
+/** @param {Figure} share @param {number[] | null | undefined} interval */
+export const withInterval = (share, interval) =>
+  percent(share) + (interval ? ` (${interval.map((end) => percent(end, 0)).join(" to ")})` : "");

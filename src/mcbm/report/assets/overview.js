@@ -3,6 +3,7 @@ import { Chart, dot, line } from "report/charts.js";
 import { Edits } from "report/edits.js";
 import { suspects } from "report/findings.js";
 import { counted, fixed, percent, points, spaced, sum } from "report/format.js";
+import { Groups } from "report/groups.js";
 import { howOftenRight, judge, STANDINGS, standing } from "report/names.js";
 import { Card, Heading, html, Note, Table, useAround } from "report/ui.js";
 
@@ -27,6 +28,7 @@ function Accuracy() {
       <p>of ${counted(m.photos, "test photo")} get the right class${balanced && ", with every class weighed alike"}, from about ${counted(Math.max(1, Math.round(m.ncc_predicted_class)), "concept")} each.
         ${" "}The black box gets ${percent(m.black_box[measure])}, which is ${compared}.
         ${" "}The two agree on ${percent(m.agreement)}${m.black_box_mistakes ? `, and this model repeats ${Math.round((m.mistakes_repeated ?? 0) * m.black_box_mistakes)} of the black box's ${counted(m.black_box_mistakes, "mistake")}` : ""}.</p>
+      ${m.target && html`<p>That is at its <a href="#target">target</a>${m.without_target && `; without it, ${percent(m.without_target[measure])}`}.</p>`}
       <${Note}>With 95% confidence, ${m[`${measure}_interval`].map((x) => percent(x)).join(" to ")}.${m.baseline && ` Always answering ${m.baseline.label} gets ${percent(m.baseline[measure])}.`}<//>
     <//>`;
 }
@@ -43,7 +45,7 @@ function Names() {
   return html`
     <${Card} title="How much of it is in words?" kind="answer">
       <strong>${share == null ? "Not measured" : percent(share, 0)}</strong>
-      <p>${share != null && "of what speaks for a decision comes from named concepts that are present. "}
+      <p>${share != null && "of what speaks for a decision comes from named concepts. "}
         ${metrics.patterns_used > 0 && "Where words run out, it uses patterns, which are shown by example. "}${judge(used)}</p>
       ${metrics.confirmed_share != null && html`<p class="confirmed">${percent(metrics.confirmed_share, 0)} is confirmed: a person has checked those names.</p>`}
       ${used.some((c) => !c.unnamed) && html`<p class="truth">${howOftenRight(metrics.names_right, "the names are")}</p>`}
@@ -159,6 +161,30 @@ const withCode = (text) =>
     .split(/(`[^`]+`|--[a-z][\w.-]*\w)/)
     .map((part, i) => (i % 2 ? html`<code class="flag">${part.replaceAll("`", "")}</code>` : part));
 
+function Record() {
+  const { record, settings } = useAround().run;
+  const { recall = {}, accuracy } = record?.target ?? {};
+  const aims = [
+    ...Object.entries(recall).map(([label, share]) => `recall ${share} for ${label}`),
+    accuracy && `accuracy ${accuracy}`,
+  ];
+  const rows = record && [
+    ["Version of mcbm", `${record.version}; fitted by ${record.fitted_by_version ?? "an earlier one"}`],
+    [`Fingerprint of the ${counted(record.photos, "photo")}, with labels and splits`, record.photos_fingerprint],
+    ["Checksum of the backbone", record.backbone_checksum],
+    ["Target", aims.filter(Boolean).join(", ") || "none"],
+    ...record.edits.map(({ edit, date, applied }, i) => [
+      `Edit ${i + 1}, ${date ?? "undated"}`,
+      edit + (applied ? "" : " (set aside)"),
+    ]),
+  ];
+  return html`
+    <details class="card record"><summary>Settings, and what made this model</summary>
+      ${rows && html`<${Table} header=${["Record", "Value"]} rows=${rows} />`}
+      <${Table} header=${["Setting", "Value"]} rows=${flat(settings)} />
+    </details>`;
+}
+
 export function Overview() {
   const { run } = useAround();
   const { metrics, counts } = run;
@@ -175,10 +201,11 @@ export function Overview() {
       <//>
     </div>
     ${metrics.warnings.length > 0 && html`<${Card} title="Warnings" kind="warning"><ul>${metrics.warnings.map((text) => html`<li>${withCode(text)}</li>`)}</ul><//>`}
+    <${Groups} />
     <div class="columns">
       <${Card} title="Would more concepts a decision help?"><${Curve} /><//>
       <${Card} title="What the concepts earn"><${Figures} /><//>
     </div>
     ${metrics.edits.length > 0 && html`<${Card} title="Edits"><${Edits} /><//>`}
-    <details class="card"><summary>Settings</summary><${Table} header=${["Setting", "Value"]} rows=${flat(run.settings)} /></details>`;
+    <${Record} />`;
 }

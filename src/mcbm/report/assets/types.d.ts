@@ -43,8 +43,46 @@ interface Metrics extends Scores {
   labelled_by: string;
   unfamiliar?: number | null;
   sae: Autoencoder & Recovery & { kept: number; dead: number; pruned: Recovery };
+  per_class_recall: Record<string, number>;
+  per_class_recall_interval: Record<string, number[]>;
+  unsure: number | null;
+  unsure_interval: number[] | null;
+  accuracy_when_sure: number | null;
+  accuracy_when_sure_interval: number[] | null;
+  target: Target | null;
+  without_target: Scores | null;
   edits: string[];
   warnings: string[];
+}
+
+interface Target {
+  recall: Record<string, number>;
+  accuracy: number | null;
+  held_out_photos: number;
+  problem: string | null;
+}
+
+/** A point is the share of the other photos that are taken for the class, and the share of its own. */
+type Curve = { label: string; now: number[]; points: number[][] };
+
+interface Group {
+  photos: number;
+  accuracy: number;
+  accuracy_interval: number[];
+  recall: Record<string, number>;
+  recall_interval: Record<string, number[]>;
+  photos_by_class: Record<string, number>;
+  worse_in: string[];
+}
+
+interface Provenance {
+  version: string;
+  fitted_by_version: string | null;
+  photos: number;
+  photos_fingerprint: string;
+  backbone_checksum: string;
+  target: Target | null;
+  edits: { edit: string; date: string | null; applied: boolean }[];
 }
 
 interface Concept {
@@ -176,7 +214,16 @@ interface Run {
   classes: string[];
   concepts: Concept[];
   regions: Region[];
-  head: { weights: [number, number][][]; bias: number[]; temperature: number };
+  head: {
+    weights: [number, number][][];
+    bias: number[];
+    temperature: number;
+    normal: number | null;
+    leastLead: number;
+  };
+  curves: Curve[];
+  groups: [string, [string, Group][]][];
+  record: Provenance | null;
   /** A true class, a predicted class and the number of such test photos, commonest first. */
   confusions: [number, number, number][];
   discovery: Discovery | null;

@@ -130,7 +130,7 @@ function Standing({ concept: { confirmed, review }, waiting }) {
 }
 
 export function OnlyChecked() {
-  const trial = useLive().run.onlyChecked;
+  const trial = useLoad(() => request("checked"), null).value;
   if (!trial) return null;
   return html`
     <${Card} title="Keep only what I have checked">

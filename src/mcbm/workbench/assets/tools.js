@@ -5,6 +5,7 @@ import { link } from "report/address.js";
 import { Badge, Chooser, html, Note, useAround } from "report/ui.js";
 import { TextForm } from "workbench/forms.js";
 import { useLive, useWaiting } from "workbench/live.js";
+import { TargetTools } from "workbench/target.js";
 
 export const NAME_LIMIT = 200;
 const RULES = {
@@ -130,6 +131,7 @@ export const tools = {
   photo: PhotoTools,
   photos: () => html`<a class="button" href="#new">Try a new photo</a>`,
   label: LabelTools,
+  target: TargetTools,
   shortcut: ShortcutTools,
   inspect: () => html`<p><${OrderButton} kind="primary" order=${{ action: "inspect" }}>Inspect it now<//></p>`,
 };

@@ -6,8 +6,6 @@ interface Photo {
 
 interface Run {
   version?: string;
-  /** The confirmed and taught concepts, and the validation accuracy now and with only them. */
-  onlyChecked?: { names: string[]; now: number; after: number } | null;
 }
 
 interface Order {
@@ -16,6 +14,8 @@ interface Order {
   new?: string;
   label?: string;
   rule?: string;
+  recall?: Record<string, number>;
+  accuracy?: number | null;
   region?: number;
   photo?: number;
   digest?: string;
