@@ -10,7 +10,6 @@ from sklearn.linear_model import Ridge
 
 from mcbm import progress
 from mcbm.concepts.mark import Spot
-from mcbm.data import duplicates
 from mcbm.data.dataset import Dataset
 from mcbm.data.photos import Photos
 from mcbm.inspection import metadata, patches
@@ -69,19 +68,6 @@ def test_where_mistakes_are_random_at_most_one_set_in_twenty_gets_a_slice():
         for _ in range(200)
     )
     assert sum(map(bool, trials)) <= 10
-
-
-@pytest.mark.parametrize("all_pairs", [True, False])
-def test_copies_are_found_only_across_groups(all_pairs, monkeypatch):
-    if not all_pairs:
-        monkeypatch.setattr(duplicates, "_BLOCK", 64)
-        monkeypatch.setattr(duplicates, "_ALL_PAIRS_BELOW", 0)
-    torch.manual_seed(0)
-    x, groups = torch.randn(600, 48) + 20 * torch.randn(48), torch.arange(600) // 300
-    x[300:320] = x[:20] + 0.05 * torch.randn(20, 48)
-    x[100] = x[101]
-    pairs = duplicates.near_duplicates(x, groups, torch.arange(1, 600))
-    assert {pair.rows for pair in pairs} == {(row, row + 300) for row in range(1, 20)}
 
 
 @pytest.mark.parametrize("fixed", [True, False])

@@ -57,7 +57,9 @@ def test_it_installs_small_without_torch_and_explains_as_the_model_does(
     done = call("predict", exported, tmp_path / "photo.heic", pair_photos / "test")
     assert done.returncode == 1 and "photo.heic" in done.stderr and "'heic' extra" in done.stderr
     for line, expected in zip(done.stdout.splitlines(), model.predict(paths), strict=True):
-        assert json.loads(line) == pytest.approx(expected.to_dict(), abs=1e-3)
+        found, wanted = json.loads(line), expected.to_dict()
+        assert found.pop("probabilities") == pytest.approx(wanted.pop("probabilities"), abs=1e-3)
+        assert found == pytest.approx(wanted, abs=1e-3)
     top = model.explain(paths[0]).contributions[0].concept
     explained = json.loads(call("explain", exported, paths[0], "--set", f"{top}=absent").stdout)
     assert_alike(explained, model.explain(paths[0], set={top: "absent"}).to_dict())

@@ -76,7 +76,7 @@ def settle(page, view):
 
 def tour(page, concept, label):
     """Open every view that both the report and the workbench have, and yield its name."""
-    for view in ("overview", "findings", "concepts", "classes", "discovery", "photos"):
+    for view in ("overview", "findings", "concepts", "classes", "target", "discovery", "photos"):
         visit(page, view)
         yield view
     page.locator(".tile > a").first.press("Enter")

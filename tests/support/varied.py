@@ -107,3 +107,30 @@ def draw_specks(folder, train=30, test=12):
 def centre_of(path):
     """Where the specks of `draw_specks` are, in fractions of the photo."""
     return [int(at) / 48 for at in Path(path).stem.split("-")[1:]]
+
+
+DEFECTS = {"good": None, "rust": "red", "stain": "blue"}
+
+
+def part(colour, random):
+    """A grey plate. A defect is specks, in one of six so few that they are easy to miss."""
+    photo = Image.new("RGB", (48, 48), (random.randint(110, 140),) * 3)
+    shown = colour or random.choice(["red", "blue"])
+    count = random.choice([2, 30, 40, 50, 60, 70]) if colour else random.choice([0, 0, 0, 1, 2])
+    x, y = (random.randint(8, 40) for _ in "xy")
+    specks = [(x + random.randint(-4, 3), y + random.randint(-4, 3)) for _ in range(count)]
+    ImageDraw.Draw(photo).point(specks, drawn.COLOURS[shown])
+    grain = [(random.randrange(48), random.randrange(48)) for _ in range(40)]
+    ImageDraw.Draw(photo).point(grain, (90, 90, 90))
+    return photo
+
+
+def draw_parts(folder, train=60, test=30):
+    """Half of the photos are good."""
+    random = Random(0)
+    for split, count in (("train", train), ("test", test)):
+        for name, colour in DEFECTS.items():
+            (folder / split / name).mkdir(parents=True)
+            for number in range(count * (1 if colour else 2)):
+                part(colour, random).save(folder / split / name / f"{name}-{split}-{number}.png")
+    return folder

@@ -79,7 +79,8 @@ def _near_copies(photos: Photos, labels: Tensor) -> _Pairs:
     both = torch.stack(pairs[:2])
     mixed = both[:, plain & (labels[pairs.first] != labels[pairs.second])].unique()
     look_alike = len(mixed) > max(_MIXED * len(both[:, plain].unique()), 2 * _OVERLAID)
-    kept = (pairs.cosine > _SAME) | (plain & (not look_alike))
+    same = pairs.cosine > _SAME
+    kept = plain & same if look_alike else plain | same
     doubted, tries, done = list[int](), [0] * len(photos), set(map(tuple, both.T[kept].tolist()))
     for k, (first, second) in enumerate(both.T.tolist()):
         if (first, second) not in done and min(tries[first], tries[second]) < _OVERLAID:

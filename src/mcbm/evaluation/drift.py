@@ -46,7 +46,7 @@ class Sample:
     def of(cls, parts: Bottleneck, pooled: Tensor, values: Tensor) -> "Sample":
         known, doubted = parts.familiarity, unsure(parts, pooled, values)
         return cls(
-            pooled[:, :_FEATURES].bfloat16(),
+            pooled[:, :_FEATURES].clamp(-6e4, 6e4).half(),
             ConceptLayer(parts.layer).probability(values).half(),
             Head(parts.head())(values).softmax(1).half(),
             torch.stack([doubted, Unfamiliar(known)(pooled) if known else doubted & False], 1),

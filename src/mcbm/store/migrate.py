@@ -5,8 +5,8 @@ grounded concepts are variants. Neither has a log: edits go by name and lie in t
 taught.sqlite and queued edits in jobs.sqlite. Up to format 3, a probe's place is a number, and a
 grounded model estimates maps too. Before format 5, a mark is called a pattern, a taught concept's
 name says which region it reads, and test photos may have another precision than the others. Before
-format 6, an edit knows a class only by its name, and a check lies outside the log. Records are
-migrated as they are read, and rewritten by an edit or a fit.
+format 6, an edit knows a class only by its name, and a check lies outside the log. Format 7
+only adds fields. Records are migrated as they are read, and rewritten by an edit or a fit.
 """
 
 import itertools
@@ -45,7 +45,7 @@ def model(record: Plain, run: Path) -> Plain:
     """Migrate the record of `model.safetensors`."""
     if (found := record.get("format") or 1) == FORMAT:
         return record
-    if found == 6:  # Format 7 only adds fields.
+    if found == 6:
         return record | {"format": FORMAT}
     record = _model_3(record, run) if found < 3 else record
     record = _model_4(layers(record)) if found < 4 else record

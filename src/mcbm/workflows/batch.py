@@ -88,15 +88,8 @@ class Batch:
                 editor.fitted = replace(editor.fitted, dataset=kept)
             editor.fitted = forget_excluded(run, editor.fitted, editor.concepts.corrections)
             before = _as_scored_now(self._before, editor)
-            after, refusal = finish(editor, cached, every_level=False), None
-            while (aim := after.metrics.target) and aim.problem and (last := _new_target(history)):
-                self._log.close([last], aim.problem)
-                if last in self.submitted:
-                    self.submitted.remove(last)
-                    refusal = aim.problem
-                history = editor.settle(self._log)
-                after = finish(editor, cached, every_level=False)
-            after = after.following(before)
+            history, refusal = self._without_impossible_target(history, cached)
+            after = finish(editor, cached, every_level=False).following(before)
             effects = repeat_experiments(run, before, after, editor.features)
             content = report_content(after, editor.fitted, editor.features, cached, run)
             publish(run, after, editor.fitted, page(after, content), after.fitted == before.fitted)
@@ -112,6 +105,21 @@ class Batch:
             raise McbmError(f"The target is not set. {refusal}{also}")
         change: Change = {"before": before.metrics.plain(), "after": after.metrics.plain()}
         return change | ({"shortcuts": effects} if effects else {})
+
+    def _without_impossible_target(self, history: History, cached: Stages) -> tuple[History, str]:
+        """Refuse a new target that the data cannot support. Say why, if this batch has made it."""
+        refusal = ""
+        while entry := _new_target(history):
+            with progress.muted():
+                target = finish(self._editor, cached, every_level=False).metrics.target
+            if not (target and target.problem):
+                break
+            self._log.close([entry], target.problem)
+            if entry in self.submitted:
+                self.submitted.remove(entry)
+                refusal = target.problem
+            history = self._editor.settle(self._log)
+        return history, refusal
 
     def _give_up(self, entries: list[Entry], error: BaseException) -> None:
         """Close a failed command's entries, so that they never take effect."""

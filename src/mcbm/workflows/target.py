@@ -173,7 +173,7 @@ def _moved(probes: Probes, old: Probes, new: Probes) -> Probes:
 @stage("fold-patterns")
 def patterns_without(seen: FeatureSet, patterns: Probes, fold: Tensor) -> Probes:
     data, rows = seen.dataset, learning_rows(seen)
-    rows = rows[~torch.isin(rows, fold)]
+    rows = rows[~torch.isin(rows, fold)].sort().values
     photos = seen.read(rows, WINDOWS), patterns.place, data.labels[rows]
     return replace(
         patterns, weight=learned_again(patterns.weight, *photos, seen.device, data.normal)
