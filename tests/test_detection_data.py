@@ -7,11 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
-from PIL import Image
+from PIL import Image, ImageOps
 
 import mcbm
 from mcbm import McbmError, progress
 from mcbm.config import Columns, DataSettings
+from mcbm.data.boxes import Box, read_boxes
 from mcbm.data.dataset import load_dataset
 from mcbm.data.layouts import read_layout
 
@@ -152,7 +153,12 @@ def test_class_folders_with_boxes_beside_them_stay_class_folders(tmp_path):
     ("form", "file", "text", "cause"),
     [
         (voc, "Annotations/p3.xml", "<annotation><obj", r"p3\.xml cannot be read"),
-        (yolo, "train/labels/p5.txt", "2 0.5 0.5 0.1 0.1", "class 2, but names only 2"),
+        (
+            yolo,
+            "train/labels/p5.txt",
+            "2 0.5 0.5 0.1 0.1",
+            r"p5\.txt has class 2, but the set names only 2",
+        ),
         (yolo, "train/labels/p5.txt", "0 50 50 10 10", r"p5\.txt .* fractions"),
         (
             voc,
@@ -190,3 +196,87 @@ def test_label_studios_export(column, tmp_path):
     examples = [(entry.path.stem, entry.label) for entry in entries if entry.path.exists()]
     assert examples == [("p0", "rust"), ("p1", "no"), ("p2", "rust"), ("p 3", "no")]
     assert warnings == ["1 tasks have no class, and are left out."]
+
+
+def answer(label, **more):
+    result = {"type": "choices", "from_name": "kind", "value": {"choices": [label]}}
+    return {"id": 1, "completed_by": 1, "result": [result], **more}
+
+
+@pytest.mark.parametrize("form", ["json", "json-min", "csv"])
+def test_label_studios_annotators_vote(form, tmp_path):
+    draw(tmp_path, range(3))
+    votes = {"p0.png": ["no", "rust", "rust"], "p1.png": ["rust", "no"], "p2.png": ["no"]}
+    flat = [
+        {"image": photo, "annotation_id": k, "annotator": k, "kind": label}
+        for photo, labels in votes.items()
+        for k, label in enumerate(labels)
+    ]
+    skipped = answer("rust", was_cancelled=True)
+    tasks = [
+        {"data": {"image": photo}, "annotations": [*map(answer, labels), skipped]}
+        for photo, labels in votes.items()
+    ]
+    rows = (",".join(map(str, row)) for row in [flat[0], *(row.values() for row in flat)])
+    texts = {"json": json.dumps(tasks), "json-min": json.dumps(flat), "csv": "\n".join(rows)}
+    write(file := tmp_path / f"export.{form.removesuffix('-min')}", texts[form])
+    with progress.collect_warnings() as warnings:
+        examples = read_layout(file, Columns()).examples
+    assert [(e.path.name, e.label) for e in examples] == [("p0.png", "rust"), ("p2.png", "no")]
+    assert "disagree on 2 photos. 1 get the majority's class, and 1 ties" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "path: set\ntrain: [images/a, images/b]\nval: images/c\ntest:",
+        "path: /content/gone/set\ntrain: [images/a, images/b]\nval: images/c\ntest: images/none",
+        "train: set/first.txt\nval: ../set/images/c",
+    ],
+)
+def test_yolos_own_splits_and_only_its_own_folders(keys, tmp_path):
+    for number, folder in enumerate(["a", "b", "c", "train"]):
+        draw(tmp_path / "set/images" / folder, [number])
+        write(tmp_path / f"set/labels/{folder}/p{number}.txt", "1 0.2 0.4 0.2 0.2")
+    write(tmp_path / "set/first.txt", "./images/a/p0.png\n./images/b/p1.png\n")
+    write(tmp_path / "data.yaml", f"names: [rust, no]\n{keys}")
+    for given in (tmp_path, tmp_path / "data.yaml"):
+        found = [(e.path.stem, e.label, e.split) for e in read_layout(given, Columns()).examples]
+        assert found == [("p0", "no", "train"), ("p1", "no", "train"), ("p2", "no", "val")]
+
+
+@pytest.mark.parametrize(
+    ("line", "described"),
+    [
+        ("0.2 0.4 0.2 0.2 0.15 0.35 2 0 0 0", ""),
+        ("0.2 0.4 0.2 0.2 0.15 0.35 0.25 0.45", "kpt_shape: [2, 2]"),
+        ("0.2 0.3 0.3 0.4 0.2 0.5 0.1 0.4", ""),  # oriented
+        ("0.2 0.3 0.3 0.4 0.2 0.5 0.1 0.4 0.93", "nc: 1"),  # with a confidence
+        ("0.2 0.4 0.2 0.2 0.93", ""),
+    ],
+)
+def test_yolos_kinds_of_line_give_the_same_box(line, described, tmp_path):
+    write(tmp_path / "labels/val/p0.txt", f"0 {line}")
+    write(tmp_path / "data.yaml", described and f"names: [rust]\n{described}")
+    for given in ("", "labels/val", "labels/val/p0.txt"):
+        (box,) = read_boxes(tmp_path / given)
+        assert box.corners == pytest.approx((0.1, 0.3, 0.3, 0.5))
+
+
+def test_lines_that_may_be_keypoints_or_outlines_are_refused(tmp_path):
+    write(tmp_path / "p0.txt", "0 0.2 0.4 0.2 0.2 0.15 0.35 0.25 0.45")
+    with pytest.raises(McbmError, match=r"may be outlines.*kpt_shape"):
+        read_boxes(tmp_path)
+
+
+@pytest.mark.parametrize("orientation", [5, 6, 7, 8])
+def test_a_box_on_the_stored_pixels_is_turned_with_them(orientation, tmp_path):
+    stored, exif, corners = Image.new("L", (WIDTH, HEIGHT)), Image.Exif(), BOXES["no"]
+    stored.paste(255, corners)
+    exif[274] = orientation
+    stored.save(photo := tmp_path / "p.png", exif=exif)
+    upright, size = ImageOps.exif_transpose(Image.open(photo)), (HEIGHT, WIDTH)
+    expected = np.divide(upright.getbbox(), size * 2)
+    stated = Box("", np.divide(corners, stored.size * 2), size=stored.size)
+    for box in (stated, Box("", corners, True), Box("", expected, size=size), Box("", expected)):
+        assert box.fractions(photo, size) == pytest.approx(expected)

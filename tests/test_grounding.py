@@ -202,6 +202,7 @@ def test_several_names_are_tried_and_a_latent_without_one_stays_a_pattern(
     assert all(call.naming for call in server.calls)
     for call in asked:
         assert '["alfa", "bravo", "charlie"]' in call.text and "response_format" in call.body
+        assert "Items" not in str(call.body["response_format"])
         assert (
             "patches, which are enlarged" in call.text
             and call.images[0].size == call.images[1].size

@@ -14,7 +14,8 @@ import pytest
 import torch
 
 import mcbm
-from mcbm.annotators.llm import prompts, sentences
+from mcbm.annotators.llm import prompts, replies, sentences
+from mcbm.data.photos import Photos
 from tests.support import tiny
 from tests.support.child import start_fit
 from tests.support.server import completion, failure
@@ -259,18 +260,67 @@ def test_the_users_text_is_quoted_in_prompts(photos, cheap, server):
         '["Yes", "no"]',
         '{"2": 0, "1": 1}',
         "<think>[]</think>[1, 0]",
+        '{"type": "object"} {"result": {"answers": [true, false], "why": "plain"}}',
     ],
 )
 def test_replies_are_read_in_the_forms_that_models_give(reply):
-    assert prompts.read_answers(reply, 2) == [True, False]
+    assert replies.read_answers(reply, 2) == [True, False]
 
 
 @pytest.mark.parametrize(
     "reply", ["", "Not sure", "No, sorry, I can't help.", "[null]", '{"1": "maybe"}']
 )
 def test_a_non_answer_is_never_a_no(reply):
-    with pytest.raises(prompts.BadReplyError):
-        prompts.read_answers(reply, 1)
+    with pytest.raises(replies.BadReplyError):
+        replies.read_answers(reply, 1)
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Red wing.",
+        "```\nred wing\n```",
+        '```json\n{"names": ["red wing"]}\n```\nI hope that helps.',
+        "The feature is a red wing.",
+        "It's the red wing.",
+        'The detector responds to a "red wing" in all of them.',
+        "Sure! Here is the name:\n\n**red wing**",
+        "**Answer:** red wing",
+        '{"name": "red wing", "confidence": 0.9}',
+        '{"response": {"names": [{"name": "red wing"}]}}',
+        '{"thought": "a bird"}\n{"names": ["red wing"]}',
+        '{"names": ["The name is red wing"]}',
+    ],
+)
+def test_a_wrapped_name_is_unwrapped(reply):
+    assert replies.read_names(reply) == ["red wing"] == [replies.read_name(reply)]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Sure!",
+        "Here is the name:",
+        "The feature is not clear.",
+        "Birds are sitting on a branch.",
+        'It could be "wing" or "tail".',
+        '{"name": "wing"} {"name": "tail"}',
+        '{"colour": "red", "place": "wing"}',
+        'name {"names": ["red',
+    ],
+)
+def test_a_reply_without_one_plain_name_is_no_answer(reply):
+    with pytest.raises(replies.BadReplyError):
+        replies.read_name(reply)
+
+
+def test_a_schema_is_sent_without_lengths_which_are_checked_here():
+    photos = Photos(["a", "b", "c"], ["1", "2", "3"])
+    request = prompts.labelling_request("wing", photos, photos.take([]), 2, None)
+    answers = request.plain_schema["properties"]["answers"]
+    assert answers == {"type": "array", "items": {"type": "boolean"}}
+    with pytest.raises(replies.BadReplyError, match="wrong count"):
+        request.read('{"answers": [true, false]}')
 
 
 def test_an_audit_says_how_many_labels_it_needs(photos, quick, cli, tmp_path):

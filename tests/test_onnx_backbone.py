@@ -1,18 +1,24 @@
 """A user's ONNX file as the black box, and the files of other frameworks."""
 
 import zipfile
+from functools import partial
 
 import onnx
 import pytest
 import torch
+from onnxruntime.quantization import QuantType, quantize_dynamic, quantize_static
+from onnxruntime.transformers.float16 import convert_float_to_float16
 from PIL import Image
 from torch import nn
 from torch.nn import functional
+from transformers import ViTImageProcessor
 
 import mcbm
 from mcbm import McbmError
 from mcbm import runtime as mcbm_runtime
+from mcbm.backbones.own_head import head_order
 from mcbm.backbones.preprocess import Preprocess
+from mcbm.config import PreprocessOverrides
 from tests.support import tiny
 from tests.test_architectures import load
 
@@ -99,13 +105,95 @@ def test_a_fit_explains_it_without_the_file_and_exports(photos, by_default, tmp_
     assert next(sizes) == pytest.approx(next(sizes), abs=0.02)
 
 
-def test_a_wrong_guess_at_the_scaling_stops_the_fit(photos, quick, tmp_path):
-    net = trained(Net(), photos, Preprocess((32, 32), 37, (0.0,) * 3, (1.0,) * 3))
-    with torch.no_grad():
-        net.first.weight /= 255
-    settings = quick | {"backbone": export(net, tmp_path / "m.onnx")}
-    with pytest.raises(McbmError, match=r"0 to 255.*--preprocess.std 0.0039"):
-        mcbm.fit(photos, out=tmp_path / "run", **settings)
+class Distilled(Net):
+    def __init__(self):
+        super().__init__()
+        self.other = nn.Linear(24, 4)
+
+    def halves(self, x):
+        return self.maps(x).mean((2, 3)), self.maps(x).amax((2, 3))
+
+    def forward(self, x):
+        first, second = self.halves(x)
+        return (self.head(first) + self.other(second)) / 2
+
+
+@pytest.mark.parametrize("opset", [13, 18])
+def test_both_heads_of_a_distilled_model_are_read(opset, tmp_path):
+    net, pixels = Distilled(), torch.randn(3, 3, 32, 32)
+    backbone, _ = load(backbone=export(net, tmp_path / "m.onnx", opset))
+    torch.testing.assert_close(features := backbone(pixels), torch.cat(net.halves(pixels), 1))
+    torch.testing.assert_close(functional.linear(features, *backbone.head), net(pixels))
+
+
+class Calibration:
+    def __init__(self):
+        self.left = iter(torch.randn(20, 1, 3, 32, 32).numpy())
+
+    def get_next(self):
+        return next(({"x": pixels} for pixels in self.left), None)
+
+
+def in_float16(file, out):
+    model = convert_float_to_float16(onnx.load(file), keep_io_types=True)
+    onnx.save(model, out)
+
+
+ROUNDED = {
+    "dynamic": partial(quantize_dynamic, weight_type=QuantType.QUInt8),
+    "static": lambda file, out: quantize_static(file, out, Calibration()),
+    "float16": in_float16,
+}
+
+
+@pytest.mark.parametrize("how", ROUNDED)
+def test_a_rounded_model_gives_the_features_before_its_head(how, tmp_path):
+    net, pixels = Net(), torch.randn(3, 3, 32, 32)
+    ROUNDED[how](export(net, tmp_path / "m.onnx"), tmp_path / "r.onnx")
+    backbone, _ = load(backbone=str(tmp_path / "r.onnx"))
+    torch.testing.assert_close(backbone(pixels), net.maps(pixels).mean((2, 3)), atol=0.02, rtol=0)
+    assert head_order(backbone, [*"abcd"], None) == [0, 1, 2, 3]
+
+
+class Labelling(Net):
+    def forward(self, x):
+        scores = super().forward(x)
+        return scores.argmax(1) if self.form == "label" else (scores.argmax(1), scores)
+
+
+def test_an_integer_output_is_passed_over_or_refused(tmp_path):
+    assert load(backbone=export(Labelling(), tmp_path / "m.onnx"))[0].head[0].shape == (4, 24)
+    with pytest.raises(McbmError, match="outputs are integers"):
+        load(backbone=export(Labelling("label"), tmp_path / "m.onnx"))
+
+
+def test_an_open_size_is_read_or_asked_for(tmp_path):
+    file, axes = tmp_path / "m.onnx", {"input_names": ["x"], "dynamic_axes": {"x": [0, 2, 3]}}
+    torch.onnx.export(Net(), (torch.zeros(1, 3, 32, 32),), file, dynamo=False, **axes)
+
+    def steps(**given):
+        return load(backbone=str(file), preprocess=PreprocessOverrides(**given))[0].spec.preprocess
+
+    with pytest.raises(McbmError, match=r"any size.*--preprocess\.size"):
+        steps()
+    assert steps(size=40).size == (40, 40) and steps(size=(48, 24)).size == (48, 24)
+    (tmp_path / "config.json").write_text('{"pretrained_cfg": {"input_size": [3, 56, 56]}}')
+    assert steps().size == (56, 56)
+    ViTImageProcessor(size={"height": 36, "width": 36}).save_pretrained(tmp_path)
+    assert steps() == Preprocess((36, 36), 0, (0.5,) * 3, (0.5,) * 3)
+    onnx.helper.set_model_props(model := onnx.load(file), {"imgsz": "[64, 64]"})
+    onnx.save(model, file)
+    assert steps().size == (64, 64)
+
+
+@pytest.mark.parametrize("as_file", [False, True])
+def test_a_dense_layer_on_a_large_map_is_not_taken_for_features(as_file, tmp_path):
+    net = nn.Sequential(nn.Conv2d(3, 40, 3, 2, 1), nn.ReLU(), nn.Flatten(), nn.Linear(10240, 3))
+    net.form, pixels = "plain", torch.randn(2, 3, 32, 32)
+    given = {"backbone": export(net, tmp_path / "m.onnx")} if as_file else {"module": net}
+    encoded = load(**given, preprocess=PreprocessOverrides(size=32))[0].encode(pixels)
+    torch.testing.assert_close(encoded["features"], net[:2](pixels).mean((2, 3)))
+    torch.testing.assert_close(encoded["outputs"], net(pixels))
 
 
 def test_ultralytics_states_its_classes_and_its_task(tmp_path):

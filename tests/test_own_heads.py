@@ -11,7 +11,7 @@ from torchvision.transforms import functional as transforms
 import mcbm
 from mcbm import progress
 from mcbm.backbones.black_box import decide
-from mcbm.backbones.own_head import check_order, head_order
+from mcbm.backbones.own_head import check_order, explain_probe, head_order
 from mcbm.backbones.purpose import Earlier
 from mcbm.config import PreprocessOverrides
 from tests.support import tiny
@@ -127,6 +127,7 @@ def test_a_head_that_is_not_used_gets_a_warning_with_the_reason():
     backbone, _ = load(Net(lambda net, f: (f, net.age(f))))
     with progress.collect_warnings() as warnings:
         assert head_order(backbone, list("abc"), None) is None
+        explain_probe(backbone, list("abc"))
     assert "tells 5 classes apart, and the data has 3" in warnings[0]
 
 

@@ -12,7 +12,8 @@ import mcbm
 from mcbm.annotators.llm.budget import Budget, Price
 from mcbm.annotators.llm.chat import LogitAnnotator
 from mcbm.annotators.llm.client import Client
-from mcbm.annotators.llm.prompts import Picture, Request, read_name
+from mcbm.annotators.llm.prompts import Picture, Request
+from mcbm.annotators.llm.replies import read_name
 from mcbm.annotators.llm.server import Server
 from mcbm.annotators.respondent import Question
 from mcbm.backbones.preprocess import Preprocess

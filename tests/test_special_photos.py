@@ -6,6 +6,7 @@ import struct
 import sys
 from random import Random
 
+import imagecodecs
 import numpy as np
 import pydicom
 import pytest
@@ -112,12 +113,24 @@ def within(name, **tags):
     return outer
 
 
+def table(entries, first, bits):
+    item = Tags()
+    item.add_new("LUTDescriptor", "SS", [len(entries), first, bits])
+    item.add_new("LUTData", "OW", np.array(entries, "<u2").tobytes())
+    return {"VOILUTSequence": [item]}
+
+
 WINDOW = {"WindowCenter": [-243.5, 0], "WindowWidth": [511, 9]}  # from -499 to 11
 RESCALE = {"RescaleSlope": 2, "RescaleIntercept": -699}
 STORED = GREY.astype("i2") + 100
 DICOMS = {
     "window": (STORED, WINDOW | RESCALE, GREY),
     "monochrome 1": (STORED, WINDOW | RESCALE | {"kind": "MONOCHROME1"}, 255 - GREY),
+    "empty function": (STORED, WINDOW | RESCALE | {"VOILUTFunction": ""}, GREY),
+    "table of 12 bits": (STORED, table(np.arange(256) * 4095 // 255, 100, 12), GREY),
+    "table of 12 bits as 16": (STORED, table(np.arange(256) * 4095 // 255, 100, 16), GREY),
+    "long table of bytes": (4 * STORED, table(np.arange(1024) // 4, 400, 8), GREY),
+    "short table": (STORED, table([0, 65535], 200, 16), 255 * (GREY > 100)),
     "no window": (DEEP_GREY, {"kind": "MONOCHROME1"}, 255 - GREY),
     "colour": (RGB, {"kind": "RGB"}, RGB),
     "enhanced": (
@@ -139,6 +152,39 @@ def test_a_dicom_file_is_shown_as_a_viewer_shows_it(form, tmp_path):
     path = dicom(tmp_path / "1.2.840.17", values, **tags)
     (tmp_path / "README").write_text("No photo.")
     assert list(find_images(tmp_path)) == [path] and gap(open_image(path), expected) <= 1
+
+
+@pytest.mark.parametrize("form", ["lossless JPEG", "no preamble", "no header at all"])
+def test_a_dicom_file_is_read_however_it_is_stored(form, tmp_path):
+    data = pydicom.dcmread(path := dicom(tmp_path / "17", DEEP_GREY))
+    if form == "lossless JPEG":
+        frame = imagecodecs.jpeg8_encode(DEEP_GREY, lossless=True, predictor=1, bitspersample=16)
+        data.PixelData = pydicom.encaps.encapsulate([frame])
+        data.file_meta.TransferSyntaxUID = pydicom.uid.JPEGLosslessSV1
+    else:
+        data.preamble = None
+    if form == "no header at all":
+        del data.file_meta
+    data.save_as(path)
+    assert list(find_images(tmp_path)) == [path] and gap(open_image(path), GREY) == 0
+
+
+def test_bands_are_chosen_of_an_rgb_tiff_too_and_other_files_have_none(photos, tmp_path):
+    path = tiff(tmp_path / "a.tif", (RGB, PLAIN))
+    assert gap(open_image(path, reading=Reading(bands=(3, 2, 1))), RGB[..., ::-1]) == 0
+    assert Photos.of([path], Reading(bands=(3, 2, 1))).reading.revised
+    with pytest.raises(McbmError, match="--bands chooses among the bands of TIFF files"):
+        load_dataset(photos, DataSettings(bands=(2, 2, 2)), 0)
+
+
+@pytest.mark.parametrize("mode", ["P", "YCbCr", "JPEG"])
+def test_each_page_of_a_stack_has_its_own_colours(mode, tmp_path):
+    pages = [Image.new("RGB", (16, 16), colour) for colour in ((200, 30, 0), (0, 60, 180))]
+    first, second = (page.quantize(4) if mode == "P" else page.convert("YCbCr") for page in pages)
+    packed = {"compression": "jpeg"} if mode == "JPEG" else {}
+    first.save(path := tmp_path / "a.tif", save_all=True, append_images=[second], **packed)
+    for page, expected in ((2, (0, 60, 180)), ("max", (200, 60, 180)), ("mean", (100, 45, 90))):
+        assert gap(open_image(path, reading=Reading(page=page)), [[expected]]) <= 4
 
 
 def test_a_reader_that_is_missing_is_named(tmp_path, monkeypatch):

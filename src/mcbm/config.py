@@ -35,8 +35,8 @@ class Columns:
 
 @dataclass(frozen=True, kw_only=True)
 class PreprocessOverrides:
-    size: Count | None = None
-    """The side of the square that the backbone sees."""
+    size: tuple[Count, Count] | Count | None = None
+    """The side of the square that the backbone sees, or a height and a width."""
     resize: Annotated[int, Ge(0)] | None = None
     """The short side before the centre crop; 0 squeezes the whole photo in."""
     mean: tuple[float, float, float] | None = None

@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from mcbm.backbones.backbone import Backbone
+from mcbm.backbones.backbone import Backbone, trial_batch
 from mcbm.backbones.calling import image_encoder, pool, value_at
 from mcbm.backbones.hub import Transform
 from mcbm.backbones.taps import call
@@ -27,6 +27,18 @@ def check_repeatable(backbone: Backbone, photos: Sequence[Image.Image]) -> None:
             "The backbone gives other features each time that it sees the same photo, so no "
             "explanation of it would hold. Turn off what is random in it in eval mode, such as "
             "masking, or dropout that is called with training=True."
+        )
+    others = trial_batch(backbone.spec.preprocess).to(pixels)
+    first, second = (
+        backbone.encode(torch.cat([pixels[:1], other[None] * scale]))
+        for other, scale in zip(others, (1, 0.2), strict=True)
+    )
+    if any((second[k][0] - x[0]).norm() > 1e-3 * x[0].norm() for k, x in first.items()):
+        raise McbmError(
+            "The backbone's answer for a photo depends on the other photos in its batch, so no "
+            "explanation of it would hold. The usual cause is batch normalisation with "
+            "track_running_stats=False. Give those layers running statistics, as with "
+            "torch.optim.swa_utils.update_bn."
         )
 
 

@@ -1,6 +1,5 @@
 """A network with its preprocessing, tapped for features."""
 
-import copy
 import inspect
 import timeit
 from contextlib import suppress
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mcbm.backbones.calling import pool
+from mcbm.backbones.copying import copied
 from mcbm.backbones.devices import has_fast_bfloat16
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.backbones.taps import Taps, as_map, call, find_finer, listening
@@ -26,6 +26,7 @@ Head = tuple[Tensor, Tensor]
 
 Reference = dict[str, Tensor]
 
+MOST_FEATURES = 8192  # Their covariance is held in memory.
 _FINE = 12  # cells a side
 _LARGE = 5_000_000  # parameters; below this, decoding the photos takes longer
 
@@ -119,7 +120,7 @@ class Backbone(nn.Module):
         """Run on the CPU, which rounds most alike everywhere, unless the code needs its device."""
         if self.device.type != "cpu":
             with suppress(RuntimeError, ValueError, AssertionError):
-                return copy.deepcopy(self).cpu().encode(pixels)
+                return copied(self).cpu().encode(pixels)
         return self.encode(pixels.to(self.device))
 
     def matches(self, earlier: Reference) -> bool:
@@ -153,7 +154,8 @@ class Backbone(nn.Module):
     @cached_property
     def finer(self) -> str | None:
         """An earlier module with a finer map, if the last map is too coarse to hold parts."""
-        if (side := self.shapes.get("maps", (_FINE,))[0]) >= _FINE:
+        side = self.shapes.get("maps", (_FINE,))[0]
+        if side >= _FINE or self.spec.taps.finer_order == ():
             return None
         pixels = trial_batch(self.spec.preprocess).to(next(self.parameters(), torch.empty(0)))
         return find_finer(self.net, self.spec.preprocess.for_network(pixels), self.spec.taps, side)
@@ -190,7 +192,7 @@ class Backbone(nn.Module):
         height, width = self.spec.preprocess.size
         for role in ("maps", "finer"):
             maps = (
-                as_map(heard[role], height / width, taps.channels_last) if role in heard else None
+                as_map(heard[role], height / width, *taps.layout(role)) if role in heard else None
             )
             result |= {} if maps is None else {role: maps}
         return result
@@ -221,7 +223,7 @@ class Backbone(nn.Module):
         automatic = precision == "auto" and self.is_large and has_fast_bfloat16(self.device)
         if precision != "bfloat16" and not automatic:
             return self
-        half = Backbone(copy.deepcopy(self.net).to(torch.bfloat16), self.spec)
+        half = Backbone(copied(self.net).to(torch.bfloat16), self.spec)
         half.identity, half.precision = f"{self.identity}-bfloat16", "bfloat16"
         if self._channels_last:
             for parameter in half.parameters():

@@ -8,10 +8,19 @@ import torch
 from mcbm.runtime.errors import McbmError
 
 _TRACED = "(torch.zeros(1, 3, 224, 224),), 'model.onnx', dynamo=False"
+_FROM_KERAS = (  # Keras exports only a model that has been called.
+    "model(keras.ops.zeros((1, *model.input_shape[1:]))); model.export('model.onnx', format='onnx')"
+)
+_OBJECT_EXPORTS = {
+    "TorchScript": f"torch.onnx.export(model, {_TRACED})",
+    "torch.export": "torch.onnx.export(exported_program, f='model.onnx')",
+    "Keras": _FROM_KERAS,
+    "Ultralytics": "model.export(format='onnx')",
+}
 _EXPORTS = {
     "TorchScript": f"torch.onnx.export(torch.jit.load(FILE), {_TRACED})",
     "torch.export": "torch.onnx.export(torch.export.load(FILE), f='model.onnx')",
-    "Keras": "keras.saving.load_model(FILE).export('model.onnx', format='onnx')",
+    "Keras": "model = keras.saving.load_model(FILE, compile=False); " + _FROM_KERAS,
     "TensorFlow": "python -m tf2onnx.convert --saved-model FILE --output model.onnx",
     "Ultralytics": "yolo export model=FILE format=onnx",
 }
@@ -24,16 +33,16 @@ def refuse_file(path: Path) -> None:
 
 
 def refuse_object(model: object) -> None:
-    library = type(model).__module__.partition(".")[0]
+    libraries = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
     traced = isinstance(model, torch.fx.GraphModule) and hasattr(model, "range_constraints")
     kinds = {
         "TorchScript": isinstance(model, torch.jit.ScriptModule),
         "torch.export": traced or isinstance(model, torch.export.ExportedProgram),
-        "Keras": library in ("keras", "tf_keras"),
-        "Ultralytics": library == "ultralytics" and hasattr(model, "predictor"),
+        "Keras": bool(libraries & {"keras", "tf_keras"}),
+        "Ultralytics": "ultralytics" in libraries and hasattr(model, "predictor"),
     }
     if kind := next(filter(kinds.get, kinds), None):
-        raise _refusal("The backbone", kind, _EXPORTS[kind])
+        raise _refusal("The backbone", kind, _OBJECT_EXPORTS[kind])
 
 
 def _refusal(what: str, kind: str, line: str) -> McbmError:

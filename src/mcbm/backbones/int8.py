@@ -6,14 +6,13 @@ scale. The wildest channels of an MLP stay in float32, as in LLM.int8() (Dettmer
 calibration uses fixed noise pictures, so the result does not depend on any data set.
 """
 
-import copy
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from mcbm import maths, progress
 from mcbm.backbones.backbone import Backbone
+from mcbm.backbones.copying import copied
 from mcbm.backbones.graph import Graph, GraphBackbone
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.backbones.taps import listening
@@ -96,7 +95,7 @@ class Int8Backbone(GraphBackbone):
 @torch.no_grad()
 def _graph(exact: Backbone) -> Graph:
     shared = {id(weight): weight for weight in exact.parameters()}
-    net, pixels = copy.deepcopy(exact.net, shared), _noise(exact.spec.preprocess, _PICTURES)
+    net, pixels = copied(exact.net, shared), _noise(exact.spec.preprocess, _PICTURES)
     layers = {name: module for name, module in net.named_modules() if isinstance(module, nn.Linear)}
     backbone, converted = Backbone(net, exact.spec), dict[str, Int8Linear]()
 

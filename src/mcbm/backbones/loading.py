@@ -1,6 +1,5 @@
 """Loading a backbone from any source, and keeping one in a folder."""
 
-import copy
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -15,6 +14,7 @@ from mcbm import progress
 from mcbm.backbones import agreement, doubts, formats, hub, zoo
 from mcbm.backbones.backbone import Backbone, Head, Reference, Spec
 from mcbm.backbones.checkpoints import read_weights
+from mcbm.backbones.copying import copied
 from mcbm.backbones.purpose import Purpose, as_earlier, is_cut, tapped, whole_if_long
 from mcbm.backbones.weights import apply_weights
 from mcbm.config import BackboneSettings, PreprocessOverrides
@@ -65,9 +65,11 @@ def load_backbone(
             agreement.check_same(as_built, transform, purpose.photos)
     free = settings.preprocess.resize is None
     trained_so = new_head is not None or bool(stored and purpose.earlier and purpose.earlier.paid)
-    spec = as_earlier(
-        net, whole_if_long(spec, purpose) if free and not trained_so else spec, purpose
-    )
+    if free and not trained_so:
+        spec = whole_if_long(spec, purpose)
+    if purpose.best_steps and not trained_so:
+        spec = replace(spec, preprocess=purpose.best_steps(Backbone(net, spec)))
+    spec = as_earlier(net, spec, purpose)
     if free and is_cut(spec.preprocess, purpose):
         progress.warn(
             "This backbone keeps the centre crop that it was fine-tuned or paid for with, which "
@@ -90,7 +92,7 @@ def _build(settings: BackboneSettings, module: nn.Module | None) -> tuple[zoo.Bu
     state = read_weights(settings.weights) if settings.weights else None
     if module is not None:
         formats.refuse_object(module)
-        built, new_head = zoo.user_net(copy.deepcopy(module)), None
+        built, new_head = zoo.user_net(copied(module)), None
     elif Path(settings.backbone, SPEC_FILE).exists():
         saved = open_backbone(Path(settings.backbone), settings.code)
         same_features = settings.layer in (None, saved.spec.taps.layer)
@@ -186,7 +188,7 @@ def _rebuild(folder: Path, spec: Spec, user_net: nn.Module | str | None) -> nn.M
             "--code), or in Python backbone=your_module."
         )
     else:
-        net = zoo.call_factory(user_net) if isinstance(user_net, str) else copy.deepcopy(user_net)
+        net = zoo.call_factory(user_net) if isinstance(user_net, str) else copied(user_net)
     apply_weights(net.float().cpu(), read_weights(folder / _WEIGHTS_FILE), folder)
     return net
 

@@ -1,18 +1,23 @@
 """Finding the feature maps, the features and the head in a user's ONNX file."""
 
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 import onnx.inliner
+import onnx_ir
 from onnx import helper, numpy_helper
 
+from mcbm.backbones.backbone import MOST_FEATURES
 from mcbm.backbones.tracing import session
 from mcbm.runtime.errors import McbmError
 
 INPUT, OUTPUTS = "mcbm_image", ("mcbm_finer", "mcbm_maps", "mcbm_features", "mcbm_outputs")
-_WEIGHTED = ("Gemm", "MatMul", "Conv")
+_WEIGHTED = re.compile("Gemm|MatMul|Conv|Einsum")  # with their fused and quantised forms
+_QUANTISING = re.compile("[qQ]uantize|Integer|QLinear|QGemm|NBits")
 _SQUASHING = ("Softmax", "LogSoftmax", "Sigmoid", "Identity", "Cast")
 _FLOAT = onnx.TensorProto.FLOAT
 
@@ -26,23 +31,20 @@ class Tapped(NamedTuple):
     head: tuple[np.ndarray, np.ndarray] | None
 
 
-def tap(model: Any, side: int | None) -> Tapped:
-    """`side` is the size of the input, where the file leaves it open."""
+def tap(model: Any, open_size: Callable[[], tuple[int, int]]) -> Tapped:
+    """`open_size` gives the height and width of the input, if the file leaves them open."""
     model = onnx.inliner.inline_local_functions(model) if model.functions else model
-    image, shape, channels_last = _input(model.graph, side)
+    image, shape, channels_last = _input(model.graph, open_size)
     values = _all_values(model, image, shape)
     size = shape[1:3] if channels_last else shape[2:]
-    output = model.graph.output[0].name
+    output = next((output.name for output in model.graph.output if output.name in values), None)
+    if output is None:
+        raise McbmError("Its outputs are integers. Export it with its class scores as an output.")
     if values[output].squeeze().ndim > 1 and not _is_map(values[output].shape, size):
         raise McbmError(
             "Its first output is neither class scores nor features. Is it a classifier?"
         )
-    before = _ancestors(model.graph, output)
-    last = next((node for node in reversed(before) if node.op_type in _WEIGHTED), None)
-    given = next((name for name in last.input if name in values), output) if last else output
-    head = _linear_head(model, before, given, values)
-    narrows = last and last.op_type == "Conv" and values[given].shape[1] > values[output].size
-    features = given if head or narrows else output
+    features, head = _features(model, output, values, size)
     earlier = (name for node in _ancestors(model.graph, features) for name in node.output[:1])
     maps = [name for name in earlier if name in values and _is_map(values[name].shape, size)]
     tapped = dict(zip(OUTPUTS[2:], (features, output), strict=True))
@@ -50,13 +52,76 @@ def tap(model: Any, side: int | None) -> Tapped:
         cells = {name: _cells(values[name].shape, size) for name in maps}
         finer = [name for name in maps if 3 <= cells[name] / cells[maps[-1]] <= 9]
         tapped = dict(zip(OUTPUTS[:2], ((finer or maps)[-1], maps[-1]), strict=True)) | tapped
+    if values[features].size > MOST_FEATURES and maps:  # Pooled, the map stands in for them.
+        tapped[OUTPUTS[2]] = maps[-1]
     taps = {role: (name, values[name].shape) for role, name in tapped.items()}
     return Tapped(
         _over_batches(model, image, shape, channels_last, taps, size), (size[0], size[1]), head
     )
 
 
-def _input(graph: Any, side: int | None) -> tuple[Any, Shape, bool]:
+def _features(
+    model: Any, output: str, values: dict[str, np.ndarray], size: Shape
+) -> tuple[str, tuple[np.ndarray, np.ndarray] | None]:
+    """Return the value that the head reads, and the head if it is linear."""
+    last = _last_layers(model.graph, output, values)
+    if not last:
+        return output, None
+    (given, node), *others = last.items()
+    if len(others) == 1 and values[others[0][0]].shape == values[given].shape == (
+        1,
+        values[given].size,
+    ):
+        given = _joined(model, [others[0][0], given], values)  # a distilled model
+    if head := _linear_head(model, output, given, values):
+        return given, head
+    nodes = _ancestors(model.graph, output, given)
+    rounded = any(_QUANTISING.search(step.op_type) for step in nodes)
+    narrows = values[given].shape[1] > values[output].size and "Conv" in node.op_type
+    is_vector = not _is_map(values[given].shape, size)
+    wide = values[given].size > MOST_FEATURES
+    return given if narrows or (is_vector and (rounded or wide)) else output, None
+
+
+def _last_layers(graph: Any, output: str, values: dict[str, np.ndarray]) -> dict[str, Any]:
+    """Return the last node with weights on each way to the output, by what it reads unrounded."""
+    makers = {name: node for node in graph.node for name in node.output}
+    wanted, last = {output}, {}
+    for node in reversed(graph.node):
+        if not wanted.intersection(node.output) - set(last) or node.op_type == "Shape":
+            continue
+        if not _WEIGHTED.search(node.op_type):
+            wanted |= set(node.input)
+            continue
+        for name in node.input[:2]:
+            while name in makers and makers[name].input and name not in values:
+                name = makers[name].input[0]
+            if name in values:
+                last.setdefault(name, node)
+    return last
+
+
+def _joined(model: Any, parts: list[str], values: dict[str, np.ndarray]) -> str:
+    """Make the graph put two values side by side, and split them again where they are read."""
+    whole, nodes = "mcbm_joined", list(model.graph.node)
+    halves = {part: f"mcbm_half{number}" for number, part in enumerate(parts)}
+    for node in nodes:
+        node.input[:] = [halves.get(name, name) for name in node.input]
+    count = {"num_outputs": 2} if opset_of(model) >= 18 else {}
+    model.graph.node.append(helper.make_node("Concat", parts, [whole], axis=1))
+    model.graph.node.append(helper.make_node("Split", [whole], halves.values(), axis=1, **count))
+    model.CopyFrom(_sorted(model))
+    values[whole] = np.concatenate([values[part] for part in parts], axis=1)
+    return whole
+
+
+def _sorted(model: Any) -> Any:
+    unsorted = onnx_ir.from_proto(model)
+    unsorted.graph.sort()
+    return onnx_ir.to_proto(unsorted)
+
+
+def _input(graph: Any, open_size: Callable[[], tuple[int, int]]) -> tuple[Any, Shape, bool]:
     stored = {initializer.name for initializer in graph.initializer}
     inputs = [graph_input for graph_input in graph.input if graph_input.name not in stored]
     sizes = [axis.dim_value for axis in inputs[0].type.tensor_type.shape.dim] if inputs else []
@@ -64,7 +129,10 @@ def _input(graph: Any, side: int | None) -> tuple[Any, Shape, bool]:
         raise McbmError("It must have one input: a batch of pictures, of any number or of one.")
     channels_last = sizes[3] in (1, 3) and sizes[1] not in (1, 3)
     channels, *sides = (sizes[3], *sizes[1:3]) if channels_last else sizes[1:]
-    sides = [stated if stated > 0 else side or 224 for stated in sides]
+    if min(sides) <= 0:
+        sides = [
+            stated if stated > 0 else side for stated, side in zip(sides, open_size(), strict=True)
+        ]
     channels = channels if channels > 0 else 3
     return (
         inputs[0],
@@ -129,11 +197,12 @@ def _is_map(shape: Shape, size: Shape) -> bool:
 
 
 def _linear_head(
-    model: Any, before: list[Any], features: str, values: dict[str, np.ndarray]
+    model: Any, logits: str, features: str, values: dict[str, np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """Measure the weight and bias from the features to the logits, if that step is linear."""
-    logits, given = model.graph.output[0].name, values[features]
-    for node in reversed(before):
+    if (given := values[features]).size > MOST_FEATURES:
+        return None
+    for node in reversed(_ancestors(model.graph, logits)):
         logits = node.input[0] if node.op_type in _SQUASHING and logits in node.output else logits
     nodes = _ancestors(model.graph, logits, features)
     known = {features, "", *(initializer.name for initializer in model.graph.initializer)}
@@ -148,7 +217,7 @@ def _linear_head(
         head.run(None, {features: x.astype(given.dtype).reshape(given.shape)})[0]
         .astype("f4")
         .ravel()
-        for x in (0 * trial, trial, *np.eye(given.size, dtype="f4"))
+        for x in (0 * trial, trial, *np.eye(given.size, dtype=bool))
     )
     weight = (np.stack(columns) - bias).T
     linear = np.linalg.norm(weight @ trial + bias - tried) <= 0.01 * np.linalg.norm(tried - bias)
@@ -199,7 +268,7 @@ def _over_batches(
 
 def load(path: Path) -> Any:
     """Weights in a file beside it are read too."""
-    model = onnx.load(path, format="protobuf")
+    model = _sorted(onnx.load(path, format="protobuf"))  # Converters may put their casts last.
     if (opset := opset_of(model)) < 11:
         model = onnx.version_converter.convert_version(model, 11) if opset else model
     return model

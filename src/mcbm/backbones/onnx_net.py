@@ -9,24 +9,18 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from mcbm import progress
-from mcbm.backbones import onnx_graph
+from mcbm.backbones import hub, onnx_graph, processors
 from mcbm.backbones.backbone import Spec
-from mcbm.backbones.preprocess import Preprocess
+from mcbm.backbones.preprocess import SCALINGS, Preprocess, from_timm
 from mcbm.backbones.taps import Taps
 from mcbm.backbones.tracing import session
 from mcbm.config import PreprocessOverrides
 from mcbm.runtime.errors import McbmError, brief
 
-SCALINGS = {
-    "ImageNet's mean and deviation": (Preprocess.mean, Preprocess.std),
-    "0 to 1": ((0.0,) * 3, (1.0,) * 3),
-    "-1 to 1": ((0.5,) * 3, (0.5,) * 3),
-    "0 to 255": ((0.0,) * 3, (1 / 255,) * 3),
-}
-"""What networks usually take their pixels as."""
 _DOMAIN = "mcbm"
 
 
@@ -97,15 +91,25 @@ class OnnxNet(nn.Module):
 
 
 def build(path: Path, overrides: PreprocessOverrides) -> tuple[OnnxNet, Spec]:
+    configured = None
+
+    def open_size() -> tuple[int, int]:
+        nonlocal configured
+        if overrides.size:
+            return Preprocess().overridden(overrides).size
+        if size := _stated_size(metadata):
+            return size
+        return (configured := _steps_beside(path)).size
+
     try:
         model = onnx_graph.load(path)
-        tapped = onnx_graph.tap(model, overrides.size)
+        metadata = {entry.key: entry.value for entry in model.metadata_props}
+        tapped = onnx_graph.tap(model, open_size)
         state = {"graph": np.frombuffer(bytearray(tapped.model.SerializeToString()), np.uint8)}
     except Exception as error:  # The errors of ONNX and its runtime have no common base.
         raise McbmError(f"{path} cannot be used as an ONNX model: {brief(error)}") from error
     state |= zip(("head.weight", "head.bias"), tapped.head or (), strict=False)
     net = OnnxNet({name: torch.from_numpy(value) for name, value in state.items()})
-    metadata = {entry.key: entry.value for entry in model.metadata_props}
     ultralytics, side = metadata.get("author") == "Ultralytics", min(tapped.size)
     if ultralytics and metadata.get("task", "classify") != "classify":
         raise McbmError(f"{path} was trained to {metadata['task']}, and mcbm explains classifiers.")
@@ -116,13 +120,44 @@ def build(path: Path, overrides: PreprocessOverrides) -> tuple[OnnxNet, Spec]:
         scaling, resize = "0 to 255", 0
     else:
         scaling, resize = next(iter(SCALINGS)), round(side / 0.875) * (side == max(tapped.size))
-    if not (overrides.mean or overrides.std):
+    if not (overrides.mean or overrides.std or configured):
         progress.say(
             f"An ONNX file does not say how to prepare photos. They get {scaling}, and are "
             f"{'cropped' if resize else 'squeezed in whole'}. --preprocess sets other steps."
         )
-    steps = Preprocess(tapped.size, resize, *SCALINGS[scaling])
+    steps = configured or Preprocess(tapped.size, resize, **SCALINGS[scaling])
     return net, Spec("onnx", "ONNX", steps, classes=_classes(metadata), taps=Taps("features"))
+
+
+def _stated_size(metadata: dict[str, str]) -> tuple[int, int] | None:
+    for name in ("imgsz", "input_size", "image_size", "img_size"):
+        with suppress(ValueError, SyntaxError, KeyError, TypeError):
+            height, width = np.broadcast_to(np.ravel(ast.literal_eval(metadata[name]))[-2:], 2)
+            return int(height), int(width)
+    return None
+
+
+def _steps_beside(path: Path) -> Preprocess:
+    """Read the configuration that timm or transformers saved with the file."""
+    for folder in [path.parent, *[path.parent.parent] * (path.parent.name == "onnx")]:
+        if (folder / "preprocessor_config.json").is_file():
+            return _steps_of(hub.pretrained("AutoImageProcessor", str(folder)))
+        config = hub.read_config(str(folder)) if (folder / "config.json").is_file() else {}
+        if "pretrained_cfg" in config:
+            return from_timm(config["pretrained_cfg"])
+        if size := _stated_size({name: repr(value) for name, value in config.items()}):
+            return Preprocess().overridden(PreprocessOverrides(size=size))
+    raise McbmError(
+        "It takes pictures of any size, and does not say at which it was trained. Give that "
+        "size, as with --preprocess.size 224."
+    )
+
+
+def _steps_of(processor: Any) -> Preprocess:
+    def pixels(photo: Image.Image) -> Tensor:
+        return processor(photo, return_tensors="pt")["pixel_values"][0]
+
+    return processors.measure(pixels, processor.to_dict())
 
 
 def _classes(metadata: dict[str, str]) -> list[str] | None:

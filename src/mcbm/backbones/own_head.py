@@ -17,9 +17,7 @@ from mcbm.runtime.names import fold
 
 def head_order(backbone: Backbone, classes: list[str], file: Path | None) -> list[int] | None:
     """Return each class's position among the network's outputs; None if they do not fit."""
-    head = backbone.head
-    width = len(head[0]) if head else backbone.shapes.get("outputs", (0,))[0]
-    width = 2 if width == 1 else width  # One logit decides between two classes.
+    width = _width(backbone)
     names = read_lines(file) if file else backbone.spec.classes or []
     position = {fold(name): i for i, name in enumerate(names)}
     position |= {name: i for i, name in enumerate(names)}
@@ -34,21 +32,29 @@ def head_order(backbone: Backbone, classes: list[str], file: Path | None) -> lis
         raise McbmError(f"{file} lacks the class {lacking!r}.{nearest(lacking, names)}")
     if -1 not in order and len(names) == width:
         return order
-    if width == len(classes):
-        return list(range(width))
-    if width:
+    return list(range(width)) if width == len(classes) else None
+
+
+def _width(backbone: Backbone) -> int:
+    head = backbone.head
+    width = len(head[0]) if head else backbone.shapes.get("outputs", (0,))[0]
+    return 2 if width == 1 else width  # One logit decides between two classes.
+
+
+def explain_probe(backbone: Backbone, classes: list[str]) -> None:
+    """Say why no head of the network's is used, and stop if its logits pass for features."""
+    if width := _width(backbone):
         progress.warn(
             f"The backbone's own head is not used: it tells {width} classes apart, and the data "
             f"has {len(classes)}. The black box is a new linear probe. If the head has these "
             "classes among its own, list all of those with --classes FILE. If a probe is what "
             "you want, pass --probe."
         )
-    elif backbone.shapes["features"] == (len(classes),):
+    elif backbone.shapes["features"][0] in (len(classes), 1):
         raise McbmError(
             "The backbone's output has one value per class, but no linear head was found. Name "
             "the real feature layer with --layer; or, if that output is it, pass --probe."
         )
-    return None
 
 
 def own_black_box(head: tuple[Tensor, Tensor], order: list[int]) -> BlackBox:

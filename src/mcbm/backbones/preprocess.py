@@ -20,8 +20,9 @@ class Preprocess(Steps):
         changes: dict[str, Any] = {k: v for k, v in asdict(overrides).items() if v is not None}
         changes |= {"square": False} if "resize" in changes else {}
         if size := overrides.size:
-            changes["size"] = (size, size)
-            changes.setdefault("resize", round(self.resize * size / min(self.size)))
+            height, width = changes["size"] = (size, size) if isinstance(size, int) else tuple(size)
+            cropped = round(self.resize * height / min(self.size))
+            changes.setdefault("resize", cropped if height == width else 0)
         result = replace(self, **changes)
         if overrides.resize and result.pads:
             raise McbmError("--preprocess.resize is below the size of the crop. Raise it.")
@@ -44,6 +45,20 @@ class Preprocess(Steps):
             shares = pixels.new_tensor(_LUMA) * pixels.new_tensor(self.std)
             return (pixels * (shares / shares.sum())[:, None, None]).sum(1, keepdim=True)
         return pixels.flip(1) if self.network_takes == "BGR" else pixels
+
+
+SCALINGS: dict[str, dict[str, Any]] = {
+    "ImageNet's mean and deviation": {"mean": Preprocess.mean, "std": Preprocess.std},
+    "0 to 1": {"mean": (0.0,) * 3, "std": (1.0,) * 3},
+    "-1 to 1": {"mean": (0.5,) * 3, "std": (0.5,) * 3},
+    "0 to 255": {"mean": (0.0,) * 3, "std": (1 / 255,) * 3},
+    "0 to 255 less ImageNet's mean, in the order blue, green, red": {
+        "mean": (123.68 / 255, 116.779 / 255, 103.939 / 255),
+        "std": (1 / 255,) * 3,
+        "network_takes": "BGR",
+    },
+}
+"""What networks usually take their pixels as."""
 
 
 def per_colour(values: Sequence[float]) -> tuple[float, ...]:

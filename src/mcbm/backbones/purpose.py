@@ -9,9 +9,11 @@ from PIL import Image
 from torch import nn
 
 from mcbm import progress
-from mcbm.backbones.backbone import Spec, trial_batch
+from mcbm.backbones.backbone import MOST_FEATURES, Backbone, Spec, trial_batch
+from mcbm.backbones.cell_order import arranged
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.backbones.taps import ForwardError, find_taps
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.reading import UNMANAGED, Reading
 from mcbm.store.records import key
 
@@ -41,6 +43,8 @@ class Purpose:
     reading: Reading = UNMANAGED
     needs_head: bool = False
     """Whether the network's own head, if it fits, is to be explained."""
+    best_steps: Callable[[Backbone], Preprocess] | None = None
+    """Tries other ways of preparing the photos, on labelled ones."""
 
 
 def is_cut(steps: Preprocess, purpose: Purpose) -> bool:
@@ -67,7 +71,16 @@ def tapped(
 
     def attempt(steps: Preprocess) -> Spec:
         pixels = steps.for_network(trial_batch(steps)).to(device)
-        return replace(spec, preprocess=steps, taps=find_taps(net, pixels, layer, classes))
+        found = replace(spec, preprocess=steps, taps=find_taps(net, pixels, layer, classes))
+        if (width := Backbone(net, found).shapes["features"][0]) > MOST_FEATURES:
+            if layer or not found.taps.spatial:
+                raise McbmError(
+                    f"The backbone has {width:,} features, and at most {MOST_FEATURES:,} fit in "
+                    "memory. Name a narrower layer, or a feature map, with --layer."
+                )
+            progress.say(f"The head reads {width:,} values, so the pooled map stands in for them.")
+            found = replace(found, taps=find_taps(net, pixels, found.taps.spatial, classes))
+        return replace(found, taps=arranged(net, found))
 
     try:
         return attempt(spec.preprocess)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -37,6 +38,18 @@ class Taps:
     output: str | None = added(None)
     """Where the logits are in what the network returns, if they are not its main value."""
     convention: Convention = added("plain")
+    order: tuple[int, ...] | None = added(None)
+    """The map's cell at each place, row by row, if they do not come in that order."""
+    finer_order: tuple[int, ...] | None = added(None)
+    """The same for the finer map. If empty, that map is of no use."""
+    finer_flipped: bool = added(False)
+    """Whether the finer map has its channels at the other end than the last map."""
+
+    def layout(self, role: str) -> tuple[bool, tuple[int, ...] | None]:
+        """Return whether the "maps" or the "finer" have their channels last, and their order."""
+        if role == "maps":
+            return self.channels_last, self.order
+        return self.channels_last != self.finer_flipped, self.finer_order
 
     @property
     def heads(self) -> list[str]:
@@ -48,8 +61,17 @@ def call(net: nn.Module, pixels: Tensor, taps: Taps) -> Tensor:
     return value_at(run(net, pixels, taps.convention), taps.output)
 
 
-def as_map(value: Tensor, aspect: float, channels_last: bool) -> Tensor | None:
+def has_aspect(height: int, width: int, aspect: float) -> bool:
+    """Say whether these can be the sides of a map of a picture with this height to width."""
+    return abs(height - width * aspect) < max(1, aspect) + 2 * abs(aspect - 1)
+
+
+def as_map(
+    value: Tensor, aspect: float, channels_last: bool, order: tuple[int, ...] | None = None
+) -> Tensor | None:
     """Return a feature map or a token sequence as (N, H, W, channels), without class tokens."""
+    if order and (cells := as_map(value, aspect, channels_last)) is not None:
+        return cells.flatten(1, 2)[:, list(order)].unflatten(1, cells.shape[1:3])
     if value.ndim == 4:
         return value if channels_last else value.permute(0, 2, 3, 1)
     if value.ndim != 3 or value.shape[1] < 4 or value.shape[2] < 2:
@@ -109,7 +131,7 @@ def find_taps(net: nn.Module, pixels: Tensor, layer: str | None, classes: int | 
         raise McbmError(f"The layer {layer!r} gives no features in a forward pass. Pick another.")
     if last := layer or next(iter(final.layers), None):
         trace = trace[: len(names) - names[::-1].index(last) - (layer is None)]
-    spatial, channels_last = _find_spatial(trace, len(pixels))
+    spatial, channels_last = _find_spatial(trace, len(pixels), pixels.shape[2] / pixels.shape[3])
     if layer is not None and final.features is not None:
         features = pool(trace[-1][2], channels_last)
         same = features.shape == final.features.shape
@@ -141,7 +163,7 @@ def find_finer(net: nn.Module, pixels: Tensor, taps: Taps, side: int) -> str | N
 
     def hear(name: str, _: Any, output: Any) -> None:
         usable = isinstance(output, Tensor) and output.ndim > 2 and len(output) == len(pixels)
-        feature_map = as_map(output, aspect, taps.channels_last) if usable else None
+        feature_map = as_map(output, aspect, taps.layout("finer")[0]) if usable else None
         heights.setdefault(name, []).append(0 if feature_map is None else feature_map.shape[1])
 
     with listening(named_layers(net, None), hear):
@@ -154,11 +176,12 @@ def find_finer(net: nn.Module, pixels: Tensor, taps: Taps, side: int) -> str | N
     return min(reversed(fitting), key=lambda name: name.count("."), default=None)
 
 
-def _find_spatial(trace: Trace, batch: int) -> tuple[str | None, bool]:
+def _find_spatial(trace: Trace, batch: int, aspect: float) -> tuple[str | None, bool]:
     for name, _, value in reversed(trace):
-        # Of (a, b, c), the two sides of a map are the neighbours that are equal.
-        last = value.ndim == 4 and value.shape[1] == value.shape[2] != value.shape[3]
-        feature_map = as_map(value, 1, last) if len(value) == batch else None
+        # Of (a, b, c), the two sides of a map are the neighbours that have the picture's shape.
+        sides = [has_aspect(a, b, aspect) for a, b in pairwise(value.shape[1:])]
+        last = sides == [True, False]
+        feature_map = as_map(value, aspect, last) if len(value) == batch else None
         if feature_map is not None and feature_map.shape[1] > 1:
             return name, last
     return None, False

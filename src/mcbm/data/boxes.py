@@ -4,15 +4,16 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 from xml.etree import ElementTree
 
-from mcbm.data import tables
+from mcbm.data import tables, yolo
 from mcbm.data.lookup import PhotoIndex
 from mcbm.data.text import check_size, read_text
 from mcbm.runtime.errors import McbmError, brief
-from mcbm.runtime.images import is_clutter
+from mcbm.runtime.images import is_clutter, orientation_of
 from mcbm.runtime.names import tidy
 
 _CORNERS = [
@@ -46,14 +47,47 @@ class Box(NamedTuple):
     size: tuple[float, float] | None = None
     """The photo's width and height, if the file states them."""
 
-    def fractions(self, size: tuple[int, int]) -> tuple[float, ...]:
-        return _scaled(self.corners, *size) if self.in_pixels else self.corners
+    def fractions(self, photo: Path, size: tuple[int, int]) -> tuple[float, ...]:
+        """Return the corners on the upright photo, which has this `size`.
+
+        They are taken to be drawn on that, as YOLO's are, unless they only fit it sideways.
+        """
+        upright = _scaled(self.corners, *size) if self.in_pixels else self.corners
+        stored = _scaled(self.corners, *size[::-1]) if self.in_pixels else self.corners
+        aspect = size[0] / size[1]
+        if self.size:
+            stated = self.size[0] / self.size[1]
+            sideways = abs(stated * aspect - 1) < 0.01 < abs(stated / aspect - 1)
+        else:
+            sideways = self.in_pixels and max(stored) <= 1 < max(upright) - 0.02
+        if not sideways:
+            return upright
+        turn = orientation_of(photo)
+        if turn < 5 and self.size:
+            raise McbmError(
+                f"{photo} is {size[0]} by {size[1]} pixels, but its boxes were drawn on it "
+                "sideways, and it does not say which way round. Draw them again."
+            )
+        if turn < 5:
+            return upright
+        xs = sorted(1 - y if turn in (6, 7) else y for y in stored[1::2])
+        ys = sorted(1 - x if turn in (7, 8) else x for x in stored[::2])
+        return xs[0], ys[0], xs[1], ys[1]
 
 
 def read_boxes(path: Path) -> list[Box]:
     """Read one file, or all that are of a known kind in a folder and below it."""
-    files = box_files(other_files(path)) if path.is_dir() else [path]
-    boxes = [box for file in files for box in boxes_in(file)]
+    folder = path if path.is_dir() else path.parent
+    whole = path.is_dir() or path.suffix.lower() in yolo.SUFFIXES
+    files = box_files(others := other_files(folder)) if whole else (others := [path])
+    described, keypoints = yolo.Description(), False
+    if files and files[0].suffix.lower() == ".txt":
+        above = ([*parent.glob("*.y*ml")] for parent in (folder, *folder.absolute().parents[:2]))
+        nearby = map(yolo.describe, chain([others if path.is_dir() else [path]], above))
+        described = next((each for each in nearby if each.names), described)
+        keypoints = yolo.has_keypoints(files, described)
+    found = (box for file in files for box in boxes_in(file, keypoints))
+    boxes = [box._replace(label=described.names.get(box.label, box.label)) for box in found]
     if not boxes:
         raise McbmError(
             f"{path} has no boxes. Give COCO's JSON, VOC's XML, YOLO's text or a table."
@@ -87,11 +121,11 @@ def box_files(files: list[Path]) -> list[Path]:
         folders = {file.parent for file in files}
         return [file for file in kind if file.parent in folders]
 
-    yolo = [file for file in of(".txt") if file.stem.lower().split(".")[0] not in _NO_LABELS]
+    texts = [file for file in of(".txt") if file.stem.lower().split(".")[0] not in _NO_LABELS]
     return (
         [file for file in of(".json") if has(file, b'"annotations"', b'"images"', b'"bbox"')]
         or beside([file for file in of(".xml") if has(file, b"<bndbox")], of(".xml"))
-        or beside(list(filter(is_yolo, yolo)), yolo)
+        or beside(list(filter(is_yolo, texts)), texts)
     )
 
 
@@ -151,16 +185,8 @@ def _voc(file: Path) -> Iterator[Box]:
 
 
 def _yolo(file: Path, keypoints: bool) -> Iterator[Box]:
-    """A line has a class, and then a centre and a size, or the points of an outline."""
-    for line in filter(str.strip, read_text(file).splitlines()):
-        kind, *numbers = map(float, line.split())
-        xs, ys = numbers[::2], numbers[1::2]
-        if keypoints or len(ys) == 2 or len(xs) != len(ys):
-            xs, ys = ([span[0] - span[1] / 2, span[0] + span[1] / 2] for span in (xs, ys))
-        if max(*xs, *ys) > 2:
-            raise ValueError("YOLO's numbers are fractions of the photo, and these are not")
-        corners = min(xs), min(ys), max(xs), max(ys)
-        yield Box(f"{file.with_suffix('')}.jpg", corners, label=f"{kind:g}")
+    for label, numbers in yolo.lines_of(file):
+        yield Box(f"{file.with_suffix('')}.jpg", yolo.corners(numbers, keypoints), label=label)
 
 
 def _table(file: Path) -> Iterable[Box]:

@@ -1,5 +1,6 @@
 """Splits and groups that a data set gives in columns, whichever reader found those."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import chain
@@ -17,15 +18,27 @@ _USUAL = {
         *("dx", "diagnosis", "species", "target"),
     ),
     "split": ("split", "set", "subset", "partition"),
-    "group": ("group", "group id", "patient id", "lesion id"),
+    "group": (
+        *("group", "group id", "lesion id"),
+        *("patient", "patient id", "subject id", "participant id", "person id"),
+    ),
 }
+_NARROWER_GROUPS = ("case id", "slide id", "specimen id", "video id")  # if there is no other
+
+
+def _letters(name: str) -> str:
+    """Return one spelling for "PatientID", "patient-id" and "patient_id"."""
+    return re.sub(r"[\s.-]", "", fold(name))
 
 
 def column_for(role: str, header: Sequence[str], chosen: Columns, source: object) -> str | None:
     """Return the column that the user chose for a role, or else the one of a usual name."""
     given: str | None = getattr(chosen, role)
-    wanted = _USUAL[role] if given is None else [fold(given)] * bool(given)
-    matches = [name for name in header if fold(name) in wanted]
+    matches = [name for name in header if given and fold(name) == fold(given)]
+    if given is None:
+        tiers = [_USUAL[role], *([name] for name in _NARROWER_GROUPS if role == "group")]
+        found = ([n for n in header if _letters(n) in map(_letters, tier)] for tier in tiers)
+        matches = next(filter(None, found), [])
     if len(matches) > 1:
         raise McbmError(
             f"{source} has several columns that could hold the {role}: {some(matches)}. "

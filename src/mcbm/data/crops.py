@@ -13,7 +13,7 @@ from mcbm import progress
 from mcbm.data.boxes import Box
 from mcbm.data.listing import Example
 from mcbm.errors import some
-from mcbm.runtime.errors import McbmError
+from mcbm.runtime import tiff
 from mcbm.runtime.images import open_image, opened
 from mcbm.runtime.reading import MAX_PIXELS, Reading, Samples
 from mcbm.store.files import atomic, cache_errors, cache_folder
@@ -53,12 +53,7 @@ def cut_out(examples: list[Example], digests: dict[Path, str], reading: Reading)
 
 def _square(box: Box, size: tuple[int, int], path: Path) -> _Pixels | None:
     """Return the square around a box, moved and cut to lie on the photo."""
-    if box.size and box.size[0] != box.size[1] and box.size == size[::-1]:
-        raise McbmError(
-            f"{path} is {size[0]} by {size[1]} pixels when upright, but its boxes were drawn on "
-            "it sideways. Remove the photo's EXIF orientation, or draw them again."
-        )
-    start, end = np.sort(np.reshape(box.fractions(size), (2, 2)).clip(0, 1), axis=0) * size
+    start, end = np.sort(np.reshape(box.fractions(path, size), (2, 2)).clip(0, 1), axis=0) * size
     if not (end > start).all():
         return None
     sides = np.minimum(np.ceil((1 + 2 * _MARGIN) * (end - start).max()), size)
@@ -88,7 +83,13 @@ class _Source:
             deep = self._deep.part(box)
             grey = "miniswhite" if deep.zero_is_white else "minisblack"
             kind = "rgb" if deep.values.ndim == 3 else grey
-            tifffile.imwrite(buffer, deep.values, photometric=kind, iccprofile=deep.profile)
+            tifffile.imwrite(
+                buffer,
+                deep.values,
+                photometric=kind,
+                iccprofile=deep.profile,
+                software=tiff.CUT_OUT,
+            )
         return buffer.getvalue()
 
 

@@ -140,6 +140,8 @@ def load_dataset(
         examples = [example for example in examples if example.split != "test"]
         examples += [replace(example, split="test") for example in extra]
     reading = _chosen(settings)
+    if reading.bands and not any(e.path.suffix.lower() in (".tif", ".tiff") for e in examples):
+        raise McbmError(f"--bands chooses among the bands of TIFF files, and {source} has none.")
     examples, digests = readable(examples, settings.skip_unreadable, reading)
     known, pixels = known or Known(), pixels_by_path(digests, reading)
     digests = known.recognise(digests, pixels)

@@ -2,17 +2,16 @@
 
 from pathlib import Path
 
-import yaml
-
 from mcbm import progress
+from mcbm.data import yolo
 from mcbm.data.boxes import Box, box_files, boxes_in, other_files, photos_named
 from mcbm.data.listing import Example, Listing, split_named, split_within
 from mcbm.data.lookup import PhotoIndex
-from mcbm.data.text import read_lines, read_text
+from mcbm.data.text import read_lines
 from mcbm.errors import some
-from mcbm.runtime.errors import McbmError, brief
+from mcbm.runtime.errors import McbmError
 from mcbm.runtime.images import find_images
-from mcbm.runtime.names import fold, tidy
+from mcbm.runtime.names import fold
 
 SUFFIXES = (".json", ".yaml", ".yml")
 _PHOTO_FOLDERS = ("images", "jpegimages")
@@ -24,20 +23,21 @@ def read(path: Path, images: Path | None) -> Listing | None:
     root = path if path.is_dir() else path.parent
     root = root.parent if path.is_file() and fold(root.name) == "annotations" else root
     others = [path] if path.suffix.lower() == ".json" else other_files(root)
-    if not (files := box_files(others)):
+    files = box_files(others)
+    described = yolo.Description()
+    if path.suffix.lower() in yolo.SUFFIXES or (files and files[0].suffix.lower() == ".txt"):
+        described = yolo.describe([path] if path.is_file() else others)
+    if listed_photos := described.photos(images):
+        return _listed_by_yaml(listed_photos, described, path)
+    if not files:
         return None
     photos = [photo for photo in find_images(images or root) if photo.parent.name not in _MASKS]
     classes = _class_folders(photos, images or root) if path.is_dir() else set()
     beside_photos = {file.parent for file in files} <= {photo.parent for photo in photos}
     if classes and beside_photos:
         return None
-    yolo = files[0].suffix.lower() == ".txt"
-    names, keypoints = _yolo_classes([path] if path.is_file() else others) if yolo else ({}, False)
-    boxes = [(file, box) for file in files for box in boxes_in(file, keypoints)]
-    if names and (unnamed := {box.label for _, box in boxes} - names.keys()):
-        raise McbmError(f"{root} has boxes of class {min(unnamed)}, but names only {len(names)}.")
-    labels = {box.label: names.get(box.label, box.label) for _, box in boxes}
-    if len(classes & set(map(fold, labels.values()))) > 1:
+    boxes = _named_boxes(files, described)
+    if len(classes & {fold(box.label) for _, box in boxes}) > 1:
         return None
     index, listed = PhotoIndex(photos), _listed_splits(others)
     examples, lost = [], []
@@ -47,15 +47,40 @@ def read(path: Path, images: Path | None) -> Listing | None:
             lost.append(Path(box.image).stem)
             continue
         split = split or _split_of(photo.parent, images or root) or listed.get(photo.stem)
-        examples.append(Example(photo, labels[box.label], split, box=box))
+        examples.append(Example(photo, box.label, split, box=box))
     if not examples:
         raise McbmError(
             f"No photo of the boxes in {path} is below {images or root}. Give --images."
         )
     if lost:
         progress.warn(f"The photos of some boxes are missing: {some(dict.fromkeys(lost))}.")
+    return _listing(examples, described, path)
+
+
+def _listed_by_yaml(photos: dict[Path, str], described: yolo.Description, path: Path) -> Listing:
+    labelled = {file: photo for photo in photos if (file := yolo.labels_of(photo)).is_file()}
+    examples = [
+        Example(labelled[file], box.label, photos[labelled[file]], box=box)
+        for file, box in _named_boxes(list(labelled), described)
+    ]
+    if not examples:
+        raise McbmError(f"The photos that {described.file} lists have no boxes under labels/.")
+    return _listing(examples, described, path)
+
+
+def _named_boxes(files: list[Path], described: yolo.Description) -> list[tuple[Path, Box]]:
+    texts, names = [file for file in files if file.suffix.lower() == ".txt"], described.names
+    keypoints = yolo.has_keypoints(texts, described)
+    boxes = [(file, box) for file in files for box in boxes_in(file, keypoints)]
+    for file, box in boxes if names else ():
+        if box.label not in names:
+            raise McbmError(f"{file} has class {box.label}, but the set names only {len(names)}.")
+    return [(file, box._replace(label=names.get(box.label, box.label))) for file, box in boxes]
+
+
+def _listing(examples: list[Example], described: yolo.Description, path: Path) -> Listing:
     progress.say(f"Each of the {len(examples):,} boxes in {path.name} is an example.")
-    return Listing(examples, list(names.values()))
+    return Listing(examples, list(described.names.values()))
 
 
 def _class_folders(photos: list[Path], root: Path) -> set[str]:
@@ -89,20 +114,3 @@ def _listed_splits(files: list[Path]) -> dict[str, str | None]:
         for line in read_lines(file)
         for stem in (line, Path(line.replace("\\", "/")).stem)
     }
-
-
-def _yolo_classes(files: list[Path]) -> tuple[dict[str, str], bool]:
-    """Return the names by number, and whether boxes are followed by keypoints."""
-    for file in files:
-        if file.suffix.lower() in (".yaml", ".yml"):
-            try:  # This loader keeps a class called "no" as text.
-                content = yaml.load(read_text(file, 2**20), yaml.BaseLoader)
-            except yaml.YAMLError as error:
-                raise McbmError(f"{file} is not valid YAML: {brief(error)}") from error
-            if isinstance(content, dict) and isinstance(names := content.get("names"), dict | list):
-                pairs = names.items() if isinstance(names, dict) else enumerate(names)
-                return {str(k): tidy(str(name)) for k, name in pairs}, "kpt_shape" in content
-    for file in files:
-        if file.suffix in (".names", ".labels") or file.name in ("classes.txt", "labels.txt"):
-            return {str(number): name for number, name in enumerate(read_lines(file))}, False
-    return {}, False

@@ -23,10 +23,16 @@ _LISTS = re.compile(r"[;,|\[\]{}()'\"]")
 _JOINS = re.compile(r"[\s+&/]")
 
 
+def open_table(path: Path, columns: Columns) -> tuple[Table, int]:
+    """Return the table, and its column of photos."""
+    names = [columns.image] if columns.image else IMAGE_COLUMNS
+    table = label_studio.read_json(path) if label_studio.is_json(path) else read_table(path, names)
+    return table, (table.find(names) or [table.require(names[0])])[0]
+
+
 def read_label_table(path: Path, columns: Columns, root: Path | None = None) -> Listing:
     """Read a label column or one-hot columns. Photos are looked for below `root`."""
-    table = read_table(path, [columns.image] if columns.image else IMAGE_COLUMNS)
-    image = table.require(columns.image) if columns.image else table.find(IMAGE_COLUMNS)[0]
+    table, image = open_table(path, columns)
     if label_studio.is_export(table):
         table = label_studio.as_plain_table(table, image, columns.label)
     boxes = table_boxes(table, image) if columns.boxes else None
@@ -48,7 +54,7 @@ def read_label_table(path: Path, columns: Columns, root: Path | None = None) -> 
             columns=dict(zip(table.header, table.rows[line], strict=True)),
             line=line,
         )
-        for line, photo in _photos(table, image, (root or path.parent).absolute()).items()
+        for line, photo in photos_of(table, image, (root or path.parent).absolute()).items()
     ]
     return Listing(examples, order)
 
@@ -124,7 +130,7 @@ def _one_hot(table: Table, taken: set[int]) -> tuple[list[str], dict[int, str]]:
     return [table.header[i] for i in columns], labels
 
 
-def _photos(table: Table, column: int, root: Path) -> dict[int, Path]:
+def photos_of(table: Table, column: int, root: Path) -> dict[int, Path]:
     if not root.is_dir():
         raise McbmError(f"The folder {root} does not exist. Check --images.")
     index = None

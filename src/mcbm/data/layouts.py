@@ -8,7 +8,7 @@ from typing import Any
 
 from mcbm import progress
 from mcbm.config import Columns
-from mcbm.data import detection, frames, imagenet, memory, parquet, tables
+from mcbm.data import detection, frames, imagenet, label_studio, memory, metadata, parquet, tables
 from mcbm.data.columns import with_splits_and_groups
 from mcbm.data.label_table import read_label_table
 from mcbm.data.listing import Example, Listing, split_named
@@ -50,6 +50,8 @@ def _read(source: Data, columns: Columns, images: Path | None) -> Listing:
         raise McbmError(f"The data set {source} does not exist. Check the path.")
     if files := parquet.image_files(path):
         return parquet.read(files, path, columns)
+    if path.is_file() and label_studio.is_json(path):
+        return read_label_table(path, columns, images)
     if path.is_file() and path.suffix.lower() in detection.SUFFIXES:
         if listing := detection.read(path, images and images.absolute()):
             return listing
@@ -66,7 +68,7 @@ def _read(source: Data, columns: Columns, images: Path | None) -> Listing:
         or _ham10000(path, columns)
         or imagenet.read(path)
         or (detection.read(path, images and images.absolute()) if columns.boxes else None)
-        or _class_folders(path)
+        or metadata.read(path, columns, _class_folders)
     )
 
 

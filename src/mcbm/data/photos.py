@@ -42,8 +42,9 @@ class Photos:
         return cls(list(map(str, digests)), list(digests.values()), None, reading).managed()
 
     def managed(self) -> "Photos":
-        matters = any(trait.needs_managing for trait in self.traits())
-        return replace(self, reading=replace(self.reading, colour_managed=matters))
+        traits = self.traits()
+        matters, revised = any(t.needs_managing for t in traits), any(t.revised for t in traits)
+        return replace(self, reading=replace(self.reading, colour_managed=matters, revised=revised))
 
     def read_as(self, bits: int | None, reading: Reading) -> "Photos":
         managed = reading.colour_managed and self.reading.colour_managed
@@ -123,7 +124,7 @@ class Veiled(Photos):
 
 def _choice(reading: Reading) -> str:
     """Return what, beside a file itself, decides whether it can be read and what it holds."""
-    return f"{reading.bands}{reading.page}"
+    return f"{reading.bands} {reading.page}"
 
 
 def digest_of(path: Path) -> str:

@@ -2,12 +2,13 @@
 
 import csv
 import io
+import json
 import re
 import unicodedata
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, islice
+from itertools import accumulate, chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -16,7 +17,7 @@ from mcbm.errors import some
 from mcbm.runtime.errors import McbmError, brief, nearest
 from mcbm.runtime.names import fold, tidy
 
-SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xlsm", ".xls", ".parquet")
+SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".xlsx", ".xlsm", ".xls", ".parquet", ".jsonl")
 MAX_CELLS = 100_000_000
 IMAGE_COLUMNS = (
     *("image", "image path", "path", "file path", "filepath", "file name", "filename", "file"),
@@ -94,19 +95,46 @@ def truth(cell: str) -> bool | None:
 def read_table(path: Path, key_columns: Collection[str] = IMAGE_COLUMNS) -> Table:
     """Read the table whose header is the first row to name one of `key_columns`."""
     check_size(path)
-    wanted = {fold(name) for name in key_columns}
+    wanted, first = {fold(name) for name in key_columns}, []
     try:
         for reading in _readings(path):
             rows = enumerate(([cell_text(cell) for cell in row] for row in reading), start=1)
-            for _, row in islice(rows, _HEADER_WITHIN):
+            for line, row in islice(rows, _HEADER_WITHIN):
+                first += [row] * (line == 1 and bool(row))
                 if sum(map(bool, row)) > 1 and wanted.intersection(map(fold, row)):
                     return _body(path, row, rows)
-    except (csv.Error, zipfile.BadZipFile, ValueError, KeyError, SyntaxError) as error:
+    except (
+        csv.Error,
+        zipfile.BadZipFile,
+        ValueError,
+        KeyError,
+        SyntaxError,
+        RecursionError,
+    ) as error:
         raise McbmError(f"{path} cannot be read as a table: {brief(error)}") from error
+    if first and max(map(len, first)) == 1 and " " in first[0][0]:
+        raise McbmError(
+            f"{path} has only spaces between its fields, and names may hold spaces too. Separate "
+            "them by commas or tabs, under a first line such as image,label"
+        )
     raise McbmError(
-        f"{path} has no header row with a column named {some(key_columns, 6)}. "
-        "Add one, or name the column of the photos with --columns.image."
+        f"{path} has no header row with a column named {some(key_columns, 6)}. Add a first line "
+        "such as image,label or name the column of the photos with --columns.image."
     )
+
+
+def rows_of_records(records: Sequence[Any]) -> list[list[object]]:
+    """Return a header and rows for JSON objects. A list or an object in a cell stays JSON."""
+    if not all(isinstance(record, dict) for record in records):
+        raise ValueError("each entry must be a JSON object")
+    header = list(dict.fromkeys(chain.from_iterable(records)))
+    if len(header) * len(records) > MAX_CELLS:
+        raise ValueError(f"it is over the limit of {MAX_CELLS:,} cells")
+    cells = (map(record.get, header) for record in records)
+    return [
+        header,
+        *([json.dumps(c) if isinstance(c, dict | list) else c for c in row] for row in cells),
+    ]
 
 
 def _body(path: Path, header: list[str], rows: Iterator[tuple[int, list[str]]]) -> Table:
@@ -143,12 +171,15 @@ def _readings(path: Path) -> Iterator[Iterable[Sequence[object]]]:
         yield _parquet_rows(path)
     elif suffix in (".xlsx", ".xlsm"):
         yield from _sheets(path)
+    elif suffix == ".jsonl":
+        lines = filter(str.strip, read_text(path).split("\n"))
+        yield rows_of_records(list(map(json.loads, lines)))
     else:
         text = read_text(path)
-        lines, first = text.count("\n"), text[: text.find("\n")]
+        breaks, first = text.count("\n"), text[: text.find("\n")]
         for separator in ",;\t|":
             columns = 1 + first.count(separator)
-            if max(text.count(separator) + lines, columns * lines) > MAX_CELLS:
+            if max(text.count(separator) + breaks, columns * breaks) > MAX_CELLS:
                 raise _too_many_cells(path)
         for separator in ",;\t|":
             yield csv.reader(

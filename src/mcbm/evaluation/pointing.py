@@ -47,8 +47,8 @@ def boxes_by_row(boxes: Sequence[Box], dataset: Dataset) -> dict[int, np.ndarray
     by_row = {}
     for row, drawn in boxes_of_photos(boxes, dataset).items():
         if row >= dataset.test.start:
-            size = dataset.photos.open(row, MAX_PIXELS).size
-            by_row[row] = np.array([box.fractions(size) for box in drawn])
+            photo, size = Path(dataset.photos.paths[row]), dataset.photos.open(row, MAX_PIXELS).size
+            by_row[row] = np.array([box.fractions(photo, size) for box in drawn])
     if not by_row:
         raise McbmError(f"No box is of a test photo. The first is of {boxes[0].image}.")
     return by_row

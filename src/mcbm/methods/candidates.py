@@ -10,7 +10,8 @@ from torch import Tensor
 
 from mcbm import maths
 from mcbm.annotators.llm.client import Client
-from mcbm.annotators.llm.prompts import BadReplyError, Request, json_in, quoted
+from mcbm.annotators.llm.prompts import Request, quoted
+from mcbm.annotators.llm.replies import BadReplyError, json_in
 from mcbm.annotators.registry import Annotators
 from mcbm.annotators.respondent import Cost
 from mcbm.concepts.class_names import ClassNames

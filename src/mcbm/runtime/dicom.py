@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from mcbm.runtime.reading import DARK
+
 from .errors import reader
 from .reading import Reading, Samples, check_pixels
 
@@ -14,7 +16,11 @@ _PER_FRAME = ("PixelValueTransformationSequence", "FrameVOILUTSequence")
 
 def read(path: Path, reading: Reading) -> Samples:
     pydicom = reader("pydicom", "dicom", "a DICOM file")
-    data, pixels = pydicom.dcmread(path), pydicom.pixels
+    data, pixels = pydicom.dcmread(path, force=True), pydicom.pixels
+    if "TransferSyntaxUID" not in data.file_meta:
+        implicit, uid = data.original_encoding[0], pydicom.uid
+        syntax = uid.ImplicitVRLittleEndian if implicit else uid.ExplicitVRLittleEndian
+        data.file_meta.TransferSyntaxUID = syntax
     if "Rows" not in data:
         raise ValueError("this DICOM file holds no picture")
     frames = int(data.get("NumberOfFrames") or 1)
@@ -30,7 +36,8 @@ def read(path: Path, reading: Reading) -> Samples:
         _lift_frame_settings(data, reading.page - 1 if isinstance(reading.page, int) else 0)
         values = _windowed(pixels, pixels.apply_modality_lut(values, data), data)
     inverse = kind == "MONOCHROME1" or data.get("PresentationLUTShape") == "INVERSE"
-    return Samples(values, inverse, profile=data.get("ICCProfile"), patient=patient)
+    revised = bool(data.get("VOILUTSequence"))
+    return Samples(values, inverse, None, 1, data.get("ICCProfile"), patient, revised)
 
 
 def _lift_frame_settings(data: Any, frame: int) -> None:
@@ -46,10 +53,23 @@ def _lift_frame_settings(data: Any, frame: int) -> None:
 def _windowed(pixels: Any, values: np.ndarray, data: Any) -> np.ndarray:
     """Return bytes if the file has a window. Else the values get the scale of their data set."""
     if data.get("VOILUTSequence"):
-        values = values.round().astype(np.int32)
-    elif data.get("WindowCenter") is None or not data.get("WindowWidth"):
+        return _looked_up(pixels, values, data)
+    if data.get("WindowCenter") is None or not data.get("WindowWidth"):
         return values
+    data.VOILUTFunction = data.get("VOILUTFunction") or "LINEAR"
     with np.errstate(over="ignore"):  # as a sigmoid does at the ends
         ends = pixels.apply_voi_lut(np.array([-(2**30), 2**30]), data)
     shown = (pixels.apply_voi_lut(values, data) - float(ends.min())) / float(np.ptp(ends))
     return np.rint(255 * shown.clip(0, 1)).astype(np.uint8)
+
+
+def _looked_up(pixels: Any, values: np.ndarray, data: Any) -> np.ndarray:
+    """Apply the file's table. pydicom's own index into it wraps around outside the table."""
+    table = data.VOILUTSequence[0]
+    count, first, bits = table.LUTDescriptor
+    table.LUTDescriptor[2] = 16  # That index has the type of the entries.
+    shown = pixels.apply_voi(np.arange(first, first + (count or 2**16)), data)
+    if not shown.max() >> bits - DARK:  # Some files state 16 bits for entries of 12.
+        bits = max(1, int(shown.max()).bit_length())
+    places = (values.round().astype(np.int64) - first).clip(0, len(shown) - 1)
+    return np.rint(255 * (shown / (2**bits - 1)).clip(0, 1)).astype(np.uint8)[places]

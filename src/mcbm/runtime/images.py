@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from . import colour, dicom, tiff
 from .errors import McbmError, brief
@@ -66,7 +66,9 @@ def _start(path: Path) -> bytes:
 
 
 def _is_dicom(path: Path) -> bool:
-    return _start(path)[128:] == b"DICM"
+    """Without its preamble, a file starts with a tag of the groups 2 or 8."""
+    start = _start(path)
+    return start[128:] == b"DICM" or bool(re.match(rb"[\x02\x08]\0[\0-\x20]\0", start))
 
 
 def find_images(folder: Path, _above: frozenset[Path] = frozenset()) -> Iterator[Path]:
@@ -90,6 +92,7 @@ class Traits(NamedTuple):
     """Of a photo of more than 8 bits."""
     needs_managing: bool
     patient: str
+    revised: bool = False
 
 
 def open_image(
@@ -113,8 +116,15 @@ def open_image(
 def traits(photo: Photo, reading: Reading = _USUAL) -> Traits:
     with opened(photo, reading) as picture:
         if isinstance(picture, Samples):
-            return Traits(picture.span, True, picture.patient)
+            return Traits(picture.span, True, picture.patient, picture.revised)
         return Traits(None, colour.to_srgb(picture) is not None, "")
+
+
+def orientation_of(photo: Path) -> int:
+    """Return EXIF's number for how the stored pixels must be turned."""
+    with suppress(Image.UnidentifiedImageError), _open(photo) as image:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return 1
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """How a file's numbers become a picture."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -27,6 +27,8 @@ class Reading:
     """The values that are black and white, where no bit depth gives them."""
     bands: tuple[int, ...] | None = None
     page: Page | None = None
+    revised: bool = field(default=False, metadata={"added": True})
+    """Whether version 0.1.0 saw other pictures in some of the photos, so its caches are no use."""
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> "Reading":
@@ -68,6 +70,7 @@ class Samples(NamedTuple):
     orientation: int = 1
     profile: bytes | None = None
     patient: str = ""
+    revised: bool = False
 
     @property
     def span(self) -> Span | None:

@@ -18,7 +18,10 @@ from mcbm.backbones.loading import (
     saved_spec,
     saved_splits,
 )
+from mcbm.backbones.own_head import head_order
+from mcbm.backbones.preprocess import Preprocess
 from mcbm.backbones.purpose import Earlier, Purpose
+from mcbm.backbones.trials import StepsTrial
 from mcbm.config import BackboneSettings, DataSettings, FinetuneSettings, Settings
 from mcbm.data import scale
 from mcbm.data.dataset import Dataset, load_dataset
@@ -70,7 +73,13 @@ def load_inputs(
     photos = [dataset.photos.open(row) for row in rows[:: _MEASURED // _CHECKED]]
     sizes = [dataset.photos.open(row).size for row in rows]
     needs_head = isinstance(settings, Settings) and not settings.probe
-    purpose = Purpose(photos, len(dataset.classes), bits, earlier, sizes, reading, needs_head)
+
+    def best_steps(backbone: Backbone) -> Preprocess:
+        order = head_order(backbone, dataset.classes, settings.classes) if needs_head else None
+        return StepsTrial(backbone, dataset, order).best_steps(settings.preprocess)
+
+    how = earlier, sizes, reading, needs_head, best_steps
+    purpose = Purpose(photos, len(dataset.classes), bits, *how)
     return dataset, load_backbone(source, device, module, saved_references(folder.path), purpose)
 
 

@@ -16,7 +16,7 @@ from mcbm.annotators.registry import Annotators, parse
 from mcbm.backbones.backbone import Backbone
 from mcbm.backbones.black_box import BlackBox, decide, fit_probe
 from mcbm.backbones.devices import pick_device
-from mcbm.backbones.own_head import check_order, head_order, own_black_box
+from mcbm.backbones.own_head import check_order, explain_probe, head_order, own_black_box
 from mcbm.concepts.corrections import Correction, corrected
 from mcbm.concepts.labels import labelled_test_rows
 from mcbm.concepts.sampling import glimpse
@@ -46,7 +46,6 @@ from mcbm.workflows.refit import Earlier, seen_key
 from mcbm.workflows.saved import PINNED_FILE
 
 _OTHER_STAGES = 0.25  # a guess at their time, as a share of the encoders'
-_SCALING_TRIAL = 96  # photos
 _EARLY_CHECK = 1024  # photos on which a large set's own head is tried before all are embedded
 
 
@@ -106,6 +105,8 @@ def prepare(
     dataset, backbone = load_inputs(data, settings, folder, device, module, test, inherited.values)
     dataset = dataset.with_normal(settings.normal)
     order = None if settings.probe else head_order(backbone, dataset.classes, settings.classes)
+    if order is None and not settings.probe:
+        explain_probe(backbone, dataset.classes)
     grounded = is_grounded(backbone, settings)
     with _opened(folder, will_send) as answers, progress.forecasting():
         listed = kept_in(folder.path, dataset) if will_send else dataset
@@ -134,8 +135,6 @@ def prepare(
         if local and not cells_fit:
             _pool_in_the_same_pass(extract, dataset, annotators, settings, cached, pinned)
         own_head = own_black_box(backbone.head, order) if backbone.head and order else None
-        if order and backbone.spec.library == "onnx":
-            _check_scaling(backbone, dataset, order, settings)
         if order is not None:
             _check_own_head(extract, dataset, own_head, order, settings.classes is not None)
 
@@ -229,33 +228,6 @@ def predict_test(black_box: BlackBox, features: FeatureSet) -> Tensor:
         return black_box.predict(features.pooled[features.dataset.test])
     outputs = features.extractor()(features.dataset.photos, "outputs")
     return black_box.predict_outputs(outputs[features.dataset.test])
-
-
-def _check_scaling(
-    backbone: Backbone, dataset: Dataset, order: list[int], settings: Settings
-) -> None:
-    """Stop if the pixels' scaling was a guess, and another usual one suits the network better."""
-    from mcbm.backbones.onnx_net import SCALINGS
-
-    if settings.preprocess.mean or settings.preprocess.std:
-        return
-    steps, rows = backbone.spec.preprocess, maths.sample_rows(dataset.n_train, _SCALING_TRIAL)
-    crops = steps.stack([dataset.photos.open(row) for row in rows.tolist()]).to(backbone.device)
-
-    def right(mean: tuple[float, ...], std: tuple[float, ...]) -> float:
-        other = replace(steps, mean=mean, std=std)
-        outputs = backbone.net(other.for_network(other.normalise(crops))).cpu()
-        return float((decide(outputs, order) == dataset.labels[rows]).float().mean())
-
-    scores = {scaling: right(*scaling) for scaling in {*SCALINGS.values(), (steps.mean, steps.std)}}
-    name = max(SCALINGS, key=lambda name: scores[SCALINGS[name]])
-    if (best := scores[SCALINGS[name]]) > (now := scores[steps.mean, steps.std]) + 0.05:
-        mean, std = (" ".join(f"{value:.6g}" for value in values) for values in SCALINGS[name])
-        raise McbmError(
-            f"The ONNX model is right on {now:.0%} of {len(rows)} training photos, but on "
-            f"{best:.0%} if its pixels get {name}. Give the scaling that it was trained with, such "
-            f"as --preprocess.mean {mean} --preprocess.std {std}"
-        )
 
 
 def _check_own_head(

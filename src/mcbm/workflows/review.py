@@ -91,7 +91,7 @@ def points_from_boxes(
         if row < dataset.test.start and (own or photos.digests[row] in wanted):
             size = photos.open(row, MAX_PIXELS).size
             left, top, right, bottom = max(
-                (box.fractions(size) for box in drawn),
+                (box.fractions(Path(photos.paths[row]), size) for box in drawn),
                 key=lambda box: abs((box[2] - box[0]) * (box[3] - box[1])),
             )
             points[Path(photos.paths[row])] = (left + right) / 2, (top + bottom) / 2

@@ -12,7 +12,8 @@ from uuid import uuid4
 
 from mcbm import progress
 from mcbm.annotators.llm.budget import Budget, Price
-from mcbm.annotators.llm.prompts import BadReplyError, Request
+from mcbm.annotators.llm.prompts import Request
+from mcbm.annotators.llm.replies import BadReplyError
 from mcbm.annotators.llm.tokens import MOST_PER_PICTURE, TokenCounter
 from mcbm.annotators.respondent import Cost, Unasked
 from mcbm.config import LlmSettings
@@ -80,9 +81,13 @@ class Client:
             if (answer := self.stored(request)) is None:
                 waiting.append(identity)
             else:
-                results[identity] = request.read(answer.text)
                 self._tokens.learn(request, answer)
                 self._answered += 1
+                try:
+                    results[identity] = request.read(answer.text)
+                except BadReplyError as error:  # It was stored under a looser reading.
+                    results[identity] = None
+                    self.unanswered[str(error)] += 1
         if waiting and self.budget.dry:
             raise Unasked(self.cost(unique.values()))
         self.backend.stopping.clear()

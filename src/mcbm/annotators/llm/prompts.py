@@ -1,10 +1,9 @@
-"""What a language model is asked, and how its replies are read.
+"""What a language model is asked.
 
 Users' text enters a prompt only as a quoted JSON string.
 """
 
 import json
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache, partial
@@ -15,24 +14,17 @@ from PIL import Image
 from torch import Tensor
 
 from mcbm.annotators.llm import pictures
+from mcbm.annotators.llm.replies import MOST_NAMES, read_answers, read_name, read_names
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.concepts.examples import Examples
 from mcbm.data.photos import Photos
 from mcbm.data.pictures import spotlight
-from mcbm.data.tables import truth
-from mcbm.data.text import MAX_NAME_LENGTH
-from mcbm.runtime.names import tidy
 from mcbm.store.records import key
 
 MIXED = "mixed"
-_MOST_NAMES, _MOST_CLASSES = 5, 200
-_REFUSAL = re.compile(r"\b(sorry|cannot|can['\u2019]?t|unable|as an ai)\b", re.IGNORECASE)
+_MOST_CLASSES = 200
 
 Mark = Callable[[Image.Image, np.ndarray], Image.Image]
-
-
-class BadReplyError(ValueError):
-    """A reply that does not answer the question. Its text is the kind of fault."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +57,17 @@ class Request:
     @property
     def area(self) -> float:
         return sum(part.area for part in self.parts if isinstance(part, Picture))
+
+    @property
+    def plain_schema(self) -> dict[str, Any] | None:
+        """The schema without the lengths of its lists, which some gateways refuse."""
+        if self.schema is None:
+            return None
+        lists = {
+            name: {k: value for k, value in rules.items() if k not in ("minItems", "maxItems")}
+            for name, rules in self.schema["properties"].items()
+        }
+        return self.schema | {"properties": lists}
 
     @property
     def identity(self) -> str:
@@ -181,7 +184,7 @@ def candidates_request(
         "material, marking or setting that is seen, and is true of most patches of the first "
         'picture. Give none if they share nothing. Reply with JSON only: {"names": [...]}.'
     )
-    return Request(parts, read_names, _object("names", {"type": "string"}, 0, _MOST_NAMES), 32)
+    return Request(parts, read_names, _object("names", {"type": "string"}, 0, MOST_NAMES), 32)
 
 
 def _object(name: str, item: dict[str, str], fewest: int, most: int) -> dict[str, Any]:
@@ -225,58 +228,3 @@ def with_blank_photo(request: Request) -> Request:
     *references, _, ask = request.parts
     blank = Picture("blank", lambda: Image.new("RGB", (224, 224), "grey"), 1)
     return replace(request, parts=[*references, blank, ask])
-
-
-def _without_thoughts(reply: str) -> str:
-    return reply.rpartition("</think>")[2].strip()
-
-
-def json_in(reply: str) -> Any:
-    """Return the JSON in a reply, without the object around a single value; None if none."""
-    start = re.search(r"[\[{]", reply)
-    try:
-        value = json.JSONDecoder().raw_decode(reply, start.start())[0] if start else None
-    except (ValueError, RecursionError):
-        return None
-    return next(iter(value.values())) if isinstance(value, dict) and len(value) == 1 else value
-
-
-def read_name(reply: str) -> str:
-    reply = _without_thoughts(reply)
-    inside = json_in(reply)
-    lines = (inside if isinstance(inside, str) else reply).splitlines() or [""]
-    name = tidy("".join(filter(str.isprintable, lines[0]))).strip("\"'`*. ")
-    if _REFUSAL.search(name):
-        raise BadReplyError("refused")
-    if not re.search(r"[^\W\d]", name) or name[0] in "{[" or len(name) > MAX_NAME_LENGTH:
-        raise BadReplyError("malformed")
-    return name[0].lower() + name[1:] if name[1:].islower() else name
-
-
-def read_names(reply: str) -> list[str]:
-    """Return the names in a reply: JSON, or the single plain name that a small model gives."""
-    names = json_in(_without_thoughts(reply))
-    if not isinstance(names, list):
-        return [read_name(reply)]
-    if not all(isinstance(name, str) for name in names):
-        raise BadReplyError("malformed")
-    return [read_name(name) for name in names[:_MOST_NAMES] if name.strip()]
-
-
-def read_answers(reply: str, count: int) -> list[bool]:
-    reply = _without_thoughts(reply)
-    values = json_in(reply)
-    if values is None and _REFUSAL.search(reply):
-        raise BadReplyError("refused")
-    if isinstance(values, dict):
-        values = [values.get(str(number + 1)) for number in range(len(values))]
-    elif count == 1 and not isinstance(values, list):
-        values = re.findall(r"\w+", reply if values is None else str(values))[:1]
-    if not isinstance(values, list):
-        raise BadReplyError("malformed")
-    answers = [answer for value in values if (answer := truth(str(value))) is not None]
-    if len(answers) != len(values) or not values:
-        raise BadReplyError("malformed")
-    if len(answers) != count:
-        raise BadReplyError("wrong count")
-    return answers

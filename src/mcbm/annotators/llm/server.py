@@ -154,7 +154,7 @@ class Server:
         if settings.temperature is not None or settings.reasoning_effort in (None, "none"):
             options["temperature"] = settings.temperature or 0
         if request.schema:
-            schema = {"name": "answers", "schema": request.schema, "strict": True}
+            schema = {"name": "answers", "schema": request.plain_schema, "strict": True}
             options["response_format"] = {"type": "json_schema", "json_schema": schema}
         return {name: value for name, value in options.items() if name not in self._unsupported}
 
