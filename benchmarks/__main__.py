@@ -32,9 +32,7 @@ NAMES = (
 )
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument(
-    "cub", type=Path, help="a data set in CUB's layout, such as its first 50 classes"
-)
+parser.add_argument("data", type=Path, help="a data set; most benchmarks need CUB's layout")
 parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
 parser.add_argument("--work", type=Path, help="where to keep features and runs between calls")
 options = parser.parse_args()
@@ -43,5 +41,5 @@ with tempfile.TemporaryDirectory() as temporary:
     work = options.work or Path(temporary)
     os.environ["MCBM_CACHE"] = str(work / "cache")
     for name in options.only:
-        figures = importlib.import_module(f"benchmarks.{name}").run(options.cub, work)
+        figures = importlib.import_module(f"benchmarks.{name}").run(options.data, work)
         print(json.dumps({name: figures}), flush=True)

@@ -1,9 +1,13 @@
-"""A first default `fit` against its image encoders' bare float32 passes, and a cached one."""
+"""First fits with empty caches, against bare float32 passes of their image encoders.
+
+With MCBM_OTHER, the `src` folder of another checkout, that version's fit is timed too.
+"""
 
 import json
 import os
 import subprocess
 import sys
+import tempfile
 from statistics import mean
 
 import torch
@@ -11,42 +15,50 @@ import transformers
 
 from benchmarks.timing import timed
 from mcbm.config import SIGLIP, Settings
-from mcbm.data.dataset import load_dataset
+from mcbm.data.layouts import cub_root, read_layout
 
 BATCH = 16
 
 
-def run(cub, work):
+def run(data, work):
     """`work` must not hold a cache yet. It is left with one, which other benchmarks reuse."""
-    cache = work / "cache"
-    if cache.exists():
+    if (cache := work / "cache").exists():
         raise SystemExit(f"A first fit needs an empty cache, but {cache} exists.")
     dino = transformers.AutoModel.from_pretrained(Settings.backbone)
-    siglip = transformers.AutoModel.from_pretrained(SIGLIP)
+    siglip = transformers.AutoModel.from_pretrained(SIGLIP).vision_model
     transformers.AutoTokenizer.from_pretrained(SIGLIP)  # No download is timed.
-    pixels = torch.randn(BATCH, 3, 224, 224)
+    pixels, passes, seconds = torch.randn(BATCH, 3, 224, 224), [], {}
 
-    @torch.inference_mode()
-    def seconds_a_photo():
-        return timed(lambda: (dino(pixels), siglip.vision_model(pixels)))[0] / BATCH
+    def fit(name, cache, *flags, **variables):
+        with torch.inference_mode():
+            passes.append([timed(net, pixels)[0] / BATCH for net in (dino, siglip)])
+        flags += ("--domain", "bird species") * bool(cub_root(data))
+        call = [sys.executable, "-m", "mcbm", "fit", data, "--out", work / name, "--device=cpu"]
+        environment = os.environ | {"MCBM_CACHE": str(cache)} | variables
+        seconds[name] = timed(
+            subprocess.run, [*call, *flags], env=environment, check=True, stdout=2
+        )[0]
 
-    def fit(out):
-        command = ["fit", cub, "--out", work / out, "--device", "cpu", "--domain", "bird species"]
-        environment = os.environ | {"MCBM_CACHE": str(cache)}
-        call = [sys.executable, "-m", "mcbm", *command]
-        return timed(lambda: subprocess.run(call, env=environment, check=True, stdout=2))[0]
-
-    samples = [seconds_a_photo() for _ in range(2)][1:]
-    first = fit("grounded")
-    samples.append(seconds_a_photo())
-    cached = fit("cached")
-    samples.append(seconds_a_photo())
-    bare = len(load_dataset(cub, Settings(), 0).photos) * mean(samples)
+    with torch.inference_mode():
+        dino(pixels), siglip(pixels)  # The first pass is slow.
+    fit("grounded", cache)
+    fit("cached", cache)
+    with tempfile.TemporaryDirectory() as empty:
+        if not cub_root(data):
+            fit("no words", f"{empty}/1", "--no-words")
+        if other := os.environ.get("MCBM_OTHER"):
+            fit("other", f"{empty}/2", PYTHONPATH=other)
+    photos = len(read_layout(data, Settings.columns).examples)
+    backbone, annotator = (photos * mean(times) for times in zip(*passes, strict=True))
+    seconds |= {"bare backbone": backbone, "bare encoders": backbone + annotator}
+    pairs = [
+        ("grounded", "bare encoders"),
+        ("cached", "grounded"),
+        ("no words", "bare backbone"),
+        ("grounded", "other"),
+    ]
     return {
         "precision": json.loads((work / "grounded" / "metrics.json").read_text())["precision"],
-        "bare_s": bare,
-        "first_fit_s": first,
-        "cached_fit_s": cached,
-        "first_over_bare": first / bare,
-        "cached_over_first": cached / first,
+        "seconds": seconds,
+        "ratios": {f"{a} / {b}": seconds[a] / seconds[b] for a, b in pairs if {a, b} <= {*seconds}},
     }

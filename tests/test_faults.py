@@ -120,7 +120,8 @@ def test_changes_to_photos_redo_exactly_what_depends_on_them(run, own_photos, qu
 
     assert refit() == (0, set())
     tiny.picture("red", Random(71)).save(own_photos / "test" / "alfa" / "new.png")
-    assert refit() == (2, set())  # once for the backbone, once for the annotator
+    # Once for the backbone, once for the annotator. `monitor` compares with test photos too.
+    assert refit() == (2, {"light"})
     changed = own_photos / "train" / "alfa" / "alfa-train0.png"
     times = changed.stat()
     tiny.picture("red", Random(72)).save(changed)

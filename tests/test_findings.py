@@ -114,7 +114,7 @@ def table_of(tmp_path, text, count=12):
 @pytest.mark.parametrize("form", ["{}", "{:.2E}", "{}.0"])
 def test_numbers_in_metadata_are_read_however_they_are_spelled(tmp_path, form):
     rows = (f"{k}.jpg,{form.format(30 + k)}" for k in range(12))
-    assert table_of(tmp_path, "\n".join(["image,age", *rows]))[0]["age"][-1] == "age is above 38"
+    assert table_of(tmp_path, "\n".join(["image,age", *rows]))[0]["age"][-1] == "above 38"
 
 
 def test_a_word_among_numbers_is_named(tmp_path):
@@ -128,8 +128,8 @@ def test_metadata_is_grouped_and_skipped_columns_are_named(tmp_path):
         f"{k}.jpg;{['Oslo', 'oslo ', 'Bern', 'NA'][k % 4]};{k},5;{'ab'[k % 2]};x" for k in range(12)
     ]
     columns, heard = table_of(tmp_path, "\n".join(["File;site;age;label;ward", *rows]))
-    assert columns["site"][:4] == ["site is Oslo", "site is Oslo", "site is Bern", None]
-    assert columns["age"][2:4] == ["age is up to 2.5", "age is above 2.5 and up to 5.5"]
+    assert columns["site"][:4] == ["Oslo", "Oslo", "Bern", None]
+    assert columns["age"][2:4] == ["up to 2.5", "above 2.5 and up to 5.5"]
     assert "label (the classes themselves), ward (always the same)" in heard[0]
 
 

@@ -61,7 +61,7 @@ def test_its_variants_are_not_named_and_an_edit_leaves_their_values(stored):
     assert 0 <= run.drop(first["name"])["after"]["named_share"] < 1
     assert values(stored, second["name"]) == pytest.approx(before, abs=2e-3)
     assert second["id"] in [concept["id"] for concept in run.concepts()]
-    assert json.loads((stored / "run.json").read_text())["format"] == 6
+    assert json.loads((stored / "run.json").read_text())["format"] == 7
 
 
 def test_a_refit_keeps_a_renamed_and_a_ruled_variant_as_they_are(stored, by_default):

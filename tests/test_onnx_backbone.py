@@ -179,6 +179,8 @@ def test_an_open_size_is_read_or_asked_for(tmp_path):
     assert steps(size=40).size == (40, 40) and steps(size=(48, 24)).size == (48, 24)
     (tmp_path / "config.json").write_text('{"pretrained_cfg": {"input_size": [3, 56, 56]}}')
     assert steps().size == (56, 56)
+    (tmp_path / "config.json").write_text('{"model_type": "vit", "image_size": 44}')
+    assert steps().size == (44, 44)
     ViTImageProcessor(size={"height": 36, "width": 36}).save_pretrained(tmp_path)
     assert steps() == Preprocess((36, 36), 0, (0.5,) * 3, (0.5,) * 3)
     onnx.helper.set_model_props(model := onnx.load(file), {"imgsz": "[64, 64]"})

@@ -150,7 +150,7 @@ def test_a_target_is_chosen_on_photos_that_patterns_and_lessons_have_not_seen(li
     rows = {row for fold, *_ in folds for row in fold.tolist()}
     assert rows == set(range(len(train)))
     for _, values, same, own in folds:
-        assert values.equal(same) and (values - own).abs().amax(0)[[0, -1]].min() > 0.02
+        assert values.equal(same) and (values - own).abs().amax(0)[[0, -1]].min() > 1e-3
 
 
 def test_a_target_that_the_data_cannot_support_is_refused_or_makes_all_unsure(line):

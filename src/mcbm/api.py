@@ -15,6 +15,7 @@ from mcbm.data.frames import as_path, is_frame
 from mcbm.data.layouts import Data
 from mcbm.model.model import Model
 from mcbm.store.run import Folder
+from mcbm.store.upkeep import using_cache
 from mcbm.workflows.levels import with_every_level
 from mcbm.workflows.saved import read_saved
 
@@ -44,6 +45,7 @@ def fit(
     folder = Folder(out)
     with (
         progress.collect_warnings() as warnings,
+        using_cache(),
         prepare(data, resolved, folder, module, test=test, inherited=kept) as ready,
     ):
         return fitting.fit(ready, resolved, folder, warnings).cpu()
@@ -67,9 +69,12 @@ def estimate(
 
     test = _test_in_memory(settings)
     resolved, module, kept = _resolve(backbone, settings, config, preset, Folder(out))
-    with prepare(
-        data, resolved, Folder(out), module, will_send=False, test=test, inherited=kept
-    ) as ready:
+    with (
+        using_cache(),
+        prepare(
+            data, resolved, Folder(out), module, will_send=False, test=test, inherited=kept
+        ) as ready,
+    ):
         return fitting.estimate(ready, resolved, Folder(out))
 
 

@@ -222,6 +222,9 @@ class Settings(Compute, AnnotatorSettings, BackboneSettings, DataSettings):
     """A file of class names, one a line, in the order of your model's outputs."""
     probe: bool = False
     """Fit a linear probe even if the backbone has a head that fits."""
+    words: bool = True
+    """Name concepts where words fit the photos. Without, no image-text model is downloaded or
+    loaded, and patterns decide."""
     vocabulary: Path | None = None
     """A file of phrases to name concepts with, in place of the built-in ones."""
     namer: str | None = None

@@ -14,6 +14,7 @@ from mcbm.annotators.llm.client import Client
 from mcbm.annotators.llm.local import LocalModel
 from mcbm.annotators.siglip import SiglipAnnotator
 from mcbm.annotators.table import TableAnnotator
+from mcbm.annotators.wordless import Wordless
 from mcbm.backbones.devices import pick_device
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.config import SIGLIP, AnnotatorSettings, Compute, Settings
@@ -85,6 +86,10 @@ class Annotators:
         if (kind, argument) not in self._built:
             self._built[kind, argument] = KINDS[kind](self, argument)
         return self._built[kind, argument]
+
+    def go_without_words(self, text: str) -> None:
+        """Let this annotator name nothing. Its model is not loaded, or is given up."""
+        self._built[parse(text)] = Wordless()
 
     def roles(self, settings: Settings) -> Roles:
         labeller, namer = self(settings.annotator), self(settings.namer or settings.annotator)

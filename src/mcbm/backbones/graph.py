@@ -14,7 +14,7 @@ from mcbm.backbones.loading import check_backbone
 from mcbm.backbones.tracing import session, to_onnx
 from mcbm.runtime.errors import McbmError, brief
 from mcbm.store import records
-from mcbm.store.files import cache_folder, caching_in
+from mcbm.store.files import cache_folder, caching_in, used
 
 _MOST_PARAMETERS = 350_000_000  # An ONNX graph in memory must stay under 2 GB.
 _AGREEMENT = 1e-4
@@ -93,7 +93,7 @@ def open_quickly(folder: Path) -> Backbone | None:
 
 
 def _file(name: str) -> Path:
-    return cache_folder("graphs") / f"{name}.safetensors"
+    return used(cache_folder("graphs") / f"{name}.safetensors")
 
 
 @torch.no_grad()

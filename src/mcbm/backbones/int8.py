@@ -17,7 +17,7 @@ from mcbm.backbones.graph import Graph, GraphBackbone
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.backbones.taps import listening
 from mcbm.store import records
-from mcbm.store.files import cache_folder
+from mcbm.store.files import cache_folder, used
 
 _NOISE = {3: 0.3, 6: 0.3, 13: 0.15, 30: 0.12, 70: 0.06, 224: 0.04}  # cells a side, and strength
 _FEWEST_TOKENS = 16  # A layer that sees fewer costs little, and cannot be calibrated.
@@ -82,7 +82,7 @@ class Int8Backbone(GraphBackbone):
 
         identity = f"{exact.identity}-int8-{_VERSION}"
         name = records.key(identity, onnxruntime.__version__)
-        file = cache_folder("int8") / f"{name}.safetensors"
+        file = used(cache_folder("int8") / f"{name}.safetensors")
         try:
             graph = records.load(file, Graph)
         except records.DamagedError:

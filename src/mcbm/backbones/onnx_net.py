@@ -140,11 +140,11 @@ def _stated_size(metadata: dict[str, str]) -> tuple[int, int] | None:
 def _steps_beside(path: Path) -> Preprocess:
     """Read the configuration that timm or transformers saved with the file."""
     for folder in [path.parent, *[path.parent.parent] * (path.parent.name == "onnx")]:
-        if (folder / "preprocessor_config.json").is_file():
-            return _steps_of(hub.pretrained("AutoImageProcessor", str(folder)))
         config = hub.read_config(str(folder)) if (folder / "config.json").is_file() else {}
         if "pretrained_cfg" in config:
             return from_timm(config["pretrained_cfg"])
+        if (folder / "preprocessor_config.json").is_file():
+            return _steps_of(hub.pretrained("AutoImageProcessor", str(folder)))
         if size := _stated_size({name: repr(value) for name, value in config.items()}):
             return Preprocess().overridden(PreprocessOverrides(size=size))
     raise McbmError(

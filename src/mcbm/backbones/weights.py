@@ -36,7 +36,7 @@ def _refit_layers(net: nn.Module, state: State) -> None:
     for name, module in modules.items():
         weight, biased = state.get(f"{name}.weight"), f"{name}.bias" in state
         if weight is None:
-            headless = bool(names) and f"{names[-1]}.weight" not in state
+            headless = bool(names) and not any(k.startswith(f"{names[-1]}.") for k in state)
             last = headless and name in names[-2:] and isinstance(module, nn.Linear)
             if last and len(layers[name].weight) == len(layers[names[-1]].weight):
                 net.set_submodule(name, nn.Identity())

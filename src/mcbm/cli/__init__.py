@@ -13,7 +13,7 @@ from contextlib import suppress
 
 from cyclopts import CycloptsError
 
-from mcbm.cli import building, editing, inspecting, shipping, using, workbench  # noqa: F401  (the commands)
+from mcbm.cli import building, cache, editing, inspecting, shipping, using, workbench  # noqa: F401  (the commands)
 from mcbm.cli.app import app
 from mcbm.runtime.errors import McbmError
 

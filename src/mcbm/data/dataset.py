@@ -157,6 +157,7 @@ def load_dataset(
         )
     examples = match_classes(examples, classes)
     photos = on_one_scale(_photos_of(examples, digests, reading), len(examples), settings.bit_depth)
+    photos = replace(photos, pixels=[pixels[example.path] for example in examples])
     examples = assign_splits(
         examples, photos, seed, earlier, tuned_on or {}, settings.join_near_copies
     )
@@ -168,6 +169,8 @@ def load_dataset(
             f"validate and {counts['test']} to test. At least {MIN_TRAINING_PHOTOS}, 1 and 1 are "
             "needed, and about 20 photos a class make a useful start. Photos of one group, and "
             "near copies (but see --no-join-near-copies), stay in one split."
+            + " A fit to a new --out splits the photos afresh."
+            * bool(earlier)
         )
     _warn_of_thin_classes(examples, classes)
     sizes = counts["train"], counts["val"]

@@ -54,5 +54,5 @@ def as_path(table: Tabular) -> Path:
     if not is_frame(table):
         raise McbmError(f"A {type(table).__name__} is no table. Give a path, or a DataFrame.")
     csv.writer(text := io.StringIO()).writerows(map(cell_text, row) for row in rows_of(table))
-    file = cache_folder("unpacked", "tables", key(text.getvalue())) / "DataFrame.csv"
+    file = cache_folder("unpacked", f"table-{key(text.getvalue())}") / "DataFrame.csv"
     return cache_photo(file, text.getvalue().encode(errors="replace"))

@@ -165,6 +165,10 @@ def _hold_out(
         name = f"{seed} {split} {examples[rows[0]].path.stem}".encode(errors="replace")
         return not earlier(rows), excess(rows), hashlib.sha256(name).digest(), rows[0]
 
+    # Validation photos stay what they were, or the run would pay for other answers.
+    for rows in related.values() if split == "val" else ():
+        if {known.get(digests[examples[row].path]) for row in rows} == {"train", "val"}:
+            rows[:] = [row for row in rows if earlier([row]) == {"val"}]
     for rows in sorted(related.values(), key=place):
         labels, was = Counter(examples[row].label for row in rows), earlier(rows)
         unserved = any(quota[label] == wanted_of[label] for label in labels)

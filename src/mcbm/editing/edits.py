@@ -3,8 +3,10 @@
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Annotated, Literal, Protocol, Self
 
+import numpy as np
 import pydantic
 
 from mcbm.backbones.preprocess import Preprocess
@@ -19,12 +21,13 @@ from mcbm.data.known import ClassSamples, class_samples
 from mcbm.data.text import MAX_NAME_LENGTH
 from mcbm.editing import combining, review
 from mcbm.editing.lineup import Patch
-from mcbm.editing.rules import with_rule
+from mcbm.editing.rules import RULES, with_rule
 from mcbm.editing.taught import lesson_state, teach, without_concepts
 from mcbm.errors import counted, some
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import Regions
-from mcbm.model.concept import Concept, Ref, Review, region_title
+from mcbm.fields import added
+from mcbm.model.concept import Concept, Ref, Review, joined_with, region_title
 from mcbm.model.target import Target
 from mcbm.runtime.errors import McbmError
 from mcbm.runtime.names import fold, spelled_as, tidy
@@ -365,7 +368,7 @@ class Rule(_OfOne):
         return replace(self, label=label or self.label)
 
     def __str__(self) -> str:
-        return f"rule {self.concept.name!r} and {self.label!r}: {self.rule}"
+        return f"rule that {self.concept.name!r} {RULES.get(self.rule, self.rule)} {self.label!r}"
 
     def changes(self, before: ConceptSet, after: ConceptSet, dataset: Dataset) -> bool:
         return before.concepts != after.concepts
@@ -382,6 +385,8 @@ class NameRegion(_Edit):
     numbering: str
     """Of the regions that the number belongs to."""
     action: Literal["name-region"] = "name-region"
+    whole: bool = added(False)
+    """Whether it also names the regions that are joined with it."""
 
     def __str__(self) -> str:
         return f"name-region {self.region + 1} as {self.new!r}"
@@ -394,7 +399,7 @@ class NameRegion(_Edit):
         return cls(id - 1, tidy(name), numbering(regions))
 
     def apply(self, concept_set: ConceptSet, context: Context) -> ConceptSet:
-        names, concepts = list(concept_set.region_names), list(concept_set.concepts)
+        names = concept_set.region_names
         if self.numbering != numbering(concept_set.regions):
             raise McbmError("Its number is that of another fit's regions.")
         if not 0 <= self.region < len(names):
@@ -402,9 +407,14 @@ class NameRegion(_Edit):
             raise McbmError(f"There is no region {self.region + 1}. {known}")
         if len(self.new) > MAX_NAME_LENGTH:
             raise McbmError(f"A region's name must have at most {MAX_NAME_LENGTH} characters.")
-        names[self.region] = self.new or None
-        title = region_title(names, self.region)
-        in_region = [k for k, c in enumerate(concepts) if c.region == self.region and c.look]
+        regions = joined_with(names, self.region) if self.whole else [self.region]
+        return reduce(self._named, regions, concept_set)
+
+    def _named(self, concept_set: ConceptSet, region: int) -> ConceptSet:
+        names, concepts = list(concept_set.region_names), list(concept_set.concepts)
+        names[region] = self.new or None
+        title = region_title(names, region)
+        in_region = [k for k, c in enumerate(concepts) if c.region == region and c.look]
         taken = {fold(concept.name) for k, concept in enumerate(concepts) if k not in in_region}
         for k in in_region:
             old = concepts[k]
@@ -420,7 +430,8 @@ class Remove(_Edit):
     action: Literal["remove"] = "remove"
 
     def __str__(self) -> str:
-        return f"remove a shortcut of {self.mark.label!r}"
+        x, y = np.median([np.reshape(place.box, (2, 2)).mean(0) for place in self.mark.places], 0)
+        return f"remove a shortcut of {self.mark.label!r}, {x:.0%} across and {y:.0%} down"
 
     def in_terms_of(self, dataset: Dataset) -> Self:
         return replace(self, mark=self.mark.in_terms_of(dataset))

@@ -65,6 +65,8 @@ class Entry:
     id: str = field(default_factory=_new_id)
     date: str = field(default="", compare=False)
     """The day on which it was appended, if that is known."""
+    joins_its_page: bool = False
+    """Whether an answer joins its page's edit even after answers on other concepts."""
 
 
 @dataclass(frozen=True)
@@ -111,15 +113,27 @@ class History:
                 target.append(source.pop())
                 self.step_of[entry.id] = work.step
         elif not isinstance(work, Task):
-            step, last = (
-                Step(entry.id, work, entry.date),
-                self.steps[-1].edit if self.steps else None,
-            )
-            if isinstance(work, Teach) and isinstance(last, Teach) and not self.undone:
-                same = work.page and (last.page, last.concept.id) == (work.page, work.concept.id)
-                step = Step(self.steps.pop().id, last.then(work), entry.date) if same else step
-            self.steps.append(step)
+            if (at := self._page_of(entry)) is None:
+                self.steps.append(step := Step(entry.id, work, entry.date))
+            else:
+                earlier = self.steps[at]
+                assert isinstance(earlier.edit, Teach) and isinstance(work, Teach)
+                self.steps[at] = step = Step(earlier.id, earlier.edit.then(work), entry.date)
             self.step_of[entry.id], self.undone = step.id, []
+
+    def _page_of(self, entry: Entry) -> int | None:
+        """Return the place of the step that an answer is part of, if it is of one."""
+        work = entry.work
+        if not (isinstance(work, Teach) and work.page) or self.undone:
+            return None
+        for at in reversed(range(len(self.steps))):
+            if not isinstance(earlier := self.steps[at].edit, Teach):
+                break
+            if earlier.concept.id == work.concept.id:
+                return at if earlier.page == work.page else None
+            if not entry.joins_its_page:
+                break
+        return None
 
     def _stacks(self, action: str) -> tuple[list[Step], list[Step]]:
         return (self.steps, self.undone) if action == "undo" else (self.undone, self.steps)

@@ -16,7 +16,7 @@ from mcbm.model.layer import ConceptLayer, Layer
 from mcbm.model.maps import cell_maps, lit, peaks
 from mcbm.store.stages import stage
 
-_PHOTOS, _PATCHES, _PIXELS = 5, 4, 96
+_PHOTOS, _PATCHES, _PIXELS = 5, 4, 144
 
 
 @stage("exemplars")

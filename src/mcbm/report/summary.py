@@ -12,7 +12,7 @@ from torch import Tensor
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.data.dataset import Dataset
 from mcbm.discovery.tuning import Discovery
-from mcbm.errors import ESTIMATED, NO_FIT
+from mcbm.errors import ESTIMATED
 from mcbm.evaluation.metrics import decide
 from mcbm.model.concept import joined_with
 from mcbm.model.familiarity import Unfamiliar
@@ -39,7 +39,6 @@ def summarise(content: ReportContent, view: Preprocess) -> dict[str, Any]:
         "crop": _crop(view),
         "metrics": content.metrics | plain({n: content.metrics[n] for n in _WITH_PATHS}),
         "settings": plain(content.settings),
-        "noVocabulary": None if content.metrics["vocabulary_fits"] else NO_FIT,
         "estimated": ESTIMATED if parts.estimates else None,
         "classes": parts.classes,
         "concepts": _concepts(content),

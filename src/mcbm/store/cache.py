@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from mcbm.store import index, records
-from mcbm.store.files import cache_errors, cache_folder, caching_in
+from mcbm.store.files import cache_errors, cache_folder, caching_in, used
 
 
 def scratch(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -78,7 +78,7 @@ class VectorCache:
             wanted[name].append(row)
         for name in sorted(set(index.look_up(self._index, wanted).values())):
             with suppress(records.DamagedError):
-                shard = records.load(self.folder / name, _Shard)
+                shard = records.load(used(self.folder / name), _Shard)
                 pairs = [
                     (r, i) for i, row_id in enumerate(shard.ids) for r in wanted.pop(row_id, [])
                 ]

@@ -34,7 +34,14 @@ def cache_folder(*parts: str) -> Path:
     folder = _cache_root().joinpath(*parts)
     with cache_errors():
         folder.mkdir(parents=True, exist_ok=True)
-    return folder
+    return used(folder)
+
+
+def used(path: Path) -> Path:
+    """Note that something in the cache is used now, so that it is the last to be removed."""
+    with suppress(OSError):
+        os.utime(path)
+    return path
 
 
 @contextmanager

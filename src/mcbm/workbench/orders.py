@@ -1,5 +1,6 @@
 """From the page's orders to entries of the log."""
 
+from dataclasses import replace
 from uuid import uuid4
 
 from mcbm.concepts.corrections import Correction
@@ -86,7 +87,7 @@ def _work(order: Order, now: Snapshot, history: History, run: Folder) -> Edit | 
         case "target":
             return Aim(Target(order.recall, order.accuracy))
         case "name_region":
-            return NameRegion.of(parts.regions, order.region, new)
+            return replace(NameRegion.of(parts.regions, order.region, new), whole=True)
         case "relabel" | "exclude" | "include" | "confirm":
             return Correct([_correction(order, now)], order.action)
         case "remove_shortcuts":

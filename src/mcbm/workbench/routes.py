@@ -67,10 +67,12 @@ def routes(run: OpenRun) -> FastAPI:
 
     @app.get("/report.html")
     def report() -> Response:
+        run.catch_up()
         return Response(run.report_file().read_bytes(), media_type="text/html")
 
     @app.get("/model.onnx")
     def exported() -> Response:
+        run.catch_up()
         if not run.exported().is_file():
             raise McbmError("The model has changed since it was exported. Export it again.")
         return FileResponse(run.exported(), filename="model.onnx")

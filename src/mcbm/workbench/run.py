@@ -99,8 +99,8 @@ class OpenRun(Run):
         self._teaching = Teaching(self._folder, self._log)
         self._worker = Worker(self._log, self._refresh, self._carry_out)
         self._checked_at, self._answered_at = -_CHECK_EVERY, -QUIET
-        self._offered: list[Teach] = []
-        """The answers for which a refit was last ordered unasked."""
+        self._offered = ""
+        """The last answer's entry, when a refit was last ordered unasked."""
         self._model: tuple[str, Model] | None = None
         self._explaining, self._submitting = threading.Lock(), threading.Lock()
 
@@ -204,7 +204,7 @@ class OpenRun(Run):
     def _carry_out(self, entry: Entry) -> None:
         """Run a task, or else apply all waiting edits with one refit."""
         work = entry.work
-        if not isinstance(work, Task) or work.action == "learn":
+        if not isinstance(work, Task) or work.action == "learn" or self._is_stale_export(work):
             with self.batch():  # Every batch takes in the log's open entries, also an empty one.
                 pass
             return
@@ -215,6 +215,18 @@ class OpenRun(Run):
         else:
             self._locate(work.folder)
         self._log.close([entry])
+
+    def _is_stale_export(self, task: Task) -> bool:
+        edits = (entry for entry in self._log.read().open if not isinstance(entry.work, Task))
+        return task.action == "export" and any(edits)
+
+    def catch_up(self) -> None:
+        """Wait until the model has every stored answer and every waiting edit."""
+        if _unlearned(self._now, self._log.read()):
+            self.submit(Order(action="learn"))
+        self._worker.wait_until_idle()
+        if _unlearned(self._now, self._log.read()) or waiting(self._log):
+            raise McbmError("The model lacks some of your answers or edits. History says why.")
 
     def report_file(self) -> Path:
         return self._folder.path / "report.html"
@@ -250,10 +262,16 @@ class OpenRun(Run):
         if version != self._now.version:
             self._load(version)
             self._look_for_photos()
-        lessons = _unlearned(self._now, self._log.read())
+        history = self._log.read()
+        last = next((e.id for e in reversed(history.entries) if isinstance(e.work, Teach)), "")
         quiet = time.monotonic() - self._answered_at > QUIET and not waiting(self._log)
-        if quiet and self._now.features and lessons not in ([], self._offered):
-            self._offered = lessons
+        if (
+            quiet
+            and self._now.features
+            and last != self._offered
+            and _unlearned(self._now, history)
+        ):
+            self._offered = last
             self.submit(Order(action="learn"))
 
     def _load(self, version: str) -> None:
@@ -265,9 +283,9 @@ class OpenRun(Run):
             extractor = partial(open_extractor, self._folder, fitted, self._user_net, self._device)
             features = replace(features, extractor=cache(extractor))
             content = replace(self._content(saved), features=features)
-            self._now = Snapshot(version, saved, fitted, content, self._steps(saved))
-            self._problem = None
-            self._teaching.warm_up(self._now)
+            now = Snapshot(version, saved, fitted, content, self._steps(saved))
+            self._teaching.warm_up(now)
+            self._now, self._problem = now, None
         except Exception as error:  # The worker goes on, and the page says what is wrong.
             self._problem = brief(error)
             self._now = self._without_features(version, saved)

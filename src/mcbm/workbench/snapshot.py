@@ -1,5 +1,6 @@
 """One state of a run, ready to be browsed. It never changes, so threads can share it."""
 
+import re
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -139,10 +140,10 @@ class Snapshot:
     def _search(self, wanted: str) -> Tensor:
         """Rank every photo: by its class, then its file's name, then the predicted class."""
 
+        stem = re.sub(r"(?<=...)(ies|ves|es|s|y|fe|f|e)$", "", wanted)  # as in search.js
+
         def distances(texts: list[str]) -> Tensor:
-            return torch.tensor(
-                [(text != wanted) if wanted in text else torch.inf for text in texts]
-            )
+            return torch.tensor([(text != wanted) if stem in text else torch.inf for text in texts])
 
         classes = distances([_folded(name) for name in self.dataset.classes]).float()
         ranks = (

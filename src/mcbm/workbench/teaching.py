@@ -60,14 +60,14 @@ class Teaching:
         """The editor whose SigLIP is loaded. Until it is, pages do without its hints."""
 
     def warm_up(self, now: Snapshot) -> None:
-        """Load, in the background, what choosing questions needs."""
+        """Load what choosing questions needs. The image-text model follows in the background."""
         if self._editor is None or self._editor.fitted is not now.fitted:
-            self._chooser.submit(self._ask_once, now)
-
-    def _ask_once(self, now: Snapshot) -> None:
-        with progress.watched_by(lambda *_: None), suppress(McbmError):
-            with self._current(now) as editor:
+            with suppress(McbmError), self._current(now) as editor:
                 editor.ask(Ref("", _ANY_NAME), 1, hinted=False)
+                self._chooser.submit(self._load_hints, editor)
+
+    def _load_hints(self, editor: Editor) -> None:
+        with progress.watched_by(lambda *_: None), suppress(McbmError):
             editor.phrase_scores(_ANY_NAME, editor.learner.pool)
             self._hinting = editor
 
@@ -83,7 +83,7 @@ class Teaching:
         if answer.point and answer.present:
             spot = pointed_at(now.dataset, now.saved.parts.regions, row, answer.point, now.view)
             lesson = replace(lesson, points={answer.digest: spot})
-        self._log.append(Entry(lesson, id=answer.id or uuid4().hex))
+        self._log.append(Entry(lesson, id=answer.id or uuid4().hex, joins_its_page=True))
         with self._storing:
             if page := self._last_page(now, concept):
                 page.open = {row for row in page.open if digests[row] != answer.digest}
@@ -92,6 +92,8 @@ class Teaching:
 
     def questions(self, now: Snapshot, query: LessonQuery) -> list[int]:
         page = self._last_page(now, concept := _teachable(now, query.name, query.concept_id))
+        if page and not query.ids and 0 < len(page.open) < len(page.rows):  # It was left half done.
+            return page.rows
         passed_over = {*filter(now.has, query.ids), *(page.passed_over if page else ())}
         if not (rows := page and page.following and page.following.result()):
             with self._current(now) as editor:

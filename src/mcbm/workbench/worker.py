@@ -46,6 +46,10 @@ class Worker:
         self._log.append(entry)
         self._wake.set()
 
+    def wait_until_idle(self) -> None:
+        while (self.unseen or waiting(self._log)) and not self._stopped.wait(_POLL / 5):
+            pass
+
     def _note(self, text: str, done: int, total: int) -> None:
         self.step = (
             {"text": text, "done": done, "total": total} if done < total or not total else None

@@ -20,6 +20,7 @@ from mcbm.runtime.errors import McbmError, nearest
 from mcbm.store.files import write_text
 from mcbm.store.run import Folder, marker_text
 from mcbm.store.stages import Stages
+from mcbm.store.upkeep import using_cache
 from mcbm.workflows.fit import fit
 from mcbm.workflows.prepare import prepare
 from mcbm.workflows.saved import read_fitted, read_saved
@@ -39,7 +40,11 @@ def compare(
     if seeds < 1:
         raise McbmError("A comparison needs --seeds of 1 or more.")
     folder = Folder(out, "compare")
-    with progress.collect_warnings() as heard, prepare(data, settings, folder) as prepared:
+    with (
+        progress.collect_warnings() as heard,
+        using_cache(),
+        prepare(data, settings, folder) as prepared,
+    ):
         warnings = list(heard)
         runs: dict[str, list[dict[str, Any]]] = {name: [] for name in methods}
         explanations: dict[str, list[Any]] = {}

@@ -19,7 +19,7 @@ from mcbm.backbones.devices import pick_device
 from mcbm.backbones.own_head import check_order, explain_probe, head_order, own_black_box
 from mcbm.concepts.corrections import Correction, corrected
 from mcbm.concepts.labels import labelled_test_rows
-from mcbm.concepts.sampling import glimpse
+from mcbm.concepts.sampling import glimpse, training_sample
 from mcbm.config import LEVELS, Settings
 from mcbm.data.dataset import Dataset
 from mcbm.data.given import kept_in
@@ -40,12 +40,14 @@ from mcbm.store.answers import ANSWERS_FILE
 from mcbm.store.run import Folder
 from mcbm.store.stages import Stages, stage
 from mcbm.words.embedder import Embedder
+from mcbm.words.subjects import is_foreign
 from mcbm.words.vocabulary import Vocabulary, load_vocabulary
 from mcbm.workflows.inputs import load_inputs
 from mcbm.workflows.refit import Earlier, seen_key
 from mcbm.workflows.saved import PINNED_FILE
 
 _OTHER_STAGES = 0.25  # a guess at their time, as a share of the encoders'
+_FIRST_LOOK = 32  # photos
 _EARLY_CHECK = 1024  # photos on which a large set's own head is tried before all are embedded
 
 
@@ -82,6 +84,28 @@ def is_grounded(backbone: Backbone, settings: Settings) -> bool:
     return possible and settings.grounding != "off"
 
 
+def _check_words(settings: Settings, local: bool) -> None:
+    names = settings.vocabulary or settings.random_words or not local
+    if not settings.words and (names or settings.method != "mcbm" or settings.grounding == "off"):
+        raise McbmError(
+            "--no-words leaves the decisions to the default method's patterns. It does not go with "
+            "another --method or annotator, --grounding off, --vocabulary or --random-words. For "
+            "those, pass --words."
+        )
+
+
+def _no_word_fits(annotators: Annotators, settings: Settings) -> bool:
+    """Look at a few photos, before any more is spent on the image-text model."""
+    if settings.vocabulary or settings.random_words or settings.namer or settings.judge:
+        return False
+    clip, data = annotators.embedder(settings.annotator).clip, annotators.dataset
+    rows = training_sample(data, max(_FIRST_LOOK, 2 * len(data.classes)))
+    clip.extract.fast = clip.extract.rounded  # So few photos are not worth an export.
+    embeddings = clip.photos(data.photos.take(rows.tolist()))
+    clip.extract.round_as(clip.extract.rounded)
+    return is_foreign(clip, embeddings, annotators.vocabulary)
+
+
 @contextmanager
 def prepare(
     data: Data,
@@ -101,6 +125,7 @@ def prepare(
     roles = [text for text in (settings.annotator, settings.namer, settings.judge) if text]
     # Beside a language model less is rounded: a changed score could mean new paid questions.
     local = {parse(text)[0] for text in roles} == {"siglip"}
+    _check_words(settings, local)
     vocabulary, device = vocabulary_for(settings), pick_device(settings.device)
     dataset, backbone = load_inputs(data, settings, folder, device, module, test, inherited.values)
     dataset = dataset.with_normal(settings.normal)
@@ -122,6 +147,9 @@ def prepare(
             progress.say(f"Keeping {reason}.")
         sending = answers, will_send, inherited.unpicked, dataset.hidden
         annotators = Annotators(settings, settings, shown, vocabulary, steps, *sending)
+        if not settings.words or (local and grounded and _no_word_fits(annotators, settings)):
+            for text in roles:
+                annotators.go_without_words(text)
         for embedder in filter(None, (annotators(text).embedder for text in roles)):
             if not local:
                 embedder.clip.encode_all_phrases()
@@ -131,7 +159,7 @@ def prepare(
         extract.keep_maps_if_small(len(dataset.photos))
         cells_fit = not grounded or extract.keep_cells(len(dataset.photos))
         if local:
-            _plan_local_fit(extract, annotators.embedder(settings.annotator), dataset, settings)
+            _plan_local_fit(extract, annotators(settings.annotator).embedder, dataset, settings)
         if local and not cells_fit:
             _pool_in_the_same_pass(extract, dataset, annotators, settings, cached, pinned)
         own_head = own_black_box(backbone.head, order) if backbone.head and order else None
@@ -189,20 +217,20 @@ def _as_cached(features: FeatureSet, ids: FeatureIds) -> FeatureSet:
 
 
 def _plan_local_fit(
-    extract: Extractor, embedder: Embedder, dataset: Dataset, settings: Settings
+    extract: Extractor, embedder: Embedder | None, dataset: Dataset, settings: Settings
 ) -> None:
     """Choose the annotator's precision, and say how long the fit will take."""
-    photos, annotate = dataset.photos, embedder.clip.extract
-    if settings.method == "mcbm":  # The baselines are compared in float32 or bfloat16.
-        try_int8(annotate, photos.take(range(dataset.n_train)))
-    seen = torch.arange(dataset.seen.stop)
-    rows, squares = torch.cat([seen, labelled_test_rows(dataset)]), 0
-    if is_grounded(extract.backbone, settings):
-        sketched = torch.cat([scored_rows(dataset), labelled_test_rows(dataset)])
-        rows = sketched if embedder.vocabulary.has_sketch else glimpse(dataset)
-        squares = square_count(dataset)
-    seconds = extract.expect(photos, along=blurred_count(dataset) * bool(squares))
-    seconds += annotate.expect(photos.take(rows.tolist()), along=squares)
+    photos, grounded = dataset.photos, is_grounded(extract.backbone, settings)
+    seconds = extract.expect(photos, along=blurred_count(dataset) * grounded)
+    if embedder:
+        if settings.method == "mcbm":  # The baselines are compared in float32 or bfloat16.
+            try_int8(embedder.clip.extract, photos.take(range(dataset.n_train)))
+        rows = torch.cat([torch.arange(dataset.seen.stop), labelled_test_rows(dataset)])
+        if grounded:
+            sketched = torch.cat([scored_rows(dataset), labelled_test_rows(dataset)])
+            rows = sketched if embedder.vocabulary.has_sketch else glimpse(dataset)
+        squares = square_count(dataset) * grounded
+        seconds += embedder.clip.extract.expect(photos.take(rows.tolist()), along=squares)
     progress.expect(FITTING_HEADS, len(LEVELS), _OTHER_STAGES * seconds / len(LEVELS))
     if left := progress.time_left():
         progress.say(f"The fit has {left}.")

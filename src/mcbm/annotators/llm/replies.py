@@ -58,7 +58,7 @@ def _unwrapped(value: Any) -> Any:
 def json_in(reply: str) -> Any:
     """Return the JSON in a reply, without the objects around it; None if it has none."""
     values = list(_json_values(reply))
-    keyed = [v for v in values if isinstance(v, dict) and v.keys() & set(_ANSWER_KEYS)]
+    keyed = [value for value in values if any(f'"{k}":' in json.dumps(value) for k in _ANSWER_KEYS)]
     answers = list(map(_unwrapped, keyed or values))
     if any(answer != answers[0] for answer in answers):
         raise BadReplyError("malformed")
@@ -85,7 +85,7 @@ def _phrase(text: str) -> str:
 
 def read_name(reply: str) -> str:
     inside = json_in(reply := _bare(reply))
-    inside = inside[0] if isinstance(inside, list) and len(inside) == 1 else inside
+    inside = _unwrapped(inside[0]) if isinstance(inside, list) and len(inside) == 1 else inside
     text = inside if isinstance(inside, str) else reply
     if _REFUSAL.search(text.partition("\n")[0]):
         raise BadReplyError("refused")

@@ -7,6 +7,7 @@ import { Concepts, ConceptView } from "report/concepts.js";
 import { DiscoveryView } from "report/discovery.js";
 import { PhotoView } from "report/explanation.js";
 import { FindingsView } from "report/findings.js";
+import { recalled, remember } from "report/memory.js";
 import { datasetTitle, Overview } from "report/overview.js";
 import { Photos } from "report/photos.js";
 import { Regions, RegionView } from "report/regions.js";
@@ -37,17 +38,22 @@ export function App({ run, source, tools, kind, places: more, above, below }) {
   const { view: wanted, params } = useAddress();
   const view = Object.hasOwn(places, wanted) ? wanted : "overview";
   const { View, under = view } = places[view];
-  const subject = params.get("name") ?? params.get("id");
+  // A concept's page stays the same page when the concept is renamed.
+  const concept = view === "concept" ? run.concepts.find(({ name }) => name === params.get("name")) : null;
+  const subject = concept?.id ?? params.get("name") ?? params.get("id");
   const [place, main, opened] = [`${view} ${subject}`, useRef(/** @type {HTMLElement | null} */ (null)), useRef(false)];
   useLayoutEffect(() => {
     document.title = [params.get("name") ?? places[under].tab, datasetTitle(run), `mcbm ${kind}`].join(" · ");
+  });
+  useLayoutEffect(() => {
     if (opened.current) {
       scrollTo(0, 0);
       if (!main.current?.contains(document.activeElement)) main.current?.focus({ preventScroll: true });
     }
     opened.current = true;
   }, [place]);
-  const [plain, setPlain] = useState(false);
+  const [plain, setPlain] = useState(recalled("plain", false));
+  useLayoutEffect(() => remember("plain", plain), [plain]);
   const tabs = Object.entries(places).filter(([name, { tab }]) => tab && (name !== "regions" || run.regions.length));
   return html`
     <${Around.Provider} value=${{ run, source, tools }}>

@@ -1,6 +1,6 @@
 import { useMemo } from "preact/hooks";
 import { address, here, link, param } from "report/address.js";
-import { Sankey } from "report/charts.js";
+import { Bar, Sankey } from "report/charts.js";
 import { byName, counted, fixed, percent, signed, sum } from "report/format.js";
 import { breakable, ClassLink, ConceptLink } from "report/names.js";
 import { Gallery } from "report/pictures.js";
@@ -141,11 +141,18 @@ function BlackBox({ name }) {
   const all = useAround().run.metrics.black_box_relies_on;
   if (!Object.hasOwn(all, name)) return null;
   const { concepts, weights, unexplained } = all[name];
-  const rows = concepts.map((concept, i) => [html`<${ConceptLink} name=${concept} />`, signed(weights[i])]);
+  const largest = Math.max(...weights.map(Math.abs));
   return html`
-    <${Card} title="What the black box relies on">
-      <${Table} header=${["Concept", "Weight on its logit"]} rows=${rows} />
-      <${Note}>These concepts best predict the black box's own logit for this class. On test photos they leave ${percent(unexplained, 0)} of its variance unexplained.<//>
+    <${Card} title="What the black box relies on" kind="relies">
+      <p>The original classifier's score for this class follows these concepts. Together they account for ${percent(Math.max(0, 1 - unexplained), 0)} of how it varies.${unexplained > 0.5 && " So it relies mostly on something else."}</p>
+      <div class="traits">${concepts.map(
+        (concept, i) => html`
+        <div class="trait" key=${concept}>
+          <p><${ConceptLink} name=${concept} /> ${weights[i] > 0 ? "raises" : "lowers"} it</p>
+          <p><${Bar} share=${weights[i]} largest=${largest} /></p>
+          <${Gallery} strip bare size=${3} query=${{ concept, split: "test" }} />
+        </div>`,
+      )}</div>
     <//>`;
 }
 

@@ -26,6 +26,8 @@ const SHOWN = {
   passed: "Better than chance",
   pattern: "Patterns",
 };
+/** @type {Record<string, string>} */
+const RULES = { for: "may only count for", against: "may only count against", never: "never counts for or against" };
 const USES = { all: "All concepts", used: "In use", edited: "Edited" };
 const ORDERS = {
   used: "Most used",
@@ -145,7 +147,7 @@ export function ConceptView() {
       <${Card} title="Classes that use it">
         <${Users} concept=${concept} most=${Infinity} />
         ${concept.classes.length > 0 && html`<${Note}>A weight above zero counts for the class, and one below zero against it.<//>`}
-        <ul class="facts">${concept.rules.map(([name, rule]) => html`<li>Rule for <${ClassLink} name=${name} />: ${rule}</li>`)}</ul>
+        <ul class="facts">${concept.rules.map(([name, rule]) => html`<li>Your rule: it ${RULES[rule]} <${ClassLink} name=${name} />.</li>`)}</ul>
       <//>
     </div>
     <${ConceptPhotos} concept=${concept} />`;

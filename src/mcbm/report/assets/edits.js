@@ -1,18 +1,27 @@
 import { percent, points, spaced } from "report/format.js";
-import { html, Paged, Table, useAround } from "report/ui.js";
+import { html, Note, Paged, Table, useAround } from "report/ui.js";
 
-/** The run's edits, the last one first, each with what it did to accuracy. */
+/** The run's edits, the last first, with what they did to accuracy. Those of one refit share a row. */
 export function Edits() {
   const { metrics, accuracies } = useAround().run;
-  const rows = metrics.edits.map((edit, i) => {
+  /** @type {Content[][]} */
+  const rows = [];
+  let [together, before] = [/** @type {Content[]} */ ([]), accuracies[0]];
+  for (const [i, edit] of metrics.edits.entries()) {
     const after = accuracies[i + 1];
-    const before = accuracies.slice(0, i + 1).findLast((accuracy) => accuracy != null);
-    const unmeasured = before == null ? "not measured on this fit and these photos" : "measured with the next";
-    if (after == null) return [`${i + 1}. ${edit}`, "", html`<span class="note">${unmeasured}</span>`];
-    return [`${i + 1}. ${edit}`, percent(after), before == null ? "" : points(after - before)];
-  });
+    together.push(html`<div>${i + 1}. ${edit}</div>`);
+    if (after == null && i + 1 < metrics.edits.length) continue;
+    const joint =
+      together.length > 1 && before != null && html`<${Note}>from these ${together.length} edits together<//>`;
+    rows.push([
+      together.reverse(),
+      percent(after),
+      before == null || after == null ? "" : [points(after - before), joint],
+    ]);
+    [together, before] = [[], after];
+  }
   /** @param {Content[][]} shown */
   const table = (shown) =>
     html`<${Table} header=${["Edit", `Test ${spaced(metrics.main_measure)}`, "Change"]} rows=${shown} stacked />`;
-  return html`<${Paged} items=${rows.reverse()} size=${20} noun="edit">${table}<//>`;
+  return html`<${Paged} items=${rows.reverse()} size=${20} noun="change">${table}<//>`;
 }

@@ -1,9 +1,10 @@
 // One photo: why it got its class, and what would change that.
 
-import { useState } from "preact/hooks";
+import { useMemo, useState } from "preact/hooks";
 import { address, here, param, replace } from "report/address.js";
 import { Bar } from "report/charts.js";
 import { changed, decide, doubt, largest, shareOf, stateOf } from "report/decision.js";
+import { holdStill } from "report/focus.js";
 import { fixed, percent, SPLITS, signed, sum } from "report/format.js";
 import { breakable, ClassLink, ConceptLink, RegionLink } from "report/names.js";
 import { Patches } from "report/patches.js";
@@ -40,6 +41,23 @@ function setChange(name, change) {
   replace(here({ set: [...changes].map((pair) => pair.join("=")) }));
 }
 
+/** A button that makes a change, or takes it back. @param {{name: string, setting: string, label: string, children: Content}} props */
+function Preset({ name, setting, label, children }) {
+  const pressed = readChanges().get(name) === setting;
+  /** @param {{currentTarget: Element}} event */
+  const toggle = (event) => {
+    holdStill(event.currentTarget);
+    setChange(name, pressed ? null : setting);
+  };
+  return html`<button type="button" aria-label="${label}: ${name}" aria-pressed=${pressed} onClick=${toggle}>${children}</button>`;
+}
+
+/** Outline a concept on the large photo, and bring that into sight. @param {string | null} name */
+function showWhere(name) {
+  replace(here({ concept: name, region: null }));
+  document.querySelector(".stage .picture")?.scrollIntoView({ block: "nearest" });
+}
+
 /** @param {{name: string, value: number}} props */
 function ValueInput({ name, value }) {
   const [typed, setTyped] = useState(/** @type {string | null} */ (null));
@@ -57,7 +75,7 @@ function ValueInput({ name, value }) {
 function Reason({ photo, concept, map, value, original, share, scale, normal }) {
   const notFound = normal && share > 0 && value < Math.min(0, concept.border);
   const [{ name }, { complete }] = [concept, useAround().source];
-  const [change, lit] = [readChanges().get(name), param("concept") === name];
+  const lit = param("concept") === name;
   const elsewhere = complete || photo.id < 0 ? "No map" : "Map in the workbench";
   const unplaced = concept.mapped ? elsewhere : "Whole photo";
   const whyNoMap = Math.min(value, original) > concept.border ? unplaced : "Not found";
@@ -65,20 +83,17 @@ function Reason({ photo, concept, map, value, original, share, scale, normal }) 
     ["present", "Present"],
     ["absent", "Absent"],
     ["0", "Ignore"],
-  ].map(
-    ([setting, label]) => html`
-    <button type="button" aria-label="${label}: ${name}" aria-pressed=${change === setting} onClick=${() => setChange(name, change === setting ? null : setting)}>${label}</button>`,
-  );
+  ].map(([setting, label]) => html`<${Preset} name=${name} setting=${setting} label=${label}>${label}<//>`);
   return html`
     <div class="reason ${value === original ? "" : "changed"}" data-concept=${name}>
-      <button type="button" class="thumb" disabled=${!map} aria-pressed=${lit} aria-label="Show where: ${name}" onClick=${() => replace(here({ concept: lit ? null : name, region: null }))}>
+      <button type="button" class="thumb" disabled=${!map} aria-pressed=${lit} aria-label="Show where: ${name}" onClick=${() => showWhere(lit ? null : name)}>
         ${map ? html`<${Picture} photo=${photo} map=${map} />` : html`<span class="picture gone">${map === null && whyNoMap}</span>`}
       </button>
       <div class="what">
         <span>${notFound && "no "}<${ConceptLink} name=${name} /> ${value !== original && html`<${Badge} kind="changed">changed from ${fixed(original)}<//>`}</span>
         <small>${stateOf(concept, value)}</small>
-        <${Patches} concept=${concept} />
       </div>
+      <${Patches} concept=${concept} />
       <${Bar} share=${share} largest=${scale} />
       <div class="controls"><${ValueInput} name=${name} value=${value} />${presets}</div>
     </div>`;
@@ -107,23 +122,24 @@ const contrasted = (run, values, decision, rival) => [
   ...new Set([...largest(gaps(decision, rival), CONTRASTS), ...missed(run, values, decision.label, rival)]),
 ];
 
-/** @param {{photo: Photo, decision: Decision, rival: number, values: number[], maps: Map<string, Light | null | undefined>}} props */
-function Contrast({ photo, decision, rival, values, maps }) {
+/** @param {{photo: Photo, decision: Decision, rival: number, values: number[], shown: number[], maps: Map<string, Light | null | undefined>}} props */
+function Contrast({ photo, decision, rival, values, shown, maps }) {
   const { run } = useAround();
   const { classes, concepts, head } = run;
   const lacking = missed(run, values, decision.label, rival);
   const sides = [decision.label, rival];
-  const [shares, shown] = [sides.map(decision.shares), contrasted(run, values, decision, rival)];
+  const shares = sides.map(decision.shares);
   const rows = shown.map((k) => {
     const { name } = concepts[k];
     const where =
       maps.get(name) &&
-      html`<button type="button" class="link" aria-label="Light up ${name}" onClick=${() => replace(here({ concept: name, region: null }))}>Show where</button>`;
+      html`<button type="button" class="link" aria-label="Light up ${name}" onClick=${() => showWhere(name)}>Show where</button>`;
     const cures = decide(head, values.with(k, concepts[k].present)).label === rival;
+    const effect = `speak for ${classes[rival]}${cures ? ", and decide for it" : ""}`;
+    const remark = rival === photo.label ? `Missed? It would ${effect}.` : `If it were present, it would ${effect}.`;
     const offer =
-      lacking.includes(k) &&
-      html`<br /><small class="missed">${values[k] > concepts[k].border ? "Faint" : "Missed"}: it speaks for ${classes[rival]}${cures && ", and would decide for it"}.
-        ${" "}<button type="button" class="link" aria-label="Set to present: ${name}" onClick=${() => setChange(name, "present")}>Set it to present</button></small>`;
+      (lacking.includes(k) || readChanges().get(name) === "present") &&
+      html`<br /><small class="missed"><${Preset} name=${name} setting="present" label="Set to present">Set it to present<//> ${lacking.includes(k) && remark}</small>`;
     return [
       html`<${ConceptLink} name=${name} /><br /><small>${stateOf(concepts[k], values[k])} ${where}</small>${offer}`,
       ...shares.map((ofClass) => signed(ofClass.get(k) ?? 0)),
@@ -157,8 +173,8 @@ function Stage({ photo, map, children }) {
     : mask && html`<${RegionLink} id=${region} />`;
   return html`
     <div class="stage">
-      <${Picture} large photo=${photo} map=${map ?? mask} box=${shortcut?.photos.find(({ id }) => id === photo.id)?.box} />
       ${children}
+      <${Picture} large photo=${photo} map=${map ?? mask} box=${shortcut?.photos.find(({ id }) => id === photo.id)?.box} />
       <${Note}>
         ${subject ? html`Outlined: ${subject}. ${map && run.estimated} <a href=${here({ concept: null, region: null })}>Show the plain photo</a>` : "The model sees what is inside the thin frame."}
         ${photo.large && html` · <a href=${photo.large} target="_blank">Full size</a>`}
@@ -178,9 +194,7 @@ function Verdict({ photo, decision: { label, probabilities, logits }, before, va
   return html`
     <div class="verdict" aria-live="polite" data-label=${classes[label]} data-logit=${logits[label]} data-probability=${probabilities[label]}>
       <h2><${ClassLink} name=${classes[label]} /> (${percent(probabilities[label])}) ${unsure && html`<${Badge} kind="weak unsure">unsure: ${unsure}<//> `}${photo.label != null && html`<${Badge} kind=${mark[0]}>${mark[1]}<//>`}</h2>
-      <p class="in-words">${percent(inWords, 0)} of what speaks for this class is in words.</p>
-      <p class="confirmed note">A person has confirmed the names of ${percent(confirmed, 0)}.</p>
-      ${photo.unfamiliar && html`<p class="problem">This photo is unlike the training photos, so do not rely on its class.</p>`}
+      <p class="in-words note">${percent(inWords, 0)} of what speaks for this class is in words, and ${percent(confirmed, 0)} in checked words.</p>
       <p class="tried">${readChanges().size ? undo : html`<span class="note">Change a concept, and the decision follows.</span>`}</p>
     </div>`;
 }
@@ -194,16 +208,16 @@ export function Explanation({ photo, loadMaps }) {
   const values = concepts.map((concept, k) => changed(concept, original[k], changes.get(concept.name)));
   const [before, decision] = [decide(head, original), decide(head, values)];
   const shares = decision.shares(decision.label);
-  const rivals = [classes.indexOf(param("rival")), photo.label ?? -1, decision.runnerUp];
+  const rivals = [classes.indexOf(param("rival")), photo.label ?? -1, before.label, decision.runnerUp];
   const rival = rivals.find((c) => c >= 0 && c !== decision.label) ?? 0;
   // A row stays once shown, so that nothing moves under the reader's hands.
   const [rows] = useState(() => new Set(largest(before.shares(before.label), REASONS).map((k) => concepts[k].name)));
   for (const name of [...largest(shares, REASONS).map((k) => concepts[k].name), ...changes.keys(), param("concept")])
     rows.add(name);
   const shown = [...rows].map((name) => concepts.findIndex((concept) => concept.name === name)).filter((k) => k >= 0);
-  const mapped = [
-    ...new Set([...shown, ...contrasted(run, values, decision, rival)].map((k) => concepts[k].name)),
-  ].sort();
+  const pair = useMemo(() => new Set(), [String([decision.label, rival].sort()), run]);
+  for (const k of contrasted(run, values, decision, rival)) pair.add(k);
+  const mapped = [...new Set([...shown, ...pair].map((k) => concepts[k].name))].sort();
   const [found] = useState(() => /** @type {Map<string, Light | null | undefined>} */ (new Map()));
   useLoad(
     () => loadMaps(mapped).then((loaded) => mapped.map((name, i) => found.set(name, loaded?.[i] ?? null))),
@@ -231,7 +245,7 @@ export function Explanation({ photo, loadMaps }) {
           <${Note}>A bar is what the concept adds to this class's score. Values are in standard deviations from the average photo. A change here does not alter the model.<//>
           <${Chooser} label="Another concept" action="Show" names=${concepts.map(({ name }) => name)} onChoose=${(/** @type {string} */ name) => replace(here({ concept: name }))} />
         <//>
-        <${Contrast} photo=${photo} decision=${decision} rival=${rival} values=${values} maps=${maps} />
+        <${Contrast} photo=${photo} decision=${decision} rival=${rival} values=${values} shown=${[...pair]} maps=${maps} />
         ${tools}
       </div>
     </div>`;
@@ -273,7 +287,7 @@ export function PhotoView() {
       <${Heading} title=${breakable(photo.name)}>
         ${SPLITS[photo.split]} photo of <${ClassLink} name=${run.classes[photo.label ?? 0]} />.
         ${photo.blackBox != null && html` The black box says <${ClassLink} name=${run.classes[photo.blackBox]} />.`}
-        ${photo.excluded && html` <${Badge}>excluded<//>`}
+        ${photo.excluded && html` <${Badge}>excluded<//> <${Slot} name="excluded" photo=${photo} />`}
       <//>
       <${Neighbours} id=${id} />
     </div>

@@ -130,7 +130,7 @@ const kindsOf = (findings) => ({
     title: "Shortcuts",
     noun: "mark",
     size: 5,
-    items: findings.shortcuts,
+    items: findings.shortcuts.toSorted((a, b) => Number(b.suspect) - Number(a.suspect)),
     pressing: suspects(findings).length,
     about:
       "Local marks that go with one class. Each was pasted into other classes' photos and covered in its own. The effect is the larger of the two changes in the class's probability. A class's true features have an effect too, so those that look foreign come first.",

@@ -36,3 +36,9 @@ export function keepFocus() {
     around.focus({ preventScroll: true });
   }).observe(document.body, { childList: true, subtree: true });
 }
+
+/** Scroll so that a control stays under the pointer, whatever its click adds above it. @param {Element} control */
+export function holdStill(control) {
+  const { top } = control.getBoundingClientRect();
+  requestAnimationFrame(() => control.isConnected && scrollBy(0, control.getBoundingClientRect().top - top));
+}

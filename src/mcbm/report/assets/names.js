@@ -4,13 +4,6 @@ import { link } from "report/address.js";
 import { between, counted, fixed, percent, signed } from "report/format.js";
 import { Badge, html, joined, useAround } from "report/ui.js";
 
-export const STANDINGS = {
-  passed: "better than chance",
-  weak: "weak",
-  unchecked: "not checked",
-  pattern: "with no name",
-};
-
 /** A name that scores below zero is never shown as passed. @param {Concept} concept */
 export function standing(concept) {
   if (concept.unnamed) return "pattern";

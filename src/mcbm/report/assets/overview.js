@@ -4,7 +4,7 @@ import { Edits } from "report/edits.js";
 import { suspects } from "report/findings.js";
 import { counted, fixed, percent, points, spaced, sum } from "report/format.js";
 import { Groups } from "report/groups.js";
-import { howOftenRight, judge, STANDINGS, standing } from "report/names.js";
+import { howOftenRight, standing } from "report/names.js";
 import { Card, Heading, html, Note, Table, useAround } from "report/ui.js";
 
 /** @typedef {import("report/charts.js").Scale} Scale */
@@ -33,26 +33,62 @@ function Accuracy() {
     <//>`;
 }
 
+/** The parts of what speaks for the test photos' decisions. */
+const SUPPORT = {
+  passed: "checked words",
+  weak: "unchecked words",
+  pattern: "patterns with a place",
+  whole: "whole-photo patterns",
+};
+
+/** @param {Concept} concept @returns {keyof SUPPORT} */
+function partOf({ unnamed, confirmed, located }) {
+  if (unnamed) return located ? "pattern" : "whole";
+  return confirmed ? "passed" : "weak";
+}
+
+/** The answer, and the step that would improve it most. @param {Record<string, number>} shares */
+function trust({ passed, weak, pattern, whole }) {
+  if (passed >= 0.8 * (passed + weak + pattern + whole) && passed > 0)
+    return ["Mostly", "A person has checked the names that carry most of the decisions.", "Review the rest"];
+  if (passed > 0)
+    return [
+      "In part",
+      "Trust those that a person has checked, and go by the pictures for the rest.",
+      "Go on with the review",
+    ];
+  if (weak > 0) return ["Not yet", "No person has checked them, so go by the pictures.", "Check the names"];
+  return ["No names yet", "The model decides by patterns, which are shown by example.", "Name the patterns"];
+}
+
 function Names() {
-  const { run } = useAround();
-  const [{ metrics }, used] = [run, inUse(run)];
-  const groups = Object.entries(STANDINGS).map(([kind, label]) => ({
+  const { run, source } = useAround();
+  const shares = { passed: 0, weak: 0, pattern: 0, whole: 0 };
+  for (const concept of run.concepts) shares[partOf(concept)] += concept.support ?? 0;
+  const parts = Object.entries(shares).map(([kind, share]) => ({
     kind,
-    label,
-    count: used.filter((c) => standing(c) === kind).length,
+    share,
+    label: SUPPORT[/** @type {keyof SUPPORT} */ (kind)],
   }));
-  const [shown, share] = [groups.filter(({ count }) => count), metrics.named_share];
+  const rest = 1 - sum(Object.values(shares));
+  if (rest >= 0.005) parts.push({ kind: "unchecked", share: rest, label: "the absence of concepts" });
+  const measured = run.metrics.named_share != null;
+  const [answer, reason, step] = measured
+    ? trust(shares)
+    : ["Not measured", "Any edit or fit measures it.", "Check the names"];
   return html`
-    <${Card} title="How much of it is in words?" kind="answer">
-      <strong>${share == null ? "Not measured" : percent(share, 0)}</strong>
-      <p>${share != null && "of what speaks for a decision comes from named concepts. "}
-        ${metrics.patterns_used > 0 && "Where words run out, it uses patterns, which are shown by example. "}${judge(used)}</p>
-      ${metrics.confirmed_share != null && html`<p class="confirmed">${percent(metrics.confirmed_share, 0)} is confirmed: a person has checked those names.</p>`}
-      ${used.some((c) => !c.unnamed) && html`<p class="truth">${howOftenRight(metrics.names_right, "the names are")}</p>`}
-      ${metrics.grounded && metrics.located_share != null && html`<p class="located">${percent(metrics.located_share, 0)} is located: it comes from concepts that show where they are in the photo.</p>`}
+    <${Card} title="Can the names be trusted?" kind="answer trust">
+      <strong>${answer}</strong>
+      <p>${reason}${measured && " What speaks for the decisions comes from:"}</p>
+      ${
+        measured &&
+        html`
+        <div class="shares" aria-hidden="true">${parts.map(({ kind, share }) => share > 0 && html`<span class=${kind} style=${{ flexGrow: share }} />`)}</div>
+        <p class="legend support">${parts.map(({ kind, label, share }) => html`<span class=${kind}>${percent(share, 0)} ${label}</span>`)}</p>`
+      }
+      <p>Next: ${source.complete ? html`<a href="#review">${step}</a>` : html`${step}, with <code>mcbm workbench RUN</code>`}.</p>
+      ${run.metrics.names_right && html`<p class="truth note">${howOftenRight(run.metrics.names_right, "the names are")}</p>`}
       ${run.estimated && html`<${Note}>${run.estimated}<//>`}
-      <div class="shares" aria-hidden="true">${shown.map(({ kind, count }) => html`<span class=${kind} style=${{ flexGrow: count }} />`)}</div>
-      <p class="legend">${shown.map(({ kind, label, count }) => html`<a class=${kind} href=${link("concepts", { show: kind, use: "used" })}>${count} ${label}</a>`)}</p>
     <//>`;
 }
 
@@ -64,11 +100,6 @@ function firstLooks(run) {
   const [weak, shortcuts] = [inUse(run).filter((c) => standing(c) === "weak"), suspects(current)];
   const [slice, doubts] = [current?.slices[0], findings?.totals.doubtful_labels];
   return [
-    run.noVocabulary && [
-      "#concepts",
-      "Look at the patterns",
-      "and name them in the workbench's review: mcbm has no words for these photos.",
-    ],
     findings?.outdated && ["#findings", "Inspect the model again", "since the findings are of an earlier one."],
     shortcuts.length > 0 && [
       "#findings",
@@ -92,7 +123,7 @@ function firstLooks(run) {
     ],
     doubts && [link("findings", { kind: "labels" }), counted(doubts, "label"), "may be wrong."],
     !findings && ["#findings", "Look for shortcuts", "and wrong labels, which has not been done yet."],
-    ["#concepts", "The most used concepts", "should fit their pictures."],
+    ["#concepts", "The most used concepts", "should show something real."],
   ]
     .filter((look) => Array.isArray(look))
     .slice(0, 4);
@@ -180,7 +211,7 @@ function Record() {
   ];
   return html`
     <details class="card record"><summary>Settings, and what made this model</summary>
-      ${rows && html`<${Table} header=${["Record", "Value"]} rows=${rows} />`}
+      ${rows && html`<${Table} header=${["Record", "Value"]} rows=${rows} stacked />`}
       <${Table} header=${["Setting", "Value"]} rows=${flat(settings)} />
     </details>`;
 }

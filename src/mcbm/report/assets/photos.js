@@ -18,9 +18,12 @@ export function Photos() {
     ["label", "True class"],
     ["predicted", "Taken for"],
   ].filter(([name]) => run.classes.includes(param(name)));
+  const show = chosen("show", shown);
+  const splits = show === "excluded" ? { all: "All", ...SPLITS } : { ...SPLITS, all: "All" }; // The first is the default.
+  const split = source.complete ? chosen("split", splits) : "test";
   const query = {
-    split: source.complete ? chosen("split", SPLITS) : "test",
-    show: chosen("show", shown),
+    split: split === "all" ? undefined : split,
+    show,
     text: param("q"),
     ...Object.fromEntries(filters.map(([name]) => [name, run.classes.indexOf(param(name))])),
   };
@@ -30,7 +33,7 @@ export function Photos() {
     <//>
     <div class="toolbar">
       <${Search} label="Find a class or file" />
-      ${source.complete && html`<${Select} label="Split" name="split" options=${SPLITS} />`}
+      ${source.complete && html`<${Select} label="Split" name="split" options=${splits} />`}
       <${Select} label="Show" name="show" options=${shown} />
       <${Slot} name="photos" />
     </div>

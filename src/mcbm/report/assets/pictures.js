@@ -3,18 +3,23 @@
 import { useRef, useState } from "preact/hooks";
 import { link } from "report/address.js";
 import { percent } from "report/format.js";
+import { recalled, remember } from "report/memory.js";
 import { ClassLink } from "report/names.js";
 import { Outline } from "report/outline.js";
-import { Badge, html, Loading, Pager, pageStart, useAround, useLoad } from "report/ui.js";
+import { Badge, html, Loading, Pager, pageStart, Slot, useAround, useLoad } from "report/ui.js";
 
 /** The concept values that the reader has changed, by photo, as the address holds them. @type {Map<number, string[]>} */
 export const changesByPhoto = new Map();
 /** The gallery from which a photo was last opened, and the places in it of the photos seen so far. */
 export const lastGallery = {
   step: "",
-  query: /** @type {Query} */ ({}),
-  places: /** @type {Map<number, number>} */ (new Map()),
+  query: recalled("gallery", /** @type {Query} */ ({})),
+  places: new Map(recalled("places", /** @type {[number, number][]} */ ([]))),
 };
+addEventListener("pagehide", () => {
+  remember("gallery", lastGallery.query);
+  remember("places", [...lastGallery.places]);
+});
 
 /** @param {number} id @param {Params} params */
 export const photoLink = (id, params = {}) => link("photo", { id, ...params, set: changesByPhoto.get(id) });
@@ -57,14 +62,15 @@ export function Picture({ photo, map, box, large }) {
 }
 
 /** The photo's class, and the model's if that differs. @param {{photo: Photo}} props */
-function Caption({ photo: { id, label, predicted, probability, excluded, unfamiliar } }) {
+function Caption({ photo }) {
+  const { id, label, predicted, probability, excluded, unfamiliar } = photo;
   const { classes } = useAround().run;
   const wrong = predicted != null && predicted !== label;
   return html`
     ${label != null && html`<${ClassLink} name=${classes[label]} />`}
     ${wrong && html`<span class="wrong">✗ taken for <${ClassLink} name=${classes[predicted]} /> (${percent(probability, 0)})</span>`}
     ${unfamiliar && html`<${Badge} kind="weak">unfamiliar<//>`}
-    ${excluded && html`<${Badge}>excluded<//>`}
+    ${excluded && html`<${Badge}>excluded<//><${Slot} name="excluded" photo=${photo} />`}
     ${changesByPhoto.get(id)?.length ? html`<${Badge} kind="changed">values changed<//>` : null}`;
 }
 

@@ -28,7 +28,8 @@ function whole(regions, region) {
 }
 
 export function Regions() {
-  const { regions } = useAround().run;
+  const [{ run, source }, all] = [useAround(), param("show") === "all"];
+  const { regions } = run;
   // The order is that of the visit's start, and a region that is joined meanwhile keeps its card.
   const [order] = useState(() => {
     const use = (/** @type {Region} */ region) => region.use + sum(region.joined.map((id) => regions[id - 1].use));
@@ -36,7 +37,8 @@ export function Regions() {
     return first.toSorted((a, b) => use(b) - use(a)).map(({ id }) => id);
   });
   const apart = regions.filter(({ id, joined: others }) => ![id, ...others].some((member) => order.includes(member)));
-  const shown = [...order.flatMap((id) => regions[id - 1] ?? []), ...apart].map((region) => whole(regions, region));
+  const every = [...order.flatMap((id) => regions[id - 1] ?? []), ...apart].map((region) => whole(regions, region));
+  const shown = every.filter((region) => all || region.concepts.length || region.name);
   /** @param {Region[]} page */
   const cards = (page) => html`
     <div class="stack">${page.map(
@@ -51,9 +53,10 @@ export function Regions() {
     )}
     </div>`;
   return html`
-    <${Heading} title="Regions">A region is a kind of place that the backbone finds in many photos. Those that the model uses most come first. The concepts that read one take its name, and regions of one name count as one.<//>
+    <${Heading} title="Regions">A region is a kind of place that the backbone finds in many photos. These are the ones that concepts read, the most used first. Regions of one name count as one.<//>
     <${Slot} name="regions"><${Note}>To name one, open <code>mcbm workbench RUN</code>.<//><//>
-    <${Paged} items=${shown} size=${12} noun="region">${cards}<//>`;
+    <${Paged} items=${shown} size=${12} noun="region">${cards}<//>
+    ${source.complete && shown.length < every.length && html`<p><a href=${link("regions", { show: "all" })}>Also show those that no concept reads</a></p>`}`;
 }
 
 export function RegionView() {

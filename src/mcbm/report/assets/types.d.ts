@@ -209,8 +209,6 @@ interface Run {
   settings: { domain: string | null; [name: string]: unknown };
   /** The sentence that says so, if the maps are estimates. */
   estimated: string | null;
-  /** The warning that says so, if the vocabulary did not fit. */
-  noVocabulary: string | null;
   classes: string[];
   concepts: Concept[];
   regions: Region[];

@@ -109,8 +109,11 @@ export function Pager({ total, size, noun, plural, name = "page", clamped }) {
   ];
   /** @param {MouseEvent & {currentTarget: HTMLElement}} event */
   const toTop = (event) => {
-    const list = event.currentTarget.closest("nav")?.parentElement;
-    if (list && list.getBoundingClientRect().top < 0) setTimeout(() => list.scrollIntoView());
+    const [button, list] = [event.currentTarget, event.currentTarget.closest("nav")?.parentElement];
+    setTimeout(() => {
+      button.focus({ preventScroll: true }); // Some browsers drop the focus when the address changes.
+      if (list && list.getBoundingClientRect().top < 0) list.scrollIntoView();
+    });
   };
   /** @param {string} label @param {number} to */
   const step = (label, to) => {
@@ -159,20 +162,19 @@ export function Select({ label, name, options }) {
 }
 
 /**
- * Type one of many names, with suggestions. It holds no selection: it acts, and is empty again.
- * @param {{label: string, action: string, names: string[], onChoose: (name: string) => void, children?: Content}} props
+ * Type one of many names, with suggestions. It acts, and is empty again unless `onChoose` comes to false.
+ * @param {{label: string, action: string, names: string[], onChoose: (name: string) => unknown, children?: Content}} props
  */
 export function Chooser({ label, action, names, onChoose, children }) {
   const [[text, setText], [problem, setProblem], id] = [useState(""), useState(""), useId()];
   const matches = useMemo(() => search(names.toSorted(byName), text, (name) => [name]), [names, text]);
   /** @param {Event} event */
-  const submit = (event) => {
+  const submit = async (event) => {
     event.preventDefault();
     const same = matches.find((name) => name === text) ?? matches.find((name) => folded(name) === folded(text));
     const name = same ?? (matches.length === 1 ? matches[0] : null);
     if (name == null) return setProblem(matches.length ? "Several names match. Choose one." : "No name matches.");
-    setText("");
-    onChoose(name);
+    if ((await onChoose(name)) !== false) setText((now) => (now === text ? "" : now));
   };
   /** @param {Typed} event */
   const type = (event) => {

@@ -2,7 +2,7 @@
 
 import { render } from "preact";
 import { useLayoutEffect } from "preact/hooks";
-import { address, keepPlace, link, param, replace } from "report/address.js";
+import { address, here, keepPlace, link, param, replace, useAddress } from "report/address.js";
 import { App } from "report/app.js";
 import { html, Loading } from "report/ui.js";
 import { Activity, Obstacles } from "workbench/activity.js";
@@ -23,23 +23,33 @@ const PLACES = {
   new: { View: NewPhoto, under: "photos" },
 };
 
+/** The id of every concept that the page has seen, by each name that it has had. @type {Map<string, string>} */
+const ids = new Map();
+
 /** Where to go instead, if the address names no place, or a concept that an edit has taken away. @param {Run} run @param {Status} status */
 function detour(run, status) {
   const has = (/** @type {string} */ name) => run.concepts.some((concept) => concept.name === name);
   if (!address().view) return status.moved ? "#overview" : "#review";
   if (address().view !== "concept" || has(param("name"))) return null;
+  const renamed = run.concepts.find(({ id }) => id === ids.get(param("name")));
+  if (renamed) return here({ name: renamed.name });
   const order = status.jobs.findLast((job) => !job.result?.error && job.order.names.includes(param("name")))?.order;
   const name = order && [order.new, ...order.names].find(has);
-  return order && (name ? link("concept", { name }) : "#concepts");
+  return name ? link("concept", { name }) : (order || ids.has(param("name"))) && "#concepts";
+}
+
+/** @param {Run} run @param {Status} status */
+function follow(run, status) {
+  for (const { name, id } of run.concepts) ids.set(name, id);
+  const target = detour(run, status);
+  if (target) replace(target);
 }
 
 function Workbench() {
-  const now = usePolling();
+  const now = usePolling(follow);
   const { run, status } = now;
-  useLayoutEffect(() => {
-    const target = run && status && detour(run, status);
-    if (target) replace(target);
-  }, [run]);
+  useAddress();
+  useLayoutEffect(() => void (run && status && follow(run, status)), [location.hash]);
   if (!run) return html`<main><${Loading} error=${now.offline} /></main>`;
   return html`
     <${Live.Provider} value=${now}>

@@ -96,12 +96,12 @@ export function Questions({ photos, answers, points, maps, lit, setLit, large, s
   };
   /** @param {Verdict} verdict */
   const answerLarge = (verdict) => {
-    answer(photos.indexOf(shown), verdict);
+    answer(Math.min(cursor.current, photos.length - 1), verdict);
     dialog.current?.focus();
   };
   /** @param {MouseEvent} event */
   const onClick = (event) => {
-    const target = points && event.detail < 2 && pointOf(event);
+    const target = points && pointOf(event);
     if (!target) return;
     aimAt(target);
     answerLarge(true);

@@ -26,12 +26,13 @@ export function OrderButton({ order, kind, children }) {
 
 /** @param {{concept: Concept}} props */
 function ConceptTools({ concept: { id, name, unnamed } }) {
-  const [{ run }, { submit }, [open, setOpen]] = [useAround(), useLive(), useState("")];
+  const [{ run }, { carryOut }, [open, setOpen]] = [useAround(), useLive(), useState("")];
   const rule = useRef(/** @type {HTMLSelectElement | null} */ (null));
-  /** @param {Order} order */
-  const act = (order) => {
-    setOpen("");
-    submit({ names: [name], ...order });
+  /** The form stays until its edit is made, so a refusal loses nothing that was typed. @param {Order} order */
+  const act = async (order) => {
+    const made = await carryOut({ names: [name], ...order });
+    if (made) setOpen((now) => (now === open ? "" : now));
+    return made;
   };
   /** @type {Record<string, () => Content>} */
   const forms = {
@@ -102,9 +103,16 @@ function PhotoTools({ photo }) {
     </details>`;
 }
 
+/** @param {{photo: Photo}} props */
+function IncludeButton({ photo }) {
+  const { waiting, include } = usePhotoOrders(photo);
+  return html`<button type="button" aria-label="Include ${photo.name}" aria-disabled=${Boolean(waiting)} onClick=${include}>Include</button>`;
+}
+
 /** @param {{photo: Photo, suggested?: string}} props */
 function LabelTools({ photo, suggested }) {
   const { waiting, relabel, confirm, exclude } = usePhotoOrders(photo);
+  if (photo.excluded) return html`<${IncludeButton} photo=${photo} />`;
   return html`
     <span class="controls" aria-disabled=${Boolean(waiting)}>
       ${
@@ -130,6 +138,7 @@ export const tools = {
   regions: () => null,
   photo: PhotoTools,
   photos: () => html`<a class="button" href="#new">Try a new photo</a>`,
+  excluded: IncludeButton,
   label: LabelTools,
   target: TargetTools,
   shortcut: ShortcutTools,

@@ -6,15 +6,15 @@ import { Heading, html, Loading, useLoad } from "report/ui.js";
 import { request } from "workbench/server.js";
 
 const MOST_BYTES = 32 * 2 ** 20; // as in guard.py
-/** By an id that no earlier visit can have left in the address. @type {Map<string, File>} */
+/** Each file with the ids of all that came with it, by an id that no earlier visit can have left in the address. @type {Map<string, {file: File, together: string[]}>} */
 const files = new Map();
 
 /** @param {FileList | null | undefined} chosen */
 function open(chosen) {
   if (!chosen?.length) return;
-  const id = crypto.randomUUID().slice(0, 8);
-  files.set(id, chosen[0]);
-  location.assign(link("new", { id }));
+  const together = [...chosen].map(() => crypto.randomUUID().slice(0, 8));
+  for (const [i, id] of together.entries()) files.set(id, { file: chosen[i], together });
+  location.assign(link("new", { id: together[0] }));
 }
 
 export function acceptDrops() {
@@ -40,12 +40,19 @@ function Result({ file }) {
 }
 
 export function NewPhoto() {
-  const file = files.get(param("id"));
+  const { file, together = [] } = files.get(param("id")) ?? {};
   return html`
     <${Heading} title=${file?.name ?? "A new photo"}>It is explained by the model as it is now, and is not kept.<//>
     <label class="drop ${file ? "" : "empty"}">
-      <span>Drop a photo anywhere on the page, or choose one.</span>
-      <input type="file" accept="image/*,.heic,.heif,.tif,.tiff,.dcm" onChange=${(/** @type {{currentTarget: HTMLInputElement}} */ event) => open(event.currentTarget.files)} />
+      <span>Drop photos anywhere on the page, or choose some.</span>
+      <input type="file" multiple accept="image/*,.heic,.heif,.tif,.tiff,.dcm" onChange=${(/** @type {{currentTarget: HTMLInputElement}} */ event) => open(event.currentTarget.files)} />
     </label>
+    ${
+      together.length > 1 &&
+      html`<nav class="chips" aria-label="The dropped photos"><span class="note">${together.length} photos:</span>${together.map(
+        (id) =>
+          html`<a class="chip ${id === param("id") ? "for" : ""}" aria-current=${id === param("id")} href=${link("new", { id })}>${files.get(id)?.file.name}</a>`,
+      )}</nav>`
+    }
     ${file && html`<${Result} file=${file} />`}`;
 }
