@@ -15,7 +15,7 @@ import mcbm
 from mcbm.data.pictures import with_map
 from mcbm.editing.taught import lesson_state
 from mcbm.report import page as report_page
-from tests.support.browser import PHONE, assert_fits, serving, visit
+from tests.support.browser import PHONE, assert_fits, serving, until, visit
 from tests.test_report_page import content_of, open_content, open_first_photo, open_report
 from tests.test_workbench_page import done, enter, type_into
 
@@ -37,6 +37,9 @@ def test_a_map_is_outlined_on_a_black_photo_and_can_be_switched_off(page, ground
     assert outline() > 100
     page.get_by_label("Outlines").uncheck()
     assert outline() == 0
+    page.reload()
+    expect(page.get_by_label("Outlines")).not_to_be_checked()
+    expect(page.get_by_role("link", name="Next photo")).to_be_visible()
 
 
 def test_a_figure_outlines_the_place_and_its_labels_keep_apart(grounded, pair_photos):
@@ -102,14 +105,22 @@ def test_a_missed_concept_of_the_true_class_is_offered_as_the_cure(page, nasty):
     open_report(page, nasty / "run")
     photo = nasty / open_first_photo(page)  # a yellow shape that is labelled as the green class
     offers = page.locator(".contrast .missed")
-    expect(offers.first).to_contain_text("Missed: it speaks for bravo")
+    expect(offers.first).to_contain_text("Missed? It would speak for bravo")
     name = offers.first.get_by_role("button").get_attribute("aria-label").partition(": ")[2]
-    promised = "would decide" in offers.first.inner_text()
-    offers.first.get_by_role("button").click()
+    promised = "decide for it" in offers.first.inner_text()
+    (
+        button := page.get_by_label(f"Set to present: {name}", exact=True)
+    ).scroll_into_view_if_needed()
+    place = button.bounding_box()
+    button.click()
     expected = mcbm.load(nasty / "run").explain(photo, set={name: "present"}).label
     expect(page.locator(".reason.changed")).to_have_attribute("data-concept", name)
     expect(page.locator(".verdict")).to_have_attribute("data-label", expected)
     assert promised == (expected == "bravo")
+    until(lambda: button.bounding_box() == pytest.approx(place, abs=1))
+    visit(page, "photos", show="correct")
+    page.locator(".tile > a").first.click()
+    expect(page.locator(".contrast")).not_to_contain_text("Missed")
 
 
 def test_a_class_has_its_concepts_with_weights_and_its_own_photos(page, grounded):
@@ -134,6 +145,10 @@ def test_regions_come_by_use_and_are_skipped_joined_and_cleared(page, grounded_r
     with serving(grounded_run) as client:
         enter(page, client)
         visit(page, "regions")
+        expect(page.locator(".region")).to_have_count(
+            sum(bool(r["concepts"]) for r in run.regions())
+        )
+        visit(page, "regions", show="all")
         page.locator(".region input").first.focus()
         page.keyboard.type("side\n\nside\n")
         both = " and ".join(map(str, sorted([first, third])))
@@ -148,8 +163,8 @@ def test_regions_come_by_use_and_are_skipped_joined_and_cleared(page, grounded_r
         ) == sorted([first - 1, third - 1])
         page.get_by_label("Clear the name of").click()
         done(page, "Clear the name of region")
-    assert [region["name"] for region in run.regions()].count("side") == 1
-    assert not any("side" in c["name"] for c in run.concepts() if c["region"] == min(first, third))
+    assert [region["name"] for region in run.regions()].count("side") == 0
+    assert not any("side" in c["name"] for c in run.concepts())
 
 
 def test_the_report_flags_unfamiliar_photos(page, own_photos, quick, tmp_path):
@@ -158,8 +173,10 @@ def test_the_report_flags_unfamiliar_photos(page, own_photos, quick, tmp_path):
     open_report(page, tmp_path / "run")
     visit(page, "photos", q="night")
     expect(page.locator(".tile .badge")).to_have_text("unfamiliar")
+    page.set_viewport_size({"width": 1366, "height": 650})
     page.locator(".tile > a").click()
-    expect(page.locator(".verdict")).to_contain_text("unlike the training photos")
+    expect(page.locator(".verdict h2")).to_contain_text("unlike the training photos")
+    expect(page.locator(".verdict h2")).to_be_in_viewport(ratio=0.99)
 
 
 def test_next_photo_goes_past_the_page_and_back_keeps_the_focus(page, grounded):
@@ -188,8 +205,11 @@ def test_search_keeps_the_chosen_order_with_2_before_10(page, fitted, tmp_path):
     concepts[:4] = [
         replace(concept, name=name) for concept, name in zip(concepts, names, strict=False)
     ]
+    concepts[-1] = replace(concepts[-1], name="like an alfa")
     open_content(page, replace(content, parts=replace(content.parts, concepts=concepts)), tmp_path)
-    visit(page, "concepts", sort="name", q="spot")
+    visit(page, "concepts", q="alfa")
+    expect(page.locator(".concept h2 a").first).to_have_text("like an alfa")
+    visit(page, "concepts", sort="name", q="spots")
     expect(page.locator(".concept h2 a")).to_have_text(["a spot 2", "spot", "spot 2", "spot 10"])
 
 
@@ -203,7 +223,9 @@ def test_on_a_phone_the_photo_and_the_verdict_stay_in_sight(page, grounded):
     expect(page.get_by_role("spinbutton").first).to_have_value("1.50")
     for part in (".stage .outline", ".verdict h2"):
         expect(page.locator(part)).to_be_in_viewport(ratio=0.99)
-    assert page.evaluate("scrollY") > 500
+    assert page.locator(".stage .picture").bounding_box()["width"] > 0.9 * PHONE["width"]
+    page.locator(".contrast tr").last.scroll_into_view_if_needed()
+    expect(page.locator(".verdict h2")).to_be_in_viewport(ratio=0.99)
     for view in ("classes", "overview"):
         assert_fits(page)
         visit(page, view)

@@ -5,6 +5,7 @@ Never make these fixtures again: they stand for the runs that users have stored.
 """
 
 import json
+import re
 import shutil
 import sqlite3
 from contextlib import closing
@@ -107,7 +108,8 @@ def test_an_inspected_run_opens_whole_and_a_refit_keeps_its_edits(by_default, tm
     settings = by_default | {"preprocess": {"size": 96}, "controls": False}
     again = mcbm.fit(fixture / "photos", out=stored, **settings).metrics
     edits = [text.replace("test/charlie/0.png", "1 photo") for text in model.metrics["edits"]]
-    assert (again["edits"], again["photos"]) == (edits, 11)
+    texts = [re.sub(r", \d+% across and \d+% down", "", text) for text in again["edits"]]
+    assert (texts, again["photos"]) == (edits, 11) and texts != again["edits"]
     assert not [warning for warning in again["warnings"] if "is not applied" in warning]
 
 

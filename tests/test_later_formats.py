@@ -1,4 +1,6 @@
-"""Runs of formats 4 to 6, with patterns and edits. The last has a review, points and a check.
+"""Runs of formats 4 to 7, with patterns and edits.
+
+Format 6 has a review, points and a check, and format 7 a normal class and a target.
 
 Their photos are those of format 3. Never make these fixtures again: they stand for stored runs.
 """
@@ -23,7 +25,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 PHOTOS = FIXTURES / "format-3" / "photos"
 
 
-@pytest.mark.parametrize("name", ["format-4", "format-5", "format-6"])
+@pytest.mark.parametrize("name", ["format-4", "format-5", "format-6", "format-7"])
 def test_it_opens_whole_explains_the_same_and_can_be_edited(name, tmp_path):
     fixture = FIXTURES / name
     stored = shutil.copytree(fixture / "run", tmp_path / "run")

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -58,9 +59,24 @@ def test_the_first_screen_names_the_data_and_answers_three_questions(page, groun
     assert page.locator("h1").inner_text() == pair_photos.name
     accuracy, names, first = page.locator(".answer").all()
     assert f"{metrics['accuracy']:.1%}" in accuracy.inner_text()
-    assert f"{metrics['named_share']:.0%}" in names.inner_text()
+    shares = Counter()
+    for concept in mcbm.Run(grounded).concepts():
+        kind = "patterns with a place" if concept["located"] else "whole-photo patterns"
+        shares[kind if concept["kind"] == "pattern" else "unchecked words"] += concept["support"]
+    for kind in (
+        "checked words",
+        "unchecked words",
+        "patterns with a place",
+        "whole-photo patterns",
+    ):
+        assert f"{shares[kind]:.0%} {kind}" in names.inner_text()
+    bar, words = (
+        names.locator(part).bounding_box()["width"] for part in (".shares", ".shares .weak")
+    )
+    assert words / bar == pytest.approx(shares["unchecked words"], abs=0.03)
+    assert "Not yet" in names.inner_text() and "Next: Check the names" in names.inner_text()
     assert first.bounding_box()["y"] + first.bounding_box()["height"] < 800
-    names.get_by_role("link", name="with no name").click()
+    visit(page, "concepts", show="pattern", use="used")
     expect(page.locator(".pager")).to_contain_text(f"{metrics['patterns_used']} concept")
 
 

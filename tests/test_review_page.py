@@ -67,7 +67,7 @@ def test_a_review_goes_from_the_first_card_to_the_shared_report(by_keys, page, g
     assert mcbm.load(grounded_run).concepts == ["<b>no paint"]
     page.goto(shared.as_uri())
     settle(page, "overview")
-    expect(page.locator("p.confirmed")).to_contain_text(f"{share} is confirmed")
+    expect(page.locator(".trust")).to_contain_text(f"{share} checked words")
 
 
 def test_a_click_and_the_arrow_keys_give_a_yes_its_place(page, grounded_run):

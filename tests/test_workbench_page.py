@@ -117,7 +117,7 @@ def test_edits_show_their_effect_and_are_undone_from_the_history(page, run):
             type_into(page, label, text)
             done(page, title)
             expect(page.locator("h1")).to_contain_text(NASTY)
-        expect(page.locator("main")).to_contain_text("Rule for bravo: for")
+        expect(page.locator("main")).to_contain_text("it may only count for bravo")
 
         visit(page, "concept", name=third)
         page.get_by_role("button", name="Drop").click()
@@ -135,7 +135,8 @@ def test_edits_show_their_effect_and_are_undone_from_the_history(page, run):
 
 def test_regions_are_named_one_after_the_other_by_keys(page, grounded_run):
     with serving(grounded_run) as client:
-        enter(page, client, "regions")
+        enter(page, client)
+        visit(page, "regions", show="all")
         page.locator(".region input").first.focus()
         for name in ("left side", "right side"):
             page.keyboard.type(f"{name}\n")

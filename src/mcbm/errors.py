@@ -18,8 +18,9 @@ __all__ = [
 
 NO_FIT = (
     "The vocabulary does not fit these photos: it has no words for what they show, or the "
-    "annotator cannot see them. Teach your own concepts (`mcbm concepts ask` and `teach`), or give "
-    "a table of labels (--annotator table:FILE), a language model (--namer) or a fitting --domain."
+    "annotator cannot see them. Patterns decide. Name them, or teach your own concepts, in `mcbm "
+    "workbench`. Or give a table of labels (--annotator table:FILE), a language model (--namer) or "
+    "a fitting --domain."
 )
 ESTIMATED = "Every concept reads the whole photo, so any map or place is only an estimate."
 MULTI_LABEL = (

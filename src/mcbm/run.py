@@ -53,6 +53,7 @@ from mcbm.model.heads import concept_values
 from mcbm.model.model import Images, gather
 from mcbm.model.target import Target
 from mcbm.report.content import ReportContent
+from mcbm.report.notebook import Cards, run_table
 from mcbm.report.page import render_page
 from mcbm.runtime.errors import McbmError, brief
 from mcbm.runtime.names import tidy
@@ -106,6 +107,9 @@ class Run:
         self._made: list[Entry] = []
         self._loaded: dict[str, tuple[Fitted, FeatureSet]] = {}
 
+    def _repr_html_(self) -> str:
+        return run_table(read_saved(self._folder).metrics.plain(), self.concepts())
+
     def concepts(self) -> list[dict[str, Any]]:
         """Return each concept's name, the evidence for it, and the classes that use it."""
         return naming.list_concepts(self._folder)
@@ -142,7 +146,7 @@ class Run:
         cards = reviewing.cards(saved.parts, features.seen, self._steps(saved), count)
         if out:
             reviewing.save_patches(Path(out), [c["patches"] for c in cards], fitted.dataset.photos)
-        return cards
+        return Cards(cards, partial(reviewing.picture_of, fitted.dataset.photos))
 
     def lineup(self, concept: str, out: str | Path | None = None) -> list[dict[str, Any]]:
         """Return patches in mixed order, of which a person ticks those that show a name.

@@ -5,12 +5,13 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from mcbm.cli import printing
 from mcbm.cli.app import FLAT, Device, Flag, Json, Many, app, typed
 from mcbm.config import AuditSettings, FinetuneSettings, Settings
 from mcbm.options import resolve
+from mcbm.runtime.errors import McbmError
 
 
 @app.command(sort_key=0)
@@ -29,6 +30,22 @@ def demo(*, out: Path = Path("mcbm-demo"), device: Device = "auto") -> None:
     command = "mcbm" if shutil.which("mcbm") else os.path.relpath(sys.argv[0])
     print("\nTo look at the model and correct it in your browser, run:")
     print(shlex.join([command, "workbench", str(out)]))
+
+
+@app.command(sort_key=0)
+def draw(kind: Literal["shapes", "tiles"], /, *, out: Path) -> None:
+    """Draw a small data set to try things on, as the manual does.
+
+    Args:
+        kind: Shapes that words can describe, or tiles with defects for a pass or fail check.
+        out: A new folder.
+    """
+    from mcbm.data import drawn, tiles
+
+    if out.exists():
+        raise McbmError(f"{out} exists already. Give a new folder.")
+    (drawn if kind == "shapes" else tiles).draw_set(out)
+    print(f"Drew {len(list(out.rglob('*.png')))} pictures into {out}.")
 
 
 @app.command(sort_key=1)

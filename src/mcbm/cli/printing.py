@@ -127,7 +127,7 @@ def headline(m: Figures, extra: Sequence[tuple[str, Figures]] = ()) -> None:
 def summary(metrics: Figures, out: Path) -> None:
     if metrics["at_chance"]:
         print(f"{metrics['at_chance']}\n")
-    if not metrics["vocabulary_fits"]:
+    if NO_FIT in metrics["warnings"]:
         print(f"{NO_FIT}\n")
     headline(metrics)
     usual = [label for label in metrics["per_class_recall"] if fold(label) in _NORMAL]

@@ -21,7 +21,7 @@ from mcbm.data.known import ClassSamples, class_samples
 from mcbm.data.text import MAX_NAME_LENGTH
 from mcbm.editing import combining, review
 from mcbm.editing.lineup import Patch
-from mcbm.editing.rules import RULES, with_rule
+from mcbm.editing.rules import with_rule
 from mcbm.editing.taught import lesson_state, teach, without_concepts
 from mcbm.errors import counted, some
 from mcbm.features.feature_set import FeatureSet
@@ -368,7 +368,7 @@ class Rule(_OfOne):
         return replace(self, label=label or self.label)
 
     def __str__(self) -> str:
-        return f"rule that {self.concept.name!r} {RULES.get(self.rule, self.rule)} {self.label!r}"
+        return f"rule {self.concept.name!r} and {self.label!r}: {self.rule}"
 
     def changes(self, before: ConceptSet, after: ConceptSet, dataset: Dataset) -> bool:
         return before.concepts != after.concepts

@@ -12,12 +12,7 @@ from mcbm.model.layer import Layer
 from mcbm.runtime.errors import McbmError, nearest
 from mcbm.runtime.names import spelled_as
 
-RULES = {
-    "for": "may only count for",
-    "against": "may only count against",
-    "never": "never counts for or against",
-    "free": "may count for or against",
-}
+RULES = ("for", "against", "never", "free")
 
 
 def with_rule(concept_set: ConceptSet, k: int, label: str, rule: str, data: Dataset) -> ConceptSet:

@@ -39,7 +39,7 @@ def html_page(
         f"img-src data: {source}; connect-src {source}; "
         "style-src 'unsafe-inline'; base-uri 'none'; form-action 'none'"
     )
-    return _template("page.html").render(
+    return template("page.html").render(
         policy=policy,
         style="\n".join(path.read_text(encoding="utf-8") for path in styles),
         licences=[path.read_text(encoding="utf-8") for path in sorted(ASSETS.glob("*/*.LICENSE"))],
@@ -49,12 +49,12 @@ def html_page(
     )
 
 
-def static_page(template: str, **data: Any) -> str:
+def static_page(name: str, **data: Any) -> str:
     """Return a page that has the report's look, and no script."""
-    return _template(template).render(style=(ASSETS / "report.css").read_text("utf-8"), **data)
+    return template(name).render(style=(ASSETS / "report.css").read_text("utf-8"), **data)
 
 
-def _template(name: str) -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     pages = jinja2.Environment(loader=jinja2.FileSystemLoader(ASSETS), autoescape=True)
     return pages.get_template(name)
 

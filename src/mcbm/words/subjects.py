@@ -21,7 +21,6 @@ from mcbm.words.vocabulary import (
     random_words,
 )
 
-_STRAY = 0.05  # of the photos
 _SCATTERED = 0.1  # the deviation of the cosines; SigLIP's is about 0.02
 
 
@@ -42,32 +41,26 @@ def often(flags: Tensor, labels: Tensor) -> Tensor:
 
 def fields_of_classes(clip: Clip, embeddings: Tensor, labels: Tensor) -> dict[str, Tensor]:
     """Flag, for each field, the classes whose photos often show one of its subjects."""
+    known = general()
+    subjects = list(dict.fromkeys(chain(*known.subjects.values(), known.unknown)))
+    shown = (embeddings @ clip.texts([f"a photo of {subject}." for subject in subjects]).T).argmax(
+        1
+    )
     by_field, blind = {"": torch.bincount(labels) >= 0}, not can_tell(clip, embeddings)
-    for field, inside in _fields_of_photos(clip, embeddings).items():
+    for field, field_subjects in known.fields.items():
+        inside = torch.tensor([subject in field_subjects for subject in subjects])[shown]
         by_field[field] = blind | often(inside, labels)
     return by_field
 
 
-def _fields_of_photos(clip: Clip, embeddings: Tensor) -> dict[str, Tensor]:
-    known = general()
-    subjects = list(dict.fromkeys(chain(*known.subjects.values(), known.unknown)))
-    texts = clip.texts([f"a photo of {subject}." for subject in subjects])
-    shown = (embeddings @ texts.T).argmax(1)
-    return {
-        field: torch.tensor([subject in its_subjects for subject in subjects])[shown]
-        for field, its_subjects in known.fields.items()
-    }
-
-
-def is_foreign(clip: Clip, embeddings: Tensor, vocabulary: Vocabulary) -> bool:
-    """Say whether all its phrases need a field that hardly any of these photos is of."""
-    everyday = set(general().phrases)
-    needed = {"any" if phrase in everyday else phrase.field for phrase in vocabulary.grounded}
-    if "" in needed or not can_tell(clip, embeddings):
-        return False
-    fields = _fields_of_photos(clip, embeddings)
-    inside = torch.stack([flags for name, flags in fields.items() if needed & {name, "any"}])
-    return bool(inside.any(0).float().mean() < _STRAY)
+def is_foreign(clip: Clip, embeddings: Tensor, labels: Tensor, vocabulary: Vocabulary) -> bool:
+    """Say whether each of its phrases needs a field that no class is of."""
+    fields, everyday = fields_of_classes(clip, embeddings, labels), set(general().phrases)
+    seen = {field for field, classes in fields.items() if classes.any()}
+    return not any(
+        phrase.field in seen and (phrase not in everyday or seen != {""})
+        for phrase in vocabulary.grounded
+    )
 
 
 def synonyms(clip: Clip, texts: Sequence[str], classes: Sequence[str]) -> Tensor:

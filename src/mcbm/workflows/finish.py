@@ -116,8 +116,9 @@ def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
     has_own = concept_set.taught and not any(concept.is_pattern for concept in concept_set.concepts)
     names = {fold(concept.name) for concept in concept_set.concepts}
     no_words = not concept_set.vocabulary_fits and not has_own
+    misfit = no_words and settings.words
     with progress.collect_warnings() as warnings:
-        if no_words:
+        if misfit:
             progress.warn(NO_FIT)
         warn_of_one_sided(concept_set)
         unedited = centred_on_presence(fitted.draft.layer, features.train)
@@ -212,7 +213,7 @@ def finish(editor: Editor, cached: Stages, every_level: bool) -> Saved:
             kinds = {at_chance: "chance"} | kinds
         for text in kinds:
             progress.warn(text)
-    every = [at_chance, NO_FIT * no_words, *fitted.warnings, *editor.warnings, *warnings]
+    every = [at_chance, NO_FIT * misfit, *fitted.warnings, *editor.warnings, *warnings]
     warnings = list(dict.fromkeys(without_names(text, dataset) for text in every if text))
     lessons = lessons_by_name(concept_set)
     others = OtherLevels(task.fitter, values[scored], truth) if deferred else None

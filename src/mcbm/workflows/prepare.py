@@ -103,7 +103,7 @@ def _no_word_fits(annotators: Annotators, settings: Settings) -> bool:
     clip.extract.fast = clip.extract.rounded  # So few photos are not worth an export.
     embeddings = clip.photos(data.photos.take(rows.tolist()))
     clip.extract.round_as(clip.extract.rounded)
-    return is_foreign(clip, embeddings, annotators.vocabulary)
+    return is_foreign(clip, embeddings, data.labels[rows], annotators.vocabulary)
 
 
 @contextmanager

@@ -66,12 +66,16 @@ def cut_out(photos: Photos, row: int, box: Sequence[float]) -> Image.Image:
     return photo.resize(size, Image.Resampling.BICUBIC, (left, top, right, bottom))
 
 
+def picture_of(photos: Photos, patch: Plain) -> Image.Image:
+    return cut_out(photos, photos.paths.index(patch["image"]), patch["box"])
+
+
 def save_patches(out: Path, rows: list[list[Plain]], photos: Photos) -> None:
     """Write rows of patches as one numbered picture."""
     if out.suffix.lower() != ".png":
         raise McbmError(f"The patches are written as PNG, so {out.name} must end in .png.")
     columns, blank = max([1, *map(len, rows)]), Image.new("RGB", (1, 1), "white")
-    cut = [[cut_out(photos, photos.paths.index(p["image"]), p["box"]) for p in row] for row in rows]
+    cut = [[picture_of(photos, patch) for patch in row] for row in rows]
     padded = [patch for row in cut for patch in (*row, *[blank] * (columns - len(row)))]
     with atomic(out) as partial:
         pictures.grid(padded or [blank], columns).save(partial, "PNG")

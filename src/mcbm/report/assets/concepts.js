@@ -1,5 +1,5 @@
 import { link, param } from "report/address.js";
-import { byName, fixed, percent, SPLITS, signed, sum } from "report/format.js";
+import { byName, fixed, percent, RULES, SPLITS, signed, sum } from "report/format.js";
 import { ClassLink, howOftenRight, judge, nameScore, RegionLink, Standing, standing } from "report/names.js";
 import { Patches } from "report/patches.js";
 import { Gallery } from "report/pictures.js";
@@ -26,8 +26,6 @@ const SHOWN = {
   passed: "Better than chance",
   pattern: "Patterns",
 };
-/** @type {Record<string, string>} */
-const RULES = { for: "may only count for", against: "may only count against", never: "never counts for or against" };
 const USES = { all: "All concepts", used: "In use", edited: "Edited" };
 const ORDERS = {
   used: "Most used",

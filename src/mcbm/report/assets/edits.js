@@ -1,4 +1,4 @@
-import { percent, points, spaced } from "report/format.js";
+import { percent, plainEdit, points, spaced } from "report/format.js";
 import { html, Note, Paged, Table, useAround } from "report/ui.js";
 
 /** The run's edits, the last first, with what they did to accuracy. Those of one refit share a row. */
@@ -9,7 +9,7 @@ export function Edits() {
   let [together, before] = [/** @type {Content[]} */ ([]), accuracies[0]];
   for (const [i, edit] of metrics.edits.entries()) {
     const after = accuracies[i + 1];
-    together.push(html`<div>${i + 1}. ${edit}</div>`);
+    together.push(html`<div>${i + 1}. ${plainEdit(edit)}</div>`);
     if (after == null && i + 1 < metrics.edits.length) continue;
     const joint =
       together.length > 1 && before != null && html`<${Note}>from these ${together.length} edits together<//>`;

@@ -39,3 +39,18 @@ export const between = (interval) => (interval ? ` (${interval.map((end) => fixe
 /** @param {Figure} share @param {number[] | null | undefined} interval */
 export const withInterval = (share, interval) =>
   percent(share) + (interval ? ` (${interval.map((end) => percent(end, 0)).join(" to ")})` : "");
+
+/** @type {Record<string, string>} */
+export const RULES = {
+  for: "may only count for",
+  against: "may only count against",
+  never: "never counts for or against",
+  free: "may count for or against",
+};
+
+/** An edit's text, with a rule as a sentence. @param {string} text */
+export const plainEdit = (text) =>
+  text.replace(
+    /(rule) (.*) and (.*): (for|against|never|free)(”?)$/i,
+    (_, word, concept, label, rule, end) => `${word} that ${concept} ${RULES[rule]} ${label}${end}`,
+  );

@@ -1,7 +1,7 @@
 // What the server is doing, what came of it, and what stands in its way.
 
 import { useEffect, useState } from "preact/hooks";
-import { counted, percent, points, spaced } from "report/format.js";
+import { counted, percent, plainEdit, points, spaced } from "report/format.js";
 import { Card, html, Note, useAround } from "report/ui.js";
 import { TextForm } from "workbench/forms.js";
 import { useLive } from "workbench/live.js";
@@ -15,7 +15,8 @@ function moved(name, shares = []) {
 }
 
 /** `figures` says whether to add what the job's refit did. @param {{job: Job, figures?: boolean}} props */
-export function Outcome({ job: { title, result }, figures = true }) {
+export function Outcome({ job, figures = true }) {
+  const [title, { result }] = [plainEdit(job.title), job];
   const measure = spaced(useAround().run.metrics.main_measure);
   if (!result) return title;
   if (result.error) return html`<strong class="problem">Not done: ${title}.</strong> ${result.error}`;
