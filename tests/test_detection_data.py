@@ -157,7 +157,7 @@ def test_class_folders_with_boxes_beside_them_stay_class_folders(tmp_path):
             yolo,
             "train/labels/p5.txt",
             "2 0.5 0.5 0.1 0.1",
-            r"p5\.txt has class 2, but the set names only 2",
+            r"p5\.txt has class 2, but the set names only 0, 1",
         ),
         (yolo, "train/labels/p5.txt", "0 50 50 10 10", r"p5\.txt .* fractions"),
         (

@@ -46,6 +46,14 @@ def test_the_table_labels_photos_wherever_they_are_stored(folders, suffix, tmp_p
     assert read(make(tmp_path, folders, suffix=suffix)) == EXPECTED
 
 
+def test_a_damaged_table_does_not_make_the_folders_classes(tmp_path):
+    file = make(tmp_path, "aaabbb", suffix="jsonl") / "metadata.jsonl"
+    file.write_text(file.read_text()[:-9])
+    with pytest.raises(McbmError, match=r"metadata\.jsonl cannot be read.*--columns\.label"):
+        read(tmp_path)
+    assert {label for _, label in read(tmp_path, label="")} == {"a", "b"}
+
+
 def test_each_split_has_its_own_table(tmp_path):
     make(tmp_path / "train", "aaabbb"), make(tmp_path / "test", "......")
     splits = [example.split for example in read_layout(tmp_path, Columns()).examples]

@@ -29,11 +29,11 @@ def check_repeatable(backbone: Backbone, photos: Sequence[Image.Image]) -> None:
             "masking, or dropout that is called with training=True."
         )
     others = trial_batch(backbone.spec.preprocess).to(pixels)
-    first, second = (
+    once, again = (
         backbone.encode(torch.cat([pixels[:1], other[None] * scale]))
         for other, scale in zip(others, (1, 0.2), strict=True)
     )
-    if any((second[k][0] - x[0]).norm() > 1e-3 * x[0].norm() for k, x in first.items()):
+    if any((again[k][0] - x[0]).norm() > 1e-3 * x[0].norm() for k, x in once.items()):
         raise McbmError(
             "The backbone's answer for a photo depends on the other photos in its batch, so no "
             "explanation of it would hold. The usual cause is batch normalisation with "

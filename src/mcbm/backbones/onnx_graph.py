@@ -86,7 +86,7 @@ def _features(
 def _last_layers(graph: Any, output: str, values: dict[str, np.ndarray]) -> dict[str, Any]:
     """Return the last node with weights on each way to the output, by what it reads unrounded."""
     makers = {name: node for node in graph.node for name in node.output}
-    wanted, last = {output}, {}
+    wanted, last = {output}, dict[str, Any]()
     for node in reversed(graph.node):
         if not wanted.intersection(node.output) - set(last) or node.op_type == "Shape":
             continue

@@ -80,7 +80,8 @@ def tapped(
                 )
             progress.say(f"The head reads {width:,} values, so the pooled map stands in for them.")
             found = replace(found, taps=find_taps(net, pixels, found.taps.spatial, classes))
-        return replace(found, taps=arranged(net, found))
+        # Only a black box has classes. An annotator is a plain transformer.
+        return replace(found, taps=arranged(net, found)) if classes else found
 
     try:
         return attempt(spec.preprocess)

@@ -74,7 +74,7 @@ def _named_boxes(files: list[Path], described: yolo.Description) -> list[tuple[P
     boxes = [(file, box) for file in files for box in boxes_in(file, keypoints)]
     for file, box in boxes if names else ():
         if box.label not in names:
-            raise McbmError(f"{file} has class {box.label}, but the set names only {len(names)}.")
+            raise McbmError(f"{file} has class {box.label}, but the set names only {some(names)}.")
     return [(file, box._replace(label=names.get(box.label, box.label))) for file, box in boxes]
 
 

@@ -11,6 +11,7 @@ from mcbm.config import Columns
 from mcbm.data.columns import column_for
 from mcbm.data.label_table import open_table, photos_of, read_label_table
 from mcbm.data.listing import Example, Listing, split_named
+from mcbm.data.tables import NoHeaderError
 from mcbm.errors import some
 from mcbm.runtime.errors import McbmError
 from mcbm.runtime.images import find_images, is_clutter
@@ -35,6 +36,10 @@ def read(root: Path, columns: Columns, by_folders: Callable[[Path], Listing]) ->
         try:
             table, image = open_table(file, columns)
         except McbmError as error:
+            if not isinstance(error, NoHeaderError) and columns.label != "":
+                raise McbmError(
+                    f'{error} To go by the folders, pass --columns.label "".'
+                ) from error
             progress.warn(f"The metadata is not used. {error}")
             continue
         for line, photo in photos_of(table, image, file.parent).items():

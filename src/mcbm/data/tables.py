@@ -37,6 +37,10 @@ _TRUTH = {
 }
 
 
+class NoHeaderError(McbmError):
+    """No row names the column that a table is known by."""
+
+
 @dataclass(frozen=True)
 class Table:
     path: Path
@@ -117,7 +121,7 @@ def read_table(path: Path, key_columns: Collection[str] = IMAGE_COLUMNS) -> Tabl
             f"{path} has only spaces between its fields, and names may hold spaces too. Separate "
             "them by commas or tabs, under a first line such as image,label"
         )
-    raise McbmError(
+    raise NoHeaderError(
         f"{path} has no header row with a column named {some(key_columns, 6)}. Add a first line "
         "such as image,label or name the column of the photos with --columns.image."
     )
@@ -172,7 +176,7 @@ def _readings(path: Path) -> Iterator[Iterable[Sequence[object]]]:
     elif suffix in (".xlsx", ".xlsm"):
         yield from _sheets(path)
     elif suffix == ".jsonl":
-        lines = filter(str.strip, read_text(path).split("\n"))
+        lines = filter(str.strip, io.StringIO(read_text(path), newline=None))
         yield rows_of_records(list(map(json.loads, lines)))
     else:
         text = read_text(path)

@@ -64,7 +64,9 @@ def describe(files: list[Path]) -> Description:
             raise McbmError(f"{file} is not valid YAML: {brief(error)}") from error
         if isinstance(content, dict) and isinstance(names := content.get("names"), dict | list):
             pairs = names.items() if isinstance(names, dict) else enumerate(names)
-            found.append(Description({str(k): tidy(str(name)) for k, name in pairs}, file, content))
+            found.append(
+                Description({str(k): tidy(str(name)) or str(k) for k, name in pairs}, file, content)
+            )
     if any(other.content != found[0].content for other in found):
         raise McbmError(f"{some(each.file for each in found)} describe different sets. Give one.")
     for file in files if not found else ():

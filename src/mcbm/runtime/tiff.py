@@ -79,9 +79,8 @@ def _pages(series: Any) -> np.ndarray:
         if values.dtype != np.uint8 or values.shape[3] != 3:
             raise ValueError("its YCbCr values are not three bytes a pixel. Save it as RGB")
         size = values.shape[2:0:-1]
-        return np.stack(
-            [Image.frombytes("YCbCr", size, p.tobytes()).convert("RGB") for p in values]
-        )
+        pages = (Image.frombytes("YCbCr", size, page.tobytes()) for page in values)
+        return np.stack([np.asarray(page.convert("RGB")) for page in pages])
     return values
 
 

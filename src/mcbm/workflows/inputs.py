@@ -75,7 +75,9 @@ def load_inputs(
     needs_head = isinstance(settings, Settings) and not settings.probe
 
     def best_steps(backbone: Backbone) -> Preprocess:
-        order = head_order(backbone, dataset.classes, settings.classes) if needs_head else None
+        order = None
+        if isinstance(settings, Settings) and needs_head:
+            order = head_order(backbone, dataset.classes, settings.classes)
         return StepsTrial(backbone, dataset, order).best_steps(settings.preprocess)
 
     how = earlier, sizes, reading, needs_head, best_steps
