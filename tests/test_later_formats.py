@@ -34,7 +34,10 @@ def test_it_opens_whole_explains_the_same_and_can_be_edited(name, tmp_path):
         (prediction,) = model.predict(photo := PHOTOS / expected["image"])
         assert prediction.label == expected["label"]
         assert prediction.concepts == pytest.approx(expected["concepts"], abs=2e-3)
-        for reason in model.explain(photo).contributions:
+        why = model.explain(photo)
+        assert why.shift == pytest.approx(expected.get("shift", 0), abs=1e-4)
+        assert why.why_unsure == expected.get("why_unsure", why.why_unsure)
+        for reason in why.contributions:
             peak = expected["peaks"][reason.concept]
             assert reason.peak == (peak and pytest.approx(peak, abs=0.02))
     run = mcbm.Run(stored)
