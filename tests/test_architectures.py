@@ -38,7 +38,7 @@ DEIT = {"size": {"height": 40, "width": 40}, "crop_size": SQUARE}
 LEVIT = {"image_size": 64, "hidden_sizes": [16, 32, 48], "depths": [1] * 3, "key_dim": [8] * 3}
 LEVIT_STEPS = {"size": {"shortest_edge": 63}, "crop_size": {"height": 64, "width": 64}}
 MOBILEVIT = {"hidden_sizes": [8] * 3, "neck_hidden_sizes": [8] * 6 + [16]}
-MOBILEVIT_STEPS = {"size": {"shortest_edge": 72}, "crop_size": {"height": 64, "width": 64}}
+MOBILEVIT_STEPS = {"size": {"shortest_edge": 144}, "crop_size": {"height": 128, "width": 128}}
 POOLFORMER = {"num_encoder_blocks": 2, "hidden_sizes": [8, 16], "depths": [1, 1]}
 EFFICIENTNET = {"width_coefficient": 0.1, "depth_coefficient": 0.1, "hidden_dim": 128}
 SWIN = {"embed_dim": 8, "depths": [1, 1], "num_heads": [1, 2], "window_size": 4, "image_size": 32}
@@ -65,7 +65,7 @@ TRANSFORMERS = {
         f"EfficientNet{CLASSIFIER}",
         EFFICIENTNET,
         "EfficientNet",
-        {"size": {"height": 64, "width": 64}, "rescale_offset": True, "rescale_factor": 1 / 127.5},
+        {"size": {"height": 128, "width": 128}, "rescale_offset": True, "rescale_factor": 1 / 127.5},
     ),
     "convnext": (f"ConvNext{CLASSIFIER}", STAGES, "ConvNext", {"size": SHORT, "crop_pct": 0.8}),
     "swin": (f"Swin{CLASSIFIER}", SWIN, "ViT", {"size": SQUARE}),

@@ -108,7 +108,7 @@ def test_a_vocabulary_that_does_not_fit_is_said_first(photos, by_default, cli, t
     status, out, _ = cli("fit", photos, out=tmp_path / "run", **settings)
     run = mcbm.Run(tmp_path / "run")
     assert status == 0 and out.startswith("The vocabulary does not fit")
-    assert "concepts ask" in run.evaluate()["warnings"][0] and run.evaluate()["accuracy"] > 0.9
+    assert "mcbm workbench" in run.evaluate()["warnings"][0] and run.evaluate()["accuracy"] > 0.9
     for concept in run.concepts():
         assert concept["weak"] and re.fullmatch(r"(pattern|overall look) \d+", concept["name"])
 

@@ -83,6 +83,21 @@ def test_patterns_find_a_small_look_and_not_a_background_that_knows_the_class():
         assert (chances[own, :, k].argmax(1, keepdim=True) == spots[200:][own]).any(1).all()
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_beside_a_normal_class_two_kinds_of_defect_get_patterns_of_their_own(seed):
+    random, kinds = maths.generator(seed), torch.arange(240) % 3
+    windows = 0.2 * torch.randn(240, 49, 12 + len(COLOURS), generator=random)
+    windows[..., 0] = 1
+    for photo, kind in zip(windows, kinds, strict=True):
+        photo[torch.randperm(49, generator=random)[:3], 1 + kind] += 1.5 * bool(kind)
+    place, labels = Place("windows"), kinds.clamp_max(1)
+    weight = find_patterns(windows, place, labels, 4, seed, torch.device("cpu"), normal=0)
+    values = place.outputs(windows, weight)
+    first, second = (values[kinds == kind].mean(0) for kind in (1, 2))
+    for own, other in ((first, second), (second, first)):
+        assert own.max() > 0.8 and other[own.argmax()] < 0.25
+
+
 def survey_of(present, points):
     count = present.shape[1]
     at = torch.tensor(points).expand(len(present), count, 2)

@@ -182,6 +182,12 @@ def _tuned(shown: _Windows, latents: Tensor, random: torch.Generator) -> tuple[T
         ).sigmoid()
         return (chances * gate[rows].expand_as(cosines).gather(2, best)).mean(2).T
 
+    def evidence(found: Tensor) -> Tensor:
+        if shown.normal is not None:  # In a sum, every pattern would learn every kind of defect.
+            return RECIPE.patterns.alone * (found[..., None] * head).amax(1)
+        kept = torch.rand(found.shape, generator=random).to(x) > RECIPE.patterns.dropout
+        return (found * kept / (1 - RECIPE.patterns.dropout)) @ head
+
     def on_all(directions: Tensor, thresholds: Tensor) -> Tensor:
         return torch.cat(
             [values(directions, thresholds, r) for r in maths.chunks(len(x), RECIPE.patterns.batch)]
@@ -209,10 +215,7 @@ def _tuned(shown: _Windows, latents: Tensor, random: torch.Generator) -> tuple[T
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, RECIPE.patterns.steps)
     for _ in range(RECIPE.patterns.steps):
         rows = torch.randperm(len(x), generator=random)[: RECIPE.patterns.batch]
-        kept = torch.rand(len(rows), len(latents), generator=random).to(x) > RECIPE.patterns.dropout
-        logits = (
-            values(directions, thresholds, rows) * kept / (1 - RECIPE.patterns.dropout)
-        ) @ head + bias
+        logits = evidence(values(directions, thresholds, rows)) + bias
         mistakes = functional.cross_entropy(logits, labels[rows], reduction="none") * weights[rows]
         drift = (functional.normalize(directions) - latents).square().sum(1)
         optimiser.zero_grad()

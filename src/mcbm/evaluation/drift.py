@@ -75,7 +75,9 @@ def light_of(crops: Tensor) -> Tensor:
 
 
 @stage("light")
-def usual_light(data: Dataset, view: Preprocess) -> list[Tensor]:
+def usual_light(features: FeatureSet, view: Preprocess) -> list[Tensor]:
+    data = features.dataset
+
     def light(row: int) -> Tensor:
         return light_of(view.stack([data.photos.open(row)]))
 

@@ -90,7 +90,7 @@ def fit(
         replicate,
         annotators.vocabulary,
         prepared.corrections,
-        cached(usual_light)(prepared.features.dataset, backbone.spec.preprocess),
+        cached(usual_light)(prepared.features, backbone.spec.preprocess),
     )
     editor = Editor(run, fitted, method_features)
     history = editor.settle(earlier.log)
