@@ -41,7 +41,7 @@ def run_page(page, folder):
     def with_output(block):
         language, code, shown = block.groups()
         output = run_block(language, code, folder)
-        return f"```{language}\n{code}```\n" + f"\n```text\n{output.strip()}\n```\n" * bool(shown)
+        return f"```{language}\n{code}```\n" + f"\n```text\n{output.rstrip()}\n```\n" * bool(shown)
 
     return BLOCK.sub(with_output, page.read_text())
 

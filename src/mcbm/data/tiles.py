@@ -14,7 +14,7 @@ _SIDE = 224
 _COUNTS = {  # plain photos, and those of each defect
     "photos/train": (90, 45),
     "photos/test": (40, 20),
-    "new": (12, 24),
+    "new": (20, 40),
 }
 _FINISHES = {"smooth": 5, "rough": 13}  # the strength of the grain
 _Box = tuple[float, float, float, float]
