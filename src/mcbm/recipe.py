@@ -56,7 +56,8 @@ class _Patterns:
     rate: float = 1e-2  # Small beside a unit direction, so a pattern keeps its look.
     head_rate: float = 0.05  # The throwaway head has further to go.
     dropout: float = 0.3  # So that no class rests on one pattern.
-    alone: float = 6.0  # Beside a normal class the best pattern decides, so it counts as several.
+    deciding: int = 2  # Beside a normal class only a photo's best patterns learn from it,
+    boost: float = 1.8  # and they count for more, since they are so few.
     ridge: float = 0.2  # Holds a pattern near its latent.
     found: float = 0.25  # Present from about one window in three that surely has the look.
     softness: float = 1.0  # A pattern levels off less than a name: its strength tells classes.

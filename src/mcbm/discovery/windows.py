@@ -184,7 +184,8 @@ def _tuned(shown: _Windows, latents: Tensor, random: torch.Generator) -> tuple[T
 
     def evidence(found: Tensor) -> Tensor:
         if shown.normal is not None:  # In a sum, every pattern would learn every kind of defect.
-            return RECIPE.patterns.alone * (found[..., None] * head).amax(1)
+            best = (found[..., None] * head).topk(min(RECIPE.patterns.deciding, len(head)), dim=1)
+            return RECIPE.patterns.boost * best.values.sum(1)
         kept = torch.rand(found.shape, generator=random).to(x) > RECIPE.patterns.dropout
         return (found * kept / (1 - RECIPE.patterns.dropout)) @ head
 
