@@ -110,7 +110,7 @@ def test_everything_follows_a_target_and_it_outlasts_edits_and_fits(line, parts,
         edit["edit"] == "target recall 0.85 for 'rust' and accuracy 0.98" and edit["date"] <= today
     )
     assert tmp_path.parent.name.encode() not in file.read_bytes()
-    dropped = run.drop(run.review(1)[0]["name"])["after"]
+    dropped = run.drop(run.review()[-1]["name"])["after"]
     assert dropped["target"]["shift"] != after["target"]["shift"]
     again = mcbm.fit(parts, out=line).metrics
     assert again["target"] == dropped["target"] and again["per_class_recall"]["rust"] >= 0.85
@@ -260,3 +260,17 @@ def test_the_workbench_sets_the_point_on_the_curve(page, line):
         visit(page, "photo", id=shown["id"])
         expect(page.locator(".reason .what").first).to_contain_text("no ")
     assert mcbm.Run(line).evaluate()["target"]["recall"] == {"rust": 0.9}
+
+
+def test_a_photos_page_says_when_only_the_target_decides(page, line):
+    run = mcbm.Run(line)
+    before = {row["image"]: row["predicted"] for row in run.table()}
+    run.target({"rust": 0.93})
+    moved = [k for k, row in enumerate(run.table()) if row["predicted"] != before[row["image"]]]
+    kept = next(k for k in range(len(before)) if k not in moved)
+    with serving(line) as client:
+        page.goto(client.address)
+        visit(page, "photo", id=moved[0])
+        expect(page.locator(".tried")).to_contain_text("Without the target")
+        visit(page, "photo", id=kept)
+        expect(page.locator(".tried")).to_contain_text("Change a concept")

@@ -48,6 +48,7 @@ def summarise(content: ReportContent, view: Preprocess) -> dict[str, Any]:
                 [(k, float(w[k])) for k in w.nonzero()[:, 0].tolist()] for w in head.weight.T
             ],
             "bias": head.bias.tolist(),
+            "shift": parts.point.shift if parts.point else [],
             "temperature": head.temperature,
             "normal": parts.normal,
             "leastLead": parts.point.least_lead if parts.point else 0,

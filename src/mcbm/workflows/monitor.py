@@ -91,7 +91,10 @@ def compared(
     if used:
         moves = drift.moves(new.chances[:, used], [old.chances[:, used] for old in usual])
         if changes or moves.beyond(_BY_OTHERS).any():
-            moved = (k for k, move in zip(used, moves.beyond(_NAMED), strict=True) if move)
+            # The classes follow from the concepts, so if they moved, some concept is the cause.
+            clearest = 2 * moves.chance.min() * by_class.beyond(_BY_CLASSES).any()
+            named = moves.beyond(max(_NAMED, float(clearest)))
+            moved = (k for k, move in zip(used, named, strict=True) if move)
             concepts = [_concept(parts, k, new, usual) for k in moved]
             concepts.sort(key=lambda concept: concept["usual"] - concept["share"])
     return {

@@ -190,12 +190,17 @@ function Verdict({ photo, decision: { label, probabilities, logits }, before, va
   const undo = html`
     <span>Without your changes: ${classes[before.label]} (${percent(before.probabilities[before.label])})</span>
     <button type="button" onClick=${() => replace(here({ set: null }))}>Reset</button>`;
+  const unaimed = decide({ ...run.head, bias: run.head.bias.map((bias, c) => bias - (run.head.shift[c] ?? 0)) }, values);
+  const hint =
+    unaimed.label === label
+      ? html`<span class="note">Change a concept, and the decision follows.</span>`
+      : html`<b>Without the target: ${classes[unaimed.label]}</b>`;
   const mark = label === photo.label ? ["passed", "✓ correct"] : ["weak", "✗ wrong"];
   return html`
     <div class="verdict" aria-live="polite" data-label=${classes[label]} data-logit=${logits[label]} data-probability=${probabilities[label]}>
       <h2><${ClassLink} name=${classes[label]} /> (${percent(probabilities[label])}) ${unsure && html`<${Badge} kind="weak unsure">unsure: ${unsure}<//> `}${photo.label != null && html`<${Badge} kind=${mark[0]}>${mark[1]}<//>`}</h2>
       <p class="in-words note">${percent(inWords, 0)} of what speaks for this class is in words, and ${percent(confirmed, 0)} in checked words.</p>
-      <p class="tried">${readChanges().size ? undo : html`<span class="note">Change a concept, and the decision follows.</span>`}</p>
+      <p class="tried">${readChanges().size ? undo : hint}</p>
     </div>`;
 }
 

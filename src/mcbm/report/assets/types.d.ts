@@ -215,6 +215,8 @@ interface Run {
   head: {
     weights: [number, number][][];
     bias: number[];
+    /** The part of each bias that is for the target; empty without one. */
+    shift: number[];
     temperature: number;
     normal: number | null;
     leastLead: number;
