@@ -72,6 +72,7 @@ def test_a_full_cache_is_named_with_the_cure(
     assert status == 1 and f"The cache {empty_cache} is full" in err and "MCBM_CACHE" in err
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_good_model(run, fitted, photos, quick, cli, monkeypatch):
     expected, real = mcbm.load(run).predict(photos / "test"), os.fsync
     for writes_left in range(1, 40):
@@ -139,6 +140,7 @@ def damage(path):
     path.write_bytes(content)
 
 
+@pytest.mark.slow
 def test_damaged_caches_and_stages_are_rebuilt(fitted, photos, quick, tmp_path, empty_cache):
     mcbm.fit(photos, out=tmp_path / "run", **quick)
     for harm in (damage, lambda path: path.write_bytes(b"junk" * 999)):

@@ -105,6 +105,7 @@ def test_the_default_rate_follows_the_scale_that_batch_normalisation_hides():
         assert default_rate(plain, all_layers=True) == 2e-5
 
 
+@pytest.mark.slow
 def test_a_fit_takes_the_splits_of_the_finetuning_whatever_its_seed(photos, quick, cli, tmp_path):
     data, settings = photos / "train", {"backbone": quick["backbone"], "epochs": 1, "device": "cpu"}
     assert cli("finetune", data, out=tmp_path / "tuned", seed=3, **settings)[0] == 0

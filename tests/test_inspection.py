@@ -301,6 +301,7 @@ def test_the_cost_that_is_shown_for_a_suspect_is_that_of_its_removal(run_copy):
     assert suspect["id"] == "s1" and suspect["cost"] == pytest.approx(lost)
 
 
+@pytest.mark.slow
 def test_a_doubtful_photo_is_settled_by_any_class(own_photos, quick, tmp_path):
     wrong = shutil.move(own_photos / "train/alfa/alfa-train0.png", own_photos / "train/bravo")
     mcbm.fit(own_photos, out=tmp_path / "run", **quick, controls=False)

@@ -69,6 +69,7 @@ def test_single_photos_without_references(photos, paid, server):
     assert {len(call.images) for call in server.calls if not call.naming} == {1}
 
 
+@pytest.mark.slow
 def test_an_llm_can_name_or_judge_while_siglip_labels(photos, paid, quick, server):
     mixed = paid | {"annotator": quick["annotator"]}
     assert mcbm.fit(photos, **mixed, namer="openai:scripted").metrics["accuracy"] > 0.9
@@ -78,6 +79,7 @@ def test_an_llm_can_name_or_judge_while_siglip_labels(photos, paid, quick, serve
     assert all(len(call.images) == 1 for call in server.calls if call.cells)
 
 
+@pytest.mark.slow
 def test_the_adaptive_mode_asks_less(photos, paid, server, tmp_path):
     mcbm.fit(photos, **paid, questions={"grid": 3})
     fixed = sum(call.cells > 0 for call in server.calls)
@@ -114,6 +116,7 @@ def test_without_server_embeddings_a_local_model_merges(photos, cheap, server, m
     assert "This is a visual concept in the context of toys: red paint" in seen
 
 
+@pytest.mark.slow
 def test_a_dry_run_sends_nothing_and_bounds_the_real_run(photos, paid, server, cli):
     status, out, _ = cli("fit", photos, **paid, llm=PRICES, dry_run=True)
     assert status == 0 and "USD" in out and "is a guess" in out and not server.calls
@@ -332,6 +335,7 @@ def test_an_audit_says_how_many_labels_it_needs(photos, quick, cli, tmp_path):
     assert status == 1 and "present on 24 training photos and absent on 13" in message
 
 
+@pytest.mark.slow
 def test_an_audit_tells_a_good_annotator_from_one_that_references_mislead(
     photos, server, cli, tmp_path
 ):

@@ -74,6 +74,7 @@ def test_touched_concepts_keep_their_detectors_when_photos_and_a_class_are_added
     assert printed.split("delta")[-1].split()[0] == "n/a"
 
 
+@pytest.mark.slow
 def test_with_another_backbone_an_edit_goes_by_behaviour_and_never_by_name(
     grounded_run, pair_photos, by_default, tmp_path
 ):
@@ -124,6 +125,7 @@ def test_a_name_that_follows_its_region_loses_the_old_names_evidence(grounded):
     )
 
 
+@pytest.mark.slow
 def test_relabelled_photos_reach_the_concepts_and_the_next_fit(grounded_run, pair_photos):
     """Two classes swap their labels, so each needs names that it could not cite before."""
     run, swap = mcbm.Run(grounded_run), {"alfa": "bravo", "bravo": "alfa"}

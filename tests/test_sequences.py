@@ -109,9 +109,8 @@ class Person:
         }
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 8))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8))
 def test_the_run_follows_a_plain_model_of_what_a_person_did(seed, own_photos, quick, tmp_path):
     person = Person(seed, own_photos, tmp_path / "run", quick)
     for number in range(20):

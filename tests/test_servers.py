@@ -94,6 +94,7 @@ def test_a_servers_fault_that_the_first_release_stored_is_not_final(fault, comma
     assert len(server.calls) == 1  # The model's own empty reply is final.
 
 
+@pytest.mark.slow
 def test_the_same_fit_asks_again_only_what_an_outage_lost(photos, quick, server, tmp_path):
     settings = quick | {"annotator": "openai:scripted", "base_url": server.url, "controls": False}
     settings |= {"out": tmp_path / "run", "questions": {"samples": 10, "references": 1}}

@@ -24,6 +24,7 @@ def test_held_out_weights_equal_a_regression_on_the_answers_up_to_each_round(see
         assert weights[~known].abs().max() < 1e-6
 
 
+@pytest.mark.slow
 def test_taught_answers_get_the_same_verdict_from_a_table(
     grounded_run, pair_photos, by_default, tmp_path
 ):

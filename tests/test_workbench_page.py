@@ -63,6 +63,7 @@ def test_every_view_of_an_edited_run_fits_a_phone_and_keeps_text_as_text(page, n
         assert NASTY in page.locator("h1").inner_text()
 
 
+@pytest.mark.slow
 def test_a_concept_is_taught_by_keys_through_a_reload_a_second_tab_and_a_restart(
     page, grounded_run
 ):
@@ -201,6 +202,7 @@ def test_answers_after_a_rename_go_to_the_same_concept(page, grounded_run):
     assert "red paint" not in mcbm.load(grounded_run).concepts and len(taught(grounded_run)) == 2
 
 
+@pytest.mark.slow
 def test_findings_are_reviewed_and_settled(page, by_default, tmp_path):
     photos, run = varied.draw_stamped(tmp_path / "photos", train=30), tmp_path / "run"
     (photos / "train/bravo/0.png").rename(swapped := photos / "train/charlie/swapped.png")

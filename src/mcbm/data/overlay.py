@@ -3,6 +3,8 @@
 Products off one line share their outline and their large features. Only copies share the grain.
 """
 
+from functools import reduce
+
 import numpy as np
 import torch
 from PIL import Image
@@ -39,8 +41,12 @@ def _standard(x: Tensor) -> Tensor:
 
 
 def _blurred(x: Tensor, side: int) -> Tensor:
-    x = functional.pad(x, (side // 2,) * 4, "replicate")
-    return functional.avg_pool2d(functional.avg_pool2d(x, (1, side), 1), (side, 1), 1)
+    """Sums of shifted views are several times as fast as `avg_pool2d` on one channel."""
+    length, x = x.shape[2], functional.pad(x, (side // 2,) * 4, "replicate")
+    for axis in (2, 3):
+        first, *others = (x.narrow(axis, k, length) for k in range(side))
+        x = reduce(Tensor.add_, others, first.clone())
+    return x / side**2
 
 
 def _warped(x: Tensor, affine: Tensor, mode: str = "bilinear") -> Tensor:
@@ -50,8 +56,12 @@ def _warped(x: Tensor, affine: Tensor, mode: str = "bilinear") -> Tensor:
 
 def _alignment(first: Tensor, second: Tensor, affine: Tensor) -> Tensor:
     """Refine the maps that lay the second pictures over the first (Lucas and Kanade)."""
+    pyramid = {
+        side: [_blurred(functional.avg_pool2d(x, SIDE // side), 3) for x in (first, second)]
+        for side in set(_SEARCH)
+    }
     for side in _SEARCH:
-        a, b = (_blurred(functional.avg_pool2d(x, SIDE // side), 3) for x in (first, second))
+        a, b = pyramid[side]
         moved, at = _warped(b, affine), (torch.arange(side) * 2 + 1) / side - 1
         down, across = (slope[:, 0] * side / 2 for slope in torch.gradient(moved, dim=(2, 3)))
         terms = torch.stack(
