@@ -21,7 +21,8 @@ from mcbm.store.records import key
 PAPER_EMBEDDER = "text-embedding-3-large"
 LOCAL_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 _PAPER_THRESHOLD = 0.98
-_LOCAL_THRESHOLD = 0.98  # measured for this model: see docs/results.md
+# Of 40 model-written pairs, this merges 9 of 20 rewordings, and none of 20 that differ in meaning.
+_LOCAL_THRESHOLD = 0.98
 _BATCH = 64
 
 
