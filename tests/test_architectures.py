@@ -65,7 +65,11 @@ TRANSFORMERS = {
         f"EfficientNet{CLASSIFIER}",
         EFFICIENTNET,
         "EfficientNet",
-        {"size": {"height": 128, "width": 128}, "rescale_offset": True, "rescale_factor": 1 / 127.5},
+        {
+            "size": {"height": 128, "width": 128},
+            "rescale_offset": True,
+            "rescale_factor": 1 / 127.5,
+        },
     ),
     "convnext": (f"ConvNext{CLASSIFIER}", STAGES, "ConvNext", {"size": SHORT, "crop_pct": 0.8}),
     "swin": (f"Swin{CLASSIFIER}", SWIN, "ViT", {"size": SQUARE}),

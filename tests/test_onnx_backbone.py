@@ -242,10 +242,14 @@ def test_another_frameworks_file_is_named_with_the_line_that_exports_it(kind, tm
         assert load(backbone=str(tmp_path / "m.onnx"))[0].head[0].shape == (4, 24)
 
 
-def test_such_an_object_is_named_too_and_so_is_a_damaged_file(tmp_path):
+def test_such_an_object_is_named_too_and_so_is_a_damaged_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     for model in (program().module(), torch.jit.script(tiny.network(4))):
-        with pytest.raises(McbmError, match=r"is a (torch\.export|TorchScript) model"):
+        with pytest.raises(McbmError, match=r"is a (torch\.export|TorchScript) model") as raised:
             load(model)
+        line = str(raised.value).split("\n")[1].strip()
+        eval(line, {"torch": torch, "model": model, "exported_program": program()})
+        assert load(backbone="model.onnx")[0].head[0].shape == (4, 24)
     (tmp_path / "m.onnx").write_text("version https://git-lfs")
     with pytest.raises(McbmError, match=r"m\.onnx cannot be used as an ONNX model"):
         load(backbone=str(tmp_path / "m.onnx"))
