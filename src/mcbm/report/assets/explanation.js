@@ -190,7 +190,10 @@ function Verdict({ photo, decision: { label, probabilities, logits }, before, va
   const undo = html`
     <span>Without your changes: ${classes[before.label]} (${percent(before.probabilities[before.label])})</span>
     <button type="button" onClick=${() => replace(here({ set: null }))}>Reset</button>`;
-  const unaimed = decide({ ...run.head, bias: run.head.bias.map((bias, c) => bias - (run.head.shift[c] ?? 0)) }, values);
+  const unaimed = decide(
+    { ...run.head, bias: run.head.bias.map((bias, c) => bias - (run.head.shift[c] ?? 0)) },
+    values,
+  );
   const hint =
     unaimed.label === label
       ? html`<span class="note">Change a concept, and the decision follows.</span>`
