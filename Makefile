@@ -13,7 +13,7 @@ test-quick: .venv/.test
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 test-slow: .venv/.test
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 --dist loadfile -m slow
 
 lint: .venv/.test node_modules/.installed
 	$(BIN)/ruff check .

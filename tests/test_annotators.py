@@ -58,7 +58,7 @@ def test_a_new_kind_takes_one_class_and_one_line(
     assert mcbm.estimate(pair_photos, **settings)["calls"] == 0
 
 
-@pytest.mark.parametrize("grounding", ["on", "off"])
+@pytest.mark.parametrize("grounding", [pytest.param("on", marks=pytest.mark.slow), "off"])
 def test_corrections_reach_concepts_with_paid_answers_and_cost_nothing(
     grounding, pair_photos, by_default, server, tmp_path
 ):
@@ -83,6 +83,7 @@ def test_corrections_reach_concepts_with_paid_answers_and_cost_nothing(
         assert (before[name](features.test) - after[name](features.test)).abs().max() > 1e-3
 
 
+@pytest.mark.slow
 def test_new_questions_leave_out_excluded_photos(own_photos, quick, server, tmp_path, monkeypatch):
     paid = {"annotator": "openai:x", "base_url": server.url, "controls": False}
     settings = quick | paid | {"out": tmp_path / "run", "questions": {"samples": 20}}

@@ -135,6 +135,7 @@ def test_a_run_without_a_depth_gets_one_unless_it_has_paid_answers(deep, run, qu
     assert "--bit-depth 12" in warnings[0] and not none
 
 
+@pytest.mark.slow
 def test_long_photos_are_kept_whole_also_in_onnx(photos, quick, tmp_path, monkeypatch):
     for path in photos.rglob("*.png"):
         (copy := tmp_path / "wide" / path.relative_to(photos)).parent.mkdir(

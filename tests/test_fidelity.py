@@ -50,6 +50,7 @@ def mistaken(photos, by_default, tmp_path_factory):
     return settings
 
 
+@pytest.mark.slow
 def test_a_model_that_follows_the_black_box_repeats_its_mistakes(mistaken, photos, tmp_path, cli):
     out, listed = tmp_path / "run", tmp_path / "differ.csv"
     metrics = mcbm.fit(photos, out=out, **mistaken).metrics

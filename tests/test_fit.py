@@ -60,6 +60,7 @@ def test_the_same_seed_gives_the_same_run(fitted, photos, quick, tmp_path, empty
         assert (tmp_path / "again" / name).read_bytes() == (fitted / name).read_bytes()
 
 
+@pytest.mark.slow
 def test_another_ncc_redoes_only_heads_and_embeds_nothing(
     photos, quick, embedded, tmp_path, empty_cache
 ):

@@ -70,6 +70,7 @@ def test_each_look_has_one_name_and_the_metrics_are_the_models(grounded, pair_ph
     assert again["named_share"] == pytest.approx(model.metrics["named_share"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_peak_is_a_place_in_the_upright_uncropped_photo(pair_photos, by_default, tmp_path):
     cropping = {"preprocess": {"resize": 32}, "controls": False}
     model = mcbm.fit(pair_photos, out=tmp_path / "run", **by_default | cropping)

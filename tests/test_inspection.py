@@ -112,6 +112,7 @@ def test_a_concept_taught_after_a_removal_does_not_bring_the_mark_back(run_copy,
     assert abs(marked - plain) < 0.3
 
 
+@pytest.mark.slow
 def test_a_swapped_label_and_a_copy_are_found_and_settled(photos, quick, tmp_path, cli):
     data, out = shutil.copytree(photos, tmp_path / "a=b"), tmp_path / "run"
     first, second = sorted((data / "train").iterdir())[:2]
@@ -241,6 +242,7 @@ def test_a_removal_holds_without_stages_and_photos(stamped, settings, tmp_path):
     assert accuracy(out, stamped, varied.with_stamp) == cured
 
 
+@pytest.mark.slow
 def test_after_undoing_removals_the_findings_have_the_models_effects(run_copy):
     run = mcbm.Run(run_copy)
     before = {shortcut["id"]: shortcut["effect"] for shortcut in run.findings()["shortcuts"]}

@@ -39,6 +39,7 @@ def test_an_edit_fits_only_the_head_in_use(run, large, monkeypatch):
     assert len(levels) == len(set(levels))
 
 
+@pytest.mark.slow
 def test_other_levels_follow_the_edit_on_a_moved_run_without_photos(
     own_photos, photos, quick, tmp_path, large, empty_cache, cli
 ):

@@ -38,7 +38,8 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 @pytest.fixture(autouse=True)
 def all_threads():
-    torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", min(4, os.cpu_count()))))
+    share = os.cpu_count() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+    torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", max(1, min(4, share)))))
     yield
     torch.set_num_threads(1)
 

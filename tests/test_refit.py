@@ -50,7 +50,7 @@ def test_likeness_is_the_correlation_on_shared_photos_and_noise_has_no_match():
     assert not likeness(*few).any()
 
 
-@pytest.mark.parametrize("grounding", ["off", "on"])
+@pytest.mark.parametrize("grounding", ["off", pytest.param("on", marks=pytest.mark.slow)])
 def test_touched_concepts_keep_their_detectors_when_photos_and_a_class_are_added(
     grounding, own_photos, by_default, tmp_path, cli
 ):
@@ -106,6 +106,7 @@ def test_what_was_dropped_stays_dropped_under_another_name(run, photos, quick, t
     assert mcbm.fit(photos, out=run, **quick | table).concepts == ["verdant"]
 
 
+@pytest.mark.slow
 def test_keep_holds_after_a_fit_that_finds_more(grounded_run, pair_photos, cli):
     names = ["red paint", "blue paint"]
     assert cli("concepts", "keep", grounded_run, *names)[0] == 0

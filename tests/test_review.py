@@ -66,6 +66,7 @@ def test_cards_come_by_their_share_and_show_where_the_concept_peaks(grounded):
         assert left < x < right and top < y < bottom
 
 
+@pytest.mark.slow
 def test_a_confirmed_name_costs_nothing_and_counts_everywhere(grounded_run, pair_photos, tmp_path):
     run = mcbm.Run(grounded_run)
     card, before = patterns(run)[0], run.table()
@@ -146,6 +147,7 @@ def cited_on(run, patches):
     return max(counts.values()) / len(patches)
 
 
+@pytest.mark.slow
 def test_no_pattern_takes_over_a_rejected_look_also_in_a_later_fit(grounded_run, pair_photos, cli):
     run = mcbm.Run(grounded_run)
 
@@ -219,6 +221,7 @@ def eight_of_each(folder, places):
     return ([p for p in train if (p in places) == side][::5][:8] for side in (True, False))
 
 
+@pytest.mark.slow
 def test_clicks_give_a_concept_its_place_also_with_another_backbone(specked, cli, tmp_path):
     (folder, places), run = specked, shutil.copytree(specked[0] / "run", tmp_path / "run")
     yes, no = eight_of_each(folder, places)

@@ -100,6 +100,7 @@ def test_a_pruned_module_that_keeps_its_activations_fits(photos, by_default, tmp
     assert mcbm.load(tmp_path, backbone=net).explain(photo).label == fitted.explain(photo).label
 
 
+@pytest.mark.slow
 def test_a_transformer_for_tall_photos_fits(photos, by_default, tmp_path):
     torch.manual_seed(0)
     sizes = {"img_size": (64, 32), "patch_size": 8, "embed_dim": 24, "depth": 1}

@@ -87,6 +87,7 @@ def test_lean_trades_true_names_for_accuracy(pairs):
     assert accuracy(accuracy_first) > accuracy(names_first)
 
 
+@pytest.mark.slow
 def test_erasing_takes_a_mark_out_of_the_other_concepts_and_dropping_does_not(quick, cli, tmp_path):
     photos, run = varied.draw_marked(tmp_path / "photos"), tmp_path / "dropped"
     mcbm.fit(photos, out=run, **quick | SETTINGS)

@@ -70,6 +70,7 @@ def test_a_rename_reaches_the_slices(flawed):
     assert "(dropped)" in run.findings()["slices"][0]["description"]
 
 
+@pytest.mark.slow
 def test_doubtful_labels_keep_still_and_a_double_click_counts_once(page, flawed):
     with serving(flawed) as client:
         enter(page, client)
@@ -95,6 +96,7 @@ def test_doubtful_labels_keep_still_and_a_double_click_counts_once(page, flawed)
         expect(tiles).to_have_count(count - 2)
 
 
+@pytest.mark.slow
 def test_undo_is_offered_only_for_what_the_message_reports(page, run, cli):
     first, second, *_ = mcbm.load(run).concepts
     with serving(run) as client:

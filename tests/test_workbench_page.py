@@ -102,6 +102,7 @@ def test_a_concept_is_taught_by_keys_through_a_reload_a_second_tab_and_a_restart
     assert len(answers) == 30 and list(answers.values()).count(None) == 1
 
 
+@pytest.mark.slow
 def test_edits_show_their_effect_and_are_undone_from_the_history(page, run):
     opened = mcbm.Run(run)
     first, second, third, *_ = (concept["name"] for concept in opened.concepts())
@@ -178,6 +179,7 @@ def test_a_dropped_photo_is_explained_with_maps(page, grounded, pair_photos):
         expect(page.get_by_role("alert")).to_contain_text("not an image")
 
 
+@pytest.mark.slow
 def test_answers_after_a_rename_go_to_the_same_concept(page, grounded_run):
     with serving(grounded_run) as client:
         enter(page, client)
