@@ -18,7 +18,7 @@ PAGES = [*ROOT.glob("*.md"), *DOCS.glob("*.md")]
 SAYS = {
     "explain": r"(?s)Black box \(own head\).*charlie",
     "teach": r"(?s)confirmed: True.*scratch",
-    "ship": r"(?s)no pattern.*These photos differ",
+    "ship": r"(?s)no pattern.*These photos differ.*pattern \d+ is [\d.]+ times as common",
 }
 
 

@@ -71,7 +71,7 @@ def test_features_equal_those_of_the_models_own_library(name):
 @pytest.mark.slow
 @pytest.mark.parametrize("annotator", ["siglip", f"hf:{SMOLVLM}"])
 def test_a_real_annotator_tells_red_from_blue(annotator, tmp_path):
-    for number in range(16):
+    for number in range(24):
         (folder := tmp_path / ("blue", "red")[number % 2]).mkdir(exist_ok=True)
         drawn.draw(folder.name, "round", "plain", Random(number)).save(folder / f"{number}.png")
     settings = Settings(device="cpu")
@@ -160,7 +160,7 @@ def test_no_word_of_another_field_is_a_reason(data, domain, real_photos, tmp_pat
             photo = dataset.photos.open(row)
             photo.convert("L" if data == "isic2018" else "RGB").save(folder / f"{row}.png")
     model = mcbm.fit(tmp_path / "photos", out=tmp_path / "run", domain=domain, controls=False)
-    assert model.metrics["warnings"][0] == NO_FIT
+    assert model.metrics["warnings"][int(model.metrics["at_chance"])] == NO_FIT  # Chance is first.
     assert all(name.startswith(("pattern", "overall look")) for name in model.concepts)
 
 
