@@ -47,9 +47,10 @@ def test_a_fit_killed_at_every_write_ends_as_an_undisturbed_one(
             break
         # Let one more write through each time that the last kill left nothing new behind.
         now = {path for path in tmp_path.rglob("*.*") if ".partial" not in str(path)}
+        now -= {*tmp_path.rglob("*.lock")}  # Each fit marks the cache with a lock of its own.
         kills, at_write, files = kills + 1, 3 if now != files else at_write + 2, now
     assert 8 < kills < 80 and same_model(tmp_path / "run", fitted)
-    assert not list(tmp_path.rglob(".partial*"))
+    assert not [*tmp_path.rglob(".partial*"), *empty_cache.glob("in-use/*")]
 
 
 def test_only_a_dead_writers_files_are_swept_from_the_cache(empty_cache):

@@ -41,7 +41,8 @@ def test_a_person_looks_teaches_and_shares(firefox, grounded_run):
         firefox.navigate(client.address)
         find(".card-patches img")
         follow("Teach")
-        find("main[data-view=teach] input").send_keys("ruddy" + Keys.ENTER)
+        find("main[data-view=teach] input").send_keys("ruddy")
+        find("main[data-view=teach] input").send_keys(Keys.ENTER)
         find(".question:nth-child(15) img")
         for question in firefox.find_elements("css selector", ".question"):
             name = question.find_element("css selector", "img").get_attribute("alt")

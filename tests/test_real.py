@@ -160,7 +160,7 @@ def test_no_word_of_another_field_is_a_reason(data, domain, real_photos, tmp_pat
             photo = dataset.photos.open(row)
             photo.convert("L" if data == "isic2018" else "RGB").save(folder / f"{row}.png")
     model = mcbm.fit(tmp_path / "photos", out=tmp_path / "run", domain=domain, controls=False)
-    assert model.metrics["warnings"][int(model.metrics["at_chance"])] == NO_FIT  # Chance is first.
+    assert model.metrics["warnings"][bool(model.metrics["at_chance"])] == NO_FIT  # Chance is first.
     assert all(name.startswith(("pattern", "overall look")) for name in model.concepts)
 
 

@@ -12,6 +12,7 @@ import { request, Unreachable } from "workbench/server.js";
  * @property {Outbox} outbox
  * @property {string} offline Why the server cannot be reached, if it cannot.
  * @property {string} refusal Why the last order was not taken, if it was not.
+ * @property {() => Promise<void>} poll Asks for the status at once.
  * @property {(order: Order) => Promise<number | null>} submit Comes to the job's id, if the order was taken.
  * @property {(order: Order) => Promise<boolean>} carryOut Like `submit`, but comes to whether the job went well.
  */
@@ -101,5 +102,5 @@ export function usePolling(onNews) {
     while (job()?.result === null) await new Promise((resolve) => setTimeout(resolve, 100));
     return id != null && !job()?.result?.error;
   }
-  return { ...now, refusal, submit, carryOut };
+  return { ...now, refusal, poll, submit, carryOut };
 }

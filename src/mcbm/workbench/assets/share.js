@@ -1,14 +1,17 @@
-import { useEffect } from "preact/hooks";
+import { useEffect, useState } from "preact/hooks";
 import { counted } from "report/format.js";
-import { Card, Heading, html, Note } from "report/ui.js";
+import { Card, Heading, html, Loading, Note } from "report/ui.js";
 import { useLive } from "workbench/live.js";
 import { OrderButton } from "workbench/tools.js";
 
 export function Share() {
-  const { status, outbox, submit } = useLive();
+  const { status, outbox, poll, submit } = useLive();
+  const [fresh, setFresh] = useState(false); // The last status may be older than the last answer.
+  useEffect(() => void poll().then(() => setFresh(true)), []);
   const answers = status.unlearned + outbox.waiting.length;
   const edits = status.jobs.filter((job) => !job.result && !["export", "inspect"].includes(job.order.action));
   useEffect(() => void (answers && submit({ action: "learn" })), [answers > 0]);
+  if (!fresh) return html`<${Loading} />`;
   if (answers || edits.length) {
     return html`
       <${Heading} title="Share">The files come once the model has taken in ${answers ? `your last ${counted(answers, "answer")}` : "the edits that are waiting"}.<//>
