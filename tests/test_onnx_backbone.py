@@ -253,3 +253,10 @@ def test_such_an_object_is_named_too_and_so_is_a_damaged_file(tmp_path, monkeypa
     (tmp_path / "m.onnx").write_text("version https://git-lfs")
     with pytest.raises(McbmError, match=r"m\.onnx cannot be used as an ONNX model"):
         load(backbone=str(tmp_path / "m.onnx"))
+
+
+@pytest.mark.parametrize("library", ["keras", "ultralytics"])
+def test_another_frameworks_model_is_named_although_it_is_a_torch_module(library):
+    base = type("Model", (torch.nn.Module,), {"__module__": f"{library}.model", "predictor": None})
+    with pytest.raises(McbmError, match=rf"(?s)is a {library.title()} model.*model\.export"):
+        load(type("Mine", (base,), {})())
