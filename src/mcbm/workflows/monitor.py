@@ -75,9 +75,10 @@ def compared(
     new, used = watched.sample, parts.head().weight.any(1).nonzero()[:, 0].tolist()
     now, then = _shares(parts, [new]), _shares(parts, usual)
     by_class = drift.moves(new.probabilities, [old.probabilities for old in usual])
+    class_moves = by_class.beyond(_BY_CLASSES)
     changes = [
         _in_words(f"the class {label!r}", now["classes"][label], then["classes"][label])
-        for label, move in zip(parts.classes, by_class.beyond(_BY_CLASSES), strict=True)
+        for label, move in zip(parts.classes, class_moves, strict=True)
         if move
     ]
     doubts = drift.moves(new.doubts, [old.doubts for old in usual]).beyond(_BY_OTHERS)
@@ -91,9 +92,10 @@ def compared(
     if used:
         moves = drift.moves(new.chances[:, used], [old.chances[:, used] for old in usual])
         if changes or moves.beyond(_BY_OTHERS).any():
-            # The classes follow from the concepts, so if they moved, some concept is the cause.
-            clearest = 2 * moves.chance.min() * by_class.beyond(_BY_CLASSES).any()
-            named = moves.beyond(max(_NAMED, float(clearest)))
+            # The classes follow from the concepts. So if they moved, the concepts that moved most
+            # clearly are named, even at a higher chance than `_NAMED`.
+            clearest = 2 * float(moves.chance.min()) if class_moves.any() else 0
+            named = moves.beyond(max(_NAMED, clearest))
             moved = (k for k, move in zip(used, named, strict=True) if move)
             concepts = [_concept(parts, k, new, usual) for k in moved]
             concepts.sort(key=lambda concept: concept["usual"] - concept["share"])
