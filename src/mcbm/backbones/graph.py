@@ -18,6 +18,7 @@ from mcbm.store.files import cache_folder, caching_in, used
 
 _MOST_PARAMETERS = 350_000_000  # An ONNX graph in memory must stay under 2 GB.
 _AGREEMENT = 1e-4
+_OPSET = 23  # The first with attention as one operator, which saves an eighth of the time.
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,8 @@ class Graph:
         """Export `backbone`, with the outputs of `like`, which can be run."""
         pixels = trial_batch(like.spec.preprocess)[:1]
         names = list(like.encode(pixels, like.finer))
-        program = to_onnx(_Outputs(backbone, like.finer), pixels, names, optimize=False)
+        whole = _Outputs(backbone, like.finer)
+        program = to_onnx(whole, pixels, names, optimize=False, opset_version=_OPSET)
         serialised = bytearray(program.model_proto.SerializeToString())
         return cls(torch.frombuffer(serialised, dtype=torch.uint8))
 
