@@ -173,6 +173,15 @@ def test_a_target_that_the_data_cannot_support_is_refused_or_makes_all_unsure(li
     assert after["unsure"] == 1 and any("cannot be met" in text for text in after["warnings"])
 
 
+def test_no_recall_is_promised_for_a_class_without_a_concept(line):
+    run = mcbm.Run(line)
+    while speaking := [c["name"] for c in run.concepts() if "rust" in c["classes"]]:
+        run.drop(*speaking)
+    with pytest.raises(mcbm.McbmError, match="No concept speaks for 'rust'"):
+        run.target({"rust": 0.85})
+    assert run.evaluate()["target"] is None
+
+
 def test_the_table_the_groups_and_another_run(line, checker, parts, cli, tmp_path):
     rows = rows_tested(line)
     sites = {row["image"]: "=B" if row["label"] != row["predicted"] else "A" for row in rows}

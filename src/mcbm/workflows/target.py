@@ -73,6 +73,12 @@ def aimed(
     kept = _one_of_each_group(data, held.rows)
     logits, has_reason, labels = held.logits[kept], held.has_reason[kept], labels[kept]
     try:
+        for label, weights in zip(data.classes, parts.head().weight.T, strict=True):
+            if label in target.recall and not weights.any():
+                raise McbmError(
+                    f"No concept speaks for {label!r}, so no recall can be promised for it. Teach "
+                    "or add one, or undo the edit that took its last."
+                )
         shift, least = shift_for(logits, labels, target.recall, data.classes), 0.0
         if target.accuracy:
             top, said = (logits + shift).topk(2)
