@@ -150,6 +150,22 @@ def test_whole_photo_patterns_are_as_dear_as_accuracy_allows(accuracies, black_b
     assert lean.least_overall(by_price, black_box, 2000) == expected
 
 
+@pytest.mark.parametrize("lost", [0, 0.02, 0.04])
+def test_ending_the_folds_early_seldom_changes_whether_places_suffice(lost):
+    """The black box alone gets 4% of 800 photos wrong, and places alone that and `lost`."""
+    draws = torch.rand(500, 5, 160, generator=torch.Generator().manual_seed(0))
+    gaps = ((draws < 0.04 + lost).float() - (draws > 0.96).float()).mean(2)
+    early = torch.tensor(
+        [
+            any(lean.places_suffice(0.9 - float(g[:k].mean()), 0.9, 800, k) for k in range(1, 5))
+            for g in gaps
+        ]
+    )
+    by_all_folds = gaps.mean(1) <= 2 * (0.9 * 0.1 / 800) ** 0.5
+    assert (early & ~by_all_folds).float().mean() < 0.1
+    assert lost or early.float().mean() > 0.9
+
+
 @pytest.fixture(scope="module")
 def specks(by_default, tmp_path_factory):
     """A run without words, on photos whose class is the colour of some specks."""

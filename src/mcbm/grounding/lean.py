@@ -1,7 +1,6 @@
 """How far the head leans on patterns of either kind, and which of them it needs."""
 
 from dataclasses import dataclass, replace
-from functools import cache
 from statistics import fmean
 
 import torch
@@ -37,13 +36,15 @@ class Leaning:
 
 @dataclass(frozen=True)
 class Learning:
-    """How the fit learned its patterns, so that each fold can do the same."""
+    """How the fit learns its patterns and its head, so that each fold can do the same."""
 
     gated: Place
     sae: SaeSettings
     width: int | None
     """Of the windows' autoencoder, if it was given."""
     seed: int
+    head: HeadSettings
+    ncc: float
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class _Fold:
     def __init__(
         self, seen: FeatureSet, rows: Tensor, held: Tensor, words: Layer | None, how: Learning
     ) -> None:
-        self.seen, self.how = seen, how
+        self.seen, self.how, self._accuracies = seen, how, dict[Leaning, float]()
         self.rows, self.fitted = rows[held.argsort(stable=True)], int((~held).sum())
         self.pooled, self.labels = seen.pooled[self.rows], seen.dataset.labels[self.rows]
         whitener = maths.Whitener(self.pooled[: self.fitted], seen.device)
@@ -109,28 +110,27 @@ class _Fold:
     def _layer(self, leaning: Leaning) -> Layer:
         return self.kinds.layer(leaning, len(self.seen.dataset.classes)).take(self.kept)
 
-    def black_box_accuracy(self, head: HeadSettings) -> float:
+    def black_box_accuracy(self) -> float:
         truth = self.labels[self.fitted :]
         right = (self.black_box.predict(self.pooled[self.fitted :]) == truth).float()
-        return float((right * maths.class_weights(truth) if head.balance else right).mean())
-
-    def accuracy(self, leaning: Leaning, head: HeadSettings, ncc: float) -> float:
-        problem = self.values, self.labels, self.fitted, head, str(self.seen.device)
-        fitter = HeadFitter(*problem, rounds=_ROUGH_ROUNDS).for_layer(
-            self._layer(leaning), self.seen.dataset
+        return float(
+            (right * maths.class_weights(truth) if self.how.head.balance else right).mean()
         )
-        self.last = fitter.refit(self.last) if self.last else fitter.fit(ncc)
-        return self.last.validation_accuracy
+
+    def accuracy(self, leaning: Leaning) -> float:
+        if leaning not in self._accuracies:
+            problem = self.values, self.labels, self.fitted, self.how.head, str(self.seen.device)
+            fitter = HeadFitter(*problem, rounds=_ROUGH_ROUNDS).for_layer(
+                self._layer(leaning), self.seen.dataset
+            )
+            self.last = fitter.refit(self.last) if self.last else fitter.fit(self.how.ncc)
+            self._accuracies[leaning] = self.last.validation_accuracy
+        return self._accuracies[leaning]
 
 
 @stage("lean")
 def choose_leaning(
-    seen: FeatureSet,
-    words: Layer | None,
-    how: Learning,
-    lean: float | None,
-    head: HeadSettings,
-    ncc: float,
+    seen: FeatureSet, words: Layer | None, how: Learning, lean: float | None
 ) -> Leaning:
     """Cross-validate the price of whole-photo patterns, and then the `lean` unless it is given."""
     rows = learning_rows(seen)
@@ -141,20 +141,22 @@ def choose_leaning(
     numbers[classes + labels[classes:].argsort(stable=True)] = (
         torch.arange(len(rows) - classes) % RECIPE.prices.folds
     )
-    if head.balance is None:
-        head = replace(head, balance=maths.is_imbalanced(labels))
-    counted = progress.track(
-        range(RECIPE.prices.folds), "Trading words and places against accuracy", RECIPE.prices.folds
-    )
-    folds = [_Fold(seen, rows, numbers == fold, words, how) for fold in counted]
+    if how.head.balance is None:
+        how = replace(how, head=replace(how.head, balance=maths.is_imbalanced(labels)))
+    folds: list[_Fold] = []
 
-    @cache
     def accuracy(lean: float, overall: float) -> float:
-        return fmean(fold.accuracy(Leaning(lean, overall), head, ncc) for fold in folds)
+        return fmean(fold.accuracy(Leaning(lean, overall)) for fold in folds)
 
-    black_box = fmean(fold.black_box_accuracy(head) for fold in folds)
+    task = "Trading words and places against accuracy"
+    for number in progress.track(range(RECIPE.prices.folds), task, RECIPE.prices.folds):
+        folds.append(_Fold(seen, rows, numbers == number, words, how))
+        black_box = fmean(fold.black_box_accuracy() for fold in folds)
+        suffice = places_suffice(accuracy(lean or 1.0, 0.0), black_box, len(rows), len(folds))
+        if lean and suffice:
+            return Leaning(lean, 0.0)
     overall, reachable = 0.0, black_box
-    if accuracy(lean or 1.0, 0.0) < black_box - 2 * _standard_error(black_box, len(rows)):
+    if not suffice:
         for fold in progress.track(folds, "Trying whole-photo patterns", RECIPE.prices.folds):
             fold.add_overall_looks()
         accuracies = {price: accuracy(lean or 1.0, price) for price in RECIPE.prices.overall}
@@ -174,6 +176,15 @@ def choose_leaning(
 def _standard_error(accuracy: float, photos: int) -> float:
     share = (accuracy * photos + 2) / (photos + 4)  # Keeps it above zero at 100% accuracy.
     return (share * (1 - share) / photos) ** 0.5
+
+
+def places_suffice(accuracy: float, black_box: float, photos: int, folds: int) -> bool:
+    """Say whether concepts with a place are within two standard errors of the black box.
+
+    Less is allowed after only some `folds`, so that the others would seldom change the answer.
+    """
+    allowed = 2 * _standard_error(black_box, photos) * (folds - 1) / (RECIPE.prices.folds - 1)
+    return folds > 1 and accuracy >= black_box - allowed
 
 
 def least_overall(accuracies: dict[float, float], black_box: float, photos: int) -> float:

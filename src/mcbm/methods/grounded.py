@@ -164,12 +164,12 @@ def _priced(
             progress.warn("--lean 0 asks for words only, but there are none, so patterns decide.")
         wanted = wanted or RECIPE.prices.without_words
     sae = replace(settings.sae, width=chosen.width, penalty=chosen.penalty, focus=chosen.focus)
-    how = lean.Learning(found.gated, sae, settings.sae.width, settings.seed)
     leaning, head = lean.Leaning(0, 0), (settings.head, settings.ncc)
+    how = lean.Learning(found.gated, sae, settings.sae.width, settings.seed, *head)
     if settings.follow == "black-box":
         seen = as_followed(study.black_box, seen)
     if wanted != 0:
-        leaning = cached(lean.choose_leaning)(seen, kinds.words, how, wanted, *head)
+        leaning = cached(lean.choose_leaning)(seen, kinds.words, how, wanted)
     if kinds.words and not leaning.lean:
         return kinds.words, 0, list(range(len(kinds.words.bias)))
     used = cached(lean.useful_patterns)(seen, kinds, found.gated, leaning, *head)
