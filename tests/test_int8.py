@@ -58,7 +58,7 @@ def test_int8_is_used_only_if_its_trial_passes_and_edits_reuse_it(
 def test_int8_passes_its_trial_on_photos_that_are_all_alike(real_photos):
     exact = load_backbone(BackboneSettings(backbone=SIGLIP), torch.device("cpu"))
     extract = Extractor(exact, Compute(device="cpu"), "SigLIP", annotator=True)
-    try_int8(extract, load_dataset(real_photos / "blood" / "photos", Settings(), 0).photos)
+    try_int8(extract, load_dataset(real_photos / "blood" / "photos", Settings(), 0))
     assert extract.fast.precision == "int8"
 
 

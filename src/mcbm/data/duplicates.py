@@ -153,30 +153,23 @@ def _standard_turns(miniatures: Tensor) -> Tensor:
     return _turns()[(miniatures @ _turned(pattern, _turns().mT).T).argmax(1)]
 
 
-def _miniature(photo: Image.Image, offset: tuple[int, int] | None) -> Tensor:
-    """Return a few pixels of the photo or of a crop, whatever its brightness and contrast."""
-    corners = (
-        torch.tensor([[-1.0, -1, 1], [1, 1, 1]]) @ (_crop(offset) if offset else torch.eye(3)).T
-    )
-    left, top, right, bottom = (
-        ((corners[:, :2] + 1).clamp(0, 2) / 2 * torch.tensor(photo.size)).flatten().tolist()
-    )
-    small = photo.resize((_SIDE, _SIDE), Image.Resampling.BOX, (left, top, right, bottom))
-    pixels = torch.tensor(np.asarray(small)).float()
-    return functional.normalize((pixels - pixels.mean()).flatten(), dim=0)
-
-
 def _miniatures(photos: Photos, offsets: list[tuple[int, int] | None]) -> Tensor:
-    def views(row: int) -> Tensor:
+    """Return a few pixels of each photo and its crops, whatever their brightness and contrast."""
+    crops = torch.stack([_crop(offset) if offset else torch.eye(3) for offset in offsets])
+    corners = torch.tensor([[-1.0, -1, 1], [1, 1, 1]]) @ crops.mT
+    boxes = ((corners[..., :2] + 1).clamp(0, 2) * 8 * _SIDE).flatten(1).tolist()
+
+    def views(row: int) -> np.ndarray:
         photo = photos.open(row, 8 * _SIDE).resize((16 * _SIDE,) * 2, Image.Resampling.BOX)
-        return torch.stack([_miniature(photo, offset) for offset in offsets])
+        return np.stack([photo.resize((_SIDE,) * 2, Image.Resampling.BOX, box) for box in boxes])
 
     out = scratch(len(photos), len(offsets), 3 * _SIDE**2)
     cache = VectorCache("pixels", f"side-{_SIDE}-views-{len(offsets)}")
     missing = cache.read(photos.ids, out)
     with ThreadPoolExecutor(4) as pool, progress.bar("Comparing photos", len(missing)) as advance:
         for rows in (missing[part] for part in maths.chunks(len(missing), _BLOCK)):
-            out[rows] = torch.stack(list(pool.map(views, rows)))
+            pixels = torch.from_numpy(np.stack(list(pool.map(views, rows)))).flatten(2).float()
+            out[rows] = functional.normalize(pixels - pixels.mean(2, keepdim=True), dim=2)
             cache.add(photos.take(rows).ids, out[rows])
             advance(len(rows))
     return out

@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from mcbm import maths
+from mcbm.concepts.sampling import training_sample
 from mcbm.data.dataset import Dataset
 from mcbm.features.extract import Extractor, FeatureIds, channel_of
 from mcbm.features.place import PHOTO, Place
 from mcbm.features.regions import PooledCells, RegionPool, Regions, box_weights
 from mcbm.store.cache import scratch
 from mcbm.store.records import key
+
+_SURVEYED = 512  # photos
 
 
 @dataclass(frozen=True)
@@ -167,6 +170,11 @@ class FeatureSet:
     def cells(self, rows: Tensor) -> Tensor:
         """Return these photos' cells: (rows, H, W, channels)."""
         return self.extractor()(self.dataset.photos.take(rows.tolist()), "cells")
+
+    @cached_property
+    def surveyed(self) -> tuple[Tensor, Tensor]:
+        """A sample of training rows, and their cells. A fit maps many sets of concepts on them."""
+        return (rows := training_sample(self.dataset, _SURVEYED)), self.cells(rows)
 
 
 def kept_rows(n_train: int, replicate: int | None) -> Tensor | None:

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from mcbm import maths, progress
+from mcbm import progress
 from mcbm.backbones.int8 import Int8Backbone
-from mcbm.data.photos import Photos
+from mcbm.concepts.sampling import training_sample
+from mcbm.data.dataset import Dataset
 from mcbm.features.extract import Extractor
 from mcbm.runtime.errors import McbmError
 
@@ -13,17 +14,17 @@ _PHOTOS, _PAYS_FROM = 12, 200
 _LEAST_COSINE = 0.98
 
 
-def try_int8(extract: Extractor, training: Photos) -> None:
+def try_int8(extract: Extractor, dataset: Dataset) -> None:
     """On a CPU, take int8 if it hardly moves the features. It is faster than bfloat16 too."""
     compute, exact = extract.compute, extract.backbone
     possible = compute.precision == "auto" and not compute.ray and exact.device.type == "cpu"
-    if not (possible and exact.is_large and len(training) >= _PAYS_FROM):
+    if not (possible and exact.is_large and dataset.n_train >= _PAYS_FROM):
         return
     try:
         int8 = Int8Backbone(exact)
     except McbmError:  # Not every model can be exported.
         return
-    photos = training.take(maths.sample_rows(len(training), _PHOTOS).tolist())
+    photos = dataset.photos.take(training_sample(dataset, _PHOTOS).tolist())
     extract.rounded = extract.fast = exact  # So few photos are not worth an export.
     expected = extract(photos)
     extract.round_as(int8)

@@ -5,14 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from mcbm.concepts.sampling import training_sample
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.place import Place
 from mcbm.features.regions import PooledCells, window_weights
 from mcbm.model.layer import ConceptLayer, Layer
 from mcbm.model.maps import cell_maps, peaks
 
-_PHOTOS, _AT_ONCE = 512, 32
+_AT_ONCE = 32  # photos
 
 
 @dataclass(frozen=True)
@@ -31,12 +30,10 @@ class Survey:
     @classmethod
     def of(cls, seen: FeatureSet, layer: Layer, gated: Place) -> "Survey":
         """Measure each concept on the photos in which it is present."""
-        rows, module = training_sample(seen.dataset, _PHOTOS), ConceptLayer(layer)
+        (rows, all_cells), module = seen.surveyed, ConceptLayer(layer)
         present = layer(seen.vectors[rows]) > module.border
         points, matters, inside, areas = [], [], [], []
-        for cells, has in zip(
-            seen.cells(rows).split(_AT_ONCE), present.split(_AT_ONCE), strict=True
-        ):
+        for cells, has in zip(all_cells.split(_AT_ONCE), present.split(_AT_ONCE), strict=True):
             pooled = PooledCells(seen.pool, cells)
             maps = cell_maps(module, pooled).relu()
             maps = maps / maps.sum((2, 3), keepdim=True)

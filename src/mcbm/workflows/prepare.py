@@ -99,11 +99,16 @@ def _no_word_fits(annotators: Annotators, settings: Settings) -> bool:
     if settings.vocabulary or settings.random_words or settings.namer or settings.judge:
         return False
     clip, data = annotators.embedder(settings.annotator).clip, annotators.dataset
-    rows = training_sample(data, max(_FIRST_LOOK, 2 * len(data.classes)))
+
+    def look_foreign(count: int) -> bool:
+        rows = training_sample(data, count)
+        embeddings = clip.photos(data.photos.take(rows.tolist()))
+        return is_foreign(clip, embeddings, data.labels[rows], annotators.vocabulary)
+
     clip.extract.fast = clip.extract.rounded  # So few photos are not worth an export.
-    embeddings = clip.photos(data.photos.take(rows.tolist()))
+    foreign = look_foreign(_FIRST_LOOK) and look_foreign(max(_FIRST_LOOK, 2 * len(data.classes)))
     clip.extract.round_as(clip.extract.rounded)
-    return is_foreign(clip, embeddings, data.labels[rows], annotators.vocabulary)
+    return foreign
 
 
 @contextmanager
@@ -224,7 +229,7 @@ def _plan_local_fit(
     seconds = extract.expect(photos, along=blurred_count(dataset) * grounded)
     if embedder:
         if settings.method == "mcbm":  # The baselines are compared in float32 or bfloat16.
-            try_int8(embedder.clip.extract, photos.take(range(dataset.n_train)))
+            try_int8(embedder.clip.extract, dataset)
         rows = torch.cat([torch.arange(dataset.seen.stop), labelled_test_rows(dataset)])
         if grounded:
             sketched = torch.cat([scored_rows(dataset), labelled_test_rows(dataset)])
