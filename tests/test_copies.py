@@ -47,7 +47,7 @@ def test_mirrored_and_turned_copies_are_found_and_only_across_groups(large, tmp_
     assert all(group[row] == group[row + 60] for row in range(8)) and len({*group.values()}) == 59
 
 
-def test_parts_of_one_design_stay_apart_while_their_copies_join(tmp_path):
+def test_parts_of_one_design_stay_apart_while_their_copies_join(tmp_path, monkeypatch):
     random = np.random.default_rng(0)
     designs = [texture(random, 6) for _ in range(8)]
     parts = [Image.blend(designs[k // 8], texture(random, 28), 0.1) for k in range(64)]
@@ -57,3 +57,17 @@ def test_parts_of_one_design_stay_apart_while_their_copies_join(tmp_path):
     sets = next(duplicates.near_copy_sets(photos, labels))
     assert len(set(sets[:64])) == 64 and sets[64:].tolist() == sets[:5].tolist()
     assert len(set(next(duplicates.near_copy_sets(photos, labels * 0)))) < 32  # They do look alike.
+    monkeypatch.delattr(duplicates.overlay, "shared_detail")  # No pair is compared twice.
+    assert (next(duplicates.near_copy_sets(photos, labels)) == sets).all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_pair_is_kept_once_as_it_is_and_once_in_its_best_other_view(seed):
+    random = torch.Generator().manual_seed(seed)
+    rows = (torch.randint(6, (200, 2), generator=random) * 400_000).sort().values.int()
+    views = torch.randint(3, (200, 2), generator=random).byte()
+    pairs, best = duplicates._Pairs(rows, views, torch.rand(200, generator=random)), {}
+    for pair, (one, other), cosine in zip(*(column.tolist() for column in pairs), strict=True):
+        best[*pair, one == other] = max(best.get((*pair, one == other), 0), cosine)
+    joined = duplicates._Pairs.joined(pairs.take(slice(90)), pairs.take(slice(90, None)))
+    assert joined.cosine.tolist() == sorted(best.values(), reverse=True)

@@ -1,9 +1,9 @@
 """Near copies of photos: resized, saved again, slightly cropped or shifted, mirrored or turned."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from mcbm import maths, progress
 from mcbm.data import overlay
 from mcbm.data.photos import Photos
 from mcbm.store.cache import VectorCache, scratch
+from mcbm.store.records import key
 
 _SIDE = 12  # pixels
 _ALIKE, _SAME = 0.75, 0.975  # cosines of whitened miniatures
@@ -27,7 +28,7 @@ _EVERY_VIEW_BELOW, _ALL_PAIRS_BELOW = 2 * _BLOCK, 8 * _BLOCK  # photos
 _ROUNDS = 3
 _NEIGHBOURS, _OVERLAID = 32, 3
 _CROP = 0.94
-_OFFSETS = [(x, y) for x in (0, -1, 1) for y in (0, -1, 1)]
+_TURNS, _CROPS = 8, [*range(8, 17)]  # among the views
 
 
 @dataclass(frozen=True)
@@ -37,33 +38,55 @@ class Duplicate:
 
 
 class _Pairs(NamedTuple):
-    first: Tensor
-    second: Tensor
+    """Look-alike photos make millions, so the types are small."""
+
+    rows: Tensor
+    """(pairs, 2), the lower first."""
+    views: Tensor
+    """(pairs, 2): in which of `_views` each was seen."""
     cosine: Tensor
-    affine: Tensor
-    """(pairs, 2, 3), which lays the second photo over the first."""
+
+    @classmethod
+    def joined(cls, *parts: "_Pairs") -> "_Pairs":
+        """Keep each pair once as it is and once in its best other view; the closest first."""
+        pairs = cls(*map(torch.cat, zip(*parts, strict=True)))
+        pairs = pairs.take(pairs.cosine.argsort(descending=True, stable=True))
+        return pairs.take(_earlier_alike(2 * pairs.keys + pairs.plain) == 0)
+
+    @property
+    def keys(self) -> Tensor:
+        return (self.rows[:, 0].long() << 31) + self.rows[:, 1]
+
+    @property
+    def plain(self) -> Tensor:
+        return self.views[:, 0] == self.views[:, 1]
 
     def take(self, rows: Tensor) -> "_Pairs":
         return _Pairs(*(column[rows] for column in self))
 
 
+def _earlier_alike(keys: Tensor) -> Tensor:
+    """Count for each key how often it has come before."""
+    ordered, order = keys.sort(stable=True)
+    turns = torch.arange(len(keys)).sub_(torch.searchsorted(ordered, ordered))
+    return torch.empty_like(turns).index_copy_(0, order, turns)
+
+
 def near_duplicates(photos: Photos, labels: Tensor, groups: Tensor) -> list[Duplicate]:
     """Return each photo that has a near copy in another group, with it; the closest first."""
-    pairs, likeness, done = _near_copies(photos, labels), dict[tuple[int, int], float](), set[int]()
-    pairs = pairs.take(groups[pairs.first] != groups[pairs.second])
-    for first, second, cosine in zip(*(column.tolist() for column in pairs[:3]), strict=True):
-        if not {first, second} <= done:
-            likeness[first, second] = min(cosine, 1)
-            done |= {first, second}
-    return [Duplicate(*found) for found in likeness.items()]
+    pairs = _near_copies(photos, labels)
+    pairs = pairs.take(groups[pairs.rows].diff()[:, 0] != 0)
+    pairs = pairs.take((_earlier_alike(pairs.rows.flatten()).view(-1, 2) == 0).any(1))
+    found = zip(pairs.rows.tolist(), pairs.cosine.clamp(max=1).tolist(), strict=True)
+    return [Duplicate((first, second), cosine) for (first, second), cosine in found]
 
 
 def near_copy_sets(photos: Photos, labels: Tensor) -> Iterator[np.ndarray]:
     """Number the photos so that chains of near copies share a number; then ever more strictly."""
     pairs = _near_copies(photos, labels)
     for least in (_ALIKE, 0.9, 0.98):
-        first, second, cosine, _ = (column.numpy() for column in pairs.take(pairs.cosine > least))
-        graph = scipy.sparse.coo_array((cosine, (first, second)), (len(photos),) * 2)
+        rows, _, cosine = (column.numpy() for column in pairs.take(pairs.cosine > least))
+        graph = scipy.sparse.coo_array((cosine, rows.T), (len(photos),) * 2)
         yield scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
 
 
@@ -73,30 +96,41 @@ def _near_copies(photos: Photos, labels: Tensor) -> _Pairs:
     A pair must also share its fine detail if the likeness may be chance: if it took a turn or a
     crop to find, or if photos of different classes are alike too, as products off a line are.
     """
-    pairs = _Pairs(*map(torch.cat, zip(*_alike(photos), strict=True)))
-    pairs = pairs.take(pairs.cosine.argsort(descending=True, stable=True))
-    plain = (pairs.affine == torch.eye(2, 3)).flatten(1).all(1)
-    both = torch.stack(pairs[:2])
-    mixed = both[:, plain & (labels[pairs.first] != labels[pairs.second])].unique()
-    look_alike = len(mixed) > max(_MIXED * len(both[:, plain].unique()), 2 * _OVERLAID)
-    same = pairs.cosine > _SAME
-    kept = plain & same if look_alike else plain | same
-    doubted, tries, done = list[int](), [0] * len(photos), set(map(tuple, both.T[kept].tolist()))
-    for k, (first, second) in enumerate(both.T.tolist()):
-        if (first, second) not in done and min(tries[first], tries[second]) < _OVERLAID:
-            doubted.append(k)
-            done.add((first, second))
-            tries[first], tries[second] = tries[first] + 1, tries[second] + 1
-    grey = lru_cache(_EVERY_VIEW_BELOW)(lambda row: overlay.grey(photos.open(row, overlay.SIDE)))
-    with progress.bar("Laying like photos over each other", len(doubted)) as advance:
-        for part in maths.chunks(len(doubted), 32):
-            some = pairs.take(torch.tensor(doubted[part]))
-            stacks = (torch.stack([grey(row) for row in rows.tolist()]) for rows in some[:2])
-            kept[doubted[part]] = (
-                overlay.shared_detail(next(stacks), next(stacks), some.affine) > _SHARED
-            )
-            advance(len(some.first))
+    pairs = reduce(_Pairs.joined, _alike(photos))
+    plain, same = pairs.plain, pairs.cosine > _SAME
+    mixed = pairs.rows[plain & (labels[pairs.rows].diff()[:, 0] != 0)].unique()
+    look_alike = len(mixed) > max(_MIXED * len(pairs.rows[plain].unique()), 2 * _OVERLAID)
+    kept, keys = plain & same if look_alike else plain | same, pairs.keys
+    doubted = ((_earlier_alike(keys) == 0) & ~torch.isin(keys, keys[kept])).nonzero()[:, 0]
+    turns = _earlier_alike(pairs.rows[doubted].flatten()).view(-1, 2)
+    doubted = doubted[turns.amin(1) < _OVERLAID]
+    kept[doubted] = _shared_detail(photos, pairs.take(doubted)) > _SHARED
     return pairs.take(kept)
+
+
+def _shared_detail(photos: Photos, pairs: _Pairs) -> Tensor:
+    grey = lru_cache(_EVERY_VIEW_BELOW)(lambda row: overlay.grey(photos.open(row, overlay.SIDE)))
+
+    def overlaid(rows: Tensor, views: Tensor, _cosine: Tensor) -> Tensor:
+        first, second = (torch.stack(list(map(grey, side))) for side in rows.T.tolist())
+        back, forth = _views()[views.T.long()]
+        return overlay.shared_detail(first, second, (forth @ back.inverse())[:, :2])
+
+    stored, shared = VectorCache("pixels", f"overlay-{overlay.SIDE}"), torch.zeros(len(pairs.rows))
+    names = photos.ids
+    with progress.bar("Laying like photos over each other", len(shared)) as advance:
+        for block in pairs.keys.argsort().split(4 * _BLOCK):  # So a photo is opened less often.
+            both = zip(pairs.rows[block].tolist(), pairs.views[block].tolist(), strict=True)
+            ids = [key(names[first], names[second], views) for (first, second), views in both]
+            missing = stored.read(ids, out := torch.zeros(len(ids)))
+            advance(len(ids) - len(missing))
+            for part in (missing[part] for part in maths.chunks(len(missing), 32)):
+                out[part] = overlaid(*pairs.take(block[part]))
+                advance(len(part))
+            if missing:
+                stored.add([ids[k] for k in missing], out[missing])
+            shared[block] = out
+    return shared
 
 
 def _alike(photos: Photos) -> Iterator[_Pairs]:
@@ -105,39 +139,40 @@ def _alike(photos: Photos) -> Iterator[_Pairs]:
     In a large set the only further view is each photo's standard orientation.
     """
     few = len(photos) < _EVERY_VIEW_BELOW
-    views = _miniatures(photos, [None, *_OFFSETS * few])
-    whole, same = views[:, 0], torch.eye(3).expand(len(photos), 3, 3)
-    units = _whitener(whole)
+    miniatures = _miniatures(photos, _views()[[0, *_CROPS * few]])
+    whole, units = miniatures[:, 0], _whitener(miniatures[:, 0])
     plain = units(whole)
-    yield from _compared(plain, plain, same, same)
+    yield from _compared(plain, plain, 0, 0)
     if not few:
         turns = torch.cat([_standard_turns(part) for part in whole.split(_BLOCK)])
         upright = scratch(*whole.shape)
         for rows in maths.chunks(len(whole), _BLOCK):
-            upright[rows] = _turned(whole[rows], turns[rows])
+            upright[rows] = _turned(whole[rows], _views()[turns[rows]])
         upright = _whitener(upright)(upright)
         for pairs in _compared(upright, upright, turns, turns):
-            yield pairs.take((turns[pairs.first] != turns[pairs.second]).flatten(1).any(1))
+            yield pairs.take(~pairs.plain)
         return
-    for turn in _turns()[1:]:
-        turns = turn.expand_as(same)
-        yield from _compared(plain, units(_turned(whole, turns)), same, turns)
-    crops = [_crop(offset).expand_as(same) for offset in _OFFSETS]
-    units = _whitener(views[:, 1])
-    for k, crop in enumerate(crops, start=1):
-        yield from _compared(units(whole), cropped := units(views[:, k]), same, crop)
-        yield from _compared(units(views[:, 1]), cropped, crops[0], crop) if k > 1 else ()
+    for turn in range(1, _TURNS):
+        turned = _turned(whole, _views()[[turn] * len(whole)])
+        yield from _compared(plain, units(turned), 0, turn)
+    units = _whitener(miniatures[:, 1])
+    for k, crop in enumerate(_CROPS, start=1):
+        yield from _compared(units(whole), cropped := units(miniatures[:, k]), 0, crop)
+        yield from _compared(units(miniatures[:, 1]), cropped, _CROPS[0], crop) if k > 1 else ()
 
 
-def _turns() -> Tensor:
-    """Return the eight ways to mirror and turn a square, as maps (8, 3, 3). The first is none."""
+@cache
+def _views() -> Tensor:
+    """Return maps (17, 3, 3) into a photo: eight ways to mirror and turn it, then nine crops.
+
+    The first leaves it as it is.
+    """
     flips = [torch.tensor([x, y, 1.0]).diag() for x in (1, -1) for y in (1, -1)]
-    return torch.stack([*flips, *(flip[[1, 0, 2]] for flip in flips)])
-
-
-def _crop(offset: tuple[int, int]) -> Tensor:
-    x, y = ((1 - _CROP) * step for step in offset)
-    return torch.tensor([[_CROP, 0, x], [0, _CROP, y], [0, 0, 1]])
+    shifts = [(1 - _CROP) * step for step in (0, -1, 1)]
+    crops = [
+        torch.tensor([[_CROP, 0, x], [0, _CROP, y], [0, 0, 1]]) for x in shifts for y in shifts
+    ]
+    return torch.stack([*flips, *(flip[[1, 0, 2]] for flip in flips), *crops])
 
 
 def _turned(miniatures: Tensor, turns: Tensor) -> Tensor:
@@ -149,13 +184,12 @@ def _turned(miniatures: Tensor, turns: Tensor) -> Tensor:
 
 def _standard_turns(miniatures: Tensor) -> Tensor:
     """Choose the turn under which each is most like one fixed pattern, as its copies will."""
-    pattern = torch.randn(1, miniatures.shape[1], generator=maths.generator(0)).expand(8, -1)
-    return _turns()[(miniatures @ _turned(pattern, _turns().mT).T).argmax(1)]
+    pattern = torch.randn(1, miniatures.shape[1], generator=maths.generator(0)).expand(_TURNS, -1)
+    return (miniatures @ _turned(pattern, _views()[:_TURNS].mT).T).argmax(1)
 
 
-def _miniatures(photos: Photos, offsets: list[tuple[int, int] | None]) -> Tensor:
+def _miniatures(photos: Photos, crops: Tensor) -> Tensor:
     """Return a few pixels of each photo and its crops, whatever their brightness and contrast."""
-    crops = torch.stack([_crop(offset) if offset else torch.eye(3) for offset in offsets])
     corners = torch.tensor([[-1.0, -1, 1], [1, 1, 1]]) @ crops.mT
     boxes = ((corners[..., :2] + 1).clamp(0, 2) * 8 * _SIDE).flatten(1).tolist()
 
@@ -163,14 +197,14 @@ def _miniatures(photos: Photos, offsets: list[tuple[int, int] | None]) -> Tensor
         photo = photos.open(row, 8 * _SIDE).resize((16 * _SIDE,) * 2, Image.Resampling.BOX)
         return np.stack([photo.resize((_SIDE,) * 2, Image.Resampling.BOX, box) for box in boxes])
 
-    out = scratch(len(photos), len(offsets), 3 * _SIDE**2)
-    cache = VectorCache("pixels", f"side-{_SIDE}-views-{len(offsets)}")
-    missing = cache.read(photos.ids, out)
+    out = scratch(len(photos), len(crops), 3 * _SIDE**2)
+    stored = VectorCache("pixels", f"side-{_SIDE}-views-{len(crops)}")
+    missing = stored.read(photos.ids, out)
     with ThreadPoolExecutor(4) as pool, progress.bar("Comparing photos", len(missing)) as advance:
         for rows in (missing[part] for part in maths.chunks(len(missing), _BLOCK)):
             pixels = torch.from_numpy(np.stack(list(pool.map(views, rows)))).flatten(2).float()
             out[rows] = functional.normalize(pixels - pixels.mean(2, keepdim=True), dim=2)
-            cache.add(photos.take(rows).ids, out[rows])
+            stored.add(photos.take(rows).ids, out[rows])
             advance(len(rows))
     return out
 
@@ -191,29 +225,28 @@ def _whitener(features: Tensor) -> Callable[[Tensor], Tensor]:
 
 
 def _compared(
-    units: Tensor, others: Tensor, views: Tensor, other_views: Tensor
+    units: Tensor, others: Tensor, views: Tensor | int, other_views: Tensor | int
 ) -> Iterator[_Pairs]:
-    """Yield the like pairs. Each row was seen through its view, a map (3, 3) into its photo."""
-    for bucket in _buckets(units):
-        for part in bucket.split(_BLOCK):
-            cosines = (units[part] @ others[bucket].T).masked_fill_(part[:, None] == bucket, -1)
-            best, partner = cosines.topk(min(_NEIGHBOURS, len(bucket)))
-            row, rank = (best > _ALIKE).nonzero().T
-            first, second = part[row], bucket[partner[row, rank]]
-            affine = other_views[second] @ views[first].inverse()
-            affine = affine.where((first < second)[:, None, None], affine.inverse())
-            yield _Pairs(
-                first.minimum(second), first.maximum(second), best[row, rank], affine[:, :2]
-            )
+    """Yield the like pairs. Each row was seen in its view, or all in the same."""
+    seen = torch.stack([torch.as_tensor(v).byte().expand(len(units)) for v in (views, other_views)])
+
+    def among(part: Tensor, bucket: Tensor) -> _Pairs:
+        cosines = (units[part] @ others[bucket].T).masked_fill_(part[:, None] == bucket, -1)
+        best, partner = cosines.topk(min(_NEIGHBOURS, len(bucket)))
+        row, rank = (best > _ALIKE).nonzero().T
+        rows, sides = torch.stack([part[row], bucket[partner[row, rank]]], 1).sort()
+        return _Pairs(rows.int(), seen[sides, rows], best[row, rank])
+
+    for buckets in _rounds(units):
+        yield _Pairs.joined(*(among(part, b) for b in buckets for part in b.split(_BLOCK)))
 
 
-def _buckets(units: Tensor) -> list[Tensor]:
+def _rounds(units: Tensor) -> Iterator[Sequence[Tensor]]:
     """In a large set, only photos that are nearest to the same random photo meet, several times."""
     if len(units) < _ALL_PAIRS_BELOW:
-        return [torch.arange(len(units))]
-    buckets: list[Tensor] = []
+        yield [torch.arange(len(units))]
+        return
     for seed in range(_ROUNDS):
         anchors = units[maths.sample_rows(len(units), len(units) // _BLOCK, seed)]
         nearest = torch.cat([(part @ anchors.T).argmax(1) for part in units.split(_BLOCK)])
-        buckets += nearest.argsort().split(nearest.unique(return_counts=True)[1].tolist())
-    return buckets
+        yield nearest.argsort().split(nearest.unique(return_counts=True)[1].tolist())

@@ -27,17 +27,15 @@ def shared_detail(first: Tensor, second: Tensor, start: Tensor) -> Tensor:
 
     `start` has affine maps (pairs, 2, 3) that roughly lay the second over the first.
     """
-    first, second = (_standard(stack[:, None].float()) for stack in (first, second))
+    first, second = (
+        functional.layer_norm(stack[:, None].float(), (SIDE, SIDE)) for stack in (first, second)
+    )
     moved = _warped(second, _alignment(first, second, start), "bicubic")
     a, b = (_detail(x)[..., _EDGE:-_EDGE, _EDGE:-_EDGE] for x in (first, moved))
     product, *squares = (functional.avg_pool2d(x, _TILE).flatten(1) for x in (a * b, a * a, b * b))
     flat = squares[0] + squares[1] < 0.05  # A blank tile says nothing.
     correlations = product / (squares[0] * squares[1]).sqrt().clamp_min(1e-6)
     return correlations.masked_fill(flat, torch.nan).nanmedian(1).values.nan_to_num(0)
-
-
-def _standard(x: Tensor) -> Tensor:
-    return (x - x.mean((2, 3), keepdim=True)) / x.std((2, 3), keepdim=True).clamp_min(1e-3)
 
 
 def _blurred(x: Tensor, side: int) -> Tensor:
@@ -80,6 +78,6 @@ def _alignment(first: Tensor, second: Tensor, affine: Tensor) -> Tensor:
 def _detail(x: Tensor) -> Tensor:
     """Keep the grain: no shading, no straight lines, and no more of an edge than of a speck."""
     x = _blurred(x, 3) - _blurred(x, 7)
-    x = x - x.median(2, keepdim=True).values
-    x = x - x.median(3, keepdim=True).values
+    for axis in (2, 3):  # NumPy sorts several times as fast as torch finds a median.
+        x -= torch.from_numpy(np.sort(x.numpy(), axis).take([(SIDE - 1) // 2], axis))
     return x / (_blurred(x * x, 7).sqrt() + 0.004)
