@@ -74,8 +74,7 @@ def _earlier_alike(keys: Tensor) -> Tensor:
 
 def near_duplicates(photos: Photos, labels: Tensor, groups: Tensor) -> list[Duplicate]:
     """Return each photo that has a near copy in another group, with it; the closest first."""
-    pairs = _near_copies(photos, labels)
-    pairs = pairs.take(groups[pairs.rows].diff()[:, 0] != 0)
+    pairs = _near_copies(photos, labels, groups)
     pairs = pairs.take((_earlier_alike(pairs.rows.flatten()).view(-1, 2) == 0).any(1))
     found = zip(pairs.rows.tolist(), pairs.cosine.clamp(max=1).tolist(), strict=True)
     return [Duplicate((first, second), cosine) for (first, second), cosine in found]
@@ -83,15 +82,15 @@ def near_duplicates(photos: Photos, labels: Tensor, groups: Tensor) -> list[Dupl
 
 def near_copy_sets(photos: Photos, labels: Tensor) -> Iterator[np.ndarray]:
     """Number the photos so that chains of near copies share a number; then ever more strictly."""
-    pairs = _near_copies(photos, labels)
+    pairs = _near_copies(photos, labels, torch.arange(len(photos)))
     for least in (_ALIKE, 0.9, 0.98):
         rows, _, cosine = (column.numpy() for column in pairs.take(pairs.cosine > least))
         graph = scipy.sparse.coo_array((cosine, rows.T), (len(photos),) * 2)
         yield scipy.sparse.csgraph.connected_components(graph, directed=False)[1]
 
 
-def _near_copies(photos: Photos, labels: Tensor) -> _Pairs:
-    """Return the pairs whose miniatures are alike, the closest first.
+def _near_copies(photos: Photos, labels: Tensor, groups: Tensor) -> _Pairs:
+    """Return the pairs of two groups whose miniatures are alike, the closest first.
 
     A pair must also share its fine detail if the likeness may be chance: if it took a turn or a
     crop to find, or if photos of different classes are alike too, as products off a line are.
@@ -103,9 +102,10 @@ def _near_copies(photos: Photos, labels: Tensor) -> _Pairs:
     kept, keys = plain & same if look_alike else plain | same, pairs.keys
     doubted = ((_earlier_alike(keys) == 0) & ~torch.isin(keys, keys[kept])).nonzero()[:, 0]
     turns = _earlier_alike(pairs.rows[doubted].flatten()).view(-1, 2)
-    doubted = doubted[turns.amin(1) < _OVERLAID]
+    across = groups[pairs.rows].diff()[:, 0] != 0
+    doubted = doubted[(turns.amin(1) < _OVERLAID) & across[doubted]]
     kept[doubted] = _shared_detail(photos, pairs.take(doubted)) > _SHARED
-    return pairs.take(kept)
+    return pairs.take(kept & across)
 
 
 def _shared_detail(photos: Photos, pairs: _Pairs) -> Tensor:
@@ -195,7 +195,7 @@ def _miniatures(photos: Photos, crops: Tensor) -> Tensor:
 
     def views(row: int) -> np.ndarray:
         photo = photos.open(row, 8 * _SIDE).resize((16 * _SIDE,) * 2, Image.Resampling.BOX)
-        return np.stack([photo.resize((_SIDE,) * 2, Image.Resampling.BOX, box) for box in boxes])
+        return np.array([photo.resize((_SIDE,) * 2, Image.Resampling.BOX, box) for box in boxes])
 
     out = scratch(len(photos), len(crops), 3 * _SIDE**2)
     stored = VectorCache("pixels", f"side-{_SIDE}-views-{len(crops)}")
