@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mcbm import maths
 from mcbm.evaluation.metrics import decide, wilson
 from mcbm.model.bottleneck import Bottleneck
 from mcbm.model.concept import Concept, Truth
@@ -84,8 +85,10 @@ def with_truth(
 
     `labels` is as in `check_reasons`. A photo's reasons go together, so intervals count photos.
     """
-    head, border = parts.head(), ConceptLayer(parts.layer).border
-    cited = (support(values, head.weight.T[decide(head, values)[1]], border) > 0) & (labels >= 0)
+    head, border, cited = parts.head(), ConceptLayer(parts.layer).border, labels >= 0
+    for rows in maths.chunks(len(values)):
+        weights = head.weight.T[decide(head, values[rows])[1]]
+        cited[rows] &= support(values[rows], weights, border) > 0
 
     def truth(cited: Tensor, labels: Tensor) -> Truth | None:
         if not (photos := int(cited.any(1).sum())):
