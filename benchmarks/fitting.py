@@ -59,6 +59,7 @@ def run(data, work):
     ]
     return {
         "precision": json.loads((work / "grounded" / "metrics.json").read_text())["precision"],
+        "torch_uses": torch.backends.cpu.get_cpu_capability(),
         "seconds": seconds,
         "ratios": {f"{a} / {b}": seconds[a] / seconds[b] for a, b in pairs if {a, b} <= {*seconds}},
     }
