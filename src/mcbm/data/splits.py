@@ -103,7 +103,9 @@ def _near_copies(examples: list[Example], photos: Photos, for_test: bool) -> Tie
         whole = {label for (_, label), n in shared.items() if n > max(2, 0.8 * sizes[label])}
         if not whole:
             if joined := sum(count for count in Counter(sets).values() if count > 1):
-                progress.say(f"{joined:,} photos are near copies of others, and stay in their split.")
+                progress.say(
+                    f"{joined:,} photos are near copies of others, and stay in their split."
+                )
             number = dict(zip(rows, sets + 1, strict=True))
             return [number.get(row) for row in range(len(examples))]
     if for_test and len(rows) > 1:

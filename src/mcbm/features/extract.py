@@ -183,9 +183,12 @@ class Extractor:
         """Return the features of crops that are no photos. `draw` makes each, by its number."""
         out, cache = torch.zeros(len(ids), self.ids.width), self._cache(channel)
         missing = cache.read(ids, out)
+        shards = [missing[shard] for shard in chunks(len(missing), _DRAWN_AT_ONCE)]
+        stacks = ahead(
+            lambda rows: torch.stack(list(map(draw, rows))), shards, self.backbone.device
+        )
         with progress.bar(self._task, len(missing)) as advance:
-            for rows in (missing[shard] for shard in chunks(len(missing), _DRAWN_AT_ONCE)):
-                crops = torch.stack(list(map(draw, rows)))
+            for rows, crops in zip(shards, stacks, strict=True):
                 out[rows] = encode_batch(self.fast, crops, ["features"])["features"]
                 cache.add([ids[row] for row in rows], out[rows])
                 advance(len(rows))

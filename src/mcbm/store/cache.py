@@ -6,12 +6,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
 
 from mcbm.store import index, records
-from mcbm.store.files import cache_errors, cache_folder, caching_in, used
+from mcbm.store.files import cache_errors, cache_folder, caching_in, stamp, used
+
+_intact: dict[Path, object] = {}
+"""The stamps of the shards that this process has written or checked."""
 
 
 def scratch(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -47,6 +51,7 @@ class VectorCache:
         name = f"{records.key(ids)}.safetensors"
         with caching_in(self.folder):
             records.save(self.folder / name, _Shard(list(ids), values))
+            _intact[self.folder / name] = stamp(self.folder / name)
         self._note(name, ids)
 
     def _note(self, shard: str, ids: Sequence[str]) -> None:
@@ -63,7 +68,7 @@ class VectorCache:
         for shard, names in wanted.items():
             with suppress(records.DamagedError, ValueError):
                 order = records.peek(self.folder / shard, "ids")
-                rows = records.peek_rows(self.folder / shard, "values", map(order.index, names))
+                rows = records.peek_rows(self.folder / shard, "values", [*map(order.index, names)])
                 entries |= zip(names, rows, strict=True)
         return entries
 
@@ -77,11 +82,19 @@ class VectorCache:
         for row, name in enumerate(ids):
             wanted[name].append(row)
         for name in sorted(set(index.look_up(self._index, wanted).values())):
-            with suppress(records.DamagedError):
-                shard = records.load(used(self.folder / name), _Shard)
-                pairs = [
-                    (r, i) for i, row_id in enumerate(shard.ids) for r in wanted.pop(row_id, [])
-                ]
-                rows, sources = torch.tensor(pairs, dtype=torch.long).view(-1, 2).T
-                out[rows] = shard.values[sources].to(out.dtype).view(-1, *out.shape[1:])
+            with suppress(records.DamagedError, FileNotFoundError):
+                order = records.peek(path := _checked(self.folder / name), "ids")
+                pairs = [(r, i) for i, row_id in enumerate(order) for r in wanted.get(row_id, [])]
+                values = records.peek_rows(path, "values", [source for _, source in pairs])
+                out[[row for row, _ in pairs]] = values.to(out.dtype).view(-1, *out.shape[1:])
+                for row_id in order:
+                    wanted.pop(row_id, None)
         return sorted(row for rows in wanted.values() for row in rows)
+
+
+def _checked(shard: Path) -> Path:
+    """Raise if a shard is damaged. A fit reads each many times, but checks it only once."""
+    if _intact.get(shard) != stamp(shard):
+        records.load(shard, _Shard)
+    _intact[shard] = stamp(used(shard))
+    return shard

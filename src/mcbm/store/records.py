@@ -82,11 +82,10 @@ def peek(path: Path, field: str) -> Any:
         return json.loads(file.metadata()["record"])[field]
 
 
-def peek_rows(path: Path, field: str, rows: Iterable[int]) -> list["torch.Tensor"]:
+def peek_rows(path: Path, field: str, rows: list[int]) -> "torch.Tensor":
     """Return some rows of one tensor of a record, without reading the others."""
     with _reading(path), safetensors.safe_open(path, "pt") as file:
-        tensor = file.get_slice(json.loads(file.metadata()["record"])[field][_TENSOR])
-        return [tensor[row : row + 1][0].clone() for row in rows]
+        return file.get_tensor(json.loads(file.metadata()["record"])[field][_TENSOR])[rows]
 
 
 def load_plain(path: Path, framework: str = "numpy") -> Any:
