@@ -107,6 +107,18 @@ def test_the_cache_finds_shards_that_its_index_lacks(empty_cache):
         assert cache.read(["b", "c", "a"], out.zero_()) == [1] and out.tolist() == [[2], [0], [1]]
 
 
+def test_a_shard_is_checked_again_only_when_it_has_changed(empty_cache, monkeypatch):
+    cache, out = VectorCache("encoder", "features"), torch.zeros(1, 1)
+    cache.add(["a", "b"], torch.tensor([[1.0], [2.0]]))
+    with monkeypatch.context() as patch:
+        patch.delattr("mcbm.store.records._checksum")
+        assert cache.read(["b"], out) == cache.read(["b"], out) == [] and out == 2
+    (shard,) = cache.folder.glob("*.safetensors")
+    (damaged := shard.with_suffix(".new")).write_bytes(shard.read_bytes()[:-1] + b"\x00")
+    damaged.replace(shard)
+    assert cache.read(["b"], out) == [0]
+
+
 @pytest.mark.parametrize("first", [1, 3, 17])
 def test_an_embedding_does_not_depend_on_what_was_cached_before(
     first, photos, quick, tmp_path, monkeypatch
