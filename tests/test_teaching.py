@@ -331,7 +331,7 @@ def test_asking_embeds_no_photo_that_the_fit_did_not(
 ):
     for step in (RECIPE.scoring, RECIPE.regions):
         monkeypatch.setitem(vars(step), "photos", 60)
-    monkeypatch.setattr("mcbm.concepts.sampling._GLIMPSE", 60)
+    monkeypatch.setattr("mcbm.data.sampling._GLIMPSE", 60)
     mcbm.fit(pair_photos, out=tmp_path / "run", **by_default, controls=False)
     embedded.clear()
     assert len(mcbm.Run(tmp_path / "run").ask("red things")) == 15 and not embedded

@@ -17,7 +17,7 @@ from mcbm.annotators.task import Task
 from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.latents import Latents, Looks
 from mcbm.concepts.names import Proposed
-from mcbm.concepts.sampling import glimpse
+from mcbm.data.sampling import glimpse
 from mcbm.features.feature_set import FeatureSet
 from mcbm.recipe import RECIPE
 from mcbm.runtime.names import fold

@@ -9,8 +9,8 @@ from torch import Tensor
 from mcbm import maths
 from mcbm.annotators.respondent import Question
 from mcbm.concepts.examples import Neighbours, shuffled, without
-from mcbm.concepts.sampling import stratified
 from mcbm.config import QuestionSettings
+from mcbm.data.sampling import stratified
 from mcbm.discovery.codes import Codes
 from mcbm.features.feature_set import FeatureSet
 

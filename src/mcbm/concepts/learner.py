@@ -20,8 +20,8 @@ from mcbm.concepts import detectors
 from mcbm.concepts.calibration import calibrated
 from mcbm.concepts.concept_set import Answers, Aucs, Held, Quality, Rounds
 from mcbm.concepts.evidence import class_shares
-from mcbm.concepts.sampling import training_sample
 from mcbm.concepts.verdict import Verdict, verdict
+from mcbm.data.sampling import training_sample
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.place import PHOTO, WINDOWS, Place
 from mcbm.model.concept import GOOD, Evidence

@@ -8,8 +8,8 @@ from torch import Tensor
 from mcbm import maths
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.concepts.concept_set import ConceptSet
-from mcbm.concepts.sampling import training_sample
 from mcbm.concepts.spots import Spot, in_windows, peaks_of
+from mcbm.data.sampling import training_sample
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.place import WINDOWS, Place
 from mcbm.features.regions import window_centres

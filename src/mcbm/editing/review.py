@@ -10,8 +10,8 @@ from torch import Tensor
 from mcbm import maths
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.concepts.concept_set import ConceptSet
-from mcbm.concepts.sampling import training_sample
 from mcbm.concepts.spots import Spot, in_windows, located, peaks_of
+from mcbm.data.sampling import training_sample
 from mcbm.editing import combining
 from mcbm.editing.lineup import Patch
 from mcbm.features.feature_set import FeatureSet

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mcbm import maths
 from mcbm.backbones.black_box import BlackBox, select_outputs
-from mcbm.concepts.sampling import training_sample
+from mcbm.data.sampling import training_sample
 from mcbm.evaluation.record import Reliance
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.bottleneck import Bottleneck

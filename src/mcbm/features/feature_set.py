@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from mcbm import maths
-from mcbm.concepts.sampling import training_sample
 from mcbm.data.dataset import Dataset
+from mcbm.data.sampling import training_sample
 from mcbm.features.extract import Extractor, FeatureIds, channel_of
 from mcbm.features.place import PHOTO, Place
 from mcbm.features.regions import PooledCells, RegionPool, Regions, box_weights

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from mcbm import progress
 from mcbm.backbones.int8 import Int8Backbone
-from mcbm.concepts.sampling import training_sample
 from mcbm.data.dataset import Dataset
+from mcbm.data.sampling import training_sample
 from mcbm.features.extract import Extractor
 from mcbm.runtime.errors import McbmError
 

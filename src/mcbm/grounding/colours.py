@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from mcbm import maths
-from mcbm.concepts.sampling import training_sample
 from mcbm.data.dataset import Dataset
+from mcbm.data.sampling import training_sample
 from mcbm.features.cells import COLOURS
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import colours_in

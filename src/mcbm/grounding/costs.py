@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mcbm import maths
-from mcbm.concepts.sampling import training_sample
+from mcbm.data.sampling import training_sample
 from mcbm.features.feature_set import FeatureSet
 from mcbm.model.concept import Concept
 from mcbm.model.heads import only_for

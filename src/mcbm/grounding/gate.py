@@ -9,8 +9,8 @@ from torch.nn import functional
 from mcbm import maths, progress
 from mcbm.backbones.black_box import BlackBox
 from mcbm.concepts.detectors import regress_windows
-from mcbm.concepts.sampling import training_sample
 from mcbm.data.dataset import Dataset
+from mcbm.data.sampling import training_sample
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.place import WINDOWS, Place
 from mcbm.features.regions import window_centres

@@ -11,7 +11,7 @@ from mcbm import maths, progress
 from mcbm.concepts.detectors import layer_of
 from mcbm.concepts.examples import Examples, naming_examples
 from mcbm.concepts.latents import Looks, presence_codes
-from mcbm.concepts.sampling import training_sample
+from mcbm.data.sampling import training_sample
 from mcbm.discovery.codes import Codes
 from mcbm.discovery.sae import Sae
 from mcbm.discovery.windows import find_patterns

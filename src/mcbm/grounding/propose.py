@@ -8,7 +8,7 @@ from mcbm.concepts.class_names import ClassNames
 from mcbm.concepts.detectors import explained
 from mcbm.concepts.latents import Looks
 from mcbm.concepts.names import Candidate
-from mcbm.concepts.sampling import training_sample
+from mcbm.data.sampling import training_sample
 from mcbm.features.place import Place
 from mcbm.grounding.scorer import PhraseScorer
 from mcbm.recipe import RECIPE

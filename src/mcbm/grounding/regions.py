@@ -8,7 +8,7 @@ from torch import Tensor
 from mcbm import progress
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.concepts.concept_set import Exemplars
-from mcbm.concepts.sampling import training_sample
+from mcbm.data.sampling import training_sample
 from mcbm.discovery.regions import find_clusters, typical_photos, united
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import WINDOW_COUNT, RegionPool, Regions

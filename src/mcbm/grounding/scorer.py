@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mcbm.concepts.class_names import ClassNames
-from mcbm.concepts.sampling import glimpse
+from mcbm.data.sampling import glimpse
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.place import WINDOWS, Place
 from mcbm.grounding.colours import RegionScorer, scored_rows

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mcbm import maths, progress
 from mcbm.concepts.mark import Mark, Spot
-from mcbm.concepts.sampling import stratified
+from mcbm.data.sampling import stratified
 from mcbm.features.feature_set import FeatureSet
 from mcbm.inspection import foreign
 from mcbm.inspection.marks import Matches, Tokens, find_marks

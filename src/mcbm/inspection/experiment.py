@@ -12,7 +12,7 @@ from torch import Tensor
 from mcbm import maths
 from mcbm.backbones.black_box import BlackBox, select_outputs
 from mcbm.concepts.mark import Box, Mark
-from mcbm.concepts.sampling import stratified
+from mcbm.data.sampling import stratified
 from mcbm.features.feature_set import FeatureSet
 from mcbm.inspection import patches
 from mcbm.model.bottleneck import Bottleneck

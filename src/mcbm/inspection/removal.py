@@ -12,8 +12,8 @@ from mcbm import maths, progress
 from mcbm.concepts import detectors
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.concepts.mark import Mark
-from mcbm.concepts.sampling import stratified
 from mcbm.data.dataset import Dataset
+from mcbm.data.sampling import stratified
 from mcbm.errors import some
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.place import PHOTO, Place, best_windows, gate_of

@@ -18,9 +18,9 @@ from mcbm.concepts.concept_set import Answers, ConceptSet
 from mcbm.concepts.corrections import corrected, excluded_by
 from mcbm.concepts.learner import Learner
 from mcbm.concepts.mark import Mark
-from mcbm.concepts.sampling import glimpse
 from mcbm.concepts.spots import Point, pointed_at
 from mcbm.config import Compute, Settings
+from mcbm.data.sampling import glimpse
 from mcbm.editing.asking import choose_photos
 from mcbm.editing.edits import NO_CHANGE, Drop, Edit, Step, Teach
 from mcbm.editing.lineup import Showing

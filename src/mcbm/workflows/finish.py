@@ -12,8 +12,8 @@ from mcbm.annotators.registry import parse
 from mcbm.concepts.concept_set import ConceptSet, estimates_for
 from mcbm.concepts.corrections import corrected, without_names
 from mcbm.concepts.evidence import class_shares
-from mcbm.concepts.sampling import training_sample
 from mcbm.config import LEVELS
+from mcbm.data.sampling import training_sample
 from mcbm.discovery.tuning import Discovery
 from mcbm.editing.edits import Add
 from mcbm.editing.rules import under_rules

@@ -19,11 +19,11 @@ from mcbm.backbones.devices import pick_device
 from mcbm.backbones.own_head import check_order, explain_probe, head_order, own_black_box
 from mcbm.concepts.corrections import Correction, corrected
 from mcbm.concepts.labels import labelled_test_rows
-from mcbm.concepts.sampling import glimpse, training_sample
 from mcbm.config import LEVELS, Settings
 from mcbm.data.dataset import Dataset
 from mcbm.data.given import kept_in
 from mcbm.data.layouts import Data
+from mcbm.data.sampling import glimpse, training_sample
 from mcbm.features.extract import Extractor, FeatureIds
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.precision import try_int8

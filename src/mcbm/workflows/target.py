@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from mcbm import maths, progress
 from mcbm.concepts.corrections import Correction
-from mcbm.concepts.sampling import training_sample
 from mcbm.data.dataset import Dataset
+from mcbm.data.sampling import training_sample
 from mcbm.discovery.windows import learned_again
 from mcbm.editing.edits import Teach
 from mcbm.evaluation.record import TargetFigures
