@@ -58,6 +58,13 @@ def standardise(x: Tensor) -> Tensor:
     return (x - x.mean(0)) / x.std(0, correction=0).clamp_min(1e-9)
 
 
+def times_before(keys: Tensor) -> Tensor:
+    """Count for each key how often it has come before."""
+    ordered, order = keys.sort(stable=True)
+    turns = torch.arange(len(keys)).sub_(torch.searchsorted(ordered, ordered))
+    return torch.empty_like(turns).index_copy_(0, order, turns)
+
+
 def class_weights(y: Tensor) -> Tensor:
     """Return a weight per row, of mean 1, under which all classes count equally."""
     weight = 1 / torch.bincount(y)[y].float()

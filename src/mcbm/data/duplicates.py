@@ -51,7 +51,7 @@ class _Pairs(NamedTuple):
         """Keep each pair once as it is and once in its best other view; the closest first."""
         pairs = cls(*map(torch.cat, zip(*parts, strict=True)))
         pairs = pairs.take(pairs.cosine.argsort(descending=True, stable=True))
-        return pairs.take(_earlier_alike(2 * pairs.keys + pairs.plain) == 0)
+        return pairs.take(maths.times_before(2 * pairs.keys + pairs.plain) == 0)
 
     @property
     def keys(self) -> Tensor:
@@ -65,17 +65,10 @@ class _Pairs(NamedTuple):
         return _Pairs(*(column[rows] for column in self))
 
 
-def _earlier_alike(keys: Tensor) -> Tensor:
-    """Count for each key how often it has come before."""
-    ordered, order = keys.sort(stable=True)
-    turns = torch.arange(len(keys)).sub_(torch.searchsorted(ordered, ordered))
-    return torch.empty_like(turns).index_copy_(0, order, turns)
-
-
 def near_duplicates(photos: Photos, labels: Tensor, groups: Tensor) -> list[Duplicate]:
     """Return each photo that has a near copy in another group, with it; the closest first."""
     pairs = _near_copies(photos, labels, groups)
-    pairs = pairs.take((_earlier_alike(pairs.rows.flatten()).view(-1, 2) == 0).any(1))
+    pairs = pairs.take((maths.times_before(pairs.rows.flatten()).view(-1, 2) == 0).any(1))
     found = zip(pairs.rows.tolist(), pairs.cosine.clamp(max=1).tolist(), strict=True)
     return [Duplicate((first, second), cosine) for (first, second), cosine in found]
 
@@ -100,8 +93,8 @@ def _near_copies(photos: Photos, labels: Tensor, groups: Tensor) -> _Pairs:
     mixed = pairs.rows[plain & (labels[pairs.rows].diff()[:, 0] != 0)].unique()
     look_alike = len(mixed) > max(_MIXED * len(pairs.rows[plain].unique()), 2 * _OVERLAID)
     kept, keys = plain & same if look_alike else plain | same, pairs.keys
-    doubted = ((_earlier_alike(keys) == 0) & ~torch.isin(keys, keys[kept])).nonzero()[:, 0]
-    turns = _earlier_alike(pairs.rows[doubted].flatten()).view(-1, 2)
+    doubted = ((maths.times_before(keys) == 0) & ~torch.isin(keys, keys[kept])).nonzero()[:, 0]
+    turns = maths.times_before(pairs.rows[doubted].flatten()).view(-1, 2)
     across = groups[pairs.rows].diff()[:, 0] != 0
     doubted = doubted[(turns.amin(1) < _OVERLAID) & across[doubted]]
     kept[doubted] = _shared_detail(photos, pairs.take(doubted)) > _SHARED

@@ -11,10 +11,7 @@ _GLIMPSE, _GLIMPSE_PER_CLASS = 256, 4
 
 def stratified(rows: Tensor, labels: Tensor, count: int) -> Tensor:
     """Take each class's first row, then each class's second, and so on."""
-    classes, order = labels[rows].sort(stable=True)
-    turn = torch.empty_like(order)
-    turn[order] = torch.arange(len(rows)) - torch.searchsorted(classes, classes)
-    return rows[turn.argsort(stable=True)[:count]]
+    return rows[maths.times_before(labels[rows]).argsort(stable=True)[:count]]
 
 
 def training_sample(dataset: Dataset, count: int) -> Tensor:
