@@ -112,6 +112,17 @@ def test_a_merge_obeys_all_rules_and_leaves_a_concept_that_classes_may_use(groun
     assert max(cool["classes"].values()) > 0
 
 
+def test_a_merge_is_present_wherever_one_of_its_parts_was(grounded_run, pair_photos):
+    def present(name):
+        return [result.concepts[name] > 0 for result in mcbm.load(grounded_run).predict(paths)]
+
+    paths = sorted(pair_photos.glob("test/*/*.png"))
+    parts = list(zip(present("red paint"), present("green paint"), strict=True))
+    assert {sum(flags) for flags in parts} == {0, 1, 2}
+    mcbm.Run(grounded_run).merge("red paint", "green paint", name="either paint")
+    assert present("either paint") == [any(flags) for flags in parts]
+
+
 def test_a_swap_of_names_is_made_once_if_the_server_dies_before_noting_it(run, monkeypatch):
     first, second, *_ = mcbm.load(run).concepts
     with serving(run) as client, monkeypatch.context() as patch:

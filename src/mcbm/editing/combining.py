@@ -9,7 +9,7 @@ from mcbm import maths, progress
 from mcbm.concepts.concept_set import ConceptSet
 from mcbm.editing.rules import merged_rules
 from mcbm.editing.taught import without_concepts
-from mcbm.model.layer import ConceptLayer, Layer
+from mcbm.model.layer import ConceptLayer, Layer, described
 from mcbm.runtime.errors import McbmError
 
 _STRAY = 0.1  # of a class
@@ -20,7 +20,11 @@ _NEAR_COPY = 0.9  # correlation on training photos
 def merged(
     concept_set: ConceptSet, chosen: list[int], name: str | None, train: maths.Rows
 ) -> ConceptSet:
-    """Put their average last, with the first one's id."""
+    """Put their average last, with the first one's id.
+
+    Its border is learned from where any of them is present. The average of their borders would
+    miss most photos that have only one.
+    """
     if len(chosen) < 2:
         raise McbmError("Merging needs at least two different concepts.")
     first, *_ = members = [concept_set.concepts[k] for k in chosen]
@@ -36,11 +40,13 @@ def merged(
     )
     if len({member.region for member in members}) > 1:
         concept = replace(concept, region=None, look=None)
-    layer = Layer.joined(
-        [concept_set.layer, concept_set.layer.take(chosen).averaged().standardised(train)]
-    )
-    both = replace(concept_set, concepts=[*concept_set.concepts, concept], layer=layer)
-    return without_concepts(both, chosen)
+    parts = concept_set.layer.take(chosen)
+
+    def any_present(rows: slice) -> Tensor:
+        return (parts(train[rows]) > ConceptLayer(parts).border).any(1, keepdim=True).float()
+
+    average = described(parts.averaged().standardised(train), train, any_present)
+    return without_concepts(concept_set.placed(None, concept, average), chosen)
 
 
 def joined(concept_set: ConceptSet, added: ConceptSet, id: str, train: maths.Rows) -> ConceptSet:

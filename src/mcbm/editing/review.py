@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 from scipy.stats import hypergeom
-from torch import Tensor
 
 from mcbm import maths
 from mcbm.backbones.preprocess import Preprocess
@@ -17,7 +16,7 @@ from mcbm.editing.lineup import Patch
 from mcbm.features.feature_set import FeatureSet
 from mcbm.features.regions import window_centres
 from mcbm.model.concept import Evidence, Ref, Review
-from mcbm.model.layer import ConceptLayer, Layer, described
+from mcbm.model.layer import ConceptLayer, Layer
 from mcbm.runtime.names import fold
 
 _CHANCE = 0.05  # at the first attempt; divided by the square of a later one's number
@@ -82,20 +81,10 @@ def named(concept_set: ConceptSet, k: int, review: Review, train: maths.Rows) ->
     concept_set = replace(concept_set, concepts=concepts)
     if not evidence.confirmed or namesake is None or namesake == k:
         return concept_set
-    return _joined(concept_set, [namesake, k], train)
-
-
-def _joined(concept_set: ConceptSet, pair: list[int], train: maths.Rows) -> ConceptSet:
-    """Make one concept that is present where either is. It stands as the first one did."""
-    members, first = concept_set.layer.take(pair), concept_set.concepts[pair[0]]
-    merged, border = combining.merged(concept_set, pair, None, train), ConceptLayer(members).border
-
-    def either(rows: slice) -> Tensor:
-        return (members(train[rows]) > border).any(1, keepdim=True).float()
-
-    last = len(merged.concepts) - 1
-    concept = replace(merged.concepts[last], evidence=first.evidence, admitted=first.admitted)
-    return merged.placed(last, concept, described(merged.layer.take([last]), train, either))
+    merged, first = combining.merged(concept_set, [namesake, k], None, train), concepts[namesake]
+    *others, both = merged.concepts
+    both = replace(both, evidence=first.evidence, admitted=first.admitted)
+    return replace(merged, concepts=[*others, both])
 
 
 def sharing_the_look(
