@@ -97,15 +97,15 @@ class StepsTrial:
     def _encoded(self, steps: Preprocess, rows: Tensor, name: str) -> Tensor:
         photos = self.dataset.photos.take(rows.tolist())
         backbone = Backbone(self._quick.net, replace(self.backbone.spec, preprocess=steps))
+
+        def encode(part: list[int]) -> Tensor:
+            crops = steps.stack([photos.open(row) for row in part])
+            encoded = within_memory(backbone, backbone.encode_crops, crops)
+            return encoded[name].float().cpu().nan_to_num()
+
         cache = VectorCache(self.backbone.identity, f"trial-{key(steps, name)}")
         out = torch.empty(len(rows), *self.backbone.shapes[name])
-        if missing := cache.read(photos.ids, out):
-            for part in (missing[part] for part in maths.chunks(len(missing), 16)):
-                crops = steps.stack([photos.open(row) for row in part])
-                encoded = within_memory(backbone, backbone.encode_crops, crops)
-                out[part] = encoded[name].float().cpu().nan_to_num()
-            cache.add(photos.take(missing).ids, out[missing])
-        return out
+        return cache.fill(photos.ids, out, encode, 16)
 
 
 def _left_out_right(features: Tensor, labels: Tensor) -> Tensor:

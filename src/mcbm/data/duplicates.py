@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import cache, lru_cache, reduce
+from functools import cache, lru_cache, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -104,25 +104,21 @@ def _near_copies(photos: Photos, labels: Tensor, groups: Tensor) -> _Pairs:
 def _shared_detail(photos: Photos, pairs: _Pairs) -> Tensor:
     grey = lru_cache(_EVERY_VIEW_BELOW)(lambda row: overlay.grey(photos.open(row, overlay.SIDE)))
 
-    def overlaid(rows: Tensor, views: Tensor, _cosine: Tensor) -> Tensor:
-        first, second = (torch.stack(list(map(grey, side))) for side in rows.T.tolist())
-        back, forth = _views()[views.T.long()]
+    def overlaid(block: _Pairs, part: list[int]) -> Tensor:
+        sides = block.rows[part].T.tolist()
+        first, second = (torch.stack(list(map(grey, side))) for side in sides)
+        back, forth = _views()[block.views[part].T.long()]
         return overlay.shared_detail(first, second, (forth @ back.inverse())[:, :2])
 
     stored, shared = VectorCache("pixels", f"overlay-{overlay.SIDE}"), torch.zeros(len(pairs.rows))
     names = photos.ids
     with progress.bar("Laying like photos over each other", len(shared)) as advance:
-        for block in pairs.keys.argsort().split(4 * _BLOCK):  # So a photo is opened less often.
-            both = zip(pairs.rows[block].tolist(), pairs.views[block].tolist(), strict=True)
+        for rows in pairs.keys.argsort().split(_BLOCK):  # So a photo is opened less often.
+            block = pairs.take(rows)
+            both = zip(block.rows.tolist(), block.views.tolist(), strict=True)
             ids = [key(names[first], names[second], views) for (first, second), views in both]
-            missing = stored.read(ids, out := torch.zeros(len(ids)))
-            advance(len(ids) - len(missing))
-            for part in (missing[part] for part in maths.chunks(len(missing), 32)):
-                out[part] = overlaid(*pairs.take(block[part]))
-                advance(len(part))
-            if missing:
-                stored.add([ids[k] for k in missing], out[missing])
-            shared[block] = out
+            shared[rows] = stored.fill(ids, shared[rows], partial(overlaid, block), 32)
+            advance(len(rows))
     return shared
 
 
@@ -190,16 +186,14 @@ def _miniatures(photos: Photos, crops: Tensor) -> Tensor:
         photo = photos.open(row, 8 * _SIDE).resize((16 * _SIDE,) * 2, Image.Resampling.BOX)
         return np.array([photo.resize((_SIDE,) * 2, Image.Resampling.BOX, box) for box in boxes])
 
+    def normalised(rows: list[int]) -> Tensor:
+        pixels = torch.from_numpy(np.stack(list(pool.map(views, rows)))).flatten(2).float()
+        return functional.normalize(pixels - pixels.mean(2, keepdim=True), dim=2)
+
     out = scratch(len(photos), len(crops), 3 * _SIDE**2)
     stored = VectorCache("pixels", f"side-{_SIDE}-views-{len(crops)}")
-    missing = stored.read(photos.ids, out)
-    with ThreadPoolExecutor(4) as pool, progress.bar("Comparing photos", len(missing)) as advance:
-        for rows in (missing[part] for part in maths.chunks(len(missing), _BLOCK)):
-            pixels = torch.from_numpy(np.stack(list(pool.map(views, rows)))).flatten(2).float()
-            out[rows] = functional.normalize(pixels - pixels.mean(2, keepdim=True), dim=2)
-            stored.add(photos.take(rows).ids, out[rows])
-            advance(len(rows))
-    return out
+    with ThreadPoolExecutor(4) as pool:
+        return stored.fill(photos.ids, out, normalised, 64, "Comparing photos")
 
 
 def _whitener(features: Tensor) -> Callable[[Tensor], Tensor]:

@@ -1,6 +1,7 @@
 """VLG-CBM's labels (Srivastava et al., 2024): boxes from Grounding DINO, and crops to them."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -66,17 +67,15 @@ class Detector:
         """Yield per photo (concepts, BOXES, 5): score, left, top, right, bottom; all 0 to 1."""
         prompts = list(self.prompts(concepts, prefix))
         cache = VectorCache(self.identity, key([p.tokens for p in prompts]))
+
+        def boxes(part: Photos, rows: list[int]) -> Tensor:
+            photo = part.open(rows[0])
+            return torch.cat([self._boxes(photo, prompt) for prompt in prompts])
+
         for start in range(0, len(photos), _SHARD):
             part = photos.take(range(len(photos))[start : start + _SHARD])
-            detections = torch.zeros(len(part), len(concepts), BOXES, 5)
-            missing = cache.read(part.digests, detections) if prompts else []
-            for row in missing:
-                detections[row] = torch.cat(
-                    [self._boxes(part.open(row), prompt) for prompt in prompts]
-                )
-            if missing:
-                cache.add([part.digests[row] for row in missing], detections[missing])
-            yield from detections
+            out = torch.zeros(len(part), len(concepts), BOXES, 5)
+            yield from cache.fill(part.digests, out, partial(boxes, part), 1) if prompts else out
 
     @torch.inference_mode()
     def _boxes(self, image: Image.Image, prompt: Prompt) -> Tensor:

@@ -3,17 +3,20 @@
 import math
 import tempfile
 from collections import defaultdict
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from mcbm import progress
+from mcbm.maths import chunks
 from mcbm.store import index, records
 from mcbm.store.files import cache_errors, cache_folder, caching_in, stamp, used
 
+_SHARD_BATCHES = 64
 _intact: dict[Path, object] = {}
 """The stamps of the shards that this process has written or checked."""
 
@@ -90,6 +93,25 @@ class VectorCache:
                 for row_id in order:
                     wanted.pop(row_id, None)
         return sorted(row for rows in wanted.values() for row in rows)
+
+    def fill(
+        self,
+        ids: Sequence[str],
+        out: torch.Tensor,
+        compute: Callable[[list[int]], torch.Tensor],
+        batch: int,
+        task: str | None = None,
+    ) -> torch.Tensor:
+        """Return `out`, filled. `compute` makes the rows that are not cached, in batches."""
+        missing = self.read(ids, out)
+        with progress.bar(task, len(missing)) if task else nullcontext() as advance:
+            for shard in (missing[part] for part in chunks(len(missing), _SHARD_BATCHES * batch)):
+                for rows in (shard[part] for part in chunks(len(shard), batch)):
+                    out[rows] = compute(rows)
+                    if advance:
+                        advance(len(rows))
+                self.add([ids[row] for row in shard], out[shard])
+        return out
 
 
 def _checked(shard: Path) -> Path:

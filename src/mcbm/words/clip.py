@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mcbm import progress
 from mcbm.backbones import hub
 from mcbm.backbones.devices import has_fast_bfloat16, pick_device
 from mcbm.backbones.int8 import Int8Backbone
@@ -92,24 +91,16 @@ class Clip:
         return net.to(self.device), hub.pretrained("AutoTokenizer", self.model)
 
     def texts(self, texts: Sequence[str]) -> Tensor:
-        unique = sorted(set(texts))
-        ids = [key(text) for text in unique]
-        cache = VectorCache(self._text_identity, "text")
-        out = torch.zeros(len(unique), *self.backbone.shapes["features"])
-        missing, known = cache.read(ids, out), self._shipped
-        for row, text in enumerate(unique):
-            if text in known:
-                out[row] = known[text]
-        missing = [row for row in missing if unique[row] not in known]
-        with progress.bar("Reading phrases", len(missing) * (len(missing) > _QUICK)) as advance:
-            for shard in chunks(len(missing), 32 * _BATCH):
-                rows = missing[shard]
-                for part in chunks(len(rows), _BATCH):
-                    out[rows[part]] = self._encode([unique[row] for row in rows[part]])
-                    advance(len(rows[part]))
-                cache.add([ids[row] for row in rows], out[rows])
-        place = {text: row for row, text in enumerate(unique)}
-        return out[[place[text] for text in texts]]
+        new = sorted(set(texts).difference(self._shipped))
+        out = VectorCache(self._text_identity, "text").fill(
+            [key(text) for text in new],
+            torch.zeros(len(new), *self.backbone.shapes["features"]),
+            lambda rows: self._encode([new[row] for row in rows]),
+            _BATCH,
+            "Reading phrases" if len(new) > _QUICK else None,
+        )
+        known = self._shipped | dict(zip(new, out, strict=True))
+        return torch.stack([known[text].float() for text in texts]) if texts else out
 
     @torch.inference_mode()
     def _encode(self, texts: list[str]) -> Tensor:

@@ -106,7 +106,8 @@ def _no_word_fits(annotators: Annotators, settings: Settings) -> bool:
         return is_foreign(clip, embeddings, data.labels[rows], annotators.vocabulary)
 
     clip.extract.fast = clip.extract.rounded  # So few photos are not worth an export.
-    foreign = look_foreign(_FIRST_LOOK) and look_foreign(max(_FIRST_LOOK, 2 * len(data.classes)))
+    counts = sorted({_FIRST_LOOK, max(_FIRST_LOOK, 2 * len(data.classes))})
+    foreign = all(map(look_foreign, counts))
     clip.extract.round_as(clip.extract.rounded)
     return foreign
 
