@@ -71,6 +71,21 @@ def test_streaming_gives_the_same_head(monkeypatch):
     torch.testing.assert_close(mcbm.sparse.solve(x, y, 0.01).weight, resident.weight)
 
 
+def test_a_large_input_is_kept_in_the_given_room_and_gives_the_same_gradient(monkeypatch):
+    def allocate(*shape, dtype):
+        rooms.append(torch.zeros(shape, dtype=dtype))
+        return rooms[-1]
+
+    (x, y), rooms = sample(1, n=9000), []
+    small = problem.Problem(x, y, allocate=allocate)
+    monkeypatch.setattr(problem, "_ALLOCATED_ABOVE", 0)
+    large = problem.Problem(x, y, allocate=allocate)
+    point, (room,) = torch.rand_like(small.start()), rooms
+    assert torch.equal(large.evaluate(point).gradient, small.evaluate(point).gradient)
+    room.zero_()
+    assert not large.evaluate(point).gradient.any()
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_ncc_follows_its_definition_and_is_nec_at_full_coverage(seed):
     random = np.random.default_rng(seed)
@@ -157,7 +172,9 @@ def test_both_kinds_of_round_reach_the_optimum_on_nearly_separable_classes(few, 
 
 
 @pytest.mark.parametrize(("sure", "tolerance"), [(2, 1e-6), (problem._SURE, 1e-3)])
-def test_the_hessian_is_autograds(sure, tolerance, monkeypatch):
+@pytest.mark.parametrize("at_once", [2**20, 100])
+def test_the_hessian_is_autograds(sure, tolerance, at_once, monkeypatch):
+    monkeypatch.setattr(problem, "_GATHERED", at_once)
     monkeypatch.setattr(problem, "_SURE", sure)  # At 2, no row is approximated.
     x, y = map(torch.tensor, sample(0, n=50, k=5))
     point = torch.randn(4, 6, dtype=torch.float64, generator=torch.Generator().manual_seed(0))

@@ -73,7 +73,7 @@ class Kinds:
         layer = self.layer(Leaning(1, 1), len(seen.dataset.classes))
         if self.words is None and self.overall is None:  # `window_patterns` has compared the rest.
             return list(range(len(layer.bias)))
-        features = seen.vectors[rows]
+        features = maths.Picked(seen.vectors, rows)
         values = concept_values(centred_on_presence(layer, features), features)
         return distinct(values, Survey.of(seen, layer, gated), self.counts[0])
 
@@ -94,11 +94,11 @@ class _Fold:
         self._choose_from(Kinds(words, placed, None))
 
     def _choose_from(self, kinds: Kinds) -> None:
-        self.kinds, features = kinds, self.seen.vectors[self.rows]
+        self.kinds, vectors, fitted = kinds, self.seen.vectors, self.rows[: self.fitted]
         self.last: LevelHead | None = None
-        self.kept = kinds.distinct(self.seen, self.rows[: self.fitted], self.how.gated)
-        layer = centred_on_presence(self._layer(Leaning(1, 1)), features[: self.fitted])
-        self.values = concept_values(layer, features)
+        self.kept = kinds.distinct(self.seen, fitted, self.how.gated)
+        layer = centred_on_presence(self._layer(Leaning(1, 1)), maths.Picked(vectors, fitted))
+        self.values = concept_values(layer, maths.Picked(vectors, self.rows))
 
     def add_overall_looks(self) -> None:
         inputs = self.pooled, self.labels, self.fitted, self.black_box

@@ -64,7 +64,7 @@ class Head(nn.Module):
         return functional.linear(values, self.weight, self.bias)
 
 
-def concept_values(layer: Layer, features: Tensor) -> Tensor:
+def concept_values(layer: Layer, features: maths.Rows) -> Tensor:
     values = scratch(len(features), len(layer.bias))
     for rows in maths.chunks(len(features)):
         values[rows] = layer(features[rows])
@@ -136,7 +136,7 @@ class HeadFitter:
         if signed is not None and self.normal is not None:
             signed = signed.index_fill(2, torch.tensor(self.normal), torch.inf)
         ridge = self.ridge / float(weight.sum() * (y.max() + 1))
-        return Problem(x, y, weight, torch.device(self.device), signed, ridge)
+        return Problem(x, y, weight, torch.device(self.device), signed, ridge, scratch)
 
     @property
     def _search(self) -> tuple[float | None, float, int]:
@@ -244,11 +244,16 @@ class HeadTask:
         seen, layer, settings, keep = self.seen, self.layer, self.settings, self.keep
         values, data = concept_values(layer, seen.vectors), seen.dataset
         labels, n_train, source = data.labels, data.n_train, torch.arange(len(values))
+
+        def room(rows: Tensor) -> Tensor:
+            return scratch(len(rows), len(layer.bias))
+
         if copies := self.copies:
-            values = torch.cat([layer(copies.vectors), values])
             source = torch.cat([copies.rows, source])
+            values = torch.cat([layer(copies.vectors), values], out=room(source))
         if copies or data.excluded:
-            values, source = values[data.used[source]], source[data.used[source]]
+            rows = data.used[source].nonzero()[:, 0]
+            values, source = torch.index_select(values, 0, rows, out=room(rows)), source[rows]
             labels, n_train = labels[source], int((source < n_train).sum())
             keep = None if keep is None else keep[source[:n_train]]
         if followed := self.followed:
@@ -256,7 +261,8 @@ class HeadTask:
             classes, shares = followed.classes[source], followed.shares[source]
             rows, ranks = (shares[:n_train] >= _LEAST_SHARE).nonzero().T
             keep = shares[rows, ranks] * (1 if keep is None else keep[rows])
-            values = torch.cat([values[rows], values[n_train:]])
+            every = torch.cat([rows, torch.arange(n_train, len(values))])
+            values = torch.index_select(values, 0, every, out=room(every))
             labels, n_train = torch.cat([classes[rows, ranks], classes[n_train:, 0]]), len(rows)
             settings = replace(settings, balance=False)  # The black box has its own balance.
         fitter = HeadFitter(values, labels, n_train, settings, str(seen.device), keep)

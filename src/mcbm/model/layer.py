@@ -15,7 +15,7 @@ Targets = Callable[[slice], Tensor]
 """Gives some rows' labels, (rows, K): from 0 for absent to 1 for present, NaN if not known."""
 
 WORD_SOFTNESS = 4.0
-_AT_ONCE = 512  # photos
+_AT_ONCE = 128  # photos
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ Coefficients are held class by class, as (C, K + 1), with the bias last.
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -13,10 +13,11 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.nn import functional
 
-from mcbm.maths import chunks, generator
+from mcbm.maths import CHUNK, chunks, generator
 from mcbm.runtime.errors import McbmError
 
 _RESIDENT_BELOW = 2**31  # bytes; larger inputs are read again from their storage on every pass
+_ALLOCATED_ABOVE = 2**26  # bytes
 _DOUBTFUL = 6  # rows, for each one that a class has
 _SURE = 0.9  # the probability of a row's own class
 _GATHERED = 2**20  # values at once
@@ -44,6 +45,8 @@ class Problem:
     second where it is negative. Infinity forbids that sign, as an exact constraint. `ridge` is
     an L2 penalty that stays, whatever the elastic net's strength. It is that of the cheapest
     weight, and grows with the cost, or costs would cease to matter as that strength falls.
+
+    On a CPU, the solver keeps a large x, transposed, in a tensor from `allocate`, if that is given.
     """
 
     def __init__(
@@ -54,6 +57,7 @@ class Problem:
         device: torch.device | None = None,
         costs: Tensor | None = None,
         ridge: float = 0,
+        allocate: Callable[..., Tensor] | None = None,
     ) -> None:
         self.x, self.ridge = torch.as_tensor(x).detach(), ridge
         self.device = device or self.x.device
@@ -73,7 +77,14 @@ class Problem:
         self.costs = self.share.new_zeros(2, self.classes, self.x.shape[1] + 1)
         self.costs[..., :-1] = 1 if costs is None else costs.mT
         self._resident: list[_Block] = []
-        if self.x.numel() * self.dtype.itemsize < _RESIDENT_BELOW:
+        size = self.x.numel() * self.dtype.itemsize
+        if allocate and self.device.type == "cpu" and size > _ALLOCATED_ABOVE:
+            room = allocate(len(self.x), self.x.shape[1] + 1, dtype=self.dtype).split(CHUNK)
+            self._resident = [
+                block._replace(x=part.view_as(block.x).copy_(block.x))
+                for block, part in zip(self._blocks(), room, strict=True)
+            ]
+        elif size < _RESIDENT_BELOW:
             self._resident = list(self._blocks())
         if not all(block.x.sum().isfinite() for block in self._blocks()):
             raise McbmError("The head's input holds NaN or infinity.")
@@ -126,6 +137,12 @@ class Problem:
         columns = point.abs().topk(max(1, int(point.count_nonzero(1).max()))).indices
         return self._forward(columns, point.gather(1, columns))
 
+    def _narrow(self, point: Tensor, rows: int) -> Iterator[tuple[_Block, Tensor]]:
+        """Like `_probabilities`, for at most so many rows at once."""
+        for block, probability in self._probabilities(point):
+            for part in chunks(len(block.share), rows):
+                yield _Block(*(values[..., part] for values in block)), probability[:, part]
+
     @staticmethod
     def _loss(block: _Block, probability: Tensor) -> Tensor:
         true = probability.gather(0, block.y)[0].double().clamp_min(1e-300)
@@ -171,7 +188,7 @@ class Problem:
         (classes, columns), widths = chosen.nonzero().T, chosen.sum(1).tolist()
         between = point.new_zeros(len(classes), len(classes))
         within, strips = [point.new_zeros(n, n) for n in widths], between.split(widths)
-        for block, probability in self._probabilities(point):
+        for block, probability in self._narrow(point, max(1, 2 * _GATHERED // len(classes))):
             x = functional.embedding(columns, block.x * block.share.sqrt())
             z = functional.embedding(classes, probability.clamp_(1e-8, 1 - 1e-7)).mul_(x)
             counts = block.y[0].bincount(minlength=self.classes).tolist()
