@@ -9,6 +9,7 @@ from typing import Annotated, Literal, Protocol, Self
 import numpy as np
 import pydantic
 
+from mcbm import maths
 from mcbm.backbones.preprocess import Preprocess
 from mcbm.concepts.class_names import check_name
 from mcbm.concepts.concept_set import Answers, ConceptSet, numbering
@@ -56,6 +57,14 @@ class Context(Protocol):
 
     def checked(self, concept_set: ConceptSet, file: str) -> ConceptSet:
         """Take people's labels, from a file of the run, as the evidence for names."""
+
+
+def _not_excluded(concept_set: ConceptSet, context: Context) -> maths.Rows:
+    """Return the fit's training rows, without those that an edit has excluded since."""
+    data = context.learning.dataset
+    used = data.used[data.train]
+    used = used & corrected(context.features.dataset, concept_set.corrections).used[data.train]
+    return maths.Picked(context.learning.train, used.nonzero()[:, 0])
 
 
 class _Edit:
@@ -192,7 +201,7 @@ class Merge(_OfSeveral):
         if self.new is not None:
             rest = [concept for k, concept in enumerate(concept_set.concepts) if k not in chosen]
             check_name(self.new, rest, context.features.dataset.classes)
-        return combining.merged(concept_set, chosen, self.new, context.learning.learned)
+        return combining.merged(concept_set, chosen, self.new, _not_excluded(concept_set, context))
 
 
 @dataclass(frozen=True)
@@ -313,7 +322,7 @@ class ConfirmName(_OfOne):
         if any(c.is_pattern and fold(c.name) == fold(self.new) for c in concept_set.concepts):
             raise McbmError(f"{self.new!r} says nothing of what is seen. Give a name that does.")
         tally = self.tally(concept_set, context)
-        return review.named(concept_set, k, tally, context.learning.learned)
+        return review.named(concept_set, k, tally, _not_excluded(concept_set, context))
 
 
 @dataclass(frozen=True)
