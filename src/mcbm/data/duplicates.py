@@ -106,18 +106,19 @@ def _shared_detail(photos: Photos, pairs: _Pairs) -> Tensor:
 
     def overlaid(block: _Pairs, part: list[int]) -> Tensor:
         sides = block.rows[part].T.tolist()
-        first, second = (torch.stack(list(map(grey, side))) for side in sides)
+        first, second = (torch.from_numpy(np.stack(list(map(grey, side)))) for side in sides)
         back, forth = _views()[block.views[part].T.long()]
         return overlay.shared_detail(first, second, (forth @ back.inverse())[:, :2])
 
     stored, shared = VectorCache("pixels", f"overlay-{overlay.SIDE}"), torch.zeros(len(pairs.rows))
     names = photos.ids
     with progress.bar("Laying like photos over each other", len(shared)) as advance:
-        for rows in pairs.keys.argsort().split(_BLOCK):  # So a photo is opened less often.
+        for rows in pairs.keys.argsort().split(2 * _BLOCK):  # So a photo is opened less often.
             block = pairs.take(rows)
             both = zip(block.rows.tolist(), block.views.tolist(), strict=True)
             ids = [key(names[first], names[second], views) for (first, second), views in both]
             shared[rows] = stored.fill(ids, shared[rows], partial(overlaid, block), 32)
+            grey.cache_clear()  # Small arrays that stay would fragment the heap.
             advance(len(rows))
     return shared
 

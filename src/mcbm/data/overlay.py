@@ -16,10 +16,8 @@ _SEARCH = (20, 20, 40, 40, 40, 80, 80, 80)  # the side at each step of the align
 _TILE, _EDGE = 32, 16
 
 
-def grey(photo: Image.Image) -> Tensor:
-    return torch.tensor(
-        np.asarray(photo.convert("L").resize((SIDE, SIDE), Image.Resampling.LANCZOS))
-    )
+def grey(photo: Image.Image) -> np.ndarray:
+    return np.asarray(photo.convert("L").resize((SIDE, SIDE), Image.Resampling.LANCZOS))
 
 
 def shared_detail(first: Tensor, second: Tensor, start: Tensor) -> Tensor:
