@@ -1,5 +1,6 @@
 """The runtime, installed by itself in a fresh environment, against the full model."""
 
+import ast
 import json
 import subprocess
 import sys
@@ -40,6 +41,18 @@ def assert_alike(actual, expected):
     assert actual.pop("flip") == expected.pop("flip") and actual == pytest.approx(
         expected, abs=0.02
     )
+
+
+def test_it_imports_nothing_that_its_own_package_lacks():
+    imported = set()
+    for file in Path(runtime.__file__).parent.glob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text("utf-8"))):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and node.level != 1:
+                imported.add(node.module)
+    libraries = {name.split(".")[0] for name in imported} - sys.stdlib_module_names
+    assert libraries == {"numpy", "onnxruntime", "PIL", "pillow_heif"}  # The last is an extra.
 
 
 @pytest.mark.slow

@@ -6,10 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from mcbm.runtime.reading import DARK
-
 from .errors import reader
-from .reading import Reading, Samples, check_pixels
+from .reading import DARK, Reading, Samples, check_pixels
 
 _PER_FRAME = ("PixelValueTransformationSequence", "FrameVOILUTSequence")
 
