@@ -1,5 +1,6 @@
 """Unit embeddings of photos and of phrases, from SigLIP or any CLIP-like model."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -99,7 +100,7 @@ class Clip:
             _BATCH,
             "Reading phrases" if len(new) > _QUICK else None,
         )
-        known = self._shipped | dict(zip(new, out, strict=True))
+        known = ChainMap(self._shipped, dict(zip(new, out, strict=True)))
         return torch.stack([known[text].float() for text in texts]) if texts else out
 
     @torch.inference_mode()
